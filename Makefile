@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint extras
+
+demo: .venv/.base
+	$(BIN)/dsir select sample_data/pool --target sample_data/target/contracts.jsonl --fraction 0.05 --out demo_output --overwrite
+
+test: .venv/.dev
+	$(BIN)/python -m pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Every extra that pyproject.toml names, so that no test is skipped and the benchmarks run.
+extras: .venv/.extras
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.base
+
+.venv/.extras: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"], sep=",")')]"
+	touch $@ .venv/.dev .venv/.base

@@ -1,0 +1,1 @@
+"""The `dsir` command: each module parses flags, calls one job and prints."""

@@ -1,0 +1,28 @@
+from typing import Any
+
+import click
+
+import dsir
+
+from . import options
+from .terminal import run, show
+
+
+@click.command()
+@options.pool
+@options.target(required=True)
+@click.option("--out", metavar="MODEL", required=True, help="The file to write, such as model.npz.")
+@options.budget
+@options.fitting
+@options.running
+def fit(as_json: bool, **given: Any) -> None:
+    """Fit a model alone, for `select --model` and `score`.
+
+    It takes select's flags. Under --method dsir the model does not depend on the budget.
+    """
+    result = run(dsir.fit, given)
+    lines = [
+        f"Fitted to   {target['name']} ({target['documents']:,} documents, {target['tokens']:,} tokens)"
+        for target in result.targets
+    ]
+    show(as_json, vars(result), [*lines, f"Written to  {result.out}"])

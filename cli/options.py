@@ -1,0 +1,71 @@
+"""Flags that several commands share. Their values are checked by the jobs, for Python callers too."""
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import click
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+def once(flag: str, **details: Any) -> Decorator:
+    """An option that may not be repeated; click would keep the last value and drop the others unsaid."""
+
+    def only(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
+        if len(values) > 1:
+            raise click.UsageError(f"{flag} can be given only once.")
+        return values[0] if values else None
+
+    return click.option(flag, multiple=True, callback=only, **details)
+
+
+def target(required: bool) -> Decorator:
+    return click.option(
+        "--target",
+        metavar="PATH[=SHARE]",
+        multiple=True,
+        required=required,
+        help="Text to be like. Several are pooled, unless each has a share of the budget.",
+    )
+
+
+pool = click.argument("pool", nargs=-1, required=True)
+
+budget = together(
+    click.option("--docs", metavar="N", help="Budget in documents, such as 10M."),
+    click.option("--tokens", metavar="N", help="Budget in tokens (words and punctuation), such as 2.5B."),
+    click.option("--bytes", metavar="SIZE", help="Budget in UTF-8 bytes of text, such as 40GB."),
+    click.option("--fraction", metavar="F", help="Budget as a part of the pool's tokens, such as 0.1."),
+)
+
+fitting = together(
+    click.option("--method", type=click.Choice(["dsir"]), help="The selection rule.  [default: dsir]"),
+    click.option(
+        "--features",
+        type=click.Choice(["fast", "reference"]),
+        help="The tokens and hash; reference is the DSIR paper's.  [default: fast]",
+    ),
+    click.option("--ngrams", type=int, metavar="N", help="Count n-grams of 1 to N tokens.  [default: 2]"),
+    click.option("--buckets", type=int, metavar="N", help="Hash n-grams into N buckets.  [default: 10000]"),
+    click.option("--min-tokens", type=int, metavar="N", help="Never select shorter rows.  [default: 100]"),
+    once("--target-field", metavar="FIELD", help="The target's text field.  [default: as --text-field]"),
+)
+
+running = together(
+    once("--text-field", metavar="FIELD", help="The text field, such as meta.body.  [default: text]"),
+    click.option(
+        "--on-error",
+        type=click.Choice(["fail", "skip"]),
+        help="Stop at a bad record, or count it and go on.  [default: fail]",
+    ),
+    click.option("--workers", type=int, metavar="N", help="Threads to use.  [default: all cores]"),
+    click.option("--work-dir", metavar="DIR", help="Where finished work is kept, to resume or reuse."),
+    click.option("--overwrite", is_flag=True, help="Replace what another run of dsir wrote to --out."),
+    click.option("--quiet", is_flag=True, help="Show no progress."),
+    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+)

@@ -1,0 +1,53 @@
+"""Running a job for a person at a terminal: its notes, its errors and its exit status."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from dsir import DsirError, UsageError
+
+R = TypeVar("R")
+
+
+def plain(text: str) -> str:
+    """Spell out control characters, so that a file's or a field's name cannot command the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(label + plain(record.getMessage()), sys.stderr)
+
+
+def run(job: Callable[..., R], options: dict[str, Any]) -> R:
+    """Call a job with the options that were given."""
+    log, notes = logging.getLogger("dsir"), _Notes()
+    log.setLevel(logging.WARNING if options["quiet"] else logging.INFO)
+    log.addHandler(notes)
+    try:
+        return job(**{name: value for name, value in options.items() if value not in (None, ())})
+    except UsageError as error:
+        raise click.UsageError(plain(str(error))) from None
+    except DsirError as error:
+        raise click.ClickException(plain(str(error))) from None
+    except KeyboardInterrupt:
+        raise click.ClickException("Interrupted. Run the same command again to carry on.") from None
+    finally:
+        log.removeHandler(notes)
+
+
+def show(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
+    click.echo(json.dumps(result, indent=2, default=str) if as_json else plain("\n".join(lines)))
+
+
+def size(count: int) -> str:
+    from tqdm import tqdm
+
+    return f"{count} B" if count < 1000 else tqdm.format_sizeof(count, "B")

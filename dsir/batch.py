@@ -1,0 +1,68 @@
+"""Many strings in one buffer, so that no Python object is made for a document."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+
+from dsir.compiled.jit import Bytes, Integers, kernel
+from dsir.compiled.simd import WIDTH, copy64
+
+# Kernels load and store whole vectors, so a buffer goes on this far past its last byte. What the
+# spare bytes hold never affects a result.
+PAD = 2 * WIDTH
+
+
+def padded(size: int) -> Bytes:
+    return np.empty(size + PAD, np.uint8)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Arrow's string layout: item k is the UTF-8 in `data[offsets[k]:offsets[k + 1]]`."""
+
+    data: Bytes
+    offsets: Integers
+
+    def __post_init__(self) -> None:
+        if self.offsets[0] < 0 or (self.sizes < 0).any() or self.offsets[-1] + PAD > len(self.data):
+            raise ValueError(f"offsets must rise, and end {PAD} bytes before the buffer does")
+
+    @classmethod
+    def of(cls, texts: Iterable[str]) -> "Batch":
+        encoded = [text.encode() for text in texts]
+        data = np.frombuffer(bytearray().join([*encoded, bytes(PAD)]), np.uint8)
+        return cls(data, np.fromiter(accumulate(map(len, encoded), initial=0), np.int64))
+
+    @classmethod
+    def gather(cls, data: Bytes, starts: Integers, sizes: Integers) -> "Batch":
+        """Copy stretches of a padded buffer into a batch."""
+        if (starts < 0).any() or (sizes < 0).any() or (starts + sizes + PAD > len(data)).any():
+            raise ValueError("a stretch lies outside the buffer")
+        offsets = np.concatenate([[0], np.cumsum(sizes)])
+        out = padded(offsets[-1])
+        _gather(data, np.ascontiguousarray(starts), offsets, out)
+        return cls(out, offsets)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def sizes(self) -> Integers:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def joined(self) -> memoryview:
+        """All the items, end to end."""
+        return self.data.data[self.offsets[0] : self.offsets[-1]]
+
+    def take(self, which: np.typing.NDArray[np.bool_] | slice) -> "Batch":
+        return Batch.gather(self.data, self.offsets[:-1][which], self.sizes[which])
+
+
+@kernel
+def _gather(data: Bytes, starts: Integers, offsets: Integers, out: Bytes) -> None:
+    for item in range(len(starts)):
+        for done in range(0, offsets[item + 1] - offsets[item], WIDTH):
+            copy64(data, starts[item] + done, out, offsets[item] + done)

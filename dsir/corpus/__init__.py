@@ -1,0 +1,1 @@
+"""Paths to shards to batches of text, and rows back to files. Knows nothing of n-grams."""

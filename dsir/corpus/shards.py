@@ -1,0 +1,60 @@
+"""Cutting files into units of work. The cuts depend on the files alone, never on the workers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dsir.corpus.paths import File
+
+SHARD_BYTES = 128 << 20
+# Files under SMALL_BYTES share a shard, so that they do not each pay for a ledger entry and an output part.
+SMALL_BYTES = 256 << 10
+BUNDLE_BYTES = 16 << 20
+BUNDLE_FILES = 2_000
+
+
+@dataclass(frozen=True)
+class Span:
+    """The lines of a file that begin in `[start, stop)` of its unpacked bytes. None is the file's end."""
+
+    file: File
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def size(self) -> int:
+        """Bytes as stored."""
+        return (self.file.size if self.stop is None else self.stop) - self.start
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A compressed file, a range of a plain one, or a bundle of small files."""
+
+    spans: tuple[Span, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
+
+    @property
+    def identity(self) -> list[object]:
+        return [[span.file.identity, span.start, span.stop] for span in self.spans]
+
+
+def plan(files: Sequence[File], *, split: bool = True) -> list[Shard]:
+    """Shards that cover the files in order. Without `split`, no file is cut."""
+    groups: list[list[Span]] = []
+    room = 0  # left in the last group, if that is a bundle
+    for file in files:
+        if file.size < SMALL_BYTES:
+            if room <= file.size or len(groups[-1]) == BUNDLE_FILES:
+                groups.append([])
+                room = BUNDLE_BYTES
+            groups[-1].append(Span(file))
+            room -= file.size
+        else:
+            pieces = -(-file.size // SHARD_BYTES) if split and not file.compression else 1
+            cuts = [file.size * piece // pieces for piece in range(pieces)]
+            groups += ([Span(file, start, stop)] for start, stop in zip(cuts, [*cuts[1:], None], strict=True))
+            room = 0
+    return [Shard(tuple(group)) for group in groups]

@@ -1,0 +1,1 @@
+"""Batches of text to n-gram buckets, counts and table sums."""

@@ -1,0 +1,43 @@
+"""The features in plain Python: slow, short, and the standard that the kernels are tested against."""
+
+import hashlib
+import re
+
+from dsir.features import characters
+from dsir.features.fast import CHAIN, SPREAD, START, STIR
+from dsir.features.ngrams import Features
+
+
+def tokens(text: str, kind: str) -> list[str]:
+    if kind == "reference":
+        return re.findall(r"\w+|[^\w\s]+", text.lower())
+    entries = [divmod(int(characters.frozen()[ord(char)]), 1 << characters.KIND_BITS) for char in text]
+    lowered = "".join(chr(ord(char) + shift) for char, (shift, _) in zip(text, entries, strict=True))
+    kinds = "".join("wps m"[kind] for _, kind in entries)  # word, punctuation, single, space, mark
+    return [lowered[run.start() : run.end()] for run in re.finditer("[wm]+|p[pm]*|sm*", kinds)]
+
+
+def _token_hash(token: str, seed: int) -> int:
+    data, state = token.encode(), START ^ seed
+    for at in range(0, len(data), 16):
+        high, low = divmod(int.from_bytes(data[at : at + 16].ljust(16, b"\xff"), "little"), 2**64)
+        upper, lower = divmod((low ^ STIR) * (high ^ state), 2**64)
+        state = upper ^ lower
+    return state >> 32
+
+
+def _bucket(gram: list[str], features: Features) -> int:
+    if features.kind == "reference":
+        return int.from_bytes(hashlib.sha256(" ".join(gram).encode()).digest()) % features.buckets
+    chain = _token_hash(gram[0], features.seed)
+    for token in gram[1:]:
+        chain = (chain * CHAIN ^ _token_hash(token, features.seed)) % 2**32
+        chain = (chain ^ chain >> 16) * SPREAD % 2**32
+    return chain * features.buckets >> 32
+
+
+def buckets(text: str, features: Features) -> list[int]:
+    """The bucket of each unigram, then of each bigram, and so on."""
+    words = tokens(text, features.kind)
+    sizes = range(1, features.ngrams + 1)
+    return [_bucket(words[at : at + n], features) for n in sizes for at in range(len(words) - n + 1)]

@@ -1,0 +1,115 @@
+"""Checking what a job was given, before any work starts."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from dsir.corpus import paths
+from dsir.corpus.paths import File
+from dsir.corpus.reader import Reader
+from dsir.errors import DsirError, UsageError
+from dsir.runtime.folder import WORK
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+Targets = Paths | Mapping[str, float] | Mapping[Path, float]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Files that are read alike: a pool, a target, or a model."""
+
+    names: list[str]  # as the user gave them
+    files: list[File]
+    reader: Reader
+    share: float | None = None
+
+    @classmethod
+    def find(cls, given: Paths, reader: Reader, share: float | None = None) -> "Source":
+        names = _listed(given)
+        if not names:
+            raise UsageError("Name at least one file, folder or pattern to read.")
+        return cls(names, paths.find(names), reader, share)
+
+    @property
+    def name(self) -> str:
+        return paths.some_of(self.names)
+
+    @property
+    def identity(self) -> list[dict[str, str | int]]:
+        return [file.identity for file in self.files]
+
+    def no_text(self, role: str, skipped: int) -> DsirError:
+        why = f"; {skipped:,} bad records were skipped" if skipped else ""
+        return DsirError(
+            f'The {role} {self.name} is empty: it has no text in the field "{self.reader.field}"{why}.\n'
+            f"Check the path and {self.reader.flag}."
+        )
+
+
+def find_targets(given: Targets, reader: Reader) -> list[Source]:
+    if isinstance(given, Mapping):
+        pairs: list[tuple[str, object]] = [(os.fspath(name), share) for name, share in given.items()]
+    else:
+        pairs = [_split_share(name) for name in _listed(given)]
+    if not pairs:
+        raise UsageError("Give at least one --target.")
+    if len({share is None for _, share in pairs}) > 1:
+        raise UsageError("Give every --target a share, as in PATH=0.5, or none of them, which pools them.")
+    return [
+        Source.find(name, reader, None if share is None else _share(name, share)) for name, share in pairs
+    ]
+
+
+def places(out: PathLike, work_dir: PathLike | None, sources: Iterable[Source]) -> tuple[Path, Path]:
+    """Where to write and where to keep work, neither of which may touch an input."""
+    if not os.fspath(out):
+        raise UsageError("--out is empty. Name a place to write.")
+    written = {"--out": Path(out)} | ({} if work_dir is None else {"--work-dir": Path(work_dir)})
+    for source in sources:
+        for flag, place in written.items():
+            paths.refuse_overlap(place, flag, source.names, source.files)
+    return Path(out), written.get("--work-dir", Path(out, WORK))
+
+
+def whole_number(flag: str, value: object) -> int:
+    if not str(value).isdecimal():
+        raise UsageError(f"{flag} must be a whole number, 0 or more, not {value}.")
+    return int(str(value))
+
+
+@contextmanager
+def plain_os_errors() -> Iterator[None]:
+    """A missing file, a full disk or a lack of permission is the user's to fix, and needs no traceback."""
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise DsirError(
+            f"{where}{error.strerror or error}. Fix that and run the same command again."
+        ) from error
+
+
+def _listed(given: Paths) -> list[str]:
+    return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def _split_share(name: str) -> tuple[str, str | None]:
+    """PATH=SHARE, unless the whole is a path, as with partition folders such as year=2024."""
+    path, equals, share = name.rpartition("=")
+    if not equals or paths.matches_anything(name) or os.sep in share:
+        return name, None
+    return path, share
+
+
+def _share(name: str, given: object) -> float:
+    try:
+        share = float(str(given))
+    except ValueError:
+        share = math.nan
+    if not 0 < share < math.inf:
+        raise UsageError(f"The share of --target {name} must be a number above 0, not {given!r}.")
+    return share

@@ -1,0 +1,194 @@
+"""The one whole pass: every row's log-weights, sizes and place, into the ledger."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsir.compiled.jit import Floats, Integers
+from dsir.corpus import shards
+from dsir.corpus.reader import Reader, Rows
+from dsir.corpus.shards import Shard
+from dsir.corpus.stream import Stream
+from dsir.features.ngrams import Features
+from dsir.jobs.inputs import Source
+from dsir.runtime.executor import Executor, Tick, in_order
+from dsir.runtime.ledger import Facts, Ledger, digest
+from dsir.selection.draw import Scores
+from dsir.selection.model import Model
+
+log = logging.getLogger(__name__)
+
+# A segment is what a crash can cost a worker, and what any later pass holds in memory.
+SEGMENT_BYTES = 256 << 20
+SEGMENT_ROWS = 1 << 19
+MOST_LISTED = 1_000  # skipped lines; all are counted
+UNITS = ("documents", "tokens", "bytes")
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive rows of a shard, whose scores are one ledger entry."""
+
+    ledger: Ledger
+    key: str
+    first: int  # its first row's number in the pool
+    runs: list[tuple[int, int, int]]  # a span of the shard, the first row's number in its file, how many rows
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, _, rows in self.runs)
+
+    def scores(self) -> Scores:
+        log_weights, tokens, sizes = self.ledger.arrays(self.key, "log_weights", "tokens", "bytes")
+        numbers = np.arange(self.first, self.first + len(tokens))
+        return Scores(numbers, log_weights, tokens.astype(np.int64), sizes.astype(np.int64))
+
+    def origins(self) -> tuple[Integers, Integers]:
+        """Each row's span, and its number in that span's file."""
+        spans = np.concatenate([np.full(rows, span) for span, _, rows in self.runs])
+        return spans, np.concatenate([np.arange(first, first + rows) for _, first, rows in self.runs])
+
+    def lines(self) -> tuple[Integers, Integers]:
+        """Where each row's line starts in its unpacked file, and its size."""
+        starts, sizes = self.ledger.arrays(self.key, "line_starts", "line_sizes")
+        return starts, sizes.astype(np.int64)
+
+
+@dataclass(frozen=True)
+class ScoredShard:
+    shard: Shard
+    segments: list[Segment]
+
+    @property
+    def size(self) -> int:
+        return self.shard.size
+
+
+@dataclass
+class ScoredPool:
+    shards: list[ScoredShard] = field(default_factory=list)  # those that have rows
+    totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(UNITS, 0))
+    skipped: int = 0
+    skipped_lines: list[dict[str, Any]] = field(default_factory=list)
+
+    def facts(self) -> Facts:
+        """What a manifest says of the pool."""
+        facts: Facts = {unit: {"read": total} for unit, total in self.totals.items()}
+        facts["documents"]["skipped"] = self.skipped
+        return facts | {"skipped_lines": self.skipped_lines}
+
+
+def warn_of_skipped(manifest: Facts) -> None:
+    if count := manifest["documents"]["skipped"]:
+        first = "{path}, line {line}: {problem}".format(**manifest["skipped_lines"][0])
+        log.warning("Bad records skipped: %d; manifest.json lists where. The first is %s", count, first)
+
+
+def score_pool(pool: Source, model: Model, ledger: Ledger, executor: Executor) -> ScoredPool:
+    """Score what is not yet in the ledger; then, with all counts known, number the rows."""
+    plan = shards.plan(pool.files)
+    task = partial(_score_shard, pool.reader, model.features, model.tables, model.identity, ledger)
+    scored = ScoredPool()
+    rows_before: Counter[str] = Counter()
+    lines_before: Counter[str] = Counter()
+    for shard, entries in zip(plan, in_order(executor.map(task, plan, "Scoring")), strict=True):
+        segments = []
+        for key, facts in entries:
+            runs = []
+            for run in facts["runs"]:
+                path = shard.spans[run["span"]].file.path
+                runs.append((run["span"], rows_before[path], run["rows"]))
+                for line, problem in run["skipped"][: MOST_LISTED - len(scored.skipped_lines)]:
+                    scored.skipped_lines.append(
+                        {"path": path, "line": lines_before[path] + line, "problem": problem}
+                    )
+                rows_before[path] += run["rows"]
+                lines_before[path] += run["lines"]
+            if facts["documents"]:
+                segments.append(Segment(ledger, key, scored.totals["documents"], runs))
+            scored.skipped += facts["skipped"]
+            for unit in UNITS:
+                scored.totals[unit] += facts[unit]
+        if segments:
+            scored.shards.append(ScoredShard(shard, segments))
+    if not scored.totals["tokens"]:
+        raise pool.no_text("pool", scored.skipped)
+    return scored
+
+
+def _score_shard(
+    reader: Reader,
+    features: Features,
+    tables: Floats,
+    model: list[object],
+    ledger: Ledger,
+    shard: Shard,
+    tick: Tick,
+) -> list[tuple[str, Facts]]:
+    """The shard's ledger entries. Each names the place where the next begins, which is in that one's key."""
+    work = digest("score", shard.identity, reader.identity, model)
+    entries: list[tuple[str, Facts]] = []
+    place = [0, shard.spans[0].start]
+    while entry := ledger.get(key := digest(work, place)):
+        entries.append((key, entry[0]))
+        if (place := entry[0]["next"]) is None:
+            return entries
+    draft = _Draft()
+    for span, rows in _read_from(shard, place[0], place[1], reader, tick):
+        draft.add(span, rows, *features.score(rows.batch, tables))
+        if draft.full:
+            entries.append((key, draft.file(ledger, key, [span, rows.stop])))
+            key, draft = digest(work, [span, rows.stop]), _Draft()
+    return [*entries, (key, draft.file(ledger, key, None))]
+
+
+def _read_from(
+    shard: Shard, first: int, offset: int, reader: Reader, tick: Tick
+) -> Iterator[tuple[int, Rows]]:
+    for index, span in enumerate(shard.spans[first:], first):
+        with Stream(span, tick) as stream:
+            for rows in reader.read(stream, offset if index == first else span.start, span.stop):
+                yield index, rows
+
+
+class _Draft:
+    """A segment in the making."""
+
+    def __init__(self) -> None:
+        self._columns: list[dict[str, NDArray[Any]]] = []
+        self._runs: dict[int, Facts] = {}
+        self._totals = Counter(dict.fromkeys((*UNITS, "skipped"), 0))
+        self._read = 0
+
+    @property
+    def full(self) -> bool:
+        return self._read >= SEGMENT_BYTES or self._totals["documents"] >= SEGMENT_ROWS
+
+    def add(self, span: int, rows: Rows, log_weights: Floats, tokens: Integers) -> None:
+        sizes = rows.batch.sizes
+        narrow = {"tokens": tokens, "bytes": sizes, "line_sizes": rows.sizes}
+        columns = {name: column.astype(np.uint32) for name, column in narrow.items()}
+        self._columns.append({"log_weights": log_weights, "line_starts": rows.starts, **columns})
+        run = self._runs.setdefault(span, {"span": span, "rows": 0, "lines": 0, "skipped": []})
+        listed = rows.skipped[: max(MOST_LISTED - self._totals["skipped"], 0)]
+        run["skipped"] += [[run["lines"] + line + 1, problem] for line, problem in listed]
+        run["rows"] += len(tokens)
+        run["lines"] += rows.lines
+        self._totals.update(
+            documents=len(tokens), tokens=int(tokens.sum()), bytes=int(sizes.sum()), skipped=len(rows.skipped)
+        )
+        self._read += int(rows.sizes.sum())
+
+    def file(self, ledger: Ledger, key: str, following: list[int] | None) -> Facts:
+        facts = {**self._totals, "runs": list(self._runs.values()), "next": following}
+        names = self._columns[0] if self._columns else ()
+        ledger.put(
+            key, facts, **{name: np.concatenate([c[name] for c in self._columns], -1) for name in names}
+        )
+        return facts

@@ -1,0 +1,1 @@
+"""Figures that say how close a selection is to its target."""

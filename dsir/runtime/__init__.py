@@ -1,0 +1,1 @@
+"""Running work safely: executors, the ledger, output folders and atomic writes."""

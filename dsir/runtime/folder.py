@@ -1,0 +1,158 @@
+"""An output folder, which one run owns at a time.
+
+run.json says which run that is, and lists each output before it is written. Nothing that is not on
+that list is ever replaced or removed. manifest.json comes last, and marks the run as finished.
+"""
+
+import json
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from dsir.errors import DsirError
+from dsir.runtime.files import UNFINISHED, read_json, write_json
+from dsir.runtime.ledger import KERNELS_VERSION, digest
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+WORK = ".work"
+_RUN, _MANIFEST, _LOCK = "run.json", "manifest.json", ".lock"
+_PART_FOLDERS = ("data", "index", "scores")
+_OUR_NAMES = (_RUN, _MANIFEST, "model.npz", "report.json", *_PART_FOLDERS)
+
+
+class OutputFolder:
+    def __init__(self, path: Path, work: Path, run: dict[str, Any], overwrite: bool) -> None:
+        """`run` holds the command, its settings and its inputs."""
+        self.path, self._work, self._overwrite = path, work, overwrite
+        self._run = json.loads(json.dumps({**run, "kernels_version": KERNELS_VERSION}))
+        self.identity = digest(self._run)
+        self._lock = FileLock(path / _LOCK, timeout=0)
+
+    def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_dir():
+            raise DsirError(f"--out {self.path} is a file. Name a folder.")
+        if not (self.path / _LOCK).exists():
+            self._inspect()  # before anything is put in what may be someone else's folder
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise DsirError(
+                f"Another run is writing to {self.path}. Wait for it, or choose another --out."
+            ) from None
+        try:
+            self._inspect()
+            for folder in (self.path, *(self.path / name for name in _PART_FOLDERS)):
+                for leftover in folder.glob(f".*{UNFINISHED}"):
+                    leftover.unlink()
+            for leftover in (self.path / WORK).rglob(f".*{UNFINISHED}"):
+                leftover.unlink()
+            # Another run's results stay, whole, until `begin`: this one may yet fail on its input.
+            if not self._owned and not self._same:
+                self._claim([])
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            # The user must now change an input or a flag, and should not need --overwrite for it.
+            if isinstance(error, DsirError) and self._same and not self._owned:
+                (self.path / _RUN).unlink(missing_ok=True)
+        finally:
+            self._lock.release()
+
+    def finished(self) -> dict[str, Any] | None:
+        """The manifest, if this very run has finished and its outputs are still there."""
+        manifest = read_json(self.path / _MANIFEST) if self._same else None
+        if manifest and all(self._holds(output["path"], output["size"]) for output in manifest["outputs"]):
+            log.info("%s already holds this run, finished.", self.path)
+            return manifest
+        return None
+
+    def _holds(self, name: str, size: int) -> bool:
+        return (self.path / name).is_file() and (self.path / name).stat().st_size == size
+
+    def begin(self, outputs: Sequence[str]) -> None:
+        """Clear away another run's results, and record what this one is about to write."""
+        (self.path / _MANIFEST).unlink(missing_ok=True)
+        for name in self._owned - set(outputs if self._same else ()):
+            (self.path / name).unlink(missing_ok=True)
+        for name in _PART_FOLDERS:
+            with suppress(OSError):
+                (self.path / name).rmdir()
+        self._claim(outputs)
+
+    def finish(self, **facts: Any) -> dict[str, Any]:
+        outputs = [{"path": name, "size": (self.path / name).stat().st_size} for name in sorted(self._owned)]
+        manifest = {"format_version": FORMAT_VERSION, **facts, **self._run, "outputs": outputs}
+        write_json(self.path / _MANIFEST, manifest)
+        return manifest
+
+    def _claim(self, outputs: Sequence[str]) -> None:
+        write_json(
+            self.path / _RUN, {"format_version": FORMAT_VERSION, **self._run, "outputs": list(outputs)}
+        )
+        self._same, self._owned = True, set(outputs)
+
+    def _inspect(self) -> None:
+        """Learn whose folder this is, and refuse it if it is not this run's to take."""
+        earlier = read_json(self.path / _RUN) or {}
+        if "kernels_version" not in earlier:
+            earlier = {}
+        elif earlier["format_version"] != FORMAT_VERSION:
+            raise DsirError(
+                f"{self.path} was written by a later version of dsir. Upgrade, or choose another --out."
+            )
+        self._same = all(earlier.get(key) == value for key, value in self._run.items())
+        present = self._contents()
+        self._owned = present.intersection(earlier.get("outputs", ()))
+        foreign = sorted(present - self._owned - ({_RUN, _MANIFEST} if earlier else set()))
+        if in_the_way := [name for name in foreign if name.split("/")[0] in _OUR_NAMES]:
+            raise DsirError(
+                f"{self.path} holds {in_the_way[0]}, which dsir did not write and will not touch.\n"
+                "Move it, or choose another --out."
+            )
+        if self._same or self._overwrite:
+            return
+        if earlier:
+            raise DsirError(
+                f"{self.path} holds another run ({_difference(earlier, self._run)}).\n"
+                "Add --overwrite to replace it (scores that still hold are reused), or choose another --out."
+            )
+        if foreign:
+            raise DsirError(
+                f"{self.path} is not empty: it holds {foreign[0]}.\n"
+                "Choose another --out, or add --overwrite to write beside what is there."
+            )
+
+    def _contents(self) -> set[str]:
+        names: set[str] = set()
+        for entry in self.path.iterdir() if self.path.exists() else ():
+            if entry.name in _PART_FOLDERS and entry.is_dir() and not entry.is_symlink():
+                names.update(f"{entry.name}/{name}" for name in os.listdir(entry))
+            elif entry.name not in (_LOCK, WORK) and not self._work.resolve().is_relative_to(entry.resolve()):
+                names.add(entry.name)
+        return {name for name in names if not name.endswith(UNFINISHED)}
+
+
+def _difference(earlier: dict[str, Any], run: dict[str, Any]) -> str:
+    if earlier.get("command") != run["command"]:
+        return f"of `dsir {earlier.get('command')}`"
+    changes = [
+        f"--{name.replace('_', '-')} was {json.dumps(was)}" if was is not None else f"it had no --{name}"
+        for name, value in run["settings"].items()
+        if (was := earlier["settings"].get(name)) != value
+    ]
+    changes += [
+        f"its {name} differs" for name, value in run["inputs"].items() if earlier["inputs"].get(name) != value
+    ]
+    return "; ".join(changes) or "by another version of dsir"
