@@ -11,7 +11,6 @@ machine's good and bad moments; the table shows medians.
 import argparse
 import json
 import os
-import platform
 import random
 import shutil
 import statistics
@@ -166,9 +165,7 @@ def main():
                 results[name].append(once())
                 shutil.rmtree(folder / "scratch")
                 print(f"{name}: {results[name][-1][0] / 1e6:.2f} MB/s", file=sys.stderr)
-    print(
-        f"{options.size} (slow tools: {options.peer_size}), one core unless stated, Python {platform.python_version()}\n"
-    )
+    print(f"{options.size} (slow tools: {options.peer_size}), one core unless stated\n")
     print("| Tool | MB/s | Range | Times data-selection | Peak memory, MB |\n|---|--:|--:|--:|--:|")
     peer = statistics.median(speed for speed, _ in results[PEER])
     for name, runs in results.items():

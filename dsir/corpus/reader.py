@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dsir.batch import Batch, padded
+from dsir.batch import PAD, Batch, padded
 from dsir.compiled.jit import Bytes, Integers
 from dsir.corpus.records import BadRecord, text_of
 from dsir.corpus.scanner import scan
@@ -62,7 +62,7 @@ class Reader:
                 raise stream.error_at(offset, f"{bad.problem}\n{advice}")
 
         for offset, block, size in stream.blocks(start, stop):
-            yield self._parse(block, size, offset, on_bad)
+            yield self.parse(block, size, offset, on_bad)
 
     def texts(self, lines: Batch) -> Batch:
         """The text of lines that have been read as rows before."""
@@ -70,11 +70,12 @@ class Reader:
         def on_bad(_: int, bad: BadRecord) -> None:
             raise bad
 
-        return self._parse(lines.data, int(lines.offsets[-1]), 0, on_bad).batch
+        return self.parse(lines.data, int(lines.offsets[-1]), 0, on_bad).batch
 
-    def _parse(self, block: Bytes, size: int, offset: int, on_bad: Callable[[int, BadRecord], None]) -> Rows:
-        if size and block[size - 1] != ord("\n"):
-            raise ValueError("the scanner needs a final newline")
+    def parse(self, block: Bytes, size: int, offset: int, on_bad: Callable[[int, BadRecord], None]) -> Rows:
+        """The rows of `block[:size]`, which lies at `offset` in its file. `on_bad` may raise."""
+        if len(block) < size + PAD or (size and block[size - 1] != ord("\n")):
+            raise ValueError("the scanner needs a final newline, and padding after it")
         text, room = padded(size), size // _SHORTEST_ROW + 1
         offsets, starts, ends = (
             np.empty(room + 1, np.int64),

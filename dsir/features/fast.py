@@ -31,17 +31,23 @@ def _hash_tokens(text: Bytes, starts: Words, ends: Words, tokens: int, seed: int
 
 
 @helper
+def _spread(value: int) -> int:
+    """One multiplication alone leaves tokens such as 1, 2, 3 on a lattice, which fills buckets unevenly."""
+    return multiply(value ^ value >> 16, SPREAD) & 0xFFFFFFFF
+
+
+@helper
 def _bucket_ngrams(hashes: Words, tokens: int, ngrams: int, size: int, chains: Words, buckets: Words) -> int:
     """Bucket the unigrams, then the bigrams, and so on. All is 32 bits wide, which LLVM vectorises."""
     size &= 0xFFFFFFFF
     for t in range(tokens):
-        put(chains, t, get(hashes, t))
-        put(buckets, t, get(hashes, t) * size >> 32)
+        chain = _spread(get(hashes, t))
+        put(chains, t, chain)
+        put(buckets, t, chain * size >> 32)
     grams = tokens
     for extra in range(1, min(ngrams, tokens)):
         for t in range(tokens - extra):
-            chain = (multiply(get(chains, t), CHAIN) ^ get(hashes, t + extra)) & 0xFFFFFFFF
-            chain = multiply(chain ^ chain >> 16, SPREAD) & 0xFFFFFFFF
+            chain = _spread((multiply(get(chains, t), CHAIN) ^ get(hashes, t + extra)) & 0xFFFFFFFF)
             put(chains, t, chain)
             put(buckets, grams + t, chain * size >> 32)
         grams += tokens - extra

@@ -29,8 +29,8 @@ def _token_hash(token: str, seed: int) -> int:
 def _bucket(gram: list[str], features: Features) -> int:
     if features.kind == "reference":
         return int.from_bytes(hashlib.sha256(" ".join(gram).encode()).digest()) % features.buckets
-    chain = _token_hash(gram[0], features.seed)
-    for token in gram[1:]:
+    chain = 0
+    for token in gram:
         chain = (chain * CHAIN ^ _token_hash(token, features.seed)) % 2**32
         chain = (chain ^ chain >> 16) * SPREAD % 2**32
     return chain * features.buckets >> 32

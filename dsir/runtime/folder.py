@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 WORK = ".work"
-_RUN, _MANIFEST, _LOCK = "run.json", "manifest.json", ".lock"
+_RUN, _MANIFEST, _LOCK = "run.json", "manifest.json", ".dsir.lock"
 _PART_FOLDERS = ("data", "index", "scores")
 _OUR_NAMES = (_RUN, _MANIFEST, "model.npz", "report.json", *_PART_FOLDERS)
 
@@ -76,6 +76,8 @@ class OutputFolder:
         if manifest and all(self._holds(output["path"], output["size"]) for output in manifest["outputs"]):
             log.info("%s already holds this run, finished.", self.path)
             return manifest
+        if self._same:
+            (self.path / _MANIFEST).unlink(missing_ok=True)
         return None
 
     def _holds(self, name: str, size: int) -> bool:

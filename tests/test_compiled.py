@@ -1,0 +1,49 @@
+"""The kernels under other compiler settings, which take a process of their own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT
+
+OVERRUN = """
+import numba, numpy
+from dsir.compiled.simd import copy64
+copy = numba.njit(lambda data, at: copy64(data, at, data, 0))
+copy(numpy.zeros(100, numpy.uint8), 36)
+print("fits")
+copy(numpy.zeros(100, numpy.uint8), 37)
+"""
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, env=os.environ | environment, cwd=ROOT, capture_output=True, text=True)
+
+
+def test_bounds_checks_cover_the_whole_width_of_a_vector():
+    done = python("-c", OVERRUN, NUMBA_BOUNDSCHECK="1")
+    assert "fits" in done.stdout
+    assert "IndexError" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("environment", "which"),
+    [
+        ({"NUMBA_BOUNDSCHECK": "1"}, "not frozen_table"),
+        ({"NUMBA_CPU_NAME": "generic"}, "twin or never or mutated"),
+    ],
+    ids=["bounds checks", "no vector extensions"],
+)
+def test_the_kernels_pass_their_tests_with(environment, which):
+    done = python(
+        "-m", "pytest", "-qx", "tests/test_scanner.py", "tests/test_features.py", "-k", which, **environment
+    )
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
+def test_help_does_not_wait_for_heavy_imports():
+    done = python("-X", "importtime", "-m", "dsir_cli", "select", "--help")
+    assert "--target" in done.stdout
+    assert not {"numpy", "numba", "pyarrow"} & set(done.stderr.split())

@@ -1,0 +1,223 @@
+"""Whose folder it is, what is reused, and what a crash costs."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+from helpers import ASTRONOMY, CONTRACTS, POOL, lines_in, snapshot, write
+
+import dsir
+from dsir import DsirError
+from dsir.features.ngrams import Features
+from dsir.runtime.folder import OutputFolder
+
+ROWS = len(lines_in(POOL))
+
+
+def select(out, pool=POOL, **options):
+    return dsir.select(pool, out=out, quiet=True, **{"target": CONTRACTS, "docs": 300} | options)
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """A function that tells how many rows were scored since it was last asked."""
+    sizes, original = [], Features.score
+
+    def spy(self, batch, tables):
+        sizes.append(len(batch))
+        return original(self, batch, tables)
+
+    monkeypatch.setattr(Features, "score", spy)
+    return lambda: sum(sizes.pop() for _ in range(len(sizes)))
+
+
+def test_a_finished_run_is_left_alone(tmp_path):
+    first = select(tmp_path)
+    stamps = {
+        path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.*") if not path.name.startswith(".")
+    }
+    assert select(tmp_path, workers=1) == first
+    assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
+
+
+@pytest.mark.parametrize(
+    "lost", ["data/part-00000.jsonl", "index/part-00000.parquet", "report.json", "manifest.json"]
+)
+def test_a_lost_output_is_written_again(tmp_path, scored, lost):
+    select(tmp_path)
+    wanted, _ = snapshot(tmp_path), scored()
+    (tmp_path / lost).unlink()
+    select(tmp_path)
+    assert (snapshot(tmp_path), scored()) == (wanted, 0)
+
+
+def test_a_damaged_work_file_is_never_trusted(tmp_path):
+    select(tmp_path / "wanted", seed=1)
+    select(tmp_path / "out")
+    for entry in (tmp_path / "out/.work").rglob("*.npz"):
+        entry.write_bytes(entry.read_bytes()[:-100])
+    select(tmp_path / "out", seed=1, overwrite=True)
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "wanted")
+
+
+@pytest.mark.parametrize(
+    ("change", "rescored"),
+    [
+        ({"seed": 1}, 0),
+        ({"docs": 7}, 0),
+        ({"min_tokens": 200}, 0),
+        ({"compress": "zstd"}, 0),
+        ({"top_k": True}, 0),
+        ({"buckets": 99}, ROWS),
+        ({"ngrams": 1}, ROWS),
+        ({"features": "reference"}, ROWS),
+        ({"target": ASTRONOMY}, ROWS),
+        ({"text_field": "id", "target_field": "text", "min_tokens": 0}, ROWS),
+    ],
+)
+def test_another_run_needs_overwrite_and_reuses_only_what_holds(
+    tmp_path, tiny_units, scored, change, rescored
+):
+    select(tmp_path / "fresh", **change)
+    select(tmp_path / "out")
+    before, _ = snapshot(tmp_path / "out"), scored()
+    with pytest.raises(DsirError, match=r"(?s)holds another run.*--overwrite"):
+        select(tmp_path / "out", **change)
+    assert snapshot(tmp_path / "out") == before
+    select(tmp_path / "out", overwrite=True, **change)
+    assert (snapshot(tmp_path / "out"), scored()) == (snapshot(tmp_path / "fresh"), rescored)
+
+
+def test_a_changed_shard_alone_is_scored_again(tmp_path, tiny_units, scored):
+    pool = shutil.copytree(POOL, tmp_path / "pool")
+    options = {
+        "target": None,
+        "model": dsir.fit(pool, target=CONTRACTS, out=tmp_path / "m.npz", quiet=True).out,
+    }
+    dsir.score(pool, model=options["model"], out=tmp_path / "scores", work_dir=tmp_path / "work", quiet=True)
+    write(pool / "astronomy.jsonl", CONTRACTS.read_bytes())
+    scored()
+    select(tmp_path / "out", pool, work_dir=tmp_path / "work", **options)
+    assert scored() == len(lines_in(CONTRACTS))
+    select(tmp_path / "fresh", pool, **options)
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "fresh")
+
+
+def test_a_failed_overwrite_keeps_the_earlier_result(tmp_path):
+    select(tmp_path)
+    before = snapshot(tmp_path)
+    with pytest.raises(DsirError, match="larger than the pool"):
+        select(tmp_path, docs="1M", overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_other_files_are_refused_and_overwrite_leaves_them(tmp_path):
+    notes = write(tmp_path / "notes.txt", b"mine")
+    with pytest.raises(DsirError, match=r"not empty: it holds notes\.txt"):
+        select(tmp_path)
+    assert list(tmp_path.iterdir()) == [notes]
+    select(tmp_path, overwrite=True)
+    select(tmp_path, overwrite=True, seed=1)
+    assert notes.read_bytes() == b"mine"
+
+
+@pytest.mark.parametrize(
+    ("name", "after_a_run"),
+    [
+        *(
+            (name, False)
+            for name in ("data/part-00000.jsonl", "data", "manifest.json", "run.json", "model.npz")
+        ),
+        ("data/part-00099.jsonl", True),
+    ],
+)
+def test_overwrite_never_replaces_what_dsir_did_not_write(tmp_path, name, after_a_run):
+    if after_a_run:
+        select(tmp_path)
+    write(tmp_path / name, b'{"format_version": 1}')
+    before = snapshot(tmp_path)
+    with pytest.raises(DsirError, match="did not write"):
+        select(tmp_path, overwrite=True, seed=1)
+    assert snapshot(tmp_path) == before
+
+
+def test_fit_replaces_only_a_model_and_only_when_told(tmp_path):
+    def fit(out, **options):
+        return dsir.fit(POOL, target=CONTRACTS, out=out, quiet=True, **options)
+
+    assert fit(tmp_path / "m.npz") == fit(tmp_path / "m.npz")
+    with pytest.raises(DsirError, match="--overwrite"):
+        fit(tmp_path / "m.npz", buckets=9)
+    before = snapshot(tmp_path)
+    fit(tmp_path / "m.npz", buckets=9, overwrite=True)
+    assert os.listdir(tmp_path) == ["m.npz"]
+    assert snapshot(tmp_path) != before
+    with pytest.raises(DsirError, match="not a dsir model"):
+        fit(write(tmp_path / "notes.txt", b"mine"), overwrite=True)
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    run = {"command": "select", "settings": {}, "inputs": {}}
+    with (
+        OutputFolder(tmp_path, tmp_path / ".work", run, False),
+        pytest.raises(DsirError, match="Another run"),
+    ):
+        select(tmp_path, overwrite=True)
+
+
+def test_a_disk_that_fills_at_any_write_loses_no_finished_work(tmp_path, tiny_units, scored, monkeypatch):
+    """Each attempt gets to write two more files, so the run is cut inside every pass and archive."""
+    lines = lines_in(POOL)
+    write(tmp_path / "pool/a.jsonl.zst", b"".join(lines[:400]))
+    write(tmp_path / "pool/b.jsonl", b"".join(lines[400:700]))
+    for k in range(700, 800, 10):
+        write(tmp_path / f"pool/c{k}.jsonl.gz", b"".join(lines[k : k + 10]))
+    select(tmp_path / "unbroken", tmp_path / "pool")
+    scored()
+    real, left, failures = os.replace, 0, 0
+
+    def replace(source, destination):
+        nonlocal left
+        left -= ".work" in str(destination)
+        if left < 0:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(source, destination)
+
+    monkeypatch.setattr(os, "replace", replace)
+    while not (tmp_path / "out/manifest.json").exists():
+        left = 2
+        try:
+            select(tmp_path / "out", tmp_path / "pool", workers=1)
+        except DsirError as error:
+            failures += "No space left" in str(error)
+        assert failures < 40
+    assert failures > 10
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "unbroken")
+    assert scored() < 3 * 800
+
+
+KILLED = """
+import os, signal, sys, dsir
+real = os.replace
+def replace(source, destination):
+    if sys.argv[1] in str(destination):
+        os.kill(os.getpid(), signal.SIGKILL)
+    real(source, destination)
+os.replace = replace
+dsir.select(sys.argv[2], target=sys.argv[3], out=sys.argv[4], docs=300)
+"""
+
+
+@pytest.mark.parametrize("moment", ["run.json", "ledger", "data/part-00001", "manifest.json"])
+def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, moment):
+    command = [sys.executable, "-c", KILLED, moment, POOL, CONTRACTS, tmp_path / "out"]
+    assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
+    assert not (tmp_path / "out/manifest.json").exists()
+    select(tmp_path / "out")
+    select(tmp_path / "unbroken")
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "unbroken")
+    assert not list(tmp_path.rglob("*.dsir-partial"))

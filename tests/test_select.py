@@ -1,0 +1,224 @@
+"""Whole runs, against a selection worked out in memory with the twin."""
+
+import json
+from collections import Counter
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from helpers import ASTRONOMY, CONTRACTS, PACKERS, POOL, cli, lines_in, records_in, snapshot, table_in, write
+
+import dsir
+from dsir.features import twin
+from dsir.features.ngrams import Features
+from dsir.selection.noise import gumbel
+
+LINES = lines_in(POOL)
+TEXTS = [json.loads(line)["text"] for line in LINES]
+
+
+def select(out, pool=POOL, **options):
+    defaults = {} if "model" in options else {"target": CONTRACTS}
+    return dsir.select(pool, out=out, quiet=True, **defaults | options)
+
+
+@cache
+def twin_counts(place, features):
+    rows = [twin.buckets(record["text"], features) for record in records_in(place)]
+    return np.array([np.bincount(row, minlength=features.buckets) for row in rows])
+
+
+@pytest.mark.parametrize("top_k", [False, True])
+@pytest.mark.parametrize(
+    "budget", [{"docs": 300}, {"tokens": "50K"}, {"bytes": "200kB"}, {"fraction": 0.3}], ids=str
+)
+def test_the_selection_is_the_papers(tmp_path, tiny_units, budget, top_k):
+    features = Features("reference", 3, 500)
+    pool, target = twin_counts(POOL, features), twin_counts(CONTRACTS, features)
+    weights = pool @ (np.log(target.sum(0) / target.sum() + 1e-8) - np.log(pool.sum(0) / pool.sum() + 1e-8))
+    tokens = np.array([len(twin.tokens(text, "reference")) for text in TEXTS])
+    sizes, amount = {
+        "docs": (np.ones(len(TEXTS)), 300),
+        "tokens": (tokens, 50_000),
+        "bytes": (np.array([len(text.encode()) for text in TEXTS]), 200_000),
+        "fraction": (tokens, 0.3 * tokens.sum()),
+    }[next(iter(budget))]
+    order = np.argsort(-(weights if top_k else weights + gumbel(np.arange(len(TEXTS)), 5, 0)))
+    order = order[tokens[order] >= 80]
+    wanted = np.sort(order[np.cumsum(sizes[order]) <= amount])
+
+    shape = {"features": "reference", "ngrams": 3, "buckets": 500, "min_tokens": 80}
+    manifest = select(tmp_path, seed=5, top_k=top_k, **shape, **budget).manifest
+    assert lines_in(tmp_path / "data") == [LINES[row] for row in wanted]
+    index = table_in(tmp_path / "index")
+    np.testing.assert_allclose([entry["log_weight"] for entry in index], weights[wanted], rtol=1e-9)
+    sources = {str(path.resolve()): lines_in(path) for path in POOL.iterdir()}
+    assert [sources[entry["source"]][entry["row"]] for entry in index] == [LINES[row] for row in wanted]
+    counts = {"read": len(LINES), "selected": len(wanted), "skipped": 0, "filtered": (tokens < 80).sum()}
+    assert manifest["documents"] == counts
+    assert manifest["tokens"] == {"read": tokens.sum(), "selected": tokens[wanted].sum()}
+    assert all(part.stat().st_size for part in (tmp_path / "data").iterdir())
+
+
+def test_the_target_domain_is_selected_and_the_summary_says_so(tmp_path):
+    result = cli("select", POOL, "--target", CONTRACTS, "--docs", 50, "--out", tmp_path)
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert {record["meta"]["domain"] for record in records_in(tmp_path / "data")} == {"contracts"}
+    assert report["kl_reduction"] == report["kl_random"] - report["kl_selected"] > 1
+    assert f"KL reduction  {report['kl_reduction']:.3f}" in result.stdout
+    assert "held-out" in result.stdout
+    assert "Scoring: 100%" in result.stderr
+    assert "B/s" in result.stderr
+
+
+def test_selecting_everything_reduces_nothing(tmp_path):
+    result = select(tmp_path, fraction=1, min_tokens=0)
+    assert lines_in(tmp_path / "data") == LINES
+    assert result.report["kl_reduction"] == 0
+
+
+def test_held_out_text_is_not_fitted(tmp_path):
+    select(tmp_path, docs=5)
+    model = np.load(tmp_path / "model.npz")
+    fitted, held_out = model["target_counts"].sum(), model["heldout_counts"].sum()
+    assert fitted + held_out == twin_counts(CONTRACTS, Features()).sum()
+    assert 0 < held_out < fitted / 3
+
+
+def test_a_tiny_target_is_fitted_whole_and_marked(tmp_path):
+    target = write(tmp_path / "target.jsonl", records_in(CONTRACTS)[:3])
+    assert select(tmp_path / "out", target=target, docs=5).report["in_sample"]
+    assert np.load(tmp_path / "out/model.npz")["target_counts"].sum() == twin_counts(target, Features()).sum()
+
+
+def test_workers_change_no_byte(tmp_path, tiny_units):
+    for workers in (1, 2, 7):
+        select(tmp_path / str(workers), fraction=0.3, workers=workers, compress="gzip")
+    assert snapshot(tmp_path / "1") == snapshot(tmp_path / "2") == snapshot(tmp_path / "7")
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+@pytest.mark.parametrize("files", [1, 5, 150])
+def test_storage_changes_no_row(tmp_path, request, suffix, files):
+    # With few buckets the weights are close, and the noise decides.
+    options = {"docs": 400, "buckets": 4, "seed": 3}
+    wanted = select(tmp_path / "wanted", **options)
+    request.getfixturevalue("tiny_units")
+    for k, rows in enumerate(np.array_split(np.arange(len(LINES)), files)):
+        write(tmp_path / f"pool/{k:03d}/part.jsonl{suffix}", b"".join(LINES[row] for row in rows))
+    assert select(tmp_path / "out", tmp_path / "pool", **options).report == wanted.report
+    assert lines_in(tmp_path / "out/data") == lines_in(tmp_path / "wanted/data")
+
+
+def test_another_seed_draws_other_rows(tmp_path):
+    for seed in (0, 1):
+        select(tmp_path / str(seed), docs=100, buckets=1, seed=seed)
+    assert len(set(lines_in(tmp_path / "0/data")) & set(lines_in(tmp_path / "1/data"))) < 30
+
+
+def test_rows_are_copied_byte_for_byte_however_they_were_saved(tmp_path, tiny_units):
+    select(tmp_path / "clean", docs=400, buckets=4)
+    odd = {
+        line: b" " + json.dumps(json.loads(line), separators=(" ,", ":")).encode() + b"\r\n" for line in LINES
+    }
+    saved = b"".join(
+        b"\n \r\n" * (k % 7 == 0) + b"\xef\xbb\xbf" * (k % 3 == 0) + odd[line] for k, line in enumerate(LINES)
+    )
+    pool = write(tmp_path / "pool.jsonl", saved.removesuffix(b"\n"))
+    select(tmp_path / "odd", pool, docs=400, buckets=4)
+    assert lines_in(tmp_path / "odd/data") == [odd[line] for line in lines_in(tmp_path / "clean/data")]
+    select(tmp_path / "all", pool, docs=len(LINES), min_tokens=0)
+    assert lines_in(tmp_path / "all/data") == list(odd.values())
+
+
+@pytest.mark.parametrize(("compress", "suffix"), [("gzip", ".jsonl.gz"), ("zstd", ".jsonl.zst")])
+def test_compressed_output_holds_the_same_rows(tmp_path, compress, suffix):
+    select(tmp_path / "plain", docs=50)
+    select(tmp_path / "packed", docs=50, compress=compress)
+    assert [path.name for path in (tmp_path / "packed/data").iterdir()] == [f"part-00000{suffix}"]
+    assert lines_in(tmp_path / "packed/data") == lines_in(tmp_path / "plain/data")
+
+
+def test_shares_split_the_budget(tmp_path):
+    targets = ["--target", f"{CONTRACTS}=3", "--target", f"{ASTRONOMY}=1"]
+    result = cli("select", POOL, *targets, "--docs", 42, "--out", tmp_path, "--json", "--quiet")
+    domains = [record["meta"]["domain"] for record in records_in(tmp_path / "data")]
+    assert Counter(domains) == {"contracts": 31, "astronomy": 11}
+    assert [entry["target"] for entry in table_in(tmp_path / "index")] == [d == "astronomy" for d in domains]
+    printed = json.loads(result.stdout)
+    first, second = (target["kl_reduction"] for target in printed["targets"])
+    assert printed["kl_reduction"] == pytest.approx(0.75 * first + 0.25 * second)
+    assert result.stderr == ""
+
+
+def test_targets_without_shares_are_pooled(tmp_path):
+    joined = write(tmp_path / "year=2024", CONTRACTS.read_bytes() + ASTRONOMY.read_bytes())
+    select(tmp_path / "one", target=joined, docs=100)
+    select(tmp_path / "two", target=[CONTRACTS, ASTRONOMY], docs=100)
+    assert table_in(tmp_path / "one/index") == table_in(tmp_path / "two/index")
+
+
+def test_text_may_be_nested_and_named_otherwise_in_the_target(tmp_path):
+    pool = write(tmp_path / "pool.jsonl", [{"text": 1, "doc": {"body": text}} for text in TEXTS])
+    target = write(tmp_path / "target.jsonl", [{"q.a": record["text"]} for record in records_in(CONTRACTS)])
+    select(tmp_path / "nested", pool, target=target, text_field="doc.body", target_field="q.a", docs=99)
+    select(tmp_path / "flat", docs=99)
+    wanted = [record["text"] for record in records_in(tmp_path / "flat/data")]
+    assert [record["doc"]["body"] for record in records_in(tmp_path / "nested/data")] == wanted
+
+
+def test_filters_that_leave_too_few_rows_warn(tmp_path, caplog):
+    pool = write(tmp_path / "pool.jsonl", [{"text": text} for text in ("a b c", "", None, " ", "a", "d e")])
+    manifest = select(tmp_path / "out", pool, docs=6, min_tokens=2).manifest
+    assert records_in(tmp_path / "out/data") == [{"text": "a b c"}, {"text": "d e"}]
+    assert manifest["filtered"] == {"empty": 3, "min_tokens": 1}
+    assert "Only 2 of the 6 documents" in caplog.text
+
+
+def test_a_budget_below_one_document_selects_nothing_and_says_so(tmp_path):
+    result = cli("select", POOL, "--target", CONTRACTS, "--tokens", 5, "--out", tmp_path)
+    assert (result.exit_code, (tmp_path / "data").exists()) == (0, False)
+    assert "Nothing was selected" in result.stderr
+
+
+def test_a_selection_can_be_the_next_pool(tmp_path):
+    select(tmp_path / "first", docs=200, compress="zstd")
+    assert select(tmp_path / "second", tmp_path / "first", docs=10).manifest["documents"]["read"] == 200
+
+
+def test_the_stages_add_up_to_select(tmp_path, tiny_units):
+    model, fitting = tmp_path / "model.npz", ["--target", CONTRACTS, "--min-tokens", 120, "--fraction", 0.2]
+    assert cli("select", POOL, *fitting, "--out", tmp_path / "whole").exit_code == 0
+    assert cli("fit", POOL, *fitting, "--out", model).exit_code == 0
+    assert cli("score", POOL, "--model", model, "--out", tmp_path / "scored").exit_code == 0
+    select(tmp_path / "staged", model=model, fraction=0.2)
+    whole, staged = snapshot(tmp_path / "whole"), snapshot(tmp_path / "staged")
+    assert {name for name in whole if whole[name] != staged[name]} == {"run.json", "manifest.json"}
+    scores = table_in(tmp_path / "scored/scores")
+    wanted = twin_counts(POOL, Features()) @ np.load(model)["tables"][0]
+    np.testing.assert_allclose([entry["log_weight"] for entry in scores], wanted, rtol=1e-9)
+    assert [entry["bytes"] for entry in scores] == [len(text.encode()) for text in TEXTS]
+    places = [(Path(entry["source"]).name, entry["row"]) for entry in scores]
+    assert places == [
+        (path.name, row) for path in sorted(POOL.iterdir()) for row in range(len(lines_in(path)))
+    ]
+
+
+def test_each_target_with_a_share_gets_its_own_scores(tmp_path):
+    for name, target in {"both": {CONTRACTS: 1, ASTRONOMY: 1}, "second": ASTRONOMY}.items():
+        dsir.fit(POOL, target=target, out=tmp_path / f"{name}.npz", quiet=True)
+        dsir.score(POOL, model=tmp_path / f"{name}.npz", out=tmp_path / name, quiet=True)
+    both, second = (pq.read_table(tmp_path / name / "scores") for name in ("both", "second"))
+    assert both["log_weight_1"] == second["log_weight"] != both["log_weight_0"]
+
+
+def test_every_stored_file_has_a_format_version(tmp_path):
+    select(tmp_path, docs=10)
+    versions = [json.loads(path.read_text())["format_version"] for path in tmp_path.glob("*.json")]
+    versions.append(int(np.load(tmp_path / "model.npz")["format_version"]))
+    versions.append(int(pq.read_metadata(tmp_path / "index/part-00000.parquet").metadata[b"format_version"]))
+    assert versions == [1] * 5
+    entries = [json.loads(np.load(path)["facts"].tobytes()) for path in (tmp_path / ".work").rglob("*.npz")]
+    assert {entry["format_version"] for entry in entries} == {1}

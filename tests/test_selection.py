@@ -1,0 +1,129 @@
+"""The mathematics, against closed forms and sorting."""
+
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsir import UsageError
+from dsir.reporting.kl import divergence, kl_report
+from dsir.selection.budget import Budget
+from dsir.selection.cutoff import find_cutoff, histogram
+from dsir.selection.draw import Draw, Scores, find_cutoffs
+from dsir.selection.model import log_ratio
+from dsir.selection.noise import gumbel
+
+# The chance of each of the weights 1, 2, 3, 4 to be among two drawn without replacement.
+INCLUSION = [0.2345, 0.4413, 0.6083, 0.7159]
+
+
+def draw_from(log_weights, budget, shares=(1.0,), tokens=None, **options):
+    log_weights = np.atleast_2d(np.array(log_weights, float))
+    count = log_weights.shape[1]
+    tokens = np.ones(count, np.int64) if tokens is None else np.array(tokens)
+    scores, draw = Scores(np.arange(count), log_weights, tokens, tokens), Draw("tokens", **options)
+    return draw.takers(scores, find_cutoffs(lambda *known: draw.histogram(scores, *known), budget, shares))
+
+
+def test_log_weight_of_a_worked_example():
+    assert log_ratio(np.array([5, 5]), np.array([9, 1])) @ [3, 1] == pytest.approx(-0.153922, abs=1e-6)
+
+
+def test_kl_reduction_of_a_worked_example():
+    p, random, selected = np.array([[0.5, 0.5], [0.9, 0.1], [0.6, 0.4]])
+    assert divergence(p, random) - divergence(p, selected) == pytest.approx(0.490415, abs=1e-6)
+    counts = np.array([[6, 4], [9, 1]]) * 10**8
+    assert kl_report(np.array([[1, 1]]), [1], *counts)["kl_reduction"] == pytest.approx(0.490415, abs=1e-6)
+
+
+def test_a_larger_sample_does_not_pass_for_a_closer_one():
+    rng = np.random.default_rng(0)
+    p = rng.dirichlet(np.full(50_000, 0.1))
+    heldout, large, small = (rng.multinomial(size, p) for size in (100_000, 5_000_000, 50_000))
+    assert abs(kl_report(heldout[None], [1], large, small)["kl_reduction"]) < 0.02
+
+
+@pytest.mark.parametrize("across", ["rows", "seeds"])
+def test_gumbel_top_k_has_the_inclusion_probabilities_of_sampling_without_replacement(across):
+    if across == "rows":
+        noise = gumbel(np.arange(400_000), 0, 0).reshape(-1, 4)
+    else:
+        noise = np.array([gumbel(np.arange(4), seed, 0) for seed in range(100_000)])
+    best = np.argsort(-(np.log([1, 2, 3, 4]) + noise))[:, :2]
+    np.testing.assert_allclose(np.bincount(best.ravel()) / len(noise), INCLUSION, atol=0.006)
+
+
+def test_a_draw_takes_the_best_noisy_keys():
+    weights = np.random.default_rng(0).normal(size=1000)
+    best = np.argsort(-(weights + gumbel(np.arange(1000), 7, 0)))[:100]
+    assert np.flatnonzero(draw_from(weights, 100, seed=7) == 0).tolist() == sorted(best)
+
+
+def test_seeds_and_targets_have_unrelated_noise():
+    rows = np.arange(50_000)
+    streams = [gumbel(rows, 0, 0), gumbel(rows, 1, 0), gumbel(rows, 0, 1), gumbel(rows + 1, 0, 0)]
+    np.testing.assert_allclose(np.corrcoef(streams), np.eye(4), atol=0.02)
+
+
+KEYS = st.floats(allow_nan=False) | st.sampled_from([0.0, -0.0, 1.0, np.nextafter(1, 2), -1.0])
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(KEYS, st.integers(1, 9)), max_size=30),
+    st.integers(0, 120),
+    st.sampled_from([1, 2**40 + 1]),
+)
+def test_the_cutoff_equals_sorting_however_rows_are_sharded(rows, budget, spacing):
+    keys, sizes = np.array([key for key, _ in rows], float), np.array([size for _, size in rows], np.int64)
+    numbers = np.arange(len(rows)) * spacing
+    shards = [slice(0, None, 2), slice(1, None, 2)]
+    cutoff = find_cutoff(
+        lambda prefix: sum(histogram(keys[s], numbers[s], sizes[s], prefix) for s in shards), budget
+    )
+    order = np.argsort(-keys, kind="stable")
+    wanted = order[np.cumsum(sizes[order]) <= budget]
+    assert np.flatnonzero(cutoff.takes(keys, numbers)).tolist() == sorted(wanted)
+    assert cutoff.size == sizes[wanted].sum()
+
+
+def test_a_budget_stops_at_the_first_row_that_does_not_fit():
+    assert draw_from([3, 2, 1], 6, tokens=[4, 5, 1], top_k=True).tolist() == [0, -1, -1]
+
+
+def test_targets_take_their_quotas_in_turn_without_sharing_a_row():
+    weights = np.tile(-np.arange(200.0), (3, 1))
+    takers = draw_from(weights, 100, (0.29, 0.355, 0.355), top_k=True)
+    assert takers.tolist() == [0] * 29 + [1] * 35 + [2] * 36 + [-1] * 100
+
+
+def test_shares_of_the_whole_pool_leave_nothing_out():
+    assert (draw_from(np.zeros((2, 3)), 15, (1.0, 1.0), tokens=[5, 5, 5]) >= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("option", "given", "amount"),
+    [
+        ("docs", "10M", 10**7),
+        ("docs", 1e6, 10**6),
+        ("tokens", "2.5B", 25 * 10**8),
+        ("tokens", "1_000", 1000),
+        ("bytes", "40GB", 4 * 10**10),
+        ("bytes", "2 MiB", 2 << 20),
+        ("bytes", "100B", 100),
+        ("fraction", 0.1, Fraction(1, 10)),
+        ("fraction", 1e-5, Fraction(1, 10**5)),
+        ("fraction", "5%", Fraction(1, 20)),
+    ],
+)
+def test_budgets_take_suffixes(option, given, amount):
+    assert Budget.one_of(**{option: given}).amount == amount
+
+
+@pytest.mark.parametrize("option", ["docs", "tokens", "bytes", "fraction"])
+@pytest.mark.parametrize("given", [-5, "-0.1", 0, "", "ten", "nan", "inf", "5X", "1,5", True])
+def test_senseless_budgets_are_refused(option, given):
+    with pytest.raises(UsageError, match=f"--{option} must be"):
+        Budget.one_of(**{option: given})
