@@ -33,7 +33,7 @@ def lines_of(name, most):
 
     from dsir.corpus.paths import find
 
-    files, lines = find([str(name)]), []
+    files, lines = find([str(name)])[0], []
     for file in files:
         with xopen(file.path, "rb", threads=0, format=file.compression) as stream:
             lines += stream.readlines(most // len(files))

@@ -5,7 +5,7 @@ import click
 import dsir
 
 from . import options
-from .terminal import run, show
+from .terminal import counted, run, show
 
 
 @click.command()
@@ -21,8 +21,8 @@ def fit(as_json: bool, **given: Any) -> None:
     It takes select's flags. Under --method dsir the model does not depend on the budget.
     """
     result = run(dsir.fit, given)
-    lines = [
-        f"Fitted to   {target['name']} ({target['documents']:,} documents, {target['tokens']:,} tokens)"
-        for target in result.targets
-    ]
+    lines = []
+    for target in result.targets:
+        amount = f"{counted(target['documents'], 'document')}, {counted(target['tokens'], 'token')}"
+        lines.append(f"Fitted to   {target['name']} ({amount})")
     show(as_json, vars(result), [*lines, f"Written to  {result.out}"])

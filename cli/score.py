@@ -5,7 +5,7 @@ import click
 import dsir
 
 from . import options
-from .terminal import run, show, size
+from .terminal import counted, run, show, size
 
 
 @click.command()
@@ -19,7 +19,7 @@ def score(as_json: bool, **given: Any) -> None:
     counts = {key: result.manifest[key] for key in ("documents", "tokens", "bytes")}
     documents, tokens, text = (count["read"] for count in counts.values())
     lines = [
-        f"Scored      {documents:,} documents, {tokens:,} tokens, {size(text)} of text",
+        f"Scored      {counted(documents, 'document')}, {tokens:,} tokens, {size(text)} of text",
         f"Written to  {result.out / 'scores'}",
     ]
     show(as_json, {"out": result.out, **counts}, lines)

@@ -5,7 +5,7 @@ import click
 import dsir
 
 from . import options
-from .terminal import run, show, size
+from .terminal import counted, run, show, size
 
 
 @click.command()
@@ -30,14 +30,19 @@ def select(as_json: bool, **given: Any) -> None:
     result = run(dsir.select, given)
     manifest, report = result.manifest, result.report
     counts = {key: manifest[key] for key in ("documents", "tokens", "bytes")}
-    lines = [*_amounts(manifest), *_closeness(manifest, report), f"Written to    {result.out / 'data'}"]
+    inputs = [
+        f"Pool          {counted(len(manifest['inputs']['pool']), 'file')}",
+        *(f"Target        {target['name']}" for target in manifest["targets"]),
+    ]
+    place = result.out / "data" if manifest["documents"]["selected"] else result.out
+    lines = [*inputs, *_amounts(manifest), *_closeness(manifest, report), f"Written to    {place}"]
     show(as_json, {"out": result.out, **counts, **report}, lines)
 
 
 def _amounts(manifest: dict[str, Any]) -> list[str]:
     documents, tokens, text = manifest["documents"], manifest["tokens"], manifest["bytes"]
     lines = [
-        f"Selected      {documents['selected']:,} of {documents['read']:,} documents",
+        f"Selected      {documents['selected']:,} of {counted(documents['read'], 'document')}",
         f"              {tokens['selected']:,} of {tokens['read']:,} tokens "
         f"({100 * tokens['selected'] / tokens['read']:.3g}%), {size(text['selected'])} of text",
     ]
@@ -61,10 +66,8 @@ def _closeness(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
     ]
     if len(report["targets"]) > 1:
         for target, figures in zip(manifest["targets"], report["targets"], strict=True):
-            documents = target["selected"]["documents"]
-            lines.append(
-                f"              {figures['kl_reduction']:.3f} for {target['name']} ({documents:,} documents)"
-            )
+            documents = counted(target["selected"]["documents"], "document")
+            lines.append(f"              {figures['kl_reduction']:.3f} for {target['name']} ({documents})")
     if report["kl_reduction"] <= 0:
         lines.append("              This selection is no closer to the target than a random one.")
     return lines

@@ -47,6 +47,10 @@ def show(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
     click.echo(json.dumps(result, indent=2, default=str) if as_json else plain("\n".join(lines)))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def size(count: int) -> str:
     from tqdm import tqdm
 

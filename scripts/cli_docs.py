@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import click
-
 from dsir_cli.main import main
 
 PAGE = Path(__file__).parent.parent / "docs" / "cli.md"
@@ -19,7 +18,9 @@ Counts take `K`, `M`, `B` and `T`. Sizes take `kB`, `MB`, `GB` and `TB`, or `KiB
 def page():
     sections = [INTRODUCTION]
     for name, command in main.commands.items():
-        context = click.Context(command, info_name=f"dsir {name}", terminal_width=110)
+        context = click.Context(
+            command, info_name=f"dsir {name}", terminal_width=110, **main.context_settings
+        )
         sections.append(f"## dsir {name}\n\n```text\n{command.get_help(context)}\n```\n")
     return "\n".join(sections)
 

@@ -35,6 +35,7 @@ def assert_refused(result, *phrases, code=1):
         (b'{"url": "u", "content": "a b c"}', ['no field "text"', "url, content", "--text-field content"]),
         (b'{"text": 42}', ["is a number, not a string"]),
         (b'{"text": {"body": "b"}}', ["is an object", "--text-field text.body"]),
+        (b"[", ["one JSON array"]),
         (b"[1, 2]", ["is an array, not an object"]),
         (b'{"text": "caf\xe9"}', ["not UTF-8", "0xe9", "iconv"]),
     ],
@@ -68,7 +69,9 @@ def test_skipped_rows_are_listed_and_change_nothing_else(tmp_path, tiny_units):
 
 
 @pytest.mark.parametrize("suffix", [".gz", ".zst"])
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data + b"junk", lambda _: b"<html>"])
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data + b"junk", lambda _: b"<html>", lambda _: b""]
+)
 def test_a_damaged_archive_stops_the_run(tmp_path, suffix, damage):
     pool = write(tmp_path / f"pool.jsonl{suffix}", b"".join(LINES))
     pool.write_bytes(damage(pool.read_bytes()))
@@ -80,8 +83,9 @@ def test_a_damaged_archive_stops_the_run(tmp_path, suffix, damage):
     ("name", "phrase"),
     [
         ("missing.jsonl", "no such file"),
+        ("lang=en.jsonl", "no such file"),
         ("none/*.jsonl", "matches nothing"),
-        ("folder", "holds no files"),
+        ("folder", "holds no data files"),
         ("zero.jsonl", "is empty"),
         ("blank.jsonl", "is empty"),
         ("table.parquet", "reads JSON Lines"),
@@ -89,7 +93,7 @@ def test_a_damaged_archive_stops_the_run(tmp_path, suffix, damage):
     ],
 )
 def test_nothing_to_read(tmp_path, role, name, phrase):
-    os.mkdir("folder")
+    write(tmp_path / "folder/manifest.json", b"{}")
     os.mkfifo("pipe")
     for path, data in {
         "zero.jsonl": b"",
@@ -121,6 +125,8 @@ def test_a_budget_larger_than_the_pool(budget):
         (["--docs", 1, "--seed", -1], "--seed must be"),
         (["--docs", 1, "--text-field", "a", "--text-field", "b"], "only once"),
         (["--docs", 1, "--target", f"{CONTRACTS}=0.5"], "every --target a share"),
+        (["--docs", 1, "--work-dir", "out"], "where the results go"),
+        (["--docs", 1, "--work-dir", "out/data/w"], "where the results go"),
         (["--docs", 1, "--model", "m.npz"], "either --target or --model"),
     ],
 )
@@ -164,7 +170,7 @@ def test_a_file_that_is_no_model(tmp_path):
         ("data/raw/a.jsonl", "data/raw"),
         ("data/raw/a.jsonl", "data/raw/a.jsonl"),
         ("linked.jsonl", "data"),
-        ("data/**/*.jsonl", "data/out"),
+        ("via", "data/raw/out"),
         ("data/*", "data/out"),
         (POOL, "target"),
     ],
@@ -173,12 +179,27 @@ def test_inputs_are_never_written_to(tmp_path, pool, out):
     write(tmp_path / "data/raw/a.jsonl", b"".join(LINES))
     write(tmp_path / "target/t.jsonl", CONTRACTS.read_bytes())
     os.symlink("data/raw", "link")
+    os.mkdir("via")
+    os.symlink("../data/raw", "via/folder")
     os.symlink("data/raw/a.jsonl", "linked.jsonl")
     before = sorted(tmp_path.rglob("*")), snapshot(tmp_path)
     assert_refused(select("--overwrite", pool=pool, target="target/t.jsonl", out=out), "overlaps the input")
     assert_refused(select("--work-dir", out, pool=pool, target="target/t.jsonl"), "overlaps the input")
     assert_refused(cli("fit", pool, "--target", "target/t.jsonl", "--out", out, "--overwrite"), "overlaps")
     assert (sorted(tmp_path.rglob("*")), snapshot(tmp_path)) == before
+
+
+@pytest.mark.parametrize("pattern", ["**/*.zst", "*/*/*.jsonl.zst"])
+def test_a_pattern_must_not_come_to_match_the_output(tmp_path, pattern):
+    write(tmp_path / "in/raw/a.jsonl.zst", b"".join(LINES))
+    assert_refused(select("--compress", "zstd", pool=pattern), "overlaps the input")
+    assert cli("fit", pattern, "--target", CONTRACTS, "--out", "in/model.npz").exit_code == 0
+
+
+def test_fit_tells_of_skipped_rows(tmp_path):
+    pool = write(tmp_path / "pool.jsonl", b"".join([b"oops\n", *LINES]))
+    result = cli("fit", pool, "--target", CONTRACTS, "--on-error", "skip", "--out", "m.npz")
+    assert "skipped in the pool's sample: 1." in result.stderr
 
 
 def test_an_output_beside_its_inputs_is_no_overlap(tmp_path):

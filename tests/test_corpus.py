@@ -73,7 +73,7 @@ def test_known_lines_are_fetched_exactly(tmp_path, tiny_blocks, suffix, lines, p
 )
 def test_joined_archives_are_read_to_the_end(tmp_path, name, pack):
     (tmp_path / name).write_bytes(pack(b"one\ntw") + pack(b"o\nthree\n"))
-    with Stream(Span(*paths.find([str(tmp_path)]))) as stream:
+    with Stream(Span(*paths.find([str(tmp_path)])[0])) as stream:
         assert read(stream, 0, None) == b"one\ntwo\nthree\n"
 
 
@@ -126,7 +126,7 @@ def test_folders_and_patterns_give_sorted_shards_and_note_the_rest(tmp_path, mon
     os.symlink("..", "p/a/loop")
 
     def names(*given):
-        return [file.name for file in paths.find(given)]
+        return [file.name for file in paths.find(given)[0]]
 
     assert names("p") == wanted
     assert "p/README.md, p/manifest.json, p/old.tar.gz" in caplog.text
@@ -138,4 +138,4 @@ def test_folders_and_patterns_give_sorted_shards_and_note_the_rest(tmp_path, mon
 def test_a_name_with_brackets_is_a_name_first(tmp_path):
     path = write(tmp_path / "a[1].jsonl", b"")
     write(tmp_path / "a1.jsonl", b"")
-    assert [file.name for file in paths.find([str(path)])] == [str(path)]
+    assert [file.name for file in paths.find([str(path)])[0]] == [str(path)]

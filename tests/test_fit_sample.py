@@ -15,7 +15,7 @@ ROWS, WORDS = 20_000, 20
 @pytest.fixture
 def small_limits(monkeypatch, tiny_units):
     monkeypatch.setattr("dsir.corpus.sample.WINDOW_BYTES", 1_000)
-    monkeypatch.setattr("dsir.jobs.passes.counting.WHOLE_BYTES", 1_000_000)
+    monkeypatch.setattr("dsir.jobs.passes.counting.WHOLE_BYTES", 200_000)
     monkeypatch.setattr("dsir.jobs.passes.counting.SAMPLE_BYTES", 300_000)
     monkeypatch.setattr("dsir.jobs.passes.counting._SAMPLE_BYTES_PER_BUCKET", 0)
 
@@ -47,5 +47,13 @@ def test_a_large_pool_is_sampled_evenly(tmp_path, small_limits, suffixes):
 
 
 def test_little_text_among_much_else_is_counted_whole(tmp_path, small_limits):
-    write(tmp_path / "pool/a.jsonl", sorted_pool("x" * 300)[::4])
-    assert counted_rows(tmp_path).tolist() == [share * ROWS / 4 for share in SHARES.values()]
+    write(tmp_path / "pool/a.jsonl", sorted_pool("x" * 1000)[::20])
+    assert counted_rows(tmp_path).tolist() == [share * ROWS / 20 for share in SHARES.values()]
+
+
+def test_a_small_pool_that_hardly_compresses_is_counted_whole(tmp_path, small_limits):
+    rng = np.random.default_rng(0)
+    for k in range(100):
+        write(tmp_path / f"pool/{k}.jsonl.gz", [{"text": rng.bytes(95).hex()} for _ in range(10)])
+    counted_rows(tmp_path)
+    assert np.load(tmp_path / "model.npz")["pool_counts"].sum() == 1000

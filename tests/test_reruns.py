@@ -107,6 +107,20 @@ def test_a_changed_shard_alone_is_scored_again(tmp_path, tiny_units, scored):
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "fresh")
 
 
+def test_a_file_swapped_for_its_like_is_not_taken_for_it(tmp_path):
+    lines, link = lines_in(POOL), tmp_path / "pool.jsonl"
+    for name, order in (("a", lines), ("b", lines[::-1])):
+        os.utime(write(tmp_path / name, b"".join(order)), ns=(0, 0))
+        link.unlink(missing_ok=True)
+        link.symlink_to(name)
+        select(tmp_path / "out", link, overwrite=True)
+    select(tmp_path / "fresh", link)
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "fresh")
+    os.utime(write(tmp_path / "b", b"".join(lines)), ns=(0, 0))
+    with pytest.raises(DsirError, match="changed after it was scored"):
+        select(tmp_path / "out", link, overwrite=True, seed=1)
+
+
 def test_a_failed_overwrite_keeps_the_earlier_result(tmp_path):
     select(tmp_path)
     before = snapshot(tmp_path)

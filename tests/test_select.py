@@ -1,6 +1,7 @@
 """Whole runs, against a selection worked out in memory with the twin."""
 
 import json
+import zlib
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -91,6 +92,25 @@ def test_a_tiny_target_is_fitted_whole_and_marked(tmp_path):
     target = write(tmp_path / "target.jsonl", records_in(CONTRACTS)[:3])
     assert select(tmp_path / "out", target=target, docs=5).report["in_sample"]
     assert np.load(tmp_path / "out/model.npz")["target_counts"].sum() == twin_counts(target, Features()).sum()
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_long_document_is_never_held_out(tmp_path, apart):
+    book = " ".join(record["text"] for record in records_in(ASTRONOMY))
+    while zlib.crc32(book.encode()) % 10:
+        book += " "
+    targets = (
+        [records_in(CONTRACTS), [{"text": book}]] if apart else [[*records_in(CONTRACTS), {"text": book}]]
+    )
+    paths = [write(tmp_path / f"{k}.jsonl", records) for k, records in enumerate(targets)]
+    assert select(tmp_path / "out", target=paths, fraction=0.1).report["in_sample"]
+    fitted = np.load(tmp_path / "out/model.npz")["target_counts"].sum()
+    assert fitted == sum(twin_counts(path, Features()).sum() for path in paths)
+
+
+def test_a_target_that_gets_nothing_is_named(tmp_path, caplog):
+    select(tmp_path, target={CONTRACTS: 0.001, ASTRONOMY: 1}, tokens=5000)
+    assert f"Nothing was selected for {CONTRACTS}" in caplog.text
 
 
 def test_workers_change_no_byte(tmp_path, tiny_units):

@@ -6,8 +6,7 @@ import os
 import stat
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatch
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from dsir.errors import DsirError
 
@@ -44,66 +43,42 @@ class File:
 
     @property
     def identity(self) -> dict[str, str | int]:
-        return {"path": self.path, "size": self.size, "modified_ns": self.modified_ns}
+        link = {} if self.real == self.path else {"links_to": self.real}
+        return {"path": self.path, **link, "size": self.size, "modified_ns": self.modified_ns}
 
 
-def find(names: Sequence[str]) -> list[File]:
-    """The files that `names` stand for, in the order given, each once."""
+def find(names: Sequence[str]) -> tuple[list[File], set[str]]:
+    """The files that `names` stand for, in the order given, each once; and the real folders searched."""
     files: dict[str, File] = {}
+    folders: set[str] = set()
     repeated = []
     for name in names:
-        for file in map(File.at, _expand(name)):
+        found, searched = _expand(name)
+        folders |= searched
+        for file in map(File.at, found):
             if (suffix := _format_suffix(file.name)) in _OTHER_FORMATS:
                 raise DsirError(f"{file.name}: dsir reads JSON Lines, not {suffix} files. Convert it first.")
+            if file.compression and not file.size:  # an archive of nothing still has a header
+                raise DsirError(f"{file.name} is damaged or cut short: it has no bytes. Copy it again.")
             if files.setdefault(file.real, file) is not file:
                 repeated.append(file.name)
     if repeated:
         log.warning("Named more than once, and read once: %s.", some_of(repeated))
-    return list(files.values())
+    return list(files.values()), folders
 
 
 def matches_anything(name: str) -> bool:
     return os.path.lexists(name) or next(glob.iglob(name, recursive=True), None) is not None
 
 
-def refuse_overlap(written: Path, flag: str, names: Sequence[str], files: Sequence[File]) -> None:
-    """Refuse a place to write that holds an input, or whose contents the next run would take for input."""
-    place = written.resolve()
-    inside = os.path.join(place, "")
-    clashes = [
-        file.name for file in files if any((at + os.sep).startswith(inside) for at in (file.path, file.real))
-    ]
-    for name in names:
-        source = Path(name).resolve()
-        if place.is_relative_to(source) if source.exists() else _could_match(source, place):
-            clashes.append(name)
-    if clashes:
-        raise DsirError(
-            f"{flag} {written} overlaps the input {clashes[0]}, and inputs are never written to.\n"
-            f"Choose another {flag}."
-        )
-
-
 def some_of(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def _could_match(pattern: Path, folder: Path) -> bool:
-    typical = folder / "data" / "part-00000.jsonl"
-    for depth, (wanted, part) in enumerate(zip(pattern.parts, typical.parts, strict=False)):
-        if wanted == "**":
-            return True
-        if wanted != part and not fnmatch(part, wanted):
-            return False
-        if depth == len(pattern.parts) - 1:
-            return True
-    return False
-
-
-def _expand(name: str) -> list[str]:
+def _expand(name: str) -> tuple[list[str], set[str]]:
     if os.path.exists(name):
         if not os.path.isdir(name):
-            return [name]
+            return [name], set()
         matches = [name]
     elif glob.escape(name) == name:
         raise DsirError(f"{name}: no such file or folder. Check the path.")
@@ -112,14 +87,15 @@ def _expand(name: str) -> list[str]:
     seen: set[str] = set()
     found = {path for match in sorted(matches) for path in _walk(match, seen)}
     ordered = sorted(found, key=lambda path: PurePath(path).parts)
-    if not ordered:
-        raise DsirError(f"{name} holds no files. Check the path.")
     # Where no name looks like a shard's, they are all tried: `part-00000` may well be JSON Lines.
-    shards = [path for path in ordered if _looks_like_shard(path)] or ordered
+    candidates = [path for path in ordered if os.path.basename(path) not in _METADATA]
+    shards = [path for path in candidates if _looks_like_shard(path)] or candidates
+    if not shards:
+        raise DsirError(f"{name} holds no data files. Check the path.")
     if len(shards) < len(ordered):
-        others = [path for path in ordered if not _looks_like_shard(path)]
+        others = sorted(found.difference(shards))
         log.warning("Passed over, as not named like JSON Lines: %s.", some_of(others))
-    return shards
+    return shards, seen
 
 
 def _walk(path: str, seen: set[str]) -> Iterator[str]:
@@ -139,8 +115,6 @@ def _format_suffix(name: str) -> str:
 
 
 def _looks_like_shard(name: str) -> bool:
-    if os.path.basename(name) in _METADATA:
-        return False
     bare_archive = (
         os.path.splitext(name)[1].lower() in _COMPRESSIONS and not _format_suffix(name)[1:].isalpha()
     )

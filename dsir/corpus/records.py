@@ -46,7 +46,6 @@ def text_of(line: bytes, field: str, flag: str) -> str:
 
 
 def _parse(line: bytes) -> Any:
-    one_a_line = "Write one whole JSON object on each line"
     try:
         return json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
     except UnicodeDecodeError as error:
@@ -54,9 +53,10 @@ def _parse(line: bytes) -> Any:
         raise BadRecord(problem, "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`") from None
     except json.JSONDecodeError as error:
         reason, near = error.msg.removesuffix(" at"), error.doc[max(error.pos - 20, 0) : error.pos + 20]
-        raise BadRecord(
-            f"not valid JSON ({reason} at column {error.colno}, in {near!r}).", one_a_line
-        ) from None
+        problem = f"not valid JSON ({reason} at column {error.colno}, in {near!r})."
+        if error.doc.startswith("["):
+            raise BadRecord(problem, "If the file is one JSON array, convert it with `jq -c '.[]'`") from None
+        raise BadRecord(problem, "Write one whole JSON object on each line, ending in LF or CRLF") from None
     except RecursionError:
         raise BadRecord("the record is nested too deeply.", "Flatten it") from None
     except ValueError:

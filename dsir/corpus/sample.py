@@ -19,6 +19,10 @@ def likely_bytes(span: Span) -> int:
     return span.size * (_TYPICAL_RATIO if span.file.compression else 1)
 
 
+def _head_only(span: Span, pool_bytes: int) -> bool:
+    return span.file.compression is not None and likely_bytes(span) * _FEW_FILES <= pool_bytes
+
+
 @dataclass(frozen=True)
 class Sample:
     """The pool is laid end to end, and one window is placed at random in each `stride` bytes of it."""
@@ -41,7 +45,7 @@ class Sample:
         origin = self.origin
         for span in self.shard.spans:
             size = likely_bytes(span)
-            if span.file.compression and size * _FEW_FILES > self.pool_bytes:
+            if span.file.compression and not _head_only(span, self.pool_bytes):
                 yield span, self._windows(origin, None)
             elif windows := list(self._windows(origin, size)):
                 if span.file.compression:
@@ -63,7 +67,7 @@ class Sample:
 
 
 def spread(shards: Sequence[Shard], wanted_bytes: int) -> tuple[list[Sample], float]:
-    """About `wanted_bytes` from all over the shards, and what share of them that is."""
+    """About `wanted_bytes` from all over the shards, and the largest share of them that this can be."""
     sizes = [sum(map(likely_bytes, shard.spans)) for shard in shards]
     total = sum(sizes)
     stride = max(WINDOW_BYTES * total // wanted_bytes, WINDOW_BYTES)
@@ -73,4 +77,6 @@ def spread(shards: Sequence[Shard], wanted_bytes: int) -> tuple[list[Sample], fl
         if any(sample.stretches()):
             samples.append(sample)
         origin += size
-    return samples, WINDOW_BYTES / stride
+    # Reading heads does not test the guess of how far files unpack, and they may hardly do so.
+    guessed = any(_head_only(span, total) for shard in shards for span in shard.spans)
+    return samples, WINDOW_BYTES / stride * (_TYPICAL_RATIO if guessed else 1)

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from dsir.corpus.paths import File
 
-SHARD_BYTES = 128 << 20
+# A plain file is cut in PIECES, to spread over cores, within these bounds on their size.
+PIECES = 16
+LEAST_SHARD_BYTES = 16 << 20
+SHARD_BYTES = 256 << 20
 # Files under SMALL_BYTES share a shard, so that they do not each pay for a ledger entry and an output part.
 SMALL_BYTES = 256 << 10
 BUNDLE_BYTES = 16 << 20
@@ -53,7 +56,8 @@ def plan(files: Sequence[File], *, split: bool = True) -> list[Shard]:
             groups[-1].append(Span(file))
             room -= file.size
         else:
-            pieces = -(-file.size // SHARD_BYTES) if split and not file.compression else 1
+            pieces = max(min(file.size // LEAST_SHARD_BYTES, PIECES), -(-file.size // SHARD_BYTES))
+            pieces = pieces if split and not file.compression else 1
             cuts = [file.size * piece // pieces for piece in range(pieces)]
             groups += ([Span(file, start, stop)] for start, stop in zip(cuts, [*cuts[1:], None], strict=True))
             room = 0

@@ -90,6 +90,11 @@ class Stream:
                 self._seek(start)
                 self._read_into(block[begin:end])
             self._refuse_change()
+            if (block[places + sizes[these] - 1] != _NEWLINE).any():
+                raise DsirError(
+                    f"{self.file.name} changed after it was scored, but kept its size and time.\n"
+                    "Give it a new time with `touch`, and run again with --overwrite."
+                )
             yield these, Batch.gather(block, places, sizes[these])
             first = these.stop
 

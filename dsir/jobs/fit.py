@@ -9,7 +9,8 @@ from typing import Any
 
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError
-from dsir.jobs.inputs import PathLike, Paths, Source, Targets, places, plain_os_errors
+from dsir.jobs.inputs import PathLike, Paths, Source, Targets, plain_os_errors
+from dsir.jobs.places import checked
 from dsir.jobs.recipe import Fitting
 from dsir.runtime.executor import Threads
 from dsir.runtime.files import atomic
@@ -60,16 +61,20 @@ def fit(
     shape = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
     fitting = Fitting.plan(target, reader, target_field, min_tokens=min_tokens, **shape)
     source = Source.find(pool, reader)
-    path, work = places(out, work_dir, [source, *fitting.sources])
+    inputs = [source, *fitting.sources]
+    path = checked("--out", out, inputs)
+    work = None if work_dir is None else checked("--work-dir", work_dir, inputs)
     model = _earlier_model(path, fitting.identity(source), overwrite)
     if model is None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            if work_dir is None:
+            if work is None:
                 work = Path(stack.enter_context(TemporaryDirectory(prefix=".dsir-", dir=path.parent)))
             model = fitting.model(source, Ledger(work), stack.enter_context(threads))
         with atomic(path) as file:
             model.save(file)
+    if model.pool_skipped:
+        log.warning("Bad records skipped in the pool's sample: %d.", model.pool_skipped)
     return FitResult(path, fitting.settings, [asdict(target) for target in model.targets])
 
 

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,6 @@ from dsir.corpus import paths
 from dsir.corpus.paths import File
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
-from dsir.runtime.folder import WORK
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -24,6 +23,7 @@ class Source:
 
     names: list[str]  # as the user gave them
     files: list[File]
+    folders: set[str]  # searched to find them
     reader: Reader
     share: float | None = None
 
@@ -32,7 +32,7 @@ class Source:
         names = _listed(given)
         if not names:
             raise UsageError("Name at least one file, folder or pattern to read.")
-        return cls(names, paths.find(names), reader, share)
+        return cls(names, *paths.find(names), reader, share)
 
     @property
     def name(self) -> str:
@@ -57,22 +57,12 @@ def find_targets(given: Targets, reader: Reader) -> list[Source]:
         pairs = [_split_share(name) for name in _listed(given)]
     if not pairs:
         raise UsageError("Give at least one --target.")
-    if len({share is None for _, share in pairs}) > 1:
-        raise UsageError("Give every --target a share, as in PATH=0.5, or none of them, which pools them.")
-    return [
+    sources = [
         Source.find(name, reader, None if share is None else _share(name, share)) for name, share in pairs
     ]
-
-
-def places(out: PathLike, work_dir: PathLike | None, sources: Iterable[Source]) -> tuple[Path, Path]:
-    """Where to write and where to keep work, neither of which may touch an input."""
-    if not os.fspath(out):
-        raise UsageError("--out is empty. Name a place to write.")
-    written = {"--out": Path(out)} | ({} if work_dir is None else {"--work-dir": Path(work_dir)})
-    for source in sources:
-        for flag, place in written.items():
-            paths.refuse_overlap(place, flag, source.names, source.files)
-    return Path(out), written.get("--work-dir", Path(out, WORK))
+    if len({source.share is None for source in sources}) > 1:
+        raise UsageError("Give every --target a share, as in PATH=0.5, or none of them, which pools them.")
+    return sources
 
 
 def whole_number(flag: str, value: object) -> int:
@@ -100,7 +90,7 @@ def _listed(given: Paths) -> list[str]:
 def _split_share(name: str) -> tuple[str, str | None]:
     """PATH=SHARE, unless the whole is a path, as with partition folders such as year=2024."""
     path, equals, share = name.rpartition("=")
-    if not equals or paths.matches_anything(name) or os.sep in share:
+    if not equals or paths.matches_anything(name) or not paths.matches_anything(path):
         return name, None
     return path, share
 

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULTS = {"method": "dsir", "features": "fast", "ngrams": 2, "buckets": 10_000, "min_tokens": 100}
 _FEWEST_TO_HOLD_OUT = 20  # documents; a smaller target cannot spare any
+_MOST_HELD_OUT = 0.25
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,13 @@ class Fitting:
         return digest(self.settings, self.inputs, pool.identity, pool.reader.identity, self.features.identity)
 
     def model(self, pool: Source, ledger: Ledger, executor: Executor) -> Model:
-        counted = [self._count(source, executor) for source in self.sources]
-        named = [(source.name, source.share or 1.0) for source in self.sources]
-        if self.sources[0].share is None:
-            counted, named = [reduce(add, counted)], [(" + ".join(name for name, _ in named), 1.0)]
+        shared = self.sources[0].share is not None
         targets, fitted, judged = [], [], []
-        for (name, share), part in zip(named, counted, strict=True):
+        for group in [[source] for source in self.sources] if shared else [self.sources]:
+            counted = [self._count(source, executor) for source in group]
+            part, name, share = reduce(add, counted), " + ".join(s.name for s in group), group[0].share or 1.0
             # The paper's package fits on the whole target, and `reference` is there to agree with it.
-            spare = (
-                part.documents >= _FEWEST_TO_HOLD_OUT and part.counts.any(1).all() and part.judged[1].any()
-            )
-            in_sample = self.features.kind == "reference" or not spare
+            in_sample = self.features.kind == "reference" or not all(map(_can_spare, counted))
             targets.append(Target(name, share, part.documents, part.tokens, part.skipped, in_sample))
             fitted.append(part.counts.sum(0) if in_sample else part.counts[0])
             judged.append(part.judged.sum(0) if in_sample else part.judged[1])
@@ -87,6 +84,7 @@ class Fitting:
             tables=log_ratio(np.array(fitted), sample.counts),
             target_counts=np.array(fitted),
             pool_counts=sample.counts,
+            pool_skipped=sample.skipped,
             judge=JUDGE,
             heldout_counts=np.array(judged),
             fitted_on=self.identity(pool),
@@ -113,7 +111,7 @@ class Stored:
         name = os.fspath(path)
         if not os.path.isfile(name):
             raise DsirError(f"--model {name}: no such file. Check the path; `dsir fit` writes a model.")
-        source, model = Source([name], [File.at(name)], Reader()), Model.load(Path(name))
+        source, model = Source([name], [File.at(name)], set(), Reader()), Model.load(Path(name))
         if min_tokens is not None:
             model = replace(model, min_tokens=whole_number("--min-tokens", min_tokens))
         stored = cls(model, [source])
@@ -141,6 +139,12 @@ class Stored:
 
     def model(self, pool: Source, ledger: Ledger, executor: Executor) -> Model:
         return self.loaded
+
+
+def _can_spare(target: TargetCounts) -> bool:
+    """Whether the documents set aside are enough to judge by, and little of the text: one may be a book."""
+    kept, aside = target.judged.sum(axis=1)
+    return bool(target.documents >= _FEWEST_TO_HOLD_OUT and 0 < aside <= _MOST_HELD_OUT * (kept + aside))
 
 
 def _settings(method: str, features: Features, min_tokens: int) -> dict[str, Any]:

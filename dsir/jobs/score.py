@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from dsir.corpus.reader import Reader
-from dsir.jobs.inputs import PathLike, Paths, Source, places, plain_os_errors
+from dsir.jobs.inputs import PathLike, Paths, Source, plain_os_errors
 from dsir.jobs.passes.scoring import score_pool, warn_of_skipped
 from dsir.jobs.passes.tables import part_name, row_table
 from dsir.jobs.passes.writing import Part
+from dsir.jobs.places import folder_places
 from dsir.jobs.recipe import Stored
 from dsir.runtime.executor import Threads, Tick, in_order
 from dsir.runtime.folder import OutputFolder
@@ -38,7 +39,7 @@ def score(
     """Write every row's log-weights and sizes to `out`/scores. The keywords are `dsir score`'s options."""
     reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
     stored, source = Stored.load(model), Source.find(pool, reader)
-    path, work = places(out, work_dir, [source, *stored.sources])
+    path, work = folder_places(out, work_dir, [source, *stored.sources])
     settings = {"text_field": text_field, "on_error": on_error}
     run = {"command": "score", "settings": settings, "inputs": {"pool": source.identity, **stored.inputs}}
     with OutputFolder(path, work, run, overwrite) as folder, threads:

@@ -8,10 +8,11 @@ from typing import Any
 from dsir.corpus.reader import Reader
 from dsir.corpus.writer import SUFFIXES
 from dsir.errors import UsageError
-from dsir.jobs.inputs import PathLike, Paths, Source, Targets, places, plain_os_errors, whole_number
+from dsir.jobs.inputs import PathLike, Paths, Source, Targets, plain_os_errors, whole_number
 from dsir.jobs.passes.choosing import Choice, choose
 from dsir.jobs.passes.scoring import UNITS, ScoredPool, score_pool, warn_of_skipped
 from dsir.jobs.passes.writing import Writing, plan_parts, sample_rates, write_parts
+from dsir.jobs.places import folder_places
 from dsir.jobs.recipe import Fitting, Stored
 from dsir.reporting.kl import kl_report
 from dsir.runtime.executor import Executor, Threads
@@ -79,11 +80,13 @@ def select(
     if target is not None and model is None:
         recipe = Fitting.plan(target, reader, target_field, min_tokens=min_tokens, **shape)
     elif model is not None and target is None:
+        if target_field is not None:
+            raise UsageError("--target-field does not go with --model, which reads no target.")
         recipe = Stored.load(model, min_tokens, **shape)
     else:
         raise UsageError("Give either --target or --model.")
     source = Source.find(pool, reader)
-    path, work = places(out, work_dir, [source, *recipe.sources])
+    path, work = folder_places(out, work_dir, [source, *recipe.sources])
     draw = Draw(budget.unit, seed, bool(top_k), recipe.min_tokens)
     settings = {**budget.settings, **recipe.settings, "seed": seed, "top_k": draw.top_k, "compress": compress}
     settings |= {"text_field": text_field, "on_error": on_error}
@@ -163,3 +166,9 @@ def _warn_of_shortfall(manifest: Facts) -> None:
         log.warning(
             f"Nothing was selected: the best document is larger than the budget of {amount:,} {unit}."
         )
+    else:
+        for target in manifest["targets"]:
+            if not target["selected"][unit]:
+                log.warning(
+                    f"Nothing was selected for {target['name']}: its best document is over its quota."
+                )

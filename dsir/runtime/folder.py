@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 WORK = ".work"
 _RUN, _MANIFEST, _LOCK = "run.json", "manifest.json", ".dsir.lock"
 _PART_FOLDERS = ("data", "index", "scores")
-_OUR_NAMES = (_RUN, _MANIFEST, "model.npz", "report.json", *_PART_FOLDERS)
+OUR_NAMES = (_RUN, _MANIFEST, "model.npz", "report.json", *_PART_FOLDERS)
 
 
 class OutputFolder:
@@ -72,12 +72,20 @@ class OutputFolder:
 
     def finished(self) -> dict[str, Any] | None:
         """The manifest, if this very run has finished and its outputs are still there."""
-        manifest = read_json(self.path / _MANIFEST) if self._same else None
-        if manifest and all(self._holds(output["path"], output["size"]) for output in manifest["outputs"]):
-            log.info("%s already holds this run, finished.", self.path)
-            return manifest
-        if self._same:
-            (self.path / _MANIFEST).unlink(missing_ok=True)
+        if not self._same:
+            return None
+        manifest = read_json(self.path / _MANIFEST) or {}
+        if outputs := manifest.get("outputs"):
+            changed = [
+                output["path"] for output in outputs if not self._holds(output["path"], output["size"])
+            ]
+            if not changed:
+                log.info("%s already holds this run, finished.", self.path)
+                return manifest
+            log.warning(
+                "%s was removed or changed after the run, and is written again.", self.path / changed[0]
+            )
+        (self.path / _MANIFEST).unlink(missing_ok=True)
         return None
 
     def _holds(self, name: str, size: int) -> bool:
@@ -118,7 +126,7 @@ class OutputFolder:
         present = self._contents()
         self._owned = present.intersection(earlier.get("outputs", ()))
         foreign = sorted(present - self._owned - ({_RUN, _MANIFEST} if earlier else set()))
-        if in_the_way := [name for name in foreign if name.split("/")[0] in _OUR_NAMES]:
+        if in_the_way := [name for name in foreign if name.split("/")[0] in OUR_NAMES]:
             raise DsirError(
                 f"{self.path} holds {in_the_way[0]}, which dsir did not write and will not touch.\n"
                 "Move it, or choose another --out."
@@ -143,7 +151,7 @@ class OutputFolder:
                 names.update(f"{entry.name}/{name}" for name in os.listdir(entry))
             elif entry.name not in (_LOCK, WORK) and not self._work.resolve().is_relative_to(entry.resolve()):
                 names.add(entry.name)
-        return {name for name in names if not name.endswith(UNFINISHED)}
+        return {name for name in names if not name.endswith((UNFINISHED, ".DS_Store"))}
 
 
 def _difference(earlier: dict[str, Any], run: dict[str, Any]) -> str:

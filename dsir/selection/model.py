@@ -38,6 +38,7 @@ class Model:
     tables: Floats
     target_counts: Integers
     pool_counts: Integers
+    pool_skipped: int  # bad records in the part of the pool that was counted
     judge: Features  # of `heldout_counts`, by which a selection is measured
     heldout_counts: Integers
     fitted_on: str  # a digest of the inputs and settings
@@ -53,6 +54,7 @@ class Model:
             "features": asdict(self.features),
             "min_tokens": self.min_tokens,
             "targets": [asdict(target) for target in self.targets],
+            "pool_skipped": self.pool_skipped,
             "judge": asdict(self.judge),
             "fitted_on": self.fitted_on,
         }
