@@ -64,6 +64,7 @@ def prepare(options, folder):
     (folder / "target.jsonl").write_bytes(b"".join(target))
     random.Random(0).shuffle(lines)
     write_repeated(folder / "large.jsonl", lines, size)
+    write_repeated(folder / "tenth.jsonl", lines, size // 10)
     write_repeated(folder / "small.jsonl", lines, peer_size)
     (folder / "zstd").mkdir()
     with open(folder / "large.jsonl", "rb") as plain, open(folder / "large.jsonl.zst", "wb") as joined:
@@ -99,7 +100,7 @@ def contests(folder):
     target, scratch = folder / "target.jsonl", folder / "scratch"
 
     def size(pool):
-        return (folder / ("small.jsonl" if pool == "small.jsonl" else "large.jsonl")).stat().st_size
+        return (folder / (pool if pool.endswith(".jsonl") else "large.jsonl")).stat().st_size
 
     def other(name, pool):
         def once():
@@ -122,7 +123,7 @@ def contests(folder):
         PEER: other("data_selection", "small.jsonl"),
         "scikit-learn HashingVectorizer: features only": other("hashing_vectorizer", "small.jsonl"),
         "fastText classifier: prediction only": other("fasttext_classifier", "small.jsonl"),
-        "dsir select --features reference, on the small file": ours("small.jsonl", "--features", "reference"),
+        "dsir select --features reference, a tenth the size": ours("tenth.jsonl", "--features", "reference"),
         "dsir select, plain": ours("large.jsonl"),
         "dsir select, zstd in 20 MB files": ours("zstd"),
         "dsir select, zstd in one file": ours("large.jsonl.zst"),
