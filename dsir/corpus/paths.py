@@ -115,7 +115,6 @@ def _format_suffix(name: str) -> str:
 
 
 def _looks_like_shard(name: str) -> bool:
-    bare_archive = (
-        os.path.splitext(name)[1].lower() in _COMPRESSIONS and not _format_suffix(name)[1:].isalpha()
-    )
-    return bare_archive or _format_suffix(name) in _JSON_LINES
+    suffix, compressed = _format_suffix(name), os.path.splitext(name)[1].lower() in _COMPRESSIONS
+    # 00.zst and part.07.gz name no format, unlike old.tar.gz.
+    return suffix in _JSON_LINES or (compressed and not suffix[1:].isalpha())

@@ -68,11 +68,8 @@ def select(
     again with the same arguments resumes the run, or returns its result if it has finished.
     """
     budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=fraction)
-    reader, threads, seed = (
-        Reader(text_field, on_error),
-        Threads(workers, quiet),
-        whole_number("--seed", seed),
-    )
+    reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
+    seed = whole_number("--seed", seed)
     if compress not in SUFFIXES:
         raise UsageError(f"--compress must be one of {', '.join(SUFFIXES)}, not {compress!r}.")
     shape = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
