@@ -1,11 +1,13 @@
 """Whose folder it is, what is reused, and what a crash costs."""
 
+import ast
 import errno
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 from helpers import ASTRONOMY, CONTRACTS, POOL, lines_in, snapshot, write
@@ -55,10 +57,36 @@ def test_a_lost_output_is_written_again(tmp_path, scored, lost):
     assert (snapshot(tmp_path), scored()) == (wanted, 0)
 
 
+def test_workers_never_parse_python(tmp_path, monkeypatch):
+    """Python 3.11's `ast`, which `np.load` uses, is not safe in two threads."""
+    select(tmp_path)
+    threads, real = set(), ast.parse
+    monkeypatch.setattr(
+        ast, "parse", lambda *a, **k: threads.add(threading.current_thread()) or real(*a, **k)
+    )
+    select(tmp_path, seed=1, overwrite=True)
+    assert threads <= {threading.main_thread()}
+
+
+def test_a_flipped_bit_in_the_scores_is_caught_and_mended(tmp_path):
+    select(tmp_path / "wanted", seed=1)
+    select(tmp_path / "out")
+    for entry in (tmp_path / "out/.work").rglob("*.zip"):
+        data = bytearray(entry.read_bytes())
+        if b"log_weights" in data:
+            data[data.index(b"log_weights", data.index(b"PK\x03\x04", 1)) + 20] ^= 1
+            entry.write_bytes(data)
+            break
+    with pytest.raises(DsirError, match="lost or damaged"):
+        select(tmp_path / "out", seed=1, overwrite=True)
+    select(tmp_path / "out", seed=1, overwrite=True)
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "wanted")
+
+
 def test_a_damaged_work_file_is_never_trusted(tmp_path):
     select(tmp_path / "wanted", seed=1)
     select(tmp_path / "out")
-    for entry in (tmp_path / "out/.work").rglob("*.npz"):
+    for entry in (tmp_path / "out/.work").rglob("*.zip"):
         entry.write_bytes(entry.read_bytes()[:-100])
     select(tmp_path / "out", seed=1, overwrite=True)
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "wanted")

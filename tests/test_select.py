@@ -1,6 +1,7 @@
 """Whole runs, against a selection worked out in memory with the twin."""
 
 import json
+import zipfile
 import zlib
 from collections import Counter
 from functools import cache
@@ -240,5 +241,8 @@ def test_every_stored_file_has_a_format_version(tmp_path):
     versions.append(int(np.load(tmp_path / "model.npz")["format_version"]))
     versions.append(int(pq.read_metadata(tmp_path / "index/part-00000.parquet").metadata[b"format_version"]))
     assert versions == [1] * 5
-    entries = [json.loads(np.load(path)["facts"].tobytes()) for path in (tmp_path / ".work").rglob("*.npz")]
+    entries = [
+        json.loads(zipfile.Path(path, "header.json").read_text())
+        for path in (tmp_path / ".work").rglob("*.zip")
+    ]
     assert {entry["format_version"] for entry in entries} == {1}

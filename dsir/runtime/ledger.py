@@ -1,14 +1,15 @@
 """Finished work, filed under a digest of everything that it depends on.
 
-An entry is one .npz file of facts (JSON) and arrays. It appears whole or not at all, so its
-presence is the record that the work is done.
+An entry is one zip file of facts (JSON) and raw arrays, each with a checksum. It appears whole or
+not at all, so its presence is the record that the work is done.
+
+It is not an .npz file because workers read entries at the same time: `np.load` parses headers with
+`ast`, which on Python 3.11 raises SystemError now and then when two threads are in it.
 """
 
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ FORMAT_VERSION = 1
 # Raise this with any change that gives other rows, buckets, scores or draws for the same input.
 KERNELS_VERSION = 1
 
+_HEADER = "header.json"
+
 Facts = dict[str, Any]
 
 
@@ -35,38 +38,38 @@ def digest(*ingredients: object) -> str:
 class Ledger:
     folder: Path
 
-    def put(self, key: str, facts: Facts, **arrays: Any) -> None:
-        text = json.dumps({"format_version": FORMAT_VERSION, **facts}).encode()
-        with atomic(self._path(key)) as file:
-            np.savez(file, facts=np.frombuffer(text, np.uint8), **arrays)
+    def put(self, key: str, facts: Facts, **arrays: NDArray[Any]) -> None:
+        layout = {name: [array.dtype.str, array.shape] for name, array in arrays.items()}
+        header = {"format_version": FORMAT_VERSION, "facts": facts, "arrays": layout}
+        with atomic(self._path(key)) as file, zipfile.ZipFile(file, "w") as entry:
+            entry.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
+            for name, array in arrays.items():
+                entry.writestr(zipfile.ZipInfo(name), array.tobytes())
 
     def get(self, key: str, *names: str) -> tuple[Facts, list[NDArray[Any]]] | None:
         """An entry's facts and named arrays, or None if the work is still to do."""
         try:
-            with self._open(key) as entry:
-                return json.loads(entry["facts"].tobytes()), [entry[name] for name in names]
-        except DsirError:
+            with zipfile.ZipFile(self._path(key)) as entry:
+                header = json.loads(entry.read(_HEADER))
+                arrays = []
+                for name in names:
+                    dtype, shape = header["arrays"][name]
+                    arrays.append(np.frombuffer(entry.read(name), dtype).reshape(shape))
+                return header["facts"], arrays
+        except FileNotFoundError:
+            return None
+        except (EOFError, KeyError, ValueError, zipfile.BadZipFile):
+            self._path(key).unlink(missing_ok=True)
             return None
 
     def arrays(self, key: str, *names: str) -> list[NDArray[Any]]:
         """Arrays of an entry that this run has already counted on."""
-        with self._open(key) as entry:
-            return [entry[name] for name in names]
-
-    @contextmanager
-    def _open(self, key: str) -> Iterator[Any]:
-        path = self._path(key)
-        try:
-            with open(path, "rb") as file, np.load(file) as entry:
-                yield entry
-        except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile) as error:
-            path.unlink(missing_ok=True)
-            raise DsirError(
-                f"The work file {path} was lost or damaged. Run again to redo that part."
-            ) from error
+        if entry := self.get(key, *names):
+            return entry[1]
+        raise DsirError(f"The work file {self._path(key)} was lost or damaged. Run again to redo that part.")
 
     def _path(self, key: str) -> Path:
-        return self.folder / "ledger" / key[:2] / f"{key}.npz"
+        return self.folder / "ledger" / key[:2] / f"{key}.zip"
 
 
 def sparse(counts: NDArray[np.int64]) -> NDArray[np.int64]:
