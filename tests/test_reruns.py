@@ -149,6 +149,15 @@ def test_a_file_swapped_for_its_like_is_not_taken_for_it(tmp_path):
         select(tmp_path / "out", link, overwrite=True, seed=1)
 
 
+def test_rows_spoiled_in_place_after_scoring_get_the_same_error(tmp_path):
+    data, pool = b"".join(lines_in(POOL)), tmp_path / "pool.jsonl"
+    os.utime(write(pool, data), ns=(0, 0))
+    select(tmp_path / "out", pool)
+    os.utime(write(pool, data.replace(b'"text"', b'"body"')), ns=(0, 0))
+    with pytest.raises(DsirError, match=r"pool\.jsonl changed after it was scored"):
+        select(tmp_path / "out", pool, overwrite=True, seed=1)
+
+
 def test_a_failed_overwrite_keeps_the_earlier_result(tmp_path):
     select(tmp_path)
     before = snapshot(tmp_path)

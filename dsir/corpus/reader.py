@@ -64,11 +64,11 @@ class Reader:
         for offset, block, size in stream.blocks(start, stop):
             yield self.parse(block, size, offset, on_bad)
 
-    def texts(self, lines: Batch) -> Batch:
-        """The text of lines that have been read as rows before."""
+    def texts(self, stream: Stream, lines: Batch) -> Batch:
+        """The text of lines from `stream` that have been read as rows before."""
 
         def on_bad(_: int, bad: BadRecord) -> None:
-            raise bad
+            raise stream.not_as_scored() from bad
 
         return self.parse(lines.data, int(lines.offsets[-1]), 0, on_bad).batch
 

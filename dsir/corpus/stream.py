@@ -91,10 +91,7 @@ class Stream:
                 self._read_into(block[begin:end])
             self._refuse_change()
             if (block[places + sizes[these] - 1] != _NEWLINE).any():
-                raise DsirError(
-                    f"{self.file.name} changed after it was scored, but kept its size and time.\n"
-                    "Give it a new time with `touch`, and run again with --overwrite."
-                )
+                raise self.not_as_scored()
             yield these, Batch.gather(block, places, sizes[these])
             first = these.stop
 
@@ -107,6 +104,12 @@ class Stream:
                 line += int(np.count_nonzero(block[:size] == _NEWLINE))
                 self._tick(0)
         return DsirError(f"{self.file.name}, line {line}: {problem}")
+
+    def not_as_scored(self) -> DsirError:
+        return DsirError(
+            f"{self.file.name} changed after it was scored, but kept its size and time.\n"
+            "Give it a new time with `touch`, and run again with --overwrite."
+        )
 
     def _too_long(self, offset: int) -> DsirError:
         problem = f"this line is longer than the limit of {LONGEST_LINE >> 20} MB."

@@ -105,7 +105,7 @@ def _write_part(writing: Writing, part: Part, tick: Tick) -> Integers:
                             data.write((lines if chosen.all() else lines.take(chosen)).joined)
                         for sampled, into in zip(samples, counts, strict=True):
                             if sampled.any():
-                                writing.judge.count(writing.reader.texts(lines.take(sampled)), into)
+                                writing.judge.count(writing.reader.texts(stream, lines.take(sampled)), into)
     found = sparse(counts.ravel())
     writing.ledger.put(key, {"sizes": [path.stat().st_size for path in paths]}, counts=found)
     return found
