@@ -41,20 +41,72 @@ budget = together(
     click.option("--tokens", metavar="N", help="Budget in tokens (words and punctuation), such as 2.5B."),
     click.option("--bytes", metavar="SIZE", help="Budget in UTF-8 bytes of text, such as 40GB."),
     click.option("--fraction", metavar="F", help="Budget as a part of the pool's tokens, such as 0.1."),
+    once("--tokenizer", metavar="NAME", help="Count those tokens as this tokenizer.json or Hub model does."),
+)
+
+heldout = together(
+    click.option(
+        "--heldout",
+        metavar="PATH",
+        multiple=True,
+        help="Text like the target's, to judge by.  [default: a tenth of the target]",
+    ),
+    click.option(
+        "--target-field",
+        metavar="FIELD",
+        multiple=True,
+        help="The text field of those two; repeat it to join several.  [default: as --text-field]",
+    ),
+)
+
+features = click.option(
+    "--features",
+    type=click.Choice(["fast", "reference"]),
+    help="The tokens and hash; reference is the DSIR paper's.  [default: fast]",
 )
 
 fitting = together(
-    click.option("--method", type=click.Choice(["dsir"]), help="The selection rule.  [default: dsir]"),
     click.option(
-        "--features",
-        type=click.Choice(["fast", "reference"]),
-        help="The tokens and hash; reference is the DSIR paper's.  [default: fast]",
+        "--method",
+        type=click.Choice(["match", "dsir"]),
+        help="The selection rule; dsir is the paper's.  [default: match; dsir with --features reference]",
     ),
+    features,
     click.option("--ngrams", type=int, metavar="N", help="Count n-grams of 1 to N tokens.  [default: 2]"),
-    click.option("--buckets", type=int, metavar="N", help="Hash n-grams into N buckets.  [default: 10000]"),
-    click.option("--min-tokens", type=int, metavar="N", help="Never select shorter rows.  [default: 100]"),
-    once("--target-field", metavar="FIELD", help="The target's text field.  [default: as --text-field]"),
+    click.option(
+        "--buckets",
+        type=int,
+        metavar="N",
+        help="Hash n-grams into N buckets.  [default: 65536; 10000 for dsir]",
+    ),
+    click.option(
+        "--temperature",
+        type=float,
+        metavar="T",
+        help="Divides the scores; higher is nearer to random.  [default: 0.03; 1 for dsir]",
+    ),
+    click.option("--chunk", type=int, metavar="WORDS", help="Cut rows into pieces, and select among those."),
 )
+
+filters = together(
+    click.option(
+        "--min-tokens", type=int, metavar="N", help="Never select shorter rows.  [default: 0; 100 for dsir]"
+    ),
+    click.option("--quality-filter", is_flag=True, help="The DSIR paper's, for English of 41 to 499 tokens."),
+    click.option("--dedupe", is_flag=True, help="Select no text twice, and still fill the budget."),
+    click.option(
+        "--exclude", metavar="PATH", multiple=True, help="Drop rows that share 13 words in a row with it."
+    ),
+    click.option(
+        "--exclude-field",
+        metavar="FIELD",
+        multiple=True,
+        help="Its text field; repeat it to join several.  [default: as --text-field, or the target's]",
+    ),
+)
+
+domains = once("--domain-field", metavar="FIELD", help="The field that names a row's domain, for the report.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 running = together(
     once("--text-field", metavar="FIELD", help="The text field, such as meta.body.  [default: text]"),
@@ -67,5 +119,5 @@ running = together(
     click.option("--work-dir", metavar="DIR", help="Where finished work is kept, to resume or reuse."),
     click.option("--overwrite", is_flag=True, help="Replace what another run of dsir wrote to --out."),
     click.option("--quiet", is_flag=True, help="Show no progress."),
-    click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
+    as_json,
 )

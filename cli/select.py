@@ -3,8 +3,9 @@ from typing import Any
 import click
 
 import dsir
+from dsir.reporting.text import excerpt
 
-from . import options
+from . import options, summary
 from .terminal import counted, run, show, size
 
 
@@ -13,13 +14,19 @@ from .terminal import counted, run, show, size
 @options.target(required=False)
 @options.once("--model", metavar="FILE", help="A model from `dsir fit`, instead of --target.")
 @click.option("--out", metavar="DIR", required=True, help="The folder to write.")
+@options.heldout
 @options.budget
 @options.fitting
+@options.filters
 @click.option("--seed", type=int, metavar="N", help="Seeds the draw.  [default: 0]")
 @click.option("--top-k", is_flag=True, help="Take the highest log-weights instead of sampling.")
 @click.option(
     "--compress", type=click.Choice(["none", "gzip", "zstd"]), help="For the data.  [default: none]"
 )
+@click.option(
+    "--dry-run", is_flag=True, help="Write nothing; show the rows at the margin, and time and sizes."
+)
+@options.domains
 @options.running
 def select(as_json: bool, **given: Any) -> None:
     """Select the rows of a pool that are most like a target.
@@ -28,46 +35,46 @@ def select(as_json: bool, **given: Any) -> None:
     Give one of the four budgets. The same command again resumes an interrupted run.
     """
     result = run(dsir.select, given)
+    if result.forecast is not None:
+        show(as_json, result.forecast, _forecast(result.forecast))
+        return
     manifest, report = result.manifest, result.report
     counts = {key: manifest[key] for key in ("documents", "tokens", "bytes")}
-    inputs = [
-        f"Pool          {counted(len(manifest['inputs']['pool']), 'file')}",
-        *(f"Target        {target['name']}" for target in manifest["targets"]),
-    ]
-    place = result.out / "data" if manifest["documents"]["selected"] else result.out
-    lines = [*inputs, *_amounts(manifest), *_closeness(manifest, report), f"Written to    {place}"]
-    show(as_json, {"out": result.out, **counts, **report}, lines)
-
-
-def _amounts(manifest: dict[str, Any]) -> list[str]:
-    documents, tokens, text = manifest["documents"], manifest["tokens"], manifest["bytes"]
+    documents, tokens, text = counts.values()
     lines = [
+        *summary.inputs(manifest),
         f"Selected      {documents['selected']:,} of {counted(documents['read'], 'document')}",
         f"              {tokens['selected']:,} of {tokens['read']:,} tokens "
         f"({100 * tokens['selected'] / tokens['read']:.3g}%), {size(text['selected'])} of text",
     ]
-    reasons = {
-        f"under {manifest['settings']['min_tokens']:,} tokens": manifest["filtered"]["min_tokens"],
-        "empty": manifest["filtered"]["empty"],
-        "bad and skipped": documents["skipped"],
-    }
-    if left_out := [f"{count:,} {reason}" for reason, count in reasons.items() if count]:
-        lines.append(f"Left out      {', '.join(left_out)}")
-    return lines
+    if theirs := manifest.get("tokenizer"):
+        lines.append(f"              about {theirs['selected']:,} tokens of {theirs['name']}")
+    lines += summary.findings(manifest, report)
+    lines.append(f"Written to    {result.out / 'data' if documents['selected'] else result.out}")
+    show(as_json, {"out": result.out, **counts, **report}, lines + summary.page(result.out))
 
 
-def _closeness(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
-    if report["kl_reduction"] is None:
-        return []
-    judged_on = "in-sample" if report["in_sample"] else "on held-out target text"
+def _forecast(forecast: dict[str, Any]) -> list[str]:
+    pool, seconds = forecast["pool"], forecast["seconds"]
+    time = f"{seconds:.0f} s" if seconds >= 1 else "a second"
+    time = (
+        time
+        if seconds < 100
+        else f"{seconds / 60:.0f} minutes"
+        if seconds < 6000
+        else f"{seconds / 3600:.1f} hours"
+    )
     lines = [
-        f"KL reduction  {report['kl_reduction']:.3f} nats "
-        f"(random {report['kl_random']:.3f}, selected {report['kl_selected']:.3f}; {judged_on})"
+        "Dry run: nothing was written.",
+        f"Pool          {'' if pool['exact'] else 'about '}{summary.amounts(pool)}",
+        *[f"Left out      about {forecast['filtered_share']:.1%} of it"][: forecast["filtered_share"] > 0],
+        f"Selected      about {summary.amounts(forecast['selected'])}",
+        f"Output size   about {size(forecast['output_bytes'])}",
+        f"Work space    about {size(forecast['work_bytes'])}",
+        f"Time          about {time} with {counted(forecast['workers'], 'worker')}",
     ]
-    if len(report["targets"]) > 1:
-        for target, figures in zip(manifest["targets"], report["targets"], strict=True):
-            documents = counted(target["selected"]["documents"], "document")
-            lines.append(f"              {figures['kl_reduction']:.3f} for {target['name']} ({documents})")
-    if report["kl_reduction"] <= 0:
-        lines.append("              This selection is no closer to the target than a random one.")
+    for target in forecast["targets"]:
+        lines += ["", f"Rows at the margin for {target['name']} (cut-off {target['cutoff']:.2f})"]
+        for row in target["margin"]:
+            lines.append(f"{row['log_weight']:9.2f}  {excerpt(' '.join(row['text'].split()), 200)}")
     return lines

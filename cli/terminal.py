@@ -9,13 +9,9 @@ from typing import Any, TypeVar
 import click
 
 from dsir import DsirError, UsageError
+from dsir.reporting.text import plain
 
 R = TypeVar("R")
-
-
-def plain(text: str) -> str:
-    """Spell out control characters, so that a file's or a field's name cannot command the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 class _Notes(logging.Handler):
@@ -29,7 +25,7 @@ class _Notes(logging.Handler):
 def run(job: Callable[..., R], options: dict[str, Any]) -> R:
     """Call a job with the options that were given."""
     log, notes = logging.getLogger("dsir"), _Notes()
-    log.setLevel(logging.WARNING if options["quiet"] else logging.INFO)
+    log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)
     log.addHandler(notes)
     try:
         return job(**{name: value for name, value in options.items() if value not in (None, ())})

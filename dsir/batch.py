@@ -1,6 +1,6 @@
 """Many strings in one buffer, so that no Python object is made for a document."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -12,6 +12,8 @@ from dsir.compiled.simd import WIDTH, copy64
 # Kernels load and store whole vectors, so a buffer goes on this far past its last byte. What the
 # spare bytes hold never affects a result.
 PAD = 2 * WIDTH
+
+Which = np.typing.NDArray[np.bool_] | Integers | slice
 
 
 def padded(size: int) -> Bytes:
@@ -45,6 +47,15 @@ class Batch:
         _gather(data, np.ascontiguousarray(starts), offsets, out)
         return cls(out, offsets)
 
+    @classmethod
+    def from_sizes(cls, parts: Sequence[Bytes | memoryview], sizes: Integers) -> "Batch":
+        """Items of these sizes, which lie end to end in the parts."""
+        data = np.concatenate([*parts, np.zeros(PAD, np.uint8)])
+        return cls(data, np.concatenate([[0], np.cumsum(sizes)]))
+
+    def __getitem__(self, item: int) -> str:
+        return str(self.data.data[self.offsets[item] : self.offsets[item + 1]], "utf-8")
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -57,7 +68,7 @@ class Batch:
         """All the items, end to end."""
         return self.data.data[self.offsets[0] : self.offsets[-1]]
 
-    def take(self, which: np.typing.NDArray[np.bool_] | slice) -> "Batch":
+    def take(self, which: Which) -> "Batch":
         return Batch.gather(self.data, self.offsets[:-1][which], self.sizes[which])
 
 

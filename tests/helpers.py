@@ -7,6 +7,8 @@ import zstandard
 from click.testing import CliRunner
 from dsir_cli.main import main
 
+import dsir
+
 ROOT = Path(__file__).parent.parent
 POOL = ROOT / "sample_data" / "pool"
 CONTRACTS = ROOT / "sample_data" / "target" / "contracts.jsonl"
@@ -51,3 +53,25 @@ def snapshot(folder):
     """The bytes of every file that is not hidden."""
     names = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
     return {str(name): (folder / name).read_bytes() for name in names if not name.parts[0].startswith(".")}
+
+
+def texts_in(place):
+    return [record["text"] for record in records_in(place)]
+
+
+def write_texts(path, texts):
+    return write(path, [{"id": k, "text": text} for k, text in enumerate(texts)])
+
+
+def run(out, pool=POOL, **options):
+    """`dsir select` with its defaults."""
+    target = {} if "model" in options else {"target": CONTRACTS}
+    return dsir.select(pool, out=out, quiet=True, **target | options)
+
+
+def topic_text(rng, topic, words, vocabulary=2000):
+    """Zipf-distributed words: half are common to all topics."""
+    ranks = (vocabulary ** rng.random(words)).astype(int)
+    return " ".join(
+        f"{topic if own else 'w'}{rank}" for own, rank in zip(rng.random(words) < 0.5, ranks, strict=True)
+    )

@@ -128,6 +128,11 @@ def test_a_budget_larger_than_the_pool(budget):
         (["--docs", 1, "--work-dir", "out"], "where the results go"),
         (["--docs", 1, "--work-dir", "out/data/w"], "where the results go"),
         (["--docs", 1, "--model", "m.npz"], "either --target or --model"),
+        (["--docs", 1, "--temperature", 0], "use --top-k"),
+        (["--docs", 1, "--temperature", "nan"], "above 0"),
+        (["--docs", 1, "--chunk", 0], "1 or more"),
+        (["--docs", 1, "--exclude-field", "question"], "needs --exclude"),
+        (["--docs", 1, "--domain-field", ""], "--domain-field must name a field"),
     ],
 )
 def test_wrong_usage_fails_before_any_work(flags, phrase):
@@ -150,14 +155,14 @@ def test_a_file_that_is_no_model(tmp_path):
     good = dict(np.load("good.npz"))
     np.savez("short.npz", **good | {"tables": good["tables"][:, :5]})
     np.savez("pickled.npz", **good | {"tables": np.array([{}])})
-    np.savez("later.npz", **good | {"format_version": 2})
+    np.savez("later.npz", **good | {"format_version": 3})
     np.save("array.npy", good["tables"])
     write(tmp_path / "cut.npz", (tmp_path / "good.npz").read_bytes()[:-50])
     for name in ("short.npz", "pickled.npz", "array.npy", "cut.npz", CONTRACTS):
         assert_refused(cli("score", POOL, "--model", name, "--out", "out"), "not a dsir model")
     assert_refused(cli("score", POOL, "--model", "later.npz", "--out", "out"), "later version")
     other_shape = cli("select", POOL, "--model", "good.npz", "--buckets", 5, "--docs", 1, "--out", "out")
-    assert_refused(other_shape, "fitted with --buckets 10000", code=2)
+    assert_refused(other_shape, "fitted with --buckets 65536", code=2)
 
 
 @pytest.mark.parametrize(

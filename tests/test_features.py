@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -44,7 +45,9 @@ def test_kernels_equal_the_twin(kind, texts, ngrams, buckets, seed):
     wanted = [twin.buckets(text, features) for text in texts]
     counts, tables = features.zeros(), np.random.default_rng(0).normal(size=(2, buckets))
     tokens = features.count(batch, counts)
-    sums, tokens_again = features.score(batch, tables)
+    walked = features.walk(batch, tables=tables, listing=True)
+    sums, tokens_again = walked.sums, walked.tokens
+    assert [walked.listed[a:b].tolist() for a, b in pairwise(walked.bounds)] == wanted
     assert {bucket: counts[bucket] for bucket in np.flatnonzero(counts)} == Counter(
         b for row in wanted for b in row
     )

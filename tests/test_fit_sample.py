@@ -15,9 +15,9 @@ ROWS, WORDS = 20_000, 20
 @pytest.fixture
 def small_limits(monkeypatch, tiny_units):
     monkeypatch.setattr("dsir.corpus.sample.WINDOW_BYTES", 1_000)
-    monkeypatch.setattr("dsir.jobs.passes.counting.WHOLE_BYTES", 200_000)
-    monkeypatch.setattr("dsir.jobs.passes.counting.SAMPLE_BYTES", 300_000)
-    monkeypatch.setattr("dsir.jobs.passes.counting._SAMPLE_BYTES_PER_BUCKET", 0)
+    monkeypatch.setattr("dsir.jobs.passes.survey.WHOLE_BYTES", 200_000)
+    monkeypatch.setattr("dsir.jobs.passes.survey.SAMPLE_BYTES", 300_000)
+    monkeypatch.setattr("dsir.jobs.passes.survey._SAMPLE_BYTES_PER_BUCKET", 0)
 
 
 def sorted_pool(padding=""):
@@ -27,7 +27,9 @@ def sorted_pool(padding=""):
 
 
 def counted_rows(tmp_path):
-    dsir.fit(tmp_path / "pool", target=CONTRACTS, ngrams=1, out=tmp_path / "model.npz", quiet=True)
+    dsir.fit(
+        tmp_path / "pool", target=CONTRACTS, method="dsir", ngrams=1, out=tmp_path / "model.npz", quiet=True
+    )
     counts = np.load(tmp_path / "model.npz")["pool_counts"]
     return np.array([counts[twin.buckets(word, Features())[0]] for word in SHARES]) / WORDS
 

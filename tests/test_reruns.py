@@ -14,7 +14,7 @@ from helpers import ASTRONOMY, CONTRACTS, POOL, lines_in, snapshot, write
 
 import dsir
 from dsir import DsirError
-from dsir.features.ngrams import Features
+from dsir.jobs.passes.scoring import _Draft
 from dsir.runtime.folder import OutputFolder
 
 ROWS = len(lines_in(POOL))
@@ -27,13 +27,13 @@ def select(out, pool=POOL, **options):
 @pytest.fixture
 def scored(monkeypatch):
     """A function that tells how many rows were scored since it was last asked."""
-    sizes, original = [], Features.score
+    sizes, original = [], _Draft.add
 
-    def spy(self, batch, tables):
-        sizes.append(len(batch))
-        return original(self, batch, tables)
+    def spy(self, span, rows, *others):
+        sizes.append(len(rows.batch))
+        return original(self, span, rows, *others)
 
-    monkeypatch.setattr(Features, "score", spy)
+    monkeypatch.setattr(_Draft, "add", spy)
     return lambda: sum(sizes.pop() for _ in range(len(sizes)))
 
 
@@ -98,6 +98,12 @@ def test_a_damaged_work_file_is_never_trusted(tmp_path):
         ({"seed": 1}, 0),
         ({"docs": 7}, 0),
         ({"min_tokens": 200}, 0),
+        ({"temperature": 30}, 0),
+        ({"domain_field": "meta.domain"}, 0),
+        ({"method": "match"}, ROWS),
+        ({"chunk": 50}, ROWS),
+        ({"exclude": CONTRACTS}, ROWS),
+        ({"quality_filter": True}, ROWS),
         ({"compress": "zstd"}, 0),
         ({"top_k": True}, 0),
         ({"buckets": 99}, ROWS),
@@ -110,14 +116,30 @@ def test_a_damaged_work_file_is_never_trusted(tmp_path):
 def test_another_run_needs_overwrite_and_reuses_only_what_holds(
     tmp_path, tiny_units, scored, change, rescored
 ):
+    change = {"method": "dsir"} | change
     select(tmp_path / "fresh", **change)
-    select(tmp_path / "out")
+    select(tmp_path / "out", method="dsir")
     before, _ = snapshot(tmp_path / "out"), scored()
     with pytest.raises(DsirError, match=r"(?s)holds another run.*--overwrite"):
         select(tmp_path / "out", **change)
     assert snapshot(tmp_path / "out") == before
     select(tmp_path / "out", overwrite=True, **change)
     assert (snapshot(tmp_path / "out"), scored()) == (snapshot(tmp_path / "fresh"), rescored)
+
+
+@pytest.mark.parametrize(("change", "rescored"), [({"seed": 1}, 0), ({"docs": 7}, ROWS)])
+def test_match_is_fitted_again_for_another_budget_only(tmp_path, scored, change, rescored):
+    select(tmp_path / "fresh", **change)
+    select(tmp_path / "out")
+    scored()
+    select(tmp_path / "out", overwrite=True, **change)
+    assert (snapshot(tmp_path / "out"), scored()) == (snapshot(tmp_path / "fresh"), rescored)
+
+
+def test_dropping_a_flag_makes_another_run(tmp_path):
+    select(tmp_path, dedupe=True)
+    with pytest.raises(DsirError, match="--dedupe was true"):
+        select(tmp_path)
 
 
 def test_a_changed_shard_alone_is_scored_again(tmp_path, tiny_units, scored):

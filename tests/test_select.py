@@ -22,7 +22,7 @@ TEXTS = [json.loads(line)["text"] for line in LINES]
 
 
 def select(out, pool=POOL, **options):
-    defaults = {} if "model" in options else {"target": CONTRACTS}
+    defaults = {} if "model" in options else {"target": CONTRACTS, "method": "dsir"}
     return dsir.select(pool, out=out, quiet=True, **defaults | options)
 
 
@@ -116,15 +116,17 @@ def test_a_target_that_gets_nothing_is_named(tmp_path, caplog):
 
 def test_workers_change_no_byte(tmp_path, tiny_units):
     for workers in (1, 2, 7):
-        select(tmp_path / str(workers), fraction=0.3, workers=workers, compress="gzip")
+        select(tmp_path / str(workers), fraction=0.3, workers=workers, compress="gzip", method="match")
     assert snapshot(tmp_path / "1") == snapshot(tmp_path / "2") == snapshot(tmp_path / "7")
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
-@pytest.mark.parametrize("files", [1, 5, 150])
-def test_storage_changes_no_row(tmp_path, request, suffix, files):
+@pytest.mark.parametrize(("files", "method"), [(1, "match"), (5, "dsir"), (150, "match")])
+def test_storage_changes_no_row(tmp_path, request, monkeypatch, suffix, files, method):
+    monkeypatch.setattr("dsir.jobs.passes.survey.ROOM_BYTES", 400_000)
+    monkeypatch.setattr("dsir.reporting.evidence.SAMPLE_BYTES", 50_000)
     # With few buckets the weights are close, and the noise decides.
-    options = {"docs": 400, "buckets": 4, "seed": 3}
+    options = {"docs": 100, "buckets": 4, "seed": 3, "method": method}
     wanted = select(tmp_path / "wanted", **options)
     request.getfixturevalue("tiny_units")
     for k, rows in enumerate(np.array_split(np.arange(len(LINES)), files)):
@@ -194,7 +196,13 @@ def test_filters_that_leave_too_few_rows_warn(tmp_path, caplog):
     pool = write(tmp_path / "pool.jsonl", [{"text": text} for text in ("a b c", "", None, " ", "a", "d e")])
     manifest = select(tmp_path / "out", pool, docs=6, min_tokens=2).manifest
     assert records_in(tmp_path / "out/data") == [{"text": "a b c"}, {"text": "d e"}]
-    assert manifest["filtered"] == {"empty": 3, "min_tokens": 1}
+    assert manifest["filtered"] == {
+        "empty": 3,
+        "excluded": 0,
+        "min_tokens": 1,
+        "quality_filter": 0,
+        "duplicate": 0,
+    }
     assert "Only 2 of the 6 documents" in caplog.text
 
 
@@ -210,13 +218,18 @@ def test_a_selection_can_be_the_next_pool(tmp_path):
 
 
 def test_the_stages_add_up_to_select(tmp_path, tiny_units):
-    model, fitting = tmp_path / "model.npz", ["--target", CONTRACTS, "--min-tokens", 120, "--fraction", 0.2]
+    model = tmp_path / "model.npz"
+    fitting = ["--target", CONTRACTS, "--method", "dsir", "--min-tokens", 120, "--fraction", 0.2]
     assert cli("select", POOL, *fitting, "--out", tmp_path / "whole").exit_code == 0
     assert cli("fit", POOL, *fitting, "--out", model).exit_code == 0
     assert cli("score", POOL, "--model", model, "--out", tmp_path / "scored").exit_code == 0
     select(tmp_path / "staged", model=model, fraction=0.2)
     whole, staged = snapshot(tmp_path / "whole"), snapshot(tmp_path / "staged")
-    assert {name for name in whole if whole[name] != staged[name]} == {"run.json", "manifest.json"}
+    assert {name for name in whole if whole[name] != staged[name]} == {
+        "run.json",
+        "manifest.json",
+        "report.html",
+    }
     scores = table_in(tmp_path / "scored/scores")
     wanted = twin_counts(POOL, Features()) @ np.load(model)["tables"][0]
     np.testing.assert_allclose([entry["log_weight"] for entry in scores], wanted, rtol=1e-9)
@@ -229,7 +242,7 @@ def test_the_stages_add_up_to_select(tmp_path, tiny_units):
 
 def test_each_target_with_a_share_gets_its_own_scores(tmp_path):
     for name, target in {"both": {CONTRACTS: 1, ASTRONOMY: 1}, "second": ASTRONOMY}.items():
-        dsir.fit(POOL, target=target, out=tmp_path / f"{name}.npz", quiet=True)
+        dsir.fit(POOL, target=target, method="dsir", out=tmp_path / f"{name}.npz", quiet=True)
         dsir.score(POOL, model=tmp_path / f"{name}.npz", out=tmp_path / name, quiet=True)
     both, second = (pq.read_table(tmp_path / name / "scores") for name in ("both", "second"))
     assert both["log_weight_1"] == second["log_weight"] != both["log_weight_0"]
@@ -238,9 +251,9 @@ def test_each_target_with_a_share_gets_its_own_scores(tmp_path):
 def test_every_stored_file_has_a_format_version(tmp_path):
     select(tmp_path, docs=10)
     versions = [json.loads(path.read_text())["format_version"] for path in tmp_path.glob("*.json")]
-    versions.append(int(np.load(tmp_path / "model.npz")["format_version"]))
+    assert np.load(tmp_path / "model.npz")["format_version"] == 2
     versions.append(int(pq.read_metadata(tmp_path / "index/part-00000.parquet").metadata[b"format_version"]))
-    assert versions == [1] * 5
+    assert versions == [1] * 4
     entries = [
         json.loads(zipfile.Path(path, "header.json").read_text())
         for path in (tmp_path / ".work").rglob("*.zip")

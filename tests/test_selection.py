@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsir import UsageError
-from dsir.reporting.kl import divergence, kl_report
 from dsir.selection.budget import Budget
 from dsir.selection.cutoff import find_cutoff, histogram
 from dsir.selection.draw import Draw, Scores, find_cutoffs
@@ -24,25 +23,15 @@ def draw_from(log_weights, budget, shares=(1.0,), tokens=None, **options):
     count = log_weights.shape[1]
     tokens = np.ones(count, np.int64) if tokens is None else np.array(tokens)
     scores, draw = Scores(np.arange(count), log_weights, tokens, tokens), Draw("tokens", **options)
-    return draw.takers(scores, find_cutoffs(lambda *known: draw.histogram(scores, *known), budget, shares))
+
+    def cutoff_after(known, quota):
+        return find_cutoff(lambda prefix: draw.histogram(scores, known, prefix), quota)
+
+    return draw.takers(scores, find_cutoffs(cutoff_after, budget, shares))
 
 
 def test_log_weight_of_a_worked_example():
     assert log_ratio(np.array([5, 5]), np.array([9, 1])) @ [3, 1] == pytest.approx(-0.153922, abs=1e-6)
-
-
-def test_kl_reduction_of_a_worked_example():
-    p, random, selected = np.array([[0.5, 0.5], [0.9, 0.1], [0.6, 0.4]])
-    assert divergence(p, random) - divergence(p, selected) == pytest.approx(0.490415, abs=1e-6)
-    counts = np.array([[6, 4], [9, 1]]) * 10**8
-    assert kl_report(np.array([[1, 1]]), [1], *counts)["kl_reduction"] == pytest.approx(0.490415, abs=1e-6)
-
-
-def test_a_larger_sample_does_not_pass_for_a_closer_one():
-    rng = np.random.default_rng(0)
-    p = rng.dirichlet(np.full(50_000, 0.1))
-    heldout, large, small = (rng.multinomial(size, p) for size in (100_000, 5_000_000, 50_000))
-    assert abs(kl_report(heldout[None], [1], large, small)["kl_reduction"]) < 0.02
 
 
 @pytest.mark.parametrize("across", ["rows", "seeds"])

@@ -2,11 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from dsir.corpus.paths import some_of
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')  # all before a value
+_DECODER = json.JSONDecoder()
 _JSON_TYPES = {
     dict: "an object",
     list: "an array",
@@ -24,21 +27,59 @@ class BadRecord(Exception):
         self.problem, self.fix = problem, fix
 
 
-def text_of(line: bytes, field: str, flag: str) -> str:
+def text_of(line: bytes, field: str, flag: str, *joined: str) -> str:
     """The string at the dotted path `field`, which `flag` sets. Null is empty; a lone surrogate is U+FFFD."""
     record = _parse(line)
     if not isinstance(record, dict):
         problem = f"the record is {_JSON_TYPES[type(record)]}, not an object."
         raise BadRecord(problem, f'Write one object such as {{"{field}": "..."}} on each line')
+    return "\n".join(_string(record, name, flag) for name in (field, *joined))
+
+
+def label_of(line: bytes, field: str) -> str:
+    """A row's value of any type as a name, such as a domain's; empty if it has none."""
+    value = _find(_parse(line), field)[1]
+    if isinstance(value, str):
+        return _SURROGATE.sub("\ufffd", value)
+    return "" if value is None else json.dumps(value)[: len(line)]
+
+
+def with_pieces(source: str, field: str, stretches: Iterable[tuple[int, int]]) -> Iterator[bytes]:
+    """A row once for each stretch of its text's characters. All but the text stays byte for byte."""
+    keys, text = _find(json.loads(source), field)
+    start, stop = source.index("{"), 0
+    for key in keys:
+        start, stop = _value_at(source, start, key)
+    for first, last in stretches:
+        piece = json.dumps(text[first:last], ensure_ascii=False)
+        yield (source[:start] + piece + source[stop:]).encode(errors="backslashreplace")
+
+
+def _value_at(source: str, at: int, key: str) -> tuple[int, int]:
+    """The bounds of `key`'s last value in the valid object that opens at `at`."""
+    found = (0, 0)
+    while member := _MEMBER.match(source, at):
+        at = _DECODER.raw_decode(source, member.end())[1]
+        if json.loads(member[1]) == key:
+            found = member.end(), at
+    return found
+
+
+def _find(record: dict[str, Any], field: str) -> tuple[list[str], Any]:
+    """The keys that lead to a field, and its value. A missing field has no keys."""
     value: Any = record
     for key in field.split("."):
         if not isinstance(value, dict) or key not in value:
-            if field not in record:
-                has = some_of([name[:60] for name in _fields(record)], 12) or "no fields"
-                raise BadRecord(f'no field "{field}". This record has: {has}.', _suggest(record, flag))
-            value = record[field]  # a key with dots in it
-            break
+            return ([field], record[field]) if field in record else ([], None)  # a key with dots in it
         value = value[key]
+    return field.split("."), value
+
+
+def _string(record: dict[str, Any], field: str, flag: str) -> str:
+    keys, value = _find(record, field)
+    if not keys:
+        has = some_of([name[:60] for name in _fields(record)], 12) or "no fields"
+        raise BadRecord(f'no field "{field}". This record has: {has}.', _suggest(record, flag))
     if value is not None and not isinstance(value, str):
         problem = f'the field "{field}" is {_JSON_TYPES[type(value)]}, not a string.'
         raise BadRecord(problem, _suggest(record, flag))

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
+from dsir.corpus.paths import File
 from dsir.corpus.shards import Shard, Span
+from dsir.corpus.stream import Stream
 
 WINDOW_BYTES = 64 << 10
 # Compressed text unpacks to about this many times its size. A wrong guess changes the sample's size.
@@ -13,6 +15,7 @@ _TYPICAL_RATIO = 4
 # A compressed file that is more than one part in this many of the pool is read through, as it may be
 # sorted by domain. Of the others only the head is read.
 _FEW_FILES = 64
+_PROBES, _PROBE_BYTES = 8, 8 << 20
 
 
 def likely_bytes(span: Span) -> int:
@@ -39,6 +42,14 @@ class Sample:
     @property
     def identity(self) -> list[object]:
         return [self.shard.identity, self.origin, self.stride, self.pool_bytes, WINDOW_BYTES]
+
+    @property
+    def rate(self) -> float:
+        """A row's chance to be in the sample, if files unpack as guessed."""
+        return WINDOW_BYTES / self.stride
+
+    def is_guess(self, span: Span) -> bool:
+        return _head_only(span, self.pool_bytes)
 
     def stretches(self) -> Iterator[tuple[Span, Iterator[tuple[int, int | None]]]]:
         """Each span that has a part in the sample, with its parts. These may go on past the file's end."""
@@ -80,3 +91,14 @@ def spread(shards: Sequence[Shard], wanted_bytes: int) -> tuple[list[Sample], fl
     # Reading heads does not test the guess of how far files unpack, and they may hardly do so.
     guessed = any(_head_only(span, total) for shard in shards for span in shard.spans)
     return samples, WINDOW_BYTES / stride * (_TYPICAL_RATIO if guessed else 1)
+
+
+def correction(files: Sequence[File]) -> float:
+    """How many times larger than guessed the compressed files are, by the beginnings of a few."""
+    packed = [file for file in files if file.compression]
+    stored: list[int] = []
+    unpacked = 0
+    for file in packed[:: -(-len(packed) // _PROBES)]:
+        with Stream(Span(file), stored.append) as stream:
+            unpacked += sum(size for _, _, size in stream.blocks(0, _PROBE_BYTES))
+    return unpacked / sum(stored) / _TYPICAL_RATIO

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from dsir.compiled.jit import Bytes, Floats, Integers, Words, helper, kernel
+from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
 from dsir.compiled.simd import fold_multiply, get, load8, multiply, put
 from dsir.features.characters import Table
-from dsir.features.tally import tally
+from dsir.features.tally import Results, tally
 from dsir.features.tokenizer import tokenize
 
 # Stored models depend on these. They are digits of pi, e and the golden ratio, made odd.
@@ -18,7 +18,13 @@ _FILL = np.frombuffer(b"".join(bytes(n).ljust(16, b"\xff") for n in range(17)), 
 
 
 @helper
-def _hash_tokens(text: Bytes, starts: Words, ends: Words, tokens: int, seed: int, hashes: Words) -> None:
+def last_words(text: Bytes, at: int, left: int) -> tuple[int, int]:
+    """The `left` bytes at `at`, filled up to 16."""
+    return load8(text, at) | get(_FILL, 2 * left), load8(text, at + 8) | get(_FILL, 2 * left + 1)
+
+
+@helper
+def hash_tokens(text: Bytes, starts: Words, ends: Words, tokens: int, seed: int, hashes: Words) -> None:
     """Hash 16 bytes a step, so that few words take a branch."""
     for t in range(tokens):
         at, state = get(starts, t), START ^ seed
@@ -26,7 +32,7 @@ def _hash_tokens(text: Bytes, starts: Words, ends: Words, tokens: int, seed: int
         while left > 16:
             state = fold_multiply(load8(text, at) ^ STIR, load8(text, at + 8) ^ state)
             at, left = at + 16, left - 16
-        low, high = load8(text, at) | get(_FILL, 2 * left), load8(text, at + 8) | get(_FILL, 2 * left + 1)
+        low, high = last_words(text, at, left)
         put(hashes, t, fold_multiply(low ^ STIR, high ^ state) >> 32)
 
 
@@ -63,16 +69,16 @@ def walk(
     size: int,
     seed: int,
     scratch: tuple[Bytes, Words, Words, Words, Words],
-    counts: Integers,
-    tables: Floats,
-    sums: Floats,
+    results: Results,
     lengths: Integers,
 ) -> None:
     """Tally each document of a batch, and put its number of tokens in `lengths`."""
     text, starts, ends, hashes, buckets = scratch
+    clock = 1
     for document in range(len(lengths)):
         tokens = tokenize(data, offsets[document], offsets[document + 1], table, text, starts, ends)
-        _hash_tokens(text, starts, ends, tokens, seed, hashes)
+        hash_tokens(text, starts, ends, tokens, seed, hashes)
         grams = _bucket_ngrams(hashes, tokens, ngrams, size, starts, buckets)
-        tally(buckets, grams, counts, tables, sums, document)
+        tally(buckets, grams, clock, document, results)
+        clock += grams
         lengths[document] = tokens

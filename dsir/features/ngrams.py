@@ -6,13 +6,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsir.batch import PAD, Batch
-from dsir.compiled.jit import Floats, Integers
+from dsir.compiled.jit import Bytes, Floats, Integers, Words
 from dsir.errors import UsageError
 from dsir.features import characters, fast, reference, sha256
 
 KINDS = ("fast", "reference")
 MOST_NGRAMS = 8
 MOST_BUCKETS = 1 << 24
+
+
+@dataclass(frozen=True)
+class Walked:
+    tokens: Integers
+    sums: Floats  # tables × documents
+    bounds: Integers  # document k has the n-grams from `bounds[k]` up to `bounds[k + 1]`
+    listed: Words  # their buckets, if asked for
 
 
 @dataclass(frozen=True)
@@ -50,31 +58,51 @@ class Features:
 
     def count(self, batch: Batch, counts: Integers) -> Integers:
         """Add a batch's n-grams to `counts`. Returns each document's number of tokens."""
-        if counts.shape != (self.buckets,):
-            raise ValueError(f"expected {self.buckets} counts, not {counts.shape}")
-        return self._walk(batch, counts, np.empty((0, self.buckets)))[1]
+        return self.walk(batch, counts=counts).tokens
 
-    def score(self, batch: Batch, tables: Floats) -> tuple[Floats, Integers]:
-        """Each table's sum over each document's n-grams, and each document's number of tokens."""
+    def walk(
+        self,
+        batch: Batch,
+        *,
+        fresh: bool = False,
+        counts: Integers | None = None,
+        tables: Floats | None = None,
+        listing: bool = False,
+    ) -> Walked:
+        """Go through a batch's n-grams, or its `fresh` ones: add to `counts`, sum `tables`, or list them."""
+        if counts is not None and counts.shape != (self.buckets,):
+            raise ValueError(f"expected {self.buckets} counts, not {counts.shape}")
+        tables = np.empty((0, self.buckets)) if tables is None else tables
         if tables.shape[1:] != (self.buckets,):
             raise ValueError(f"expected tables of {self.buckets} buckets, not {tables.shape}")
-        return self._walk(batch, np.empty(0, np.int64), tables)
-
-    def _walk(self, batch: Batch, counts: Integers, tables: Floats) -> tuple[Floats, Integers]:
         sums, lengths = np.empty((len(tables), len(batch))), np.empty(len(batch), np.int64)
-        results = counts, tables, sums, lengths
+        bounds = np.zeros(len(batch) + 1, np.int64)
         # Sized for the worst case. Pages that a kernel never touches take no memory.
-        room = 2 * int(batch.sizes.max(initial=0)) + PAD
-        text, buckets = np.empty(room, np.uint8), np.empty(room * self.ngrams, np.uint32)
-        starts, ends = np.empty(room, np.uint32), np.empty(room, np.uint32)
+        listed = np.empty(len(batch.joined) * self.ngrams * listing, np.uint32)
+        last_seen = np.zeros(self.buckets * fresh, np.uint32)
+        results = last_seen, np.empty(0, np.int64) if counts is None else counts, listed, tables, sums, bounds
+        text, starts, ends, hashes = scratch_for(batch)
+        buckets = np.empty(len(text) * self.ngrams, np.uint32)
         if self.kind == "fast":
-            scratch = text, starts, ends, np.empty(room, np.uint32), buckets
             settings = characters.frozen(), self.ngrams, self.buckets, self.seed
-            fast.walk(batch.data, batch.offsets, *settings, scratch, *results)
+            scratch = text, starts, ends, hashes, buckets
+            fast.walk(batch.data, batch.offsets, *settings, scratch, results, lengths)
         else:
-            joined, work = np.empty(2 * room, np.uint8), np.zeros(sha256.WORK_SIZE, np.uint32)
+            joined, work = np.empty(2 * len(text), np.uint8), np.zeros(sha256.WORK_SIZE, np.uint32)
             rule = characters.pythons(), self.ngrams, self.buckets, sha256.place_values(self.buckets)
             reference.walk(
-                batch.data, batch.offsets, *rule, (text, joined, starts, ends, buckets, work), *results
+                batch.data,
+                batch.offsets,
+                *rule,
+                (text, joined, starts, ends, buckets, work),
+                results,
+                lengths,
             )
-        return sums, lengths
+        return Walked(lengths, sums, bounds, listed[: bounds[-1]])
+
+
+def scratch_for(batch: Batch) -> tuple[Bytes, Words, Words, Words]:
+    """Room for any one document's lowered text, and for its tokens' starts, ends and hashes."""
+    room = 2 * int(batch.sizes.max(initial=0)) + PAD
+    starts, ends, hashes = (np.empty(room, np.uint32) for _ in range(3))
+    return np.empty(room, np.uint8), starts, ends, hashes

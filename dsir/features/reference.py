@@ -1,11 +1,11 @@
 """The kernel of the `reference` features: those of Xie et al. (2023), bit for bit."""
 
 from dsir.compiled import utf8
-from dsir.compiled.jit import Bytes, Floats, Integers, Words, helper, kernel
+from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
 from dsir.compiled.simd import WIDTH, copy64, get, put
 from dsir.features.characters import CASE_IGNORABLE, CASED, Table
 from dsir.features.sha256 import LANES, digests_modulo
-from dsir.features.tally import tally
+from dsir.features.tally import Results, tally
 from dsir.features.tokenizer import tokenize
 
 _SIGMA, _FINAL_SIGMA, _DOTTED_I, _SMALL_I, _DOT_ABOVE, _SPACE = map(ord, "Σςİi\u0307 ")
@@ -68,14 +68,13 @@ def walk(
     size: int,
     place_values: Integers,
     scratch: tuple[Bytes, Bytes, Words, Words, Words, Words],
-    counts: Integers,
-    tables: Floats,
-    sums: Floats,
+    results: Results,
     lengths: Integers,
 ) -> None:
     """Tally each document of a batch, and put its number of tokens in `lengths`."""
     table, casing = characters
     text, other, starts, ends, buckets, work = scratch
+    clock = 1
     for document in range(len(lengths)):
         stop = _lower_exceptions(data, offsets[document], offsets[document + 1], casing, other)
         tokens = tokenize(other, 0, stop, table, text, starts, ends)
@@ -86,5 +85,6 @@ def walk(
                 out = buckets[grams : grams + min(LANES, tokens - extra - t)]
                 digests_modulo(other, starts[t:], ends[t + extra :], size, place_values, work, out)
                 grams += len(out)
-        tally(buckets, grams, counts, tables, sums, document)
+        tally(buckets, grams, clock, document, results)
+        clock += grams
         lengths[document] = tokens

@@ -29,6 +29,13 @@ def _kind_at(low: int, high: int, at: int) -> int:
 
 
 @helper
+def kind_of(data: Bytes, at: int, table: Table) -> tuple[int, int]:
+    """The kind of the character at `at`, and its width."""
+    point, width = utf8.decode(data, at)
+    return table[point] & (1 << KIND_BITS) - 1, width
+
+
+@helper
 def tokenize(data: Bytes, at: int, stop: int, table: Table, text: Bytes, starts: Words, ends: Words) -> int:
     """Put `data[at:stop]` in `text`, lowered, with its tokens' bounds. Returns how many there are.
 

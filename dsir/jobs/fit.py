@@ -1,17 +1,20 @@
 """`dsir fit`: the model alone."""
 
 import logging
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError
-from dsir.jobs.inputs import PathLike, Paths, Source, Targets, plain_os_errors
-from dsir.jobs.places import checked
-from dsir.jobs.recipe import Fitting
+from dsir.jobs import inputs
+from dsir.jobs.goal import Goal
+from dsir.jobs.inputs import Fields, PathLike, Paths, Source, plain_os_errors
+from dsir.jobs.places import checked, work_folder
+from dsir.jobs.recipe import Fitting, Rule
+from dsir.jobs.screen import Filters
+from dsir.jobs.targets import Targets, warn_of_small
+from dsir.jobs.tokenizer import Tokenizer
 from dsir.runtime.executor import Threads
 from dsir.runtime.files import atomic
 from dsir.runtime.ledger import Ledger
@@ -19,6 +22,8 @@ from dsir.selection.budget import Amount, Budget
 from dsir.selection.model import Model
 
 log = logging.getLogger(__name__)
+
+_USUAL = 0.1
 
 
 @dataclass(frozen=True)
@@ -32,19 +37,27 @@ class FitResult:
 def fit(
     pool: Paths,
     *,
-    target: Targets,
+    target: inputs.Targets,
     out: PathLike,
+    heldout: Paths | None = None,
     docs: Amount | None = None,
     tokens: Amount | None = None,
     bytes: Amount | None = None,
     fraction: Amount | None = None,
+    tokenizer: PathLike | None = None,
     method: str | None = None,
     features: str | None = None,
     ngrams: int | None = None,
     buckets: int | None = None,
+    temperature: float | None = None,
+    chunk: int | None = None,
     min_tokens: int | None = None,
+    quality_filter: bool = False,
+    dedupe: bool = False,
+    exclude: Paths | None = None,
     text_field: str = "text",
-    target_field: str | None = None,
+    target_field: Fields | None = None,
+    exclude_field: Fields | None = None,
     on_error: str = "fail",
     workers: int | None = None,
     work_dir: PathLike | None = None,
@@ -53,26 +66,30 @@ def fit(
 ) -> FitResult:
     """Fit the model that `select` would, and save it as the file `out`.
 
-    The keywords are the options of `dsir fit`. A budget is checked, but the `dsir` method does not use it.
+    The keywords are the options of `dsir fit`. Under `match`, the budget is a tenth unless one is given.
     """
-    if any(amount is not None for amount in (docs, tokens, bytes, fraction)):
-        Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=fraction)
+    unsaid = all(amount is None for amount in (docs, tokens, bytes, fraction))
+    budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=_USUAL if unsaid else fraction)
     reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
     shape = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
-    fitting = Fitting.plan(target, reader, target_field, min_tokens=min_tokens, **shape)
+    rule = Rule.of(min_tokens=min_tokens, temperature=temperature, chunk=chunk, **shape)
+    fitting = Fitting(rule, Targets.find(target, heldout, reader, target_field))
+    filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, fitting.sources)
     source = Source.find(pool, reader)
-    inputs = [source, *fitting.sources]
-    path = checked("--out", out, inputs)
-    work = None if work_dir is None else checked("--work-dir", work_dir, inputs)
-    model = _earlier_model(path, fitting.identity(source), overwrite)
+    goal = Goal(budget, None if tokenizer is None else Tokenizer(tokenizer), filters)
+    sources = [source, *fitting.sources, *filters.sources]
+    path = checked("--out", out, sources)
+    work = None if work_dir is None else checked("--work-dir", work_dir, sources)
+    model = _earlier_model(path, fitting.identity(source, goal), overwrite)
     if model is None:
+        if unsaid and rule.method == "match":
+            log.info("No budget was given, so the model is fitted for --fraction %s.", _USUAL)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as stack:
-            if work is None:
-                work = Path(stack.enter_context(TemporaryDirectory(prefix=".dsir-", dir=path.parent)))
-            model = fitting.model(source, Ledger(work), stack.enter_context(threads))
+        with work_folder(work, path.parent) as scratch, threads:
+            model = fitting.model(source, goal, filters.screen(rule.chunk, threads), Ledger(scratch), threads)
         with atomic(path) as file:
             model.save(file)
+    warn_of_small(model.targets)
     if model.pool_skipped:
         log.warning("Bad records skipped in the pool's sample: %d.", model.pool_skipped)
     return FitResult(path, fitting.settings, [asdict(target) for target in model.targets])

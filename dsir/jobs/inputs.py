@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from dsir.corpus import paths
 from dsir.corpus.paths import File
@@ -14,6 +15,7 @@ from dsir.errors import DsirError, UsageError
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
+Fields = str | Sequence[str]
 Targets = Paths | Mapping[str, float] | Mapping[Path, float]
 
 
@@ -65,10 +67,29 @@ def find_targets(given: Targets, reader: Reader) -> list[Source]:
     return sources
 
 
-def whole_number(flag: str, value: object) -> int:
-    if not str(value).isdecimal():
-        raise UsageError(f"{flag} must be a whole number, 0 or more, not {value}.")
+def find_each(given: Paths | None, reader: Reader) -> list[Source]:
+    return [] if given is None else [Source.find(name, reader) for name in _listed(given)]
+
+
+def whole_number(flag: str, value: object, least: int = 0) -> int:
+    if not str(value).isdecimal() or int(str(value)) < least:
+        raise UsageError(f"{flag} must be a whole number, {least} or more, not {value}.")
     return int(str(value))
+
+
+def positive_number(flag: str, given: object) -> float:
+    try:
+        number = float(str(given))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise UsageError(f"{flag} must be a number above 0, not {given!r}.")
+    return number
+
+
+def in_use(**settings: object) -> dict[str, Any]:
+    """Only the options in use, so that a new option does not make an earlier run look like another."""
+    return {name: value for name, value in settings.items() if value}
 
 
 @contextmanager
@@ -96,10 +117,4 @@ def _split_share(name: str) -> tuple[str, str | None]:
 
 
 def _share(name: str, given: object) -> float:
-    try:
-        share = float(str(given))
-    except ValueError:
-        share = math.nan
-    if not 0 < share < math.inf:
-        raise UsageError(f"The share of --target {name} must be a number above 0, not {given!r}.")
-    return share
+    return positive_number(f"The share of --target {name}", given)

@@ -1,9 +1,11 @@
 """Where a job may write: not over an input, nor where the next run would take the output for input."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from dsir.corpus.writer import SUFFIXES
 from dsir.errors import DsirError, UsageError
@@ -22,6 +24,16 @@ def folder_places(out: PathLike, work_dir: PathLike | None, sources: Sequence[So
     ):
         raise UsageError(f"--work-dir {work} is where the results go. Choose another, or leave it out.")
     return path, work
+
+
+@contextmanager
+def work_folder(given: Path | None, parent: Path | None = None) -> Iterator[Path]:
+    """The folder that was given, or a temporary one."""
+    if given is not None:
+        yield given
+        return
+    with TemporaryDirectory(prefix=".dsir-", dir=parent) as name:
+        yield Path(name)
 
 
 def checked(flag: str, given: PathLike, sources: Sequence[Source], contents: Iterable[str] = ("",)) -> Path:

@@ -1,102 +1,159 @@
 """How a job comes by its model: fitted to targets, or loaded from a file."""
 
+import io
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from dsir.compiled.jit import Floats, Integers
 from dsir.corpus.paths import File
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
 from dsir.features.ngrams import Features
-from dsir.jobs.inputs import PathLike, Source, Targets, find_targets, whole_number
-from dsir.jobs.passes.counting import TargetCounts, add, count_pool, count_target
-from dsir.reporting.kl import JUDGE
+from dsir.jobs.goal import Goal
+from dsir.jobs.inputs import PathLike, Source, in_use, positive_number, whole_number
+from dsir.jobs.passes import survey
+from dsir.jobs.passes.survey import Keep, Survey, Surveyor
+from dsir.jobs.rounds import fit_in_rounds
+from dsir.jobs.screen import Screen
+from dsir.jobs.targets import Targets, TargetSet, heldout_inputs, read_heldout
+from dsir.reporting import kl
+from dsir.reporting.drivers import NAMING_BYTES, drivers
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Ledger, digest
-from dsir.selection.model import METHODS, Model, Target, log_ratio
+from dsir.selection import match
+from dsir.selection.model import METHODS, Model, Scorer, log_ratio
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = {"method": "dsir", "features": "fast", "ngrams": 2, "buckets": 10_000, "min_tokens": 100}
-_FEWEST_TO_HOLD_OUT = 20  # documents; a smaller target cannot spare any
-_MOST_HELD_OUT = 0.25
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "match": {"buckets": 1 << 16, "min_tokens": 0, "temperature": match.TEMPERATURE},
+    "dsir": {"buckets": 10_000, "min_tokens": 100, "temperature": 1.0},
+}
+_PAPERS_CHUNK = 128
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How documents are cut, scored and drawn."""
+
+    method: str
+    features: Features
+    min_tokens: int = 0
+    temperature: float = 1.0
+    chunk: int | None = None
+
+    @classmethod
+    def of(cls, **options: Any) -> "Rule":
+        given = {name: value for name, value in options.items() if value is not None}
+        # `reference` is there to agree with the paper's package, so it brings that package's rule.
+        method = given.get("method", "dsir" if given.get("features") == "reference" else "match")
+        if method not in METHODS:
+            raise UsageError(f"--method must be {' or '.join(METHODS)}, not {method!r}.")
+        chosen: dict[str, Any] = {"features": "fast", "ngrams": 2} | _DEFAULTS[method] | given
+        rule = cls(method, Features(chosen["features"], chosen["ngrams"], chosen["buckets"])).adjusted(chosen)
+        if rule.chunk and "min_tokens" not in given:  # or no short chunk would pass
+            return replace(rule, min_tokens=rule.min_tokens * min(rule.chunk, _PAPERS_CHUNK) // _PAPERS_CHUNK)
+        return rule
+
+    def adjusted(self, options: dict[str, Any]) -> "Rule":
+        """With those of the options that do not change the tables' meaning."""
+        checks: dict[str, Any] = {
+            "min_tokens": lambda value: whole_number("--min-tokens", value),
+            "temperature": _temperature,
+            "chunk": lambda value: whole_number("--chunk", value, least=1),
+        }
+        changes = {
+            name: check(options[name]) for name, check in checks.items() if options.get(name) is not None
+        }
+        return replace(self, **changes)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        shape = {
+            "features": self.features.kind,
+            "ngrams": self.features.ngrams,
+            "buckets": self.features.buckets,
+        }
+        more = in_use(temperature=self.temperature != 1 and self.temperature, chunk=self.chunk)
+        return {"method": self.method, **shape, "min_tokens": self.min_tokens, **more}
 
 
 @dataclass(frozen=True)
 class Fitting:
     """A model yet to be fitted."""
 
-    method: str
-    features: Features
-    min_tokens: int
-    sources: list[Source]
+    rule: Rule
+    targets: Targets
 
-    @classmethod
-    def plan(cls, target: Targets, reader: Reader, target_field: str | None, **options: Any) -> "Fitting":
-        chosen: dict[str, Any] = _DEFAULTS | {
-            name: value for name, value in options.items() if value is not None
-        }
-        if chosen["method"] not in METHODS:
-            raise UsageError(f"--method must be {' or '.join(METHODS)}, not {chosen['method']!r}.")
-        features = Features(chosen["features"], chosen["ngrams"], chosen["buckets"])
-        min_tokens = whole_number("--min-tokens", chosen["min_tokens"])
-        field = reader.field if target_field is None else target_field
-        sources = find_targets(target, replace(reader, field=field, flag="--target-field"))
-        return cls(chosen["method"], features, min_tokens, sources)
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.targets.sources, *self.targets.heldout]
 
     @property
     def settings(self) -> dict[str, Any]:
-        return _settings(self.method, self.features, self.min_tokens) | {
-            "target_field": self.sources[0].reader.field
-        }
+        return self.rule.settings | self.targets.settings
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return {"target": [{"files": source.identity, "share": source.share} for source in self.sources]}
+        return self.targets.inputs
 
-    def identity(self, pool: Source) -> str:
-        return digest(self.settings, self.inputs, pool.identity, pool.reader.identity, self.features.identity)
+    def identity(self, pool: Source, goal: Goal) -> str:
+        basics = self.settings, self.inputs, pool.identity, pool.reader.identity, self.rule.features.identity
+        return digest(*basics, *([goal.settings, goal.inputs] if self.rule.method == "match" else []))
 
-    def model(self, pool: Source, ledger: Ledger, executor: Executor) -> Model:
-        shared = self.sources[0].share is not None
-        targets, fitted, judged = [], [], []
-        for group in [[source] for source in self.sources] if shared else [self.sources]:
-            counted = [self._count(source, executor) for source in group]
-            part, name, share = reduce(add, counted), " + ".join(s.name for s in group), group[0].share or 1.0
-            # The paper's package fits on the whole target, and `reference` is there to agree with it.
-            in_sample = self.features.kind == "reference" or not all(map(_can_spare, counted))
-            targets.append(Target(name, share, part.documents, part.tokens, part.skipped, in_sample))
-            fitted.append(part.counts.sum(0) if in_sample else part.counts[0])
-            judged.append(part.judged.sum(0) if in_sample else part.judged[1])
-        sample = count_pool(pool, self.features, ledger, executor)
-        if not sample.counts.any():
-            raise pool.no_text("pool", sample.skipped)
+    def model(self, pool: Source, goal: Goal, screen: Screen, ledger: Ledger, executor: Executor) -> Model:
+        key = digest("model", self.identity(pool, goal), [source.name for source in self.sources])
+        if entry := ledger.get(key, "file"):
+            return Model.read(io.BytesIO(entry[1][0].tobytes()), key)
+        model, file = self._fit(pool, goal, screen, ledger, executor), io.BytesIO()
+        model.save(file)
+        ledger.put(key, {}, file=np.frombuffer(file.getbuffer(), np.uint8))
+        return model
+
+    def _fit(self, pool: Source, goal: Goal, screen: Screen, ledger: Ledger, executor: Executor) -> Model:
+        rule, matching = self.rule, self.rule.method == "match"
+        targets = self.targets.read(rule.features, matching, rule.chunk, executor)
+        usual = match.usual_fresh_share(rule.features.ngrams, targets.fresh_share) if matching else None
+        scorer, share = Scorer(rule.features, usual), None
+        if matching:
+            surveyor = Surveyor(pool, scorer, screen, rule.min_tokens, ledger, executor)
+            first = _with_text(pool, surveyor.first(Keep([survey.ROOM_BYTES])))
+            share, unit = min(goal.share_of(first, rule.features), 1), goal.budget.unit
+            tables = fit_in_rounds(
+                surveyor, first, targets.counts, targets.parts, unit, share, rule.temperature
+            )
+        else:  # the paper filters after it fits
+            surveyor = Surveyor(pool, scorer, Screen(rule.chunk), 0, ledger, executor)
+            count = surveyor.as_the_paper_does if rule.features.kind == "reference" else surveyor.first
+            first = _with_text(pool, count(Keep([NAMING_BYTES])))
+            tables = log_ratio(targets.counts, first.counts)
         return Model(
-            method=self.method,
-            features=self.features,
-            min_tokens=self.min_tokens,
-            targets=tuple(targets),
-            tables=log_ratio(np.array(fitted), sample.counts),
-            target_counts=np.array(fitted),
-            pool_counts=sample.counts,
-            pool_skipped=sample.skipped,
-            judge=JUDGE,
-            heldout_counts=np.array(judged),
-            fitted_on=self.identity(pool),
+            method=rule.method,
+            features=rule.features,
+            min_tokens=rule.min_tokens,
+            targets=targets.targets,
+            tables=tables,
+            target_counts=targets.counts,
+            pool_counts=first.counts,
+            pool_skipped=int(first.read["skipped"]),
+            judge=kl.JUDGE,
+            heldout_counts=targets.judged,
+            fitted_on=self.identity(pool, goal),
+            yardsticks=targets.yardsticks,
+            target_digests=targets.digests,
+            temperature=rule.temperature,
+            chunk=rule.chunk,
+            usual_fresh_share=usual,
+            budget_share=share,
+            filters=goal.filters.flags if matching else [],
+            ngrams=_spell(tables, targets, first, rule),
         )
-
-    def _count(self, source: Source, executor: Executor) -> TargetCounts:
-        counts = count_target(source, self.features, JUDGE, executor)
-        if not (counts.tokens and counts.judged.any()):
-            raise source.no_text("target", counts.skipped)
-        if counts.skipped:
-            log.warning("Bad records skipped in the target %s: %d.", source.name, counts.skipped)
-        return counts
 
 
 @dataclass(frozen=True)
@@ -104,49 +161,73 @@ class Stored:
     """A model from a file, with the same face as one to be fitted."""
 
     loaded: Model
-    sources: list[Source]
+    rule: Rule
+    file: Source
+    heldout: Sequence[Source] = ()
 
     @classmethod
-    def load(cls, path: PathLike, min_tokens: int | None = None, **options: Any) -> "Stored":
+    def load(
+        cls, path: PathLike, heldout: Sequence[Source] = (), label: str = "--model", **options: Any
+    ) -> "Stored":
         name = os.fspath(path)
         if not os.path.isfile(name):
-            raise DsirError(f"--model {name}: no such file. Check the path; `dsir fit` writes a model.")
+            raise DsirError(f"{label} {name}: no such file. Check the path; `dsir fit` writes a model.")
         source, model = Source([name], [File.at(name)], set(), Reader()), Model.load(Path(name))
-        if min_tokens is not None:
-            model = replace(model, min_tokens=whole_number("--min-tokens", min_tokens))
-        stored = cls(model, [source])
-        for option, value in options.items():
-            if value not in (None, fixed := stored.settings[option]):
+        rule = Rule(model.method, model.features, model.min_tokens, model.temperature, model.chunk).adjusted(
+            options
+        )
+        for option in ("method", "features", "ngrams", "buckets"):
+            if options.get(option) not in (None, fixed := rule.settings[option]):
                 raise UsageError(f"{name} was fitted with --{option} {fixed}. Drop --{option}, or fit again.")
-        return stored
+        changes: dict[str, Any] = {
+            name: getattr(rule, name) for name in ("min_tokens", "temperature", "chunk")
+        }
+        return cls(replace(model, **changes), rule, source, heldout)
 
     @property
-    def min_tokens(self) -> int:
-        return self.loaded.min_tokens
+    def sources(self) -> list[Source]:
+        return [self.file, *self.heldout]
 
     @property
     def settings(self) -> dict[str, Any]:
-        return _settings(self.loaded.method, self.loaded.features, self.min_tokens)
+        return self.rule.settings
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return {
-            "model": {
-                "path": self.sources[0].files[0].path,
-                "digest": digest(self.loaded.identity, self.loaded.fitted_on),
-            }
+        model = {
+            "path": self.file.files[0].path,
+            "digest": digest(self.loaded.identity, self.loaded.fitted_on),
         }
+        return {"model": model, **heldout_inputs(self.heldout)}
 
-    def model(self, pool: Source, ledger: Ledger, executor: Executor) -> Model:
-        return self.loaded
+    def model(self, pool: Source, goal: Goal, screen: Screen, ledger: Ledger, executor: Executor) -> Model:
+        model = self.loaded
+        if missing := [flag for flag in model.filters if flag not in goal.filters.flags]:
+            log.warning(f"The model was fitted with {' and '.join(missing)}, which this run does not have.")
+        if not self.heldout:
+            return model
+        yardsticks, digests = read_heldout(self.heldout, model.features, self.rule.chunk, executor)
+        kept = [yardstick for yardstick in model.yardsticks if yardstick.target is not None]
+        digests = np.union1d(model.target_digests, digests)
+        return replace(model, yardsticks=(*kept, *yardsticks), target_digests=digests)
 
 
-def _can_spare(target: TargetCounts) -> bool:
-    """Whether the documents set aside are enough to judge by, and little of the text: one may be a book."""
-    kept, aside = target.judged.sum(axis=1)
-    return bool(target.documents >= _FEWEST_TO_HOLD_OUT and 0 < aside <= _MOST_HELD_OUT * (kept + aside))
+def _temperature(value: object) -> float:
+    try:
+        return positive_number("--temperature", value)
+    except UsageError as error:
+        raise UsageError(f"{error} For no noise at all, use --top-k.") from None
 
 
-def _settings(method: str, features: Features, min_tokens: int) -> dict[str, Any]:
-    shape = {"features": features.kind, "ngrams": features.ngrams, "buckets": features.buckets}
-    return {"method": method, **shape, "min_tokens": min_tokens}
+def _with_text(pool: Source, first: Survey) -> Survey:
+    if not first.read["tokens"]:
+        raise pool.no_text("pool", int(first.read["skipped"]))
+    return first
+
+
+def _spell(tables: Floats, targets: TargetSet, first: Survey, rule: Rule) -> list[dict[str, Any]]:
+    pool: Integers = first.counts
+    return [
+        drivers(table, rule.features, rule.method == "match", (counts, texts), (pool, first.pile.texts))
+        for table, counts, texts in zip(tables, targets.counts, targets.texts, strict=True)
+    ]

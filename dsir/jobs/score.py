@@ -12,6 +12,7 @@ from dsir.jobs.passes.tables import part_name, row_table
 from dsir.jobs.passes.writing import Part
 from dsir.jobs.places import folder_places
 from dsir.jobs.recipe import Stored
+from dsir.jobs.screen import Screen
 from dsir.runtime.executor import Threads, Tick, in_order
 from dsir.runtime.folder import OutputFolder
 from dsir.runtime.ledger import Ledger
@@ -45,24 +46,27 @@ def score(
     with OutputFolder(path, work, run, overwrite) as folder, threads:
         manifest = folder.finished()
         if manifest is None:
-            scored = score_pool(source, stored.loaded, Ledger(work), threads)
+            scored = score_pool(source, stored.loaded, Screen(stored.rule.chunk), Ledger(work), threads)
             names = [f"scores/{part_name(k, len(scored.shards))}.parquet" for k in range(len(scored.shards))]
             folder.begin(names)
             parts = [Part(shard, (name,)) for shard, name in zip(scored.shards, names, strict=True)]
-            in_order(threads.map(partial(_export, path), parts, "Writing", brief=True))
+            in_order(
+                threads.map(partial(_export, path, stored.rule.temperature), parts, "Writing", brief=True)
+            )
             targets = [{"name": target.name, "share": target.share} for target in stored.loaded.targets]
             manifest = folder.finish(**scored.facts(), targets=targets)
     warn_of_skipped(manifest)
     return ScoreResult(path, manifest)
 
 
-def _export(out: Path, part: Part, tick: Tick) -> None:
+def _export(out: Path, temperature: float, part: Part, tick: Tick) -> None:
     with row_table(out / part.files[0], part.shard.shard) as add:
         for segment in part.shard.segments:
             scores = segment.scores()
             several = len(scores.log_weights) > 1
-            weights = {
-                f"log_weight_{k}" if several else "log_weight": w for k, w in enumerate(scores.log_weights)
+            each = enumerate(scores.log_weights / temperature)
+            columns = segment.stretches() | {
+                f"log_weight_{k}" if several else "log_weight": w for k, w in each
             }
-            add(*segment.origins(), {**weights, "tokens": scores.tokens, "bytes": scores.bytes})
+            add(*segment.origins(), {**columns, "tokens": scores.tokens, "bytes": scores.bytes})
             tick(0)

@@ -3,20 +3,31 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 from dsir.corpus.reader import Reader
 from dsir.corpus.writer import SUFFIXES
 from dsir.errors import UsageError
-from dsir.jobs.inputs import PathLike, Paths, Source, Targets, plain_os_errors, whole_number
+from dsir.jobs import inputs
+from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
+from dsir.jobs.forecast import forecast
+from dsir.jobs.goal import Goal
+from dsir.jobs.inputs import Fields, PathLike, Paths, Source, find_each, in_use, plain_os_errors, whole_number
 from dsir.jobs.passes.choosing import Choice, choose
+from dsir.jobs.passes.excluded import write_log
 from dsir.jobs.passes.scoring import UNITS, ScoredPool, score_pool, warn_of_skipped
+from dsir.jobs.passes.survey import Surveyor
 from dsir.jobs.passes.writing import Writing, plan_parts, sample_rates, write_parts
-from dsir.jobs.places import folder_places
-from dsir.jobs.recipe import Fitting, Stored
-from dsir.reporting.kl import kl_report
-from dsir.runtime.executor import Executor, Threads
-from dsir.runtime.files import atomic, read_json, write_json
+from dsir.jobs.places import folder_places, work_folder
+from dsir.jobs.recipe import Fitting, Rule, Stored
+from dsir.jobs.rehearsal import rehearse
+from dsir.jobs.screen import Filters, Screen
+from dsir.jobs.targets import Targets, parts_of, warn_of_small
+from dsir.jobs.tokenizer import Tokenizer
+from dsir.reporting.words import left_out
+from dsir.runtime.executor import Threads
+from dsir.runtime.files import atomic, read_json
 from dsir.runtime.folder import OutputFolder
 from dsir.runtime.ledger import Facts, Ledger
 from dsir.selection.budget import Amount, Budget
@@ -25,14 +36,18 @@ from dsir.selection.model import Model
 
 log = logging.getLogger(__name__)
 
-_MODEL, _REPORT = "model.npz", "report.json"
+_MODEL, _EXCLUDED = "model.npz", "excluded.log"
+_FAR = 4  # times the budget that a model was fitted for
 
 
 @dataclass(frozen=True)
 class SelectResult:
+    """A dry run writes nothing: its `manifest` and `report` are empty, and it has a `forecast`."""
+
     out: Path
     manifest: dict[str, Any]
     report: dict[str, Any]
+    forecast: dict[str, Any] | None = None
 
 
 @plain_os_errors()
@@ -40,22 +55,32 @@ def select(
     pool: Paths,
     *,
     out: PathLike,
-    target: Targets | None = None,
+    target: inputs.Targets | None = None,
     model: PathLike | None = None,
+    heldout: Paths | None = None,
     docs: Amount | None = None,
     tokens: Amount | None = None,
     bytes: Amount | None = None,
     fraction: Amount | None = None,
+    tokenizer: PathLike | None = None,
     method: str | None = None,
     features: str | None = None,
     ngrams: int | None = None,
     buckets: int | None = None,
+    temperature: float | None = None,
+    chunk: int | None = None,
     min_tokens: int | None = None,
+    quality_filter: bool = False,
+    dedupe: bool = False,
+    exclude: Paths | None = None,
     seed: int = 0,
     top_k: bool = False,
     compress: str = "none",
+    dry_run: bool = False,
     text_field: str = "text",
-    target_field: str | None = None,
+    target_field: Fields | None = None,
+    exclude_field: Fields | None = None,
+    domain_field: str | None = None,
     on_error: str = "fail",
     workers: int | None = None,
     work_dir: PathLike | None = None,
@@ -69,71 +94,116 @@ def select(
     """
     budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=fraction)
     reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
-    seed = whole_number("--seed", seed)
+    seed, domains = whole_number("--seed", seed), Reader.of_domains(domain_field)
     if compress not in SUFFIXES:
         raise UsageError(f"--compress must be one of {', '.join(SUFFIXES)}, not {compress!r}.")
-    shape = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
+    rule: dict[str, Any] = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
+    rule |= {"min_tokens": min_tokens, "temperature": temperature, "chunk": chunk}
     recipe: Fitting | Stored
     if target is not None and model is None:
-        recipe = Fitting.plan(target, reader, target_field, min_tokens=min_tokens, **shape)
+        recipe = Fitting(Rule.of(**rule), Targets.find(target, heldout, reader, target_field))
     elif model is not None and target is None:
-        if target_field is not None:
+        if target_field and not heldout:
             raise UsageError("--target-field does not go with --model, which reads no target.")
-        recipe = Stored.load(model, min_tokens, **shape)
+        recipe = Stored.load(model, find_each(heldout, reader.on(target_field, "--target-field")), **rule)
     else:
         raise UsageError("Give either --target or --model.")
+    filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, recipe.sources)
     source = Source.find(pool, reader)
-    path, work = folder_places(out, work_dir, [source, *recipe.sources])
-    draw = Draw(budget.unit, seed, bool(top_k), recipe.min_tokens)
-    settings = {**budget.settings, **recipe.settings, "seed": seed, "top_k": draw.top_k, "compress": compress}
-    settings |= {"text_field": text_field, "on_error": on_error}
-    run = {"command": "select", "settings": settings, "inputs": {"pool": source.identity, **recipe.inputs}}
+    goal = Goal(budget, None if tokenizer is None else Tokenizer(tokenizer), filters)
+    sources = [source, *recipe.sources, *filters.sources]
+    path, work = folder_places(out, work_dir, sources)
+    draw = Draw(budget.unit, seed, bool(top_k), recipe.rule.min_tokens, recipe.rule.temperature)
+    job = _Job(source, recipe, goal, draw, domains, compress, threads)
+    if dry_run:
+        with work_folder(None if work_dir is None else work) as scratch, threads:
+            return SelectResult(path, {}, {}, job.try_out(Ledger(scratch)))
+    settings = {**goal.settings, **recipe.settings, "seed": seed, "top_k": draw.top_k, "compress": compress}
+    settings |= {"text_field": text_field, "on_error": on_error} | in_use(domain_field=domain_field)
+    run = {
+        "command": "select",
+        "settings": settings,
+        "inputs": {"pool": source.identity, **recipe.inputs, **goal.inputs},
+    }
     with OutputFolder(path, work, run, overwrite) as folder, threads:
-        manifest, report = folder.finished(), read_json(path / _REPORT)
+        manifest, report = folder.finished(), read_json(path / REPORT)
         if manifest is None or report is None:
-            ledger = Ledger(work)
-            fitted = recipe.model(source, ledger, threads)
-            manifest, report = _select(source, fitted, budget, draw, compress, folder, ledger, threads)
+            manifest, report = job.run(folder, run, Ledger(work))
     warn_of_skipped(manifest)
     _warn_of_shortfall(manifest)
     return SelectResult(path, manifest, report)
 
 
-def _select(
-    pool: Source,
-    model: Model,
-    budget: Budget,
-    draw: Draw,
-    compress: str,
-    folder: OutputFolder,
-    ledger: Ledger,
-    executor: Executor,
-) -> tuple[Facts, Facts]:
-    scored = score_pool(pool, model, ledger, executor)
-    amount, shares = budget.of(scored.totals), [target.share for target in model.targets]
-    choice = choose(scored, draw, amount, shares, executor)
-    parts = plan_parts(scored, choice, compress)
-    folder.begin([*(name for part in parts for name in part.files), _MODEL, _REPORT])
-    with atomic(folder.path / _MODEL) as file:
-        model.save(file)
-    writing = Writing(
-        out=folder.path,
-        run=folder.identity,
-        ledger=ledger,
-        reader=pool.reader,
-        compression=compress,
-        judge=model.judge,
-        draw=draw,
-        cutoffs=choice.cutoffs,
-        rates=sample_rates(scored, choice),
-    )
-    selected, random = write_parts(writing, parts, executor)
-    report = kl_report(model.heldout_counts, shares, selected, random)
-    report["in_sample"] = any(target.in_sample for target in model.targets)
-    for figures, target in zip(report["targets"], model.targets, strict=True):
-        figures.update(name=target.name, in_sample=target.in_sample)
-    write_json(folder.path / _REPORT, report)
-    return folder.finish(**_facts(scored, model, choice, amount)), report
+@dataclass(frozen=True)
+class _Job:
+    pool: Source
+    recipe: Fitting | Stored
+    goal: Goal
+    draw: Draw
+    domains: Reader | None
+    compress: str
+    executor: Threads
+
+    def try_out(self, ledger: Ledger) -> Facts:
+        start = perf_counter()
+        screen, model, warnings = self._prepare(ledger)
+        fitting, surveyor = perf_counter() - start, self._surveyor(model, screen, ledger)
+        tried = rehearse(surveyor, model, self.goal, self.draw)
+        found = forecast(surveyor, model, self.goal, tried, self.compress, self.executor.workers, fitting)
+        return found | {"warnings": warnings}
+
+    def run(self, folder: OutputFolder, run: Facts, ledger: Ledger) -> tuple[Facts, Facts]:
+        goal, executor = self.goal, self.executor
+        screen, model, warnings = self._prepare(ledger)
+        scored = score_pool(self.pool, model, screen, ledger, executor)
+        if goal.tokenizer and goal.budget.unit == "tokens":
+            tried = rehearse(self._surveyor(model, screen, ledger), model, goal, self.draw)
+            amount, shares = tried.in_our_tokens(goal, scored.totals["tokens"], parts_of(model.targets))
+        else:
+            amount, shares = goal.budget.of(scored.totals), [target.share for target in model.targets]
+        if isinstance(self.recipe, Stored):
+            warnings += _warn_of_other_budget(model, amount / scored.totals[self.draw.unit])
+        choice = choose(scored, self.draw, amount, shares, screen.dedupe, ledger, executor)
+        parts, logs = plan_parts(scored, choice, self.compress), [_EXCLUDED] if screen.exclusion else []
+        folder.begin([*(name for part in parts for name in part.files), _MODEL, REPORT, PAGE, *logs])
+        with atomic(folder.path / _MODEL) as file:
+            model.save(file)
+        if screen.exclusion:
+            write_log(folder.path / _EXCLUDED, scored, screen.exclusion)
+        writing = Writing(
+            out=folder.path,
+            run=folder.identity,
+            ledger=ledger,
+            reader=self.pool.reader,
+            domains=self.domains,
+            chunk=screen.chunk,
+            compression=self.compress,
+            draw=self.draw,
+            cutoffs=choice.cutoffs,
+            copies=choice.copies,
+            target_digests=model.target_digests,
+            rates=sample_rates(scored, choice),
+        )
+        evidence, facts = write_parts(writing, parts, executor), _facts(scored, model, choice, amount)
+        if goal.tokenizer:
+            ratio = goal.tokenizer.ratio(evidence.selected.drawn().texts, model.features)
+            facts["tokenizer"] = {
+                "name": goal.tokenizer.name,
+                "selected": round(ratio * choice.total("tokens")),
+            }
+        report = assess(model, evidence, [cutoff.key for cutoff in choice.cutoffs], warnings)
+        write_report(folder.path, report, facts | run)
+        return folder.finish(**facts), report
+
+    def _prepare(self, ledger: Ledger) -> tuple[Screen, Model, list[str]]:
+        screen = self.goal.filters.screen(self.recipe.rule.chunk, self.executor)
+        model = self.recipe.model(self.pool, self.goal, screen, ledger, self.executor)
+        return screen, model, warn_of_small(model.targets)
+
+    def _surveyor(self, model: Model, screen: Screen, ledger: Ledger) -> Surveyor:
+        return Surveyor(
+            self.pool, model.scorer, screen, self.draw.min_tokens, ledger, self.executor, "Rehearsing"
+        )
 
 
 def _facts(scored: ScoredPool, model: Model, choice: Choice, amount: int) -> Facts:
@@ -149,15 +219,25 @@ def _facts(scored: ScoredPool, model: Model, choice: Choice, amount: int) -> Fac
     return facts | {"filtered": choice.filtered, "budget": budget, "targets": targets}
 
 
+def _warn_of_other_budget(model: Model, share: float) -> list[str]:
+    if model.budget_share is None or 1 / _FAR <= share / model.budget_share <= _FAR:
+        return []
+    warning = (
+        f"The model was fitted to select {100 * model.budget_share:.3g}% of a pool, and this run selects "
+        f"{100 * share:.3g}%. One fitted for this budget would select better."
+    )
+    log.warning(warning)
+    return [warning]
+
+
 def _warn_of_shortfall(manifest: Facts) -> None:
-    budget, filtered = manifest["budget"], manifest["filtered"]
+    budget = manifest["budget"]
     unit, amount = budget["unit"], budget["amount"]
     taken = manifest[unit]["selected"]
     if budget["exhausted"] and taken < amount:
         log.warning(
             f"Only {taken:,} of the {amount:,} {unit} asked for pass the filters, and all were taken. "
-            f"Documents under --min-tokens {manifest['settings']['min_tokens']}: {filtered['min_tokens']:,}; "
-            f"empty: {filtered['empty']:,}."
+            f"Left out: {left_out(manifest)}."
         )
     elif not taken:
         log.warning(

@@ -1,17 +1,28 @@
-"""KL reduction: how much closer to the target a selection's n-grams are than a random sample's."""
+"""KL reduction: how much closer to the target a selection's n-grams are than a random sample's.
+
+Rows are dealt into groups by their digest, and the bootstrap reweights the groups. So copies move
+together, and a row that is in both samples cancels out of their difference, as it should.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
+from dsir.features.digests import digests
 from dsir.features.ngrams import Features
 
-FORMAT_VERSION = 1
 # A selector can chase the collisions of its own hash, so the judge has another.
 JUDGE = Features("fast", ngrams=2, buckets=1 << 16, seed=0x5EED_0F_1D6E)
+GROUPS = 32
+LEVEL = 0.95
+_REPLICATES = 100
+_ONE = 1024  # a weight of one, as a whole number
 _PSEUDO_COUNT = 0.5
+_PAPERS_BUCKETS, _PAPERS_FLOOR = 10_000, 1e-10
 
 
 def divergence(p: Floats, q: Floats) -> float:
@@ -20,22 +31,86 @@ def divergence(p: Floats, q: Floats) -> float:
     return float(np.sum(p[seen] * np.log(p[seen] / q[seen])))
 
 
-def kl_report(
-    heldout: Integers, shares: Sequence[float], selected: Integers, random: Integers
-) -> dict[str, Any]:
-    """The figures for the targets' mixture, and under `targets` for each. None if a sample is empty."""
-    grams = int(min(selected.sum(), random.sum()))
-    # Fewer counts look further from any target, so the larger sample is thinned to the smaller's size.
-    thin = np.random.default_rng(0).binomial
-    smoothed = [thin(counts, grams / max(counts.sum(), 1)) + _PSEUDO_COUNT for counts in (random, selected)]
+def papers(features: Features, buckets: int = _PAPERS_BUCKETS) -> Features:
+    return replace(features, buckets=buckets)
 
-    def figures(p: Floats) -> dict[str, float | None]:
-        if not grams:
-            return dict.fromkeys(("kl_random", "kl_selected", "kl_reduction"))
-        before, after = (divergence(p, q / q.sum()) for q in smoothed)
-        return {"kl_random": before, "kl_selected": after, "kl_reduction": before - after}
 
-    each = heldout / heldout.sum(axis=1, keepdims=True)
-    mixture = np.average(each, axis=0, weights=shares)
-    targets = [figures(p) for p in each]
-    return {"format_version": FORMAT_VERSION, **figures(mixture), "sample_ngrams": grams, "targets": targets}
+def papers_reduction(target: Integers, pool: Integers, selected: Integers) -> float:
+    p, q, s = (counts / counts.sum() for counts in (target, pool, selected))
+    return float(np.sum(p * (np.log(s + _PAPERS_FLOOR) - np.log(q + _PAPERS_FLOOR))))
+
+
+def grouped(batch: Batch, judge: Features, most: int | None = None) -> Integers:
+    """The counts of each group of rows. With `most`, of the first rows only, which have that many n-grams."""
+    counts, groups = np.zeros((GROUPS, judge.buckets), np.int64), digests(batch)[:, 0] % GROUPS
+    if most is not None:
+        bounds = judge.walk(batch).bounds
+        if (whole := int(np.searchsorted(bounds, most, "right")) - 1) < len(batch):
+            listed, left = (
+                judge.walk(batch.take(slice(whole, whole + 1)), listing=True).listed,
+                most - bounds[whole],
+            )
+            np.add.at(counts[groups[whole]], listed[np.arange(left) * len(listed) // max(left, 1)], 1)
+            groups[whole:] = -1
+    for group in range(GROUPS):
+        judge.count(batch.take(groups == group), counts[group])
+    return counts
+
+
+@dataclass(frozen=True)
+class Measure:
+    """A target's n-grams, and the reduction with the samples reweighted, with the target, and with both."""
+
+    p: Floats
+    replicates: Floats
+
+    @classmethod
+    def mix(cls, measures: Sequence["Measure"], weights: Sequence[float]) -> "Measure":
+        """The reduction is linear in the target."""
+        p = np.average([measure.p for measure in measures], axis=0, weights=weights)
+        return cls(p, np.average([measure.replicates for measure in measures], axis=0, weights=weights))
+
+
+class Comparison:
+    """Grouped counts of a selection and of a random sample. They must be equally many: fewer look further."""
+
+    def __init__(self, selected: Integers, random: Integers) -> None:
+        self._rng = np.random.default_rng(0)
+        self._groups = np.count_nonzero(selected.any(axis=1))
+        self._selected, self._random = (_smoothed(counts.sum(axis=0)) for counts in (selected, random))
+        weights = self._weights()
+        # Whole numbers, so the products are exact, whatever order BLAS adds them in.
+        s, r = (_smoothed(weights @ counts.astype(float) / _ONE) for counts in (selected, random))
+        self._gains = np.round(np.log(s / r) * 2**20)
+
+    def measure(self, target: Integers) -> Measure:
+        weights, totals = self._weights(), target.sum(axis=1)
+        own = (target * np.log(self._selected / self._random)).sum(axis=1)
+        others = self._gains @ target.T.astype(float) / 2**20
+        sizes = (weights * totals).sum(axis=1)
+        replicates = (
+            others.sum(axis=1) / totals.sum(),
+            *((weights * gains).sum(axis=1) / sizes for gains in (own, others)),
+        )
+        return Measure(target.sum(axis=0) / totals.sum(), np.array(replicates))
+
+    def figures(self, measure: Measure) -> dict[str, Any]:
+        from scipy.special import stdtrit
+
+        before, after = divergence(measure.p, self._random), divergence(measure.p, self._selected)
+        samples, target, both = measure.replicates
+        # Chance in the samples also shows when the target alone is reweighted, and must count only once.
+        variance = samples.var() + max(target.var() - (both - samples - target).var(), 0)
+        reach = float(stdtrit(max(self._groups - 1, 1), (1 + LEVEL) / 2) * np.sqrt(variance))
+        reduction = before - after
+        interval = [reduction - reach, reduction + reach]
+        return {"kl_random": before, "kl_selected": after, "kl_reduction": reduction, "interval": interval}
+
+    def _weights(self) -> Floats:
+        """Rubin's Bayesian bootstrap, in which no group ever vanishes."""
+        return np.ceil(self._rng.exponential(size=(_REPLICATES, GROUPS)) * _ONE)
+
+
+def _smoothed(counts: Integers | Floats) -> Floats:
+    smoothed: Floats = (counts + _PSEUDO_COUNT) / (counts + _PSEUDO_COUNT).sum(axis=-1, keepdims=True)
+    return smoothed

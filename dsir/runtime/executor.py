@@ -47,8 +47,8 @@ class Threads:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise UsageError(f"--workers must be 1 or more, not {workers!r}.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._workers, self._quiet = workers or cores or 1, quiet
-        self._pool = ThreadPoolExecutor(self._workers, "dsir")
+        self.workers, self._quiet = workers or cores or 1, quiet
+        self._pool = ThreadPoolExecutor(self.workers, "dsir")
         self._stopped = Event()
 
     def __enter__(self) -> Self:
@@ -94,7 +94,7 @@ class Threads:
         running: set[Future[tuple[int, R]]] = set()
         with bar:
             while True:
-                for index, item in islice(waiting, 2 * self._workers - len(running)):
+                for index, item in islice(waiting, 2 * self.workers - len(running)):
                     running.add(self._pool.submit(run, index, item))
                 if not running:
                     return

@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 WORK = ".work"
 _RUN, _MANIFEST, _LOCK = "run.json", "manifest.json", ".dsir.lock"
 _PART_FOLDERS = ("data", "index", "scores")
-OUR_NAMES = (_RUN, _MANIFEST, "model.npz", "report.json", *_PART_FOLDERS)
+OUR_NAMES = (_RUN, _MANIFEST, "model.npz", "report.json", "report.html", "excluded.log", *_PART_FOLDERS)
 
 
 class OutputFolder:
@@ -158,11 +158,14 @@ def _difference(earlier: dict[str, Any], run: dict[str, Any]) -> str:
     if earlier.get("command") != run["command"]:
         return f"of `dsir {earlier.get('command')}`"
     changes = [
-        f"--{name.replace('_', '-')} was {json.dumps(was)}" if was is not None else f"it had no --{name}"
-        for name, value in run["settings"].items()
-        if (was := earlier["settings"].get(name)) != value
+        f"it had no {flag}" if was is None else f"{flag} was {json.dumps(was)}"
+        for name in run["settings"] | earlier["settings"]
+        if (was := earlier["settings"].get(name)) != run["settings"].get(name)
+        for flag in ["--" + name.replace("_", "-")]
     ]
     changes += [
-        f"its {name} differs" for name, value in run["inputs"].items() if earlier["inputs"].get(name) != value
+        f"its {name} differs"
+        for name in run["inputs"] | earlier["inputs"]
+        if earlier["inputs"].get(name) != run["inputs"].get(name)
     ]
     return "; ".join(changes) or "by another version of dsir"

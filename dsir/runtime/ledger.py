@@ -10,6 +10,7 @@ It is not an .npz file because workers read entries at the same time: `np.load` 
 import hashlib
 import json
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,13 +49,20 @@ class Ledger:
 
     def get(self, key: str, *names: str) -> tuple[Facts, list[NDArray[Any]]] | None:
         """An entry's facts and named arrays, or None if the work is still to do."""
+        entry = self.load(key, names)
+        return entry and (entry[0], [entry[1][name] for name in names])
+
+    def load(
+        self, key: str, names: Sequence[str] | None = None
+    ) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
+        """The same, with the arrays by name; by default all of them."""
         try:
             with zipfile.ZipFile(self._path(key)) as entry:
                 header = json.loads(entry.read(_HEADER))
-                arrays = []
-                for name in names:
+                arrays = {}
+                for name in header["arrays"] if names is None else names:
                     dtype, shape = header["arrays"][name]
-                    arrays.append(np.frombuffer(entry.read(name), dtype).reshape(shape))
+                    arrays[name] = np.frombuffer(entry.read(name), dtype).reshape(shape)
                 return header["facts"], arrays
         except FileNotFoundError:
             return None

@@ -59,6 +59,10 @@ class Budget:
     def settings(self) -> dict[str, int | float]:
         return {self.option: float(self.amount) if self.option == "fraction" else int(self.amount)}
 
+    def share_of(self, pool: Mapping[str, float]) -> float:
+        """The budget as a part of a pool of about this size; above 1 if it is larger."""
+        return float(self.amount) / (1 if self.option == "fraction" else max(pool[self.unit], 1))
+
     def of(self, pool: Mapping[str, int]) -> int:
         """The budget in its unit, given the pool's size in each unit."""
         whole = pool[self.unit]

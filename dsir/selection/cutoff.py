@@ -31,11 +31,22 @@ class Cutoff:
         """Whether every candidate fitted."""
         return not self.prefix
 
+    @property
+    def key(self) -> float | None:
+        """No row that is taken has a lower key, and no other a higher one."""
+        if self.exhausted:
+            return None
+        bits = np.uint64(self._place >> 64).view(np.int64)
+        return float((bits if bits < 0 else bits ^ np.iinfo(np.int64).max).view(np.float64))
+
+    @property
+    def _place(self) -> int:
+        return sum(digit << _BITS * (_DIGITS - 1 - k) for k, digit in enumerate(self.prefix))
+
     def takes(self, keys: Floats, numbers: Integers) -> NDArray[np.bool_]:
         if self.exhausted:
             return np.ones(len(keys), bool)
-        place = sum(digit << _BITS * (_DIGITS - 1 - k) for k, digit in enumerate(self.prefix))
-        rank, number = map(np.uint64, divmod(place, 1 << 64))
+        rank, number = map(np.uint64, divmod(self._place, 1 << 64))
         ranks = _ranks(keys)
         taken: NDArray[np.bool_] = (ranks < rank) | (ranks == rank) & (numbers.astype(np.uint64) < number)
         return taken

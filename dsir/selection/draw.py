@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.compiled.jit import Floats, Integers
-from dsir.selection.cutoff import Cutoff, Prefix, find_cutoff, histogram
+from dsir.compiled.jit import Bytes, Floats, Integers
+from dsir.selection.cutoff import Cutoff, Prefix, histogram
 from dsir.selection.noise import gumbel
 
 NOT_TAKEN = -1
+# Why a document is left out; the first reason that holds is counted. A verdict is its place here, plus 1.
+REASONS = ("empty", "excluded", "min_tokens", "quality_filter", "duplicate")
+PASSED, EMPTY, EXCLUDED, TOO_SHORT, LOW_QUALITY, DUPLICATE = range(6)
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,11 @@ class Scores:
     """Some rows of a pool."""
 
     numbers: Integers  # in the whole pool
-    log_weights: Floats  # a row of them for each target
+    log_weights: Floats  # a row of them for each target, at a temperature of 1
     tokens: Integers
     bytes: Integers
+    screened: Bytes | None = None  # the verdicts that need the text
+    copies: Sequence[NDArray[np.bool_]] = ()  # for each target so far, the rows that a better copy displaces
 
     def sizes(self, unit: str) -> Integers:
         return np.ones_like(self.tokens) if unit == "documents" else getattr(self, unit)
@@ -36,31 +40,50 @@ class Draw:
     seed: int = 0
     top_k: bool = False
     min_tokens: int = 0
-
-    def eligible(self, scores: Scores) -> NDArray[np.bool_]:
-        return scores.tokens >= max(self.min_tokens, 1)
+    temperature: float = 1.0
 
     def takers(self, scores: Scores, cutoffs: Sequence[Cutoff]) -> Integers:
         """The target that takes each row, or NOT_TAKEN."""
         takers = np.full(len(scores.numbers), NOT_TAKEN, np.int64)
         for target, cutoff in enumerate(cutoffs):
-            rows, keys = self._candidates(scores, takers, target)
+            rows, keys = self.candidates(scores, takers, target)
             takers[rows[cutoff.takes(keys, scores.numbers[rows])]] = target
         return takers
 
     def histogram(self, scores: Scores, cutoffs: Sequence[Cutoff], prefix: Prefix) -> Integers:
         """These rows' part in the search for the cut-off that comes after `cutoffs`."""
-        rows, keys = self._candidates(scores, self.takers(scores, cutoffs), len(cutoffs))
+        rows, keys = self.candidates(scores, self.takers(scores, cutoffs), len(cutoffs))
         return histogram(keys, scores.numbers[rows], scores.sizes(self.unit)[rows], prefix)
 
-    def _candidates(self, scores: Scores, takers: Integers, target: int) -> tuple[NDArray[np.intp], Floats]:
-        rows = np.flatnonzero(self.eligible(scores) & (takers == NOT_TAKEN))
-        keys = scores.log_weights[target, rows]
-        return rows, keys if self.top_k else keys + gumbel(scores.numbers[rows], self.seed, target)
+    def verdicts(self, scores: Scores, takers: Integers, cutoffs: Sequence[Cutoff]) -> Bytes:
+        """A copy counts as left out only if its key would have had it taken."""
+        found = verdicts(scores.tokens, self.min_tokens, scores.screened)
+        for target, copies in enumerate(scores.copies):
+            rows = np.flatnonzero(copies & (takers == NOT_TAKEN))
+            above = cutoffs[target].takes(self._keys(scores, rows, target), scores.numbers[rows])
+            found[rows[above]] = DUPLICATE
+        return found
+
+    def candidates(self, scores: Scores, takers: Integers, target: int) -> tuple[NDArray[np.intp], Floats]:
+        """The rows that a target may draw, and their keys."""
+        free = (verdicts(scores.tokens, self.min_tokens, scores.screened) == PASSED) & (takers == NOT_TAKEN)
+        rows = np.flatnonzero(free & ~scores.copies[target] if target < len(scores.copies) else free)
+        return rows, self._keys(scores, rows, target)
+
+    def _keys(self, scores: Scores, rows: NDArray[np.intp], target: int) -> Floats:
+        keys: Floats = scores.log_weights[target, rows] / self.temperature
+        return keys if self.top_k else keys + gumbel(scores.numbers[rows], self.seed, target)
+
+
+def verdicts(tokens: Integers, min_tokens: int, screened: Bytes | None) -> Bytes:
+    found = np.zeros(len(tokens), np.uint8) if screened is None else screened.copy()
+    found[(tokens < min_tokens) & (found != EXCLUDED)] = TOO_SHORT
+    found[tokens == 0] = EMPTY
+    return found
 
 
 def find_cutoffs(
-    merged_histogram: Callable[[Sequence[Cutoff], Prefix], Integers], budget: int, shares: Sequence[float]
+    cutoff_after: Callable[[Sequence[Cutoff], int], Cutoff], budget: int, shares: Sequence[float]
 ) -> list[Cutoff]:
     """Each target's quota is its share of the budget, rounded down. The last also gets what is left."""
     exact = [Fraction(repr(share)) for share in shares]  # 0.29 of 100 is 29, which floats get wrong
@@ -68,5 +91,5 @@ def find_cutoffs(
     for target, share in enumerate(exact):
         left = budget - sum(cutoff.size for cutoff in cutoffs)
         quota = left if target == len(exact) - 1 else budget * share // sum(exact)
-        cutoffs.append(find_cutoff(partial(merged_histogram, tuple(cutoffs)), quota))
+        cutoffs.append(cutoff_after(tuple(cutoffs), quota))
     return cutoffs

@@ -4,19 +4,22 @@ import hashlib
 import json
 import zipfile
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DsirError
 from dsir.features.ngrams import Features
+from dsir.selection import match
 
-FORMAT_VERSION = 1
-METHODS = ("dsir",)
-_ARRAYS = ("tables", "target_counts", "pool_counts", "heldout_counts")
+FORMAT_VERSION = 2
+METHODS = ("match", "dsir")
+_ARRAYS = ("tables", "target_counts", "pool_counts", "heldout_counts", "target_digests")
+_YARDSTICK_ARRAYS = ("groups", "paper_counts")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,33 @@ class Target:
 
 
 @dataclass(frozen=True)
+class Yardstick:
+    """The text of one --target or --heldout, as the report measures by it."""
+
+    name: str
+    target: int | None  # whose text it is; None for --heldout
+    tokens: int
+    groups: Integers  # the judge's counts by group of rows, as two rows: group * buckets + bucket, and count
+    paper_counts: Integers  # of the whole text, for the paper's figure
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """How a table becomes a log-weight. Under `match`, `usual` is the fresh share that keeps full merit."""
+
+    features: Features
+    usual: float | None = None
+
+    def score(self, batch: Batch, tables: Floats, counts: Integers | None = None) -> tuple[Floats, Integers]:
+        """Each table's log-weights at a temperature of 1, and each text's tokens. Can add to `counts`."""
+        walked = self.features.walk(batch, fresh=self.usual is not None, tables=tables, counts=counts)
+        if self.usual is None:
+            return walked.sums, walked.tokens
+        grams = self.features.grams(walked.tokens)
+        return match.scores(walked.sums, np.diff(walked.bounds), grams, self.usual), walked.tokens
+
+
+@dataclass(frozen=True)
 class Model:
     method: str
     features: Features
@@ -39,41 +69,68 @@ class Model:
     target_counts: Integers
     pool_counts: Integers
     pool_skipped: int  # bad records in the part of the pool that was counted
-    judge: Features  # of `heldout_counts`, by which a selection is measured
+    judge: Features  # of `heldout_counts` and the yardsticks, by which a selection is measured
     heldout_counts: Integers
     fitted_on: str  # a digest of the inputs and settings
+    yardsticks: tuple[Yardstick, ...]
+    target_digests: Integers  # a word of each target row's digest, sorted
+    temperature: float = 1.0
+    chunk: int | None = None
+    usual_fresh_share: float | None = None
+    budget_share: float | None = None  # of the pool, that a `match` table was fitted for
+    filters: list[str] = field(default_factory=list)  # the flags that a `match` table was fitted with
+    ngrams: list[dict[str, Any]] = field(default_factory=list)  # each table's weightiest, spelled out
+
+    @property
+    def scorer(self) -> Scorer:
+        return Scorer(self.features, self.usual_fresh_share)
 
     @property
     def identity(self) -> list[object]:
         """All that a document's scores depend on."""
-        return [self.method, self.features.identity, hashlib.sha256(self.tables.tobytes()).hexdigest()]
+        usual = [] if self.usual_fresh_share is None else [self.usual_fresh_share]
+        return [
+            self.method,
+            self.features.identity,
+            hashlib.sha256(self.tables.tobytes()).hexdigest(),
+            *usual,
+        ]
 
     def save(self, file: BinaryIO) -> None:
-        header = {
-            "method": self.method,
-            "features": asdict(self.features),
-            "min_tokens": self.min_tokens,
-            "targets": [asdict(target) for target in self.targets],
-            "pool_skipped": self.pool_skipped,
-            "judge": asdict(self.judge),
-            "fitted_on": self.fitted_on,
-        }
-        arrays = {name: getattr(self, name) for name in _ARRAYS}
-        np.savez_compressed(file, format_version=FORMAT_VERSION, header=json.dumps(header), **arrays)
+        header = {part.name: getattr(self, part.name) for part in fields(self)}
+        arrays = {name: header.pop(name) for name in _ARRAYS}
+        header["yardsticks"] = [dict(vars(yardstick)) for yardstick in self.yardsticks]
+        for k, yardstick in enumerate(header["yardsticks"]):
+            arrays |= {f"{name}_{k}": yardstick.pop(name) for name in _YARDSTICK_ARRAYS}
+        text = json.dumps(header, default=asdict)
+        np.savez_compressed(file, format_version=FORMAT_VERSION, header=text, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> "Model":
         try:
-            with open(path, "rb") as file, np.load(file, allow_pickle=False) as stored:
-                if int(stored["format_version"]) > FORMAT_VERSION:
-                    raise DsirError(f"{path} was written by a later version of dsir. Upgrade to use it.")
-                header = json.loads(str(stored["header"]))
-                header.update({name: np.ascontiguousarray(stored[name]) for name in _ARRAYS})
-            header.update({name: Features(**header[name]) for name in ("features", "judge")})
-            model = cls(**header | {"targets": tuple(Target(**target) for target in header["targets"])})
-            model._check()
+            with open(path, "rb") as file:
+                return cls.read(file, str(path))
         except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise DsirError(f"{path} is not a dsir model, or is damaged. `dsir fit` writes one.") from error
+
+    @classmethod
+    def read(cls, file: BinaryIO, name: str) -> "Model":
+        with np.load(file, allow_pickle=False) as stored:
+            if (version := int(stored["format_version"])) > FORMAT_VERSION:
+                raise DsirError(f"{name} was written by a later version of dsir. Upgrade to use it.")
+            header = json.loads(str(stored["header"]))
+            arrays = {name: np.ascontiguousarray(array) for name, array in stored.items()}
+        if version == 1:
+            _upgrade(header, arrays)
+        header |= {name: arrays[name] for name in _ARRAYS}
+        header |= {name: Features(**header[name]) for name in ("features", "judge")}
+        header["targets"] = tuple(Target(**target) for target in header["targets"])
+        header["yardsticks"] = tuple(
+            Yardstick(**facts | {name: arrays[f"{name}_{k}"] for name in _YARDSTICK_ARRAYS})
+            for k, facts in enumerate(header["yardsticks"])
+        )
+        model = cls(**header)
+        model._check()
         return model
 
     def _check(self) -> None:
@@ -81,6 +138,16 @@ class Model:
         usable = self.method in METHODS and self.tables.dtype == np.float64 and np.isfinite(self.tables).all()
         if not (usable and self.targets and (self.tables.shape, self.heldout_counts.shape) == shapes):
             raise ValueError("the header and the arrays disagree")
+
+
+def _upgrade(header: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """Version 1 knew the target by its counts alone, so each yardstick is one group."""
+    header["yardsticks"], arrays["target_digests"] = [], np.empty(0, np.int64)
+    each = zip(header["targets"], arrays["heldout_counts"], arrays["target_counts"], strict=True)
+    for k, (target, judged, fitted) in enumerate(each):
+        header["yardsticks"].append({"name": target["name"], "target": k, "tokens": target["tokens"]})
+        arrays[f"groups_{k}"] = np.stack([np.flatnonzero(judged), judged[judged != 0]])
+        arrays[f"paper_counts_{k}"] = fitted
 
 
 def log_ratio(target_counts: Integers, pool_counts: Integers) -> Floats:

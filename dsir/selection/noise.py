@@ -23,3 +23,19 @@ def uniform(numbers: Integers, *stream: int | str) -> Floats:
 def gumbel(numbers: Integers, seed: int, target: int) -> Floats:
     noise: Floats = -np.log(-np.log(uniform(numbers, "gumbel", seed, target)))
     return noise
+
+
+def inclusion(logits: Floats, sizes: Floats, available: Floats, budget: float) -> tuple[Floats, float]:
+    """How many of each row's `available` copies a Gumbel top-k draw takes on average, and its cut-off."""
+    from scipy.optimize import brentq
+
+    def chances(cut: float) -> Floats:
+        found: Floats = -np.expm1(-np.exp(np.clip(logits - cut, -200, 5))) * available
+        return found
+
+    def excess(cut: float) -> float:
+        return float((chances(cut) * sizes).sum() - budget)
+
+    low, high = logits.min(initial=0) - 5, logits.max(initial=0) + 100
+    cut = low if excess(low) <= 0 else high if excess(high) >= 0 else brentq(excess, low, high, xtol=1e-4)
+    return chances(cut), float(cut)

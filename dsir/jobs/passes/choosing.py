@@ -7,18 +7,21 @@ from functools import partial
 import numpy as np
 
 from dsir.compiled.jit import Integers
-from dsir.jobs.passes.scoring import SEGMENT_ROWS, UNITS, ScoredPool, Segment
+from dsir.jobs.passes.copies import Copies, Group, find_copies, groups_of
+from dsir.jobs.passes.scoring import UNITS, ScoredPool
 from dsir.runtime.executor import Executor, Tick
-from dsir.selection.cutoff import Cutoff, Prefix
-from dsir.selection.draw import Draw, find_cutoffs
+from dsir.runtime.ledger import Ledger, digest
+from dsir.selection.cutoff import Cutoff, Prefix, find_cutoff
+from dsir.selection.draw import REASONS, Draw, find_cutoffs
 
-_STORED_BYTES_PER_ROW = 16
+_HEADROOM = 1.25
 
 
 @dataclass(frozen=True)
 class Choice:
     draw: Draw
     cutoffs: list[Cutoff]
+    copies: Copies
     by_target: list[dict[str, int]]  # what each takes, in each unit
     filtered: dict[str, int]  # by reason
     giving: set[str]  # the keys of the segments that have a chosen row
@@ -27,58 +30,77 @@ class Choice:
         return sum(taken[unit] for taken in self.by_target)
 
 
-@dataclass(frozen=True)
-class _Group:
-    """Enough segments to be worth a histogram of their own."""
+def choose(
+    pool: ScoredPool,
+    draw: Draw,
+    budget: int,
+    shares: Sequence[float],
+    dedupe: bool,
+    ledger: Ledger,
+    executor: Executor,
+) -> Choice:
+    groups, copies = groups_of(pool), Copies(ledger)
 
-    segments: list[Segment]
+    def cutoff_at(cutoffs: Sequence[Cutoff], size: int, copies: Copies) -> Cutoff:
+        def merged_histogram(prefix: Prefix) -> Integers:
+            task = partial(_histogram, draw, copies, cutoffs, prefix)
+            return np.asarray(
+                sum(part for _, part in executor.map(task, groups, "Finding the cut-off", brief=True))
+            )
 
-    @property
-    def size(self) -> int:
-        return _STORED_BYTES_PER_ROW * sum(segment.rows for segment in self.segments)
+        return find_cutoff(merged_histogram, size)
 
+    def cutoff_after(cutoffs: Sequence[Cutoff], quota: int) -> Cutoff:
+        nonlocal copies
+        reach = int(_HEADROOM * quota) + 1
+        while dedupe:  # look ever further down, until more than the quota is left without the copies
+            wide = [*cutoffs, cutoff_at(cutoffs, reach, copies)]
+            key = digest(
+                "copies", [s.key for g in groups for s in g.segments], repr(draw), repr(wide), copies.keys
+            )
+            left = find_copies(groups, draw, copies, wide, key, executor)
+            if left > quota or wide[-1].exhausted:
+                copies = Copies(ledger, (*copies.keys, key))
+                break
+            reach = int(reach * min(max(2, _HEADROOM * quota / max(left, 1)), 16))
+        return cutoff_at(cutoffs, quota, copies)
 
-def choose(pool: ScoredPool, draw: Draw, budget: int, shares: Sequence[float], executor: Executor) -> Choice:
-    grouped: dict[int, _Group] = {}
-    for shard in pool.shards:
-        for segment in shard.segments:
-            grouped.setdefault(segment.first // SEGMENT_ROWS, _Group([])).segments.append(segment)
-    groups = list(grouped.values())
-
-    def merged_histogram(cutoffs: Sequence[Cutoff], prefix: Prefix) -> Integers:
-        task = partial(_histogram, draw, cutoffs, prefix)
-        return np.asarray(
-            sum(part for _, part in executor.map(task, groups, "Finding the cut-off", brief=True))
-        )
-
-    cutoffs = find_cutoffs(merged_histogram, budget, shares)
-    taken, filtered = np.zeros((len(shares), len(UNITS)), np.int64), np.zeros(2, np.int64)
+    cutoffs = find_cutoffs(cutoff_after, budget, shares)
+    taken, filtered = np.zeros((len(shares), len(UNITS)), np.int64), np.zeros(len(REASONS), np.int64)
     giving: set[str] = set()
-    for _, part in executor.map(partial(_tally, draw, cutoffs), groups, "Counting", brief=True):
+    for _, part in executor.map(partial(_tally, draw, copies, cutoffs), groups, "Counting", brief=True):
         taken, filtered = taken + part[0], filtered + part[1]
         giving.update(part[2])
     by_target = [dict(zip(UNITS, sizes, strict=True)) for sizes in taken.tolist()]
     return Choice(
-        draw, cutoffs, by_target, dict(zip(("empty", "min_tokens"), filtered.tolist(), strict=True)), giving
+        draw, cutoffs, copies, by_target, dict(zip(REASONS, filtered.tolist(), strict=True)), giving
     )
 
 
-def _histogram(draw: Draw, cutoffs: Sequence[Cutoff], prefix: Prefix, group: _Group, _: Tick) -> Integers:
-    return np.asarray(sum(draw.histogram(segment.scores(), cutoffs, prefix) for segment in group.segments))
+def _histogram(
+    draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], prefix: Prefix, group: Group, _: Tick
+) -> Integers:
+    return np.asarray(
+        sum(draw.histogram(copies.scores(segment), cutoffs, prefix) for segment in group.segments)
+    )
 
 
 def _tally(
-    draw: Draw, cutoffs: Sequence[Cutoff], group: _Group, _: Tick
+    draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], group: Group, _: Tick
 ) -> tuple[Integers, Integers, list[str]]:
-    taken, filtered, giving = np.zeros((len(cutoffs), len(UNITS)), np.int64), np.zeros(2, np.int64), []
+    taken, filtered, giving = (
+        np.zeros((len(cutoffs), len(UNITS)), np.int64),
+        np.zeros(len(REASONS), np.int64),
+        [],
+    )
     for segment in group.segments:
-        scores = segment.scores()
+        scores = copies.scores(segment)
         takers = draw.takers(scores, cutoffs)
         here = np.array(
             [[scores.sizes(unit)[takers == t].sum() for unit in UNITS] for t in range(len(cutoffs))]
         )
         taken += here
-        filtered += np.bincount(scores.tokens[~draw.eligible(scores)] > 0, minlength=2)
+        filtered += np.bincount(draw.verdicts(scores, takers, cutoffs), minlength=len(REASONS) + 1)[1:]
         if here.any():
             giving.append(segment.key)
     return taken, filtered, giving

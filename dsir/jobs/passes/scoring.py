@@ -15,12 +15,14 @@ from dsir.corpus import shards
 from dsir.corpus.reader import Reader, Rows
 from dsir.corpus.shards import Shard
 from dsir.corpus.stream import Stream
-from dsir.features.ngrams import Features
+from dsir.features.digests import digests
 from dsir.jobs.inputs import Source
+from dsir.jobs.screen import Documents, Screen
+from dsir.pile import Pile
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Facts, Ledger, digest
 from dsir.selection.draw import Scores
-from dsir.selection.model import Model
+from dsir.selection.model import Model, Scorer
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ SEGMENT_BYTES = 256 << 20
 SEGMENT_ROWS = 1 << 19
 MOST_LISTED = 1_000  # skipped lines; all are counted
 UNITS = ("documents", "tokens", "bytes")
+_MATCHES = "matches."
 
 
 @dataclass(frozen=True)
@@ -37,27 +40,45 @@ class Segment:
 
     ledger: Ledger
     key: str
-    first: int  # its first row's number in the pool
+    first: int  # its first document's number in the pool
+    documents: int
     runs: list[tuple[int, int, int]]  # a span of the shard, the first row's number in its file, how many rows
-
-    @property
-    def rows(self) -> int:
-        return sum(rows for _, _, rows in self.runs)
+    optional: frozenset[str]  # the arrays that a screen added
 
     def scores(self) -> Scores:
-        log_weights, tokens, sizes = self.ledger.arrays(self.key, "log_weights", "tokens", "bytes")
+        names = ["log_weights", "tokens", "bytes", *self.optional & {"screened"}]
+        log_weights, tokens, sizes, *screened = self.ledger.arrays(self.key, *names)
         numbers = np.arange(self.first, self.first + len(tokens))
-        return Scores(numbers, log_weights, tokens.astype(np.int64), sizes.astype(np.int64))
+        return Scores(
+            numbers, log_weights, tokens.astype(np.int64), sizes.astype(np.int64), next(iter(screened), None)
+        )
 
     def origins(self) -> tuple[Integers, Integers]:
-        """Each row's span, and its number in that span's file."""
+        """Each document's span, and its row's number in that span's file."""
         spans = np.concatenate([np.full(rows, span) for span, _, rows in self.runs])
-        return spans, np.concatenate([np.arange(first, first + rows) for _, first, rows in self.runs])
+        rows = np.concatenate([np.arange(first, first + rows) for _, first, rows in self.runs])
+        which = np.cumsum(self.stretches()["start"] == 0) - 1 if "start" in self.optional else slice(None)
+        return spans[which], rows[which]
 
-    def lines(self) -> tuple[Integers, Integers]:
-        """Where each row's line starts in its unpacked file, and its size."""
-        starts, sizes = self.ledger.arrays(self.key, "line_starts", "line_sizes")
-        return starts, sizes.astype(np.int64)
+    def stretches(self) -> dict[str, Integers]:
+        """If the documents are chunks, the `start` and `end` of each in its row's characters."""
+        names = ("start", "end") if "start" in self.optional else ()
+        return dict(zip(names, self._integers(*names), strict=True))
+
+    def lines(self) -> list[Integers]:
+        """Where each document's line starts in its unpacked file, and its size."""
+        return self._integers("line_starts", "line_sizes")
+
+    def digests(self) -> Integers:
+        return self._integers("digests")[0].T
+
+    def matches(self) -> Pile:
+        """For each excluded row: its first `document` here, the `words` that it shares, and their `owner`."""
+        names = [name for name in self.optional if name.startswith(_MATCHES)]
+        return Pile.from_arrays(_MATCHES, dict(zip(names, self.ledger.arrays(self.key, *names), strict=True)))
+
+    def _integers(self, *names: str) -> list[Integers]:
+        return [array.astype(np.int64) for array in self.ledger.arrays(self.key, *names)] if names else []
 
 
 @dataclass(frozen=True)
@@ -90,10 +111,11 @@ def warn_of_skipped(manifest: Facts) -> None:
         log.warning("Bad records skipped: %d; manifest.json lists where. The first is %s", count, first)
 
 
-def score_pool(pool: Source, model: Model, ledger: Ledger, executor: Executor) -> ScoredPool:
+def score_pool(pool: Source, model: Model, screen: Screen, ledger: Ledger, executor: Executor) -> ScoredPool:
     """Score what is not yet in the ledger; then, with all counts known, number the rows."""
     plan = shards.plan(pool.files)
-    task = partial(_score_shard, pool.reader, model.features, model.tables, model.identity, ledger)
+    identity = [*model.identity, *screen.identity]
+    task = partial(_score_shard, pool.reader, screen, model.scorer, model.tables, identity, ledger)
     scored = ScoredPool()
     rows_before: Counter[str] = Counter()
     lines_before: Counter[str] = Counter()
@@ -111,7 +133,8 @@ def score_pool(pool: Source, model: Model, ledger: Ledger, executor: Executor) -
                 rows_before[path] += run["rows"]
                 lines_before[path] += run["lines"]
             if facts["documents"]:
-                segments.append(Segment(ledger, key, scored.totals["documents"], runs))
+                first, optional = scored.totals["documents"], frozenset(facts.get("optional", ()))
+                segments.append(Segment(ledger, key, first, facts["documents"], runs, optional))
             scored.skipped += facts["skipped"]
             for unit in UNITS:
                 scored.totals[unit] += facts[unit]
@@ -124,15 +147,16 @@ def score_pool(pool: Source, model: Model, ledger: Ledger, executor: Executor) -
 
 def _score_shard(
     reader: Reader,
-    features: Features,
+    screen: Screen,
+    scorer: Scorer,
     tables: Floats,
-    model: list[object],
+    identity: list[object],
     ledger: Ledger,
     shard: Shard,
     tick: Tick,
 ) -> list[tuple[str, Facts]]:
     """The shard's ledger entries. Each names the place where the next begins, which is in that one's key."""
-    work = digest("score", shard.identity, reader.identity, model)
+    work = digest("score", shard.identity, reader.identity, identity)
     entries: list[tuple[str, Facts]] = []
     place = [0, shard.spans[0].start]
     while entry := ledger.get(key := digest(work, place)):
@@ -141,7 +165,10 @@ def _score_shard(
             return entries
     draft = _Draft()
     for span, rows in _read_from(shard, place[0], place[1], reader, tick):
-        draft.add(span, rows, *features.score(rows.batch, tables))
+        documents = screen.apply(rows.batch)
+        draft.add(span, rows, documents, *scorer.score(documents.batch, tables))
+        if screen.dedupe:
+            draft.attach(digests=digests(documents.batch).T)
         if draft.full:
             entries.append((key, draft.file(ledger, key, [span, rows.stop])))
             key, draft = digest(work, [span, rows.stop]), _Draft()
@@ -162,6 +189,7 @@ class _Draft:
 
     def __init__(self) -> None:
         self._columns: list[dict[str, NDArray[Any]]] = []
+        self._matches: list[Pile] = []
         self._runs: dict[int, Facts] = {}
         self._totals = Counter(dict.fromkeys((*UNITS, "skipped"), 0))
         self._read = 0
@@ -170,25 +198,37 @@ class _Draft:
     def full(self) -> bool:
         return self._read >= SEGMENT_BYTES or self._totals["documents"] >= SEGMENT_ROWS
 
-    def add(self, span: int, rows: Rows, log_weights: Floats, tokens: Integers) -> None:
-        sizes = rows.batch.sizes
-        narrow = {"tokens": tokens, "bytes": sizes, "line_sizes": rows.sizes}
-        columns = {name: column.astype(np.uint32) for name, column in narrow.items()}
-        self._columns.append({"log_weights": log_weights, "line_starts": rows.starts, **columns})
+    def add(self, span: int, rows: Rows, documents: Documents, log_weights: Floats, tokens: Integers) -> None:
+        sizes = documents.batch.sizes
+        narrow = {"tokens": tokens, "bytes": sizes, "line_sizes": rows.sizes[documents.rows]}
+        columns = {name: column.astype(np.uint32) for name, column in (narrow | documents.stretches).items()}
+        self._columns.append(
+            {"log_weights": log_weights, "line_starts": rows.starts[documents.rows], **columns}
+        )
+        if documents.screened is not None:
+            self.attach(screened=documents.screened)
+        if (found := documents.matches) is not None:
+            firsts = self._totals["documents"] + np.searchsorted(documents.rows, found.rows)
+            self._matches.append(Pile(document=firsts, words=found.words, owner=found.owners))
         run = self._runs.setdefault(span, {"span": span, "rows": 0, "lines": 0, "skipped": []})
         listed = rows.skipped[: max(MOST_LISTED - self._totals["skipped"], 0)]
         run["skipped"] += [[run["lines"] + line + 1, problem] for line, problem in listed]
-        run["rows"] += len(tokens)
+        run["rows"] += len(rows.batch)
         run["lines"] += rows.lines
         self._totals.update(
             documents=len(tokens), tokens=int(tokens.sum()), bytes=int(sizes.sum()), skipped=len(rows.skipped)
         )
         self._read += int(rows.sizes.sum())
 
+    def attach(self, **columns: NDArray[Any]) -> None:
+        """More columns for the documents that were added last."""
+        self._columns[-1].update(columns)
+
     def file(self, ledger: Ledger, key: str, following: list[int] | None) -> Facts:
-        facts = {**self._totals, "runs": list(self._runs.values()), "next": following}
         names = self._columns[0] if self._columns else ()
-        ledger.put(
-            key, facts, **{name: np.concatenate([c[name] for c in self._columns], -1) for name in names}
-        )
+        arrays = {name: np.concatenate([c[name] for c in self._columns], -1) for name in names}
+        arrays |= Pile.join(self._matches).arrays(_MATCHES)
+        optional = sorted(arrays.keys() - {"log_weights", "tokens", "bytes", "line_starts", "line_sizes"})
+        facts = {**self._totals, "runs": list(self._runs.values()), "next": following, "optional": optional}
+        ledger.put(key, facts, **arrays)
         return facts

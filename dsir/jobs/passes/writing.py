@@ -1,4 +1,4 @@
-"""Copying the chosen rows out, and counting n-grams for the report on the way."""
+"""Copying the chosen rows out, and gathering the report's evidence on the way."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -6,27 +6,31 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
+from dsir.batch import Batch
 from dsir.compiled.jit import Integers
 from dsir.corpus.reader import Reader
+from dsir.corpus.records import with_pieces
 from dsir.corpus.stream import Stream
 from dsir.corpus.writer import SUFFIXES, compressing
-from dsir.features.ngrams import Features
+from dsir.features import chunks
 from dsir.jobs.passes.choosing import Choice
+from dsir.jobs.passes.copies import Copies
 from dsir.jobs.passes.scoring import ScoredPool, ScoredShard
 from dsir.jobs.passes.tables import AddRows, part_name, row_table
+from dsir.pile import ROW_BYTES, Pile
+from dsir.reporting import evidence
+from dsir.reporting.evidence import Evidence
 from dsir.runtime.executor import Executor, Tick
 from dsir.runtime.files import atomic
-from dsir.runtime.ledger import Ledger, digest, sparse
+from dsir.runtime.ledger import Ledger, digest
 from dsir.selection.cutoff import Cutoff
 from dsir.selection.draw import NOT_TAKEN, Draw
 from dsir.selection.noise import uniform
 
-# The report's two samples, of the selection and of the pool, are each about this much text at most.
-SAMPLE_BYTES = 32 << 20
 _FEWEST_SAMPLED = 32
 
 
@@ -46,11 +50,14 @@ class Writing:
     run: str
     ledger: Ledger
     reader: Reader
+    domains: Reader | None
+    chunk: int | None
     compression: str
-    judge: Features
     draw: Draw
     cutoffs: list[Cutoff]
-    rates: tuple[float, float]  # a chosen row's chance to be in the one sample, and any row's in the other
+    copies: Copies
+    target_digests: Integers
+    rates: tuple[float, ...]  # of the samples of the selection, of the pool and of the selection's digests
 
 
 def plan_parts(pool: ScoredPool, choice: Choice, compression: str) -> list[Part]:
@@ -63,32 +70,33 @@ def plan_parts(pool: ScoredPool, choice: Choice, compression: str) -> list[Part]
     ]
 
 
-def sample_rates(pool: ScoredPool, choice: Choice) -> tuple[float, float]:
-    """Rates that give the two samples equal tokens, on average."""
-    if not choice.total("documents"):
-        return 0.0, 0.0
-    selected = min(
-        max(SAMPLE_BYTES / choice.total("bytes"), _FEWEST_SAMPLED / choice.total("documents")), 1.0
-    )
-    random = selected * choice.total("tokens") / pool.totals["tokens"]
-    return selected, max(random, _FEWEST_SAMPLED / pool.totals["documents"])
+def sample_rates(pool: ScoredPool, choice: Choice) -> tuple[float, ...]:
+    """Rates that fill the report's samples, so that no other row of the pool need be parsed."""
+
+    def rate(documents: int, size: int) -> float:
+        return max(
+            evidence.SAMPLE_BYTES / max(size + ROW_BYTES * documents, 1), _FEWEST_SAMPLED / max(documents, 1)
+        )
+
+    chosen = choice.total("documents")
+    rates = rate(chosen, choice.total("bytes")), rate(pool.totals["documents"], pool.totals["bytes"])
+    return tuple(min(rate, 1.0) for rate in (*rates, evidence.DIGESTS / max(chosen, 1)))
 
 
-def write_parts(writing: Writing, parts: list[Part], executor: Executor) -> Integers:
-    """Returns the judge's counts for the sample of the selection and for the random one."""
-    total = np.zeros(2 * writing.judge.buckets, np.int64)
-    for _, counts in executor.map(partial(_write_part, writing), parts, "Writing"):
-        total[counts[0]] += counts[1]
-    return total.reshape(2, -1)
+def write_parts(writing: Writing, parts: list[Part], executor: Executor) -> Evidence:
+    total = Evidence(writing.rates[2])
+    for _, part in executor.map(partial(_write_part, writing), parts, "Writing"):
+        total.add(part)
+    return total
 
 
-def _write_part(writing: Writing, part: Part, tick: Tick) -> Integers:
-    key = digest("write", writing.run, writing.rates, part.files, [s.key for s in part.shard.segments])
+def _write_part(writing: Writing, part: Part, tick: Tick) -> Evidence:
+    key = digest("part", writing.run, writing.rates, part.files, [s.key for s in part.shard.segments])
     paths = [writing.out / name for name in part.files]
-    entry = writing.ledger.get(key, "counts")
+    entry = writing.ledger.load(key)
     if entry and entry[0]["sizes"] == [path.stat().st_size for path in paths if path.exists()]:
-        return entry[1][0]
-    counts = np.zeros((2, writing.judge.buckets), np.int64)
+        return Evidence.from_arrays(entry[1])
+    found = Evidence(writing.rates[2])
     with ExitStack() as stack:
         data = index = None
         if paths:
@@ -96,36 +104,79 @@ def _write_part(writing: Writing, part: Part, tick: Tick) -> Integers:
             data = stack.enter_context(
                 compressing(stack.enter_context(atomic(paths[0])), writing.compression)
             )
-        for span, runs in groupby(_wanted_lines(writing, part.shard, index), lambda run: run[0]):
+        for span, runs in groupby(_wanted(writing, part.shard, index), lambda run: run[0]):
             with Stream(part.shard.shard.spans[span], tick) as stream:
-                for _, starts, sizes, uses in runs:
-                    for these, lines in stream.lines(starts, sizes):
-                        chosen, *samples = uses[:, these]
-                        if data is not None:
-                            data.write((lines if chosen.all() else lines.take(chosen)).joined)
-                        for sampled, into in zip(samples, counts, strict=True):
-                            if sampled.any():
-                                writing.judge.count(writing.reader.texts(stream, lines.take(sampled)), into)
-    found = sparse(counts.ravel())
-    writing.ledger.put(key, {"sizes": [path.stat().st_size for path in paths]}, counts=found)
+                for _, wanted in runs:
+                    starts, firsts, line_of = np.unique(wanted["line_start"], True, True)
+                    bounds = np.append(firsts, len(wanted))
+                    for these, lines in stream.lines(starts, wanted["line_size"][firsts]):
+                        here = slice(bounds[these.start], bounds[these.stop])
+                        _handle(
+                            writing,
+                            stream,
+                            lines,
+                            line_of[here] - these.start,
+                            wanted.take(here),
+                            data,
+                            found,
+                        )
+    writing.ledger.put(key, {"sizes": [path.stat().st_size for path in paths]}, **found.arrays())
     return found
 
 
-def _wanted_lines(
-    writing: Writing, shard: ScoredShard, index: AddRows | None
-) -> Iterator[tuple[int, Integers, Integers, NDArray[np.bool_]]]:
-    """Lines of one span, and whether each is chosen or in either sample. Fills in the index as it goes."""
+def _handle(
+    writing: Writing,
+    stream: Stream,
+    lines: Batch,
+    line_of: Integers,
+    wanted: Pile,
+    data: BinaryIO | None,
+    found: Evidence,
+) -> None:
+    """Write and sample the wanted documents of some lines."""
+    texts, chosen = writing.reader.texts(stream, lines), wanted["taker"] != NOT_TAKEN
+    if writing.chunk:
+        pieces = chunks.cut(texts, writing.chunk)
+        at = np.searchsorted(pieces.rows << 32 | pieces.starts, line_of << 32 | wanted["start"])
+        texts = pieces.batch.take(np.minimum(at, len(pieces.rows) - 1))
+    if not np.array_equal(texts.sizes, wanted["bytes"]):
+        raise stream.not_as_scored()
+    if data is not None and writing.chunk:
+        stretches = zip(
+            *(column[chosen].tolist() for column in (line_of, wanted["start"], wanted["end"])), strict=True
+        )
+        for line, its in groupby(stretches, lambda stretch: stretch[0]):
+            data.write(
+                b"".join(with_pieces(lines[line], writing.reader.field, (stretch[1:] for stretch in its)))
+            )
+    elif data is not None:
+        data.write((lines if chosen.all() else lines.take(chosen)).joined)
+    found.count(texts if chosen.all() else texts.take(chosen), writing.target_digests)
+    for k, (sample, among) in enumerate(((found.selected, chosen), (found.pool, True))):
+        if len(at := np.flatnonzero(among & (wanted["lots"][:, k] < writing.rates[k]))):
+            pile = Pile(text=texts.take(at), lot=wanted["lots"][at, k])
+            pile.columns |= {name: wanted[name][at] for name in ("log_weights", "taker", "verdict")}
+            if writing.domains:
+                pile.columns["domain"] = writing.domains.labels_of(lines.take(line_of[at]))
+            sample.add(pile)
+
+
+def _wanted(writing: Writing, shard: ScoredShard, index: AddRows | None) -> Iterator[tuple[int, Pile]]:
+    """Documents of one span that are chosen or in the pool's sample. Fills in the index as it goes."""
+    draw = writing.draw
     for segment in shard.segments:
-        scores = segment.scores()
-        takers = writing.draw.takers(scores, writing.cutoffs)
-        chosen = takers != NOT_TAKEN
-        lots = [uniform(scores.numbers, "sample", writing.draw.seed, k) < writing.rates[k] for k in range(2)]
-        uses = np.stack([chosen, chosen & lots[0], lots[1]])
-        (spans, rows), (starts, sizes) = segment.origins(), segment.lines()
-        if index is not None and len(at := np.flatnonzero(chosen)):
-            columns = {"log_weight": scores.log_weights[takers[at], at], "target": takers[at]}
+        scores = writing.copies.scores(segment)
+        takers, log_weights = draw.takers(scores, writing.cutoffs), scores.log_weights.T / draw.temperature
+        (spans, rows), (starts, sizes), stretches = segment.origins(), segment.lines(), segment.stretches()
+        if index is not None and len(at := np.flatnonzero(takers != NOT_TAKEN)):
+            columns: dict[str, Any] = {name: column[at] for name, column in stretches.items()}
+            columns |= {"log_weight": log_weights[at, takers[at]], "target": takers[at]}
             index(spans[at], rows[at], columns | {"tokens": scores.tokens[at], "bytes": scores.bytes[at]})
-        wanted = np.flatnonzero(uses.any(axis=0))
+        lots = np.stack([uniform(scores.numbers, "sample", draw.seed, k) for k in range(2)], axis=1)
+        verdicts = draw.verdicts(scores, takers, writing.cutoffs)
+        pile = Pile(line_start=starts, line_size=sizes, bytes=scores.bytes, lots=lots, **stretches)
+        pile.columns |= {"log_weights": log_weights, "taker": takers, "verdict": verdicts}
+        wanted = np.flatnonzero((takers != NOT_TAKEN) | (lots[:, 1] < writing.rates[1]))
         for run in np.split(wanted, np.flatnonzero(np.diff(spans[wanted])) + 1):
             if len(run):
-                yield int(spans[run[0]]), starts[run], sizes[run], uses[:, run]
+                yield int(spans[run[0]]), pile.take(run)

@@ -1,0 +1,98 @@
+"""A judge that shares nothing with any selector: train a small transformer on a selection, and measure
+its bits per byte on held-out target text. Every selection gets the same tokenizer, start and schedule.
+"""
+
+import io
+import math
+
+import numpy as np
+import torch
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
+from torch import nn
+from torch.nn import functional
+
+VOCABULARY, CONTEXT, WIDTH, LAYERS, HEADS, BATCH, RATE = 2048, 128, 64, 2, 2, 16, 6e-3
+
+
+def train_tokenizer(texts):
+    """Byte-pair encoding that loses nothing, not even white space."""
+    model = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=texts,
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=VOCABULARY,
+        byte_fallback=True,
+        character_coverage=0.998,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        num_threads=1,
+        minloglevel=2,
+    )
+    return SentencePieceProcessor(model_proto=model.getvalue())
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attend = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
+        self.merge = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.think = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x):
+        query, key, value = self.attend(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        # With half of each key from the token before, every run learns to copy early, so seeds agree.
+        own, earlier = key.chunk(2, -1)
+        key = torch.cat([own, functional.pad(earlier, (0, 0, 1, -1))], -1)
+        seen = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.merge(seen.transpose(1, 2).flatten(2))
+        return x + self.think(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Parameter(0.05 * torch.randn(VOCABULARY, WIDTH))
+        self.places = nn.Parameter(0.02 * torch.randn(CONTEXT, WIDTH))
+        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+
+    def forward(self, windows):
+        """The summed loss in nats. Negative ids are padding."""
+        x = self.blocks(functional.embedding(windows[:, :-1].clamp(0), self.tokens) + self.places)
+        # One window's logits at a time stay in a processor's cache.
+        pieces = 1 if windows.is_cuda else len(windows)
+        pairs = zip(x.flatten(0, 1).chunk(pieces), windows[:, 1:].flatten().chunk(pieces), strict=True)
+        return sum(
+            functional.cross_entropy(part @ self.tokens.T, wanted, ignore_index=-1, reduction="sum")
+            for part, wanted in pairs
+        )
+
+
+def windows_of(texts, tokenizer, device):
+    ids = np.concatenate([[tokenizer.eos_id()], *tokenizer.encode(texts, add_eos=True, num_threads=1)])
+    padded = np.pad(ids, (0, -(len(ids) - 1) % CONTEXT), constant_values=-1)
+    return torch.from_numpy(padded).to(device).unfold(0, CONTEXT + 1, CONTEXT)
+
+
+def bits_per_byte(selection, heldout, tokenizer, seed=0):
+    """One pass over `selection`, in random order."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(seed)
+    model = Transformer().to(device)
+    shuffled = [selection[k] for k in np.random.default_rng(seed).permutation(len(selection))]
+    windows = windows_of(shuffled, tokenizer, device)
+    batches = torch.randperm(len(windows)).split(BATCH)
+    optimizer = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.98), weight_decay=0.05, fused=True)
+    for step, batch in enumerate(batches):
+        done = (step + 0.5) / len(batches)
+        optimizer.param_groups[0]["lr"] = RATE * min(done / 0.05, 1, (1 - done) / 0.6)
+        (model(windows[batch]) / (BATCH * CONTEXT)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        nats = sum(float(model(part)) for part in windows_of(heldout, tokenizer, device).split(BATCH))
+    return nats / math.log(2) / sum(len(text.encode()) for text in heldout)

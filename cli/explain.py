@@ -1,0 +1,44 @@
+import sys
+from typing import Any
+
+import click
+
+import dsir
+
+from . import options
+from .terminal import counted, run, show
+
+
+@click.command()
+@click.argument("model")
+@click.argument("text", required=False)
+@click.option("--top", type=int, metavar="N", help="How many of each to list.  [default: 20]")
+@options.as_json
+def explain(as_json: bool, **given: Any) -> None:
+    """Show the n-grams that raise and lower a score.
+
+    MODEL is a model.npz. With TEXT, or - for standard input, show each n-gram's part of that text's
+    log-weight.
+    """
+    if given["text"] == "-":
+        given["text"] = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
+    result, lines = run(dsir.explain, given), []
+    for target in result.targets:
+        lines += ["", f"Target      {target['name']}"]
+        if "log_weight" in target:
+            lines.append(f"Log-weight  {target['log_weight']:.3f} for {counted(target['tokens'], 'token')}")
+            if target["merit"] < 1 and target["tokens"]:
+                lines.append(f"Repetitive  It keeps {target['merit']:.0%} of a positive score.")
+        for title, side in (("Raises the score", "raising"), ("Lowers the score", "lowering")):
+            lines += ["", title, *map(_line, target[side])] if target[side] else []
+    show(as_json, vars(result), lines[1:])
+
+
+def _line(entry: dict[str, Any]) -> str:
+    if "count" in entry:
+        note = f"{entry['count']:,} times" if entry["count"] > 1 else ""
+    else:
+        note = "{per_million:,.0f} per million in the target, {pool_per_million:,.0f} in the pool".format(
+            **entry
+        )
+    return f"{entry['weight']:+9.3f}  {entry['ngram']:<24}  {note}".rstrip()

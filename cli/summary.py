@@ -1,0 +1,56 @@
+"""The lines that `select` and `report` both print."""
+
+from pathlib import Path
+from typing import Any
+
+from dsir.reporting import words
+
+from .terminal import counted, size
+
+_INDENT = " " * 14
+_DOMAINS = 4
+
+
+def inputs(manifest: dict[str, Any]) -> list[str]:
+    targets = [f"Target        {target['name']}" for target in manifest["targets"]]
+    return [f"Pool          {counted(len(manifest['inputs']['pool']), 'file')}", *targets]
+
+
+def amounts(counts: dict[str, int]) -> str:
+    documents, tokens = counted(counts["documents"], "document"), counted(counts["tokens"], "token")
+    return f"{documents}, {tokens}, {size(counts['bytes'])} of text"
+
+
+def page(out: Path) -> list[str]:
+    return [f"Report        {out / 'report.html'}"] if (out / "report.html").exists() else []
+
+
+def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
+    """A folder that an earlier version finished has the KL figures alone."""
+    lines = [f"Left out      {left_out}"] if (left_out := words.left_out(manifest)) else []
+    if report["kl_reduction"] is None:
+        return lines
+    if domains := [domain for domain in report.get("domains", ()) if domain["selected"] >= 0.005]:
+        shares = (
+            f"{d['name'] or '(none)'} {d['selected']:.0%} (was {d['pool']:.0%})" for d in domains[:_DOMAINS]
+        )
+        lines.append(f"Domains       {' '.join(', '.join(shares).split())}")
+    if report.get("duplicates", {}).get("share", 0) >= 0.001:
+        lines.append(
+            f"Duplicates    {report['duplicates']['share']:.1%} of the selected rows; --dedupe drops them"
+        )
+    if equal := report.get("equal_to_target"):
+        lines.append(f"Target rows   {equal:,} in the selection; --exclude drops them")
+    judged_on = words.JUDGED_ON[report.get("judged_on", "target" if report["in_sample"] else "tenth")]
+    lines.append(f"KL reduction  {_figure(report)}, {judged_on}")
+    paper = f"; the paper's figure is {report['paper']:.3f}" if "paper" in report else ""
+    lines.append(f"{_INDENT}random {report['kl_random']:.3f}, selected {report['kl_selected']:.3f}{paper}")
+    for part in (report["targets"] if len(report["targets"]) > 1 else []) + report.get("parts", []):
+        lines.append(f"{_INDENT}{_figure(part)} for {part['name']}{', in-sample' * part['in_sample']}")
+    verdict = report.get("verdict", "closer" if report["kl_reduction"] > 0 else "further")
+    return lines if verdict == "closer" else [*lines, _INDENT + words.VERDICTS[verdict]]
+
+
+def _figure(figures: dict[str, Any]) -> str:
+    interval = " ({:.3f} to {:.3f})".format(*figures["interval"]) if "interval" in figures else ""
+    return f"{figures['kl_reduction']:.3f} nats{interval}"

@@ -1,0 +1,137 @@
+"""Finding texts that share a run of 13 words with some others, as Brown et al. (2020) did for GPT-3.
+
+A word is what lies between white space, less its case and punctuation, or one character of a script
+that is written without spaces. A run is known by a 64-bit hash.
+"""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from dsir.batch import Batch
+from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
+from dsir.compiled.simd import get, multiply, put
+from dsir.features import characters
+from dsir.features.characters import PUNCTUATION, SINGLE, Table
+from dsir.features.fast import STIR, hash_tokens
+from dsir.features.ngrams import scratch_for
+from dsir.features.tokenizer import kind_of, tokenize
+
+RUN = 13
+_Scratch = tuple[Bytes, Words, Words, Words]
+
+
+def runs_of(batch: Batch) -> tuple[Integers, Integers]:
+    """The hash of every run, and how many runs each text has."""
+    found, counts = np.empty(len(batch.joined) // 2 + 1, np.int64), np.empty(len(batch), np.int64)
+    _list(batch.data, batch.offsets, characters.frozen(), scratch_for(batch), found, counts)
+    return found[: counts.sum()].copy(), counts
+
+
+@dataclass(frozen=True)
+class Matches:
+    rows: Integers
+    owners: Integers
+    words: Batch  # the first shared run of each row, in lower case
+
+
+class Runs:
+    """A set of runs, each with the number of the first text that had it."""
+
+    def __init__(self, hashes: Integers, owners: Integers) -> None:
+        self.hashes, first = np.unique(hashes, return_index=True)
+        self.owners = owners[first]
+        self.identity = hashlib.sha256(np.stack([self.hashes, self.owners]).tobytes()).hexdigest()
+        # Most runs are in no text, and one bit says so without a search.
+        self._bits = max(len(self.hashes).bit_length() + 5, 16)
+        places = self.hashes.view(np.uint64) >> np.uint64(64 - self._bits)
+        self._sieve = np.zeros(1 << self._bits - 3, np.uint8)
+        np.bitwise_or.at(self._sieve, places >> 3, (1 << (places & 7)).astype(np.uint8))
+
+    def matches(self, batch: Batch) -> Matches:
+        which, sizes = np.empty(len(batch), np.int64), np.empty(len(batch), np.int64)
+        words = np.empty(2 * len(batch.joined), np.uint8)
+        known, out = (self.hashes, self._sieve, self._bits), (which, sizes, words)
+        used = _search(batch.data, batch.offsets, characters.frozen(), scratch_for(batch), known, out)
+        rows = np.flatnonzero(which >= 0)
+        return Matches(rows, self.owners[which[rows]], Batch.from_sizes([words[:used]], sizes[rows]))
+
+
+@helper
+def _words(data: Bytes, at: int, stop: int, table: Table, scratch: _Scratch) -> int:
+    """Leave each word's bounds and hash in the scratch arrays, and return how many there are."""
+    text, starts, ends, hashes = scratch
+    tokens = tokenize(data, at, stop, table, text, starts, ends)
+    hash_tokens(text, starts, ends, tokens, 0, hashes)
+    words, end, unfinished = 0, -1, False
+    for t in range(tokens):
+        start, kind = get(starts, t), kind_of(text, get(starts, t), table)[0]
+        unfinished, end = unfinished and start == end, get(ends, t)
+        if kind == PUNCTUATION:
+            continue
+        if unfinished and kind != SINGLE:
+            put(hashes, words - 1, multiply(get(hashes, words - 1), STIR) ^ get(hashes, t))
+        else:
+            put(hashes, words, get(hashes, t))
+            put(starts, words, start)
+            words += 1
+        put(ends, words - 1, end)
+        unfinished = kind != SINGLE
+    return words
+
+
+@helper
+def _run_at(hashes: Words, first: int) -> int:
+    run = 0
+    for k in range(RUN):
+        run = multiply(run ^ get(hashes, first + k), STIR)
+    return run
+
+
+@kernel
+def _list(
+    data: Bytes, offsets: Integers, table: Table, scratch: _Scratch, found: Integers, counts: Integers
+) -> None:
+    to = 0
+    for item in range(len(counts)):
+        counts[item] = max(_words(data, offsets[item], offsets[item + 1], table, scratch) - RUN + 1, 0)
+        for first in range(counts[item]):
+            found[to + first] = _run_at(scratch[3], first)
+        to += counts[item]
+
+
+@helper
+def _place(hashes: Integers, run: int) -> int:
+    low, high = 0, len(hashes)
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if hashes[middle] < run else (low, middle)
+    return low if low < len(hashes) and hashes[low] == run else -1
+
+
+@kernel
+def _search(
+    data: Bytes,
+    offsets: Integers,
+    table: Table,
+    scratch: _Scratch,
+    known: tuple[Integers, Bytes, int],
+    out: tuple[Integers, Integers, Bytes],
+) -> int:
+    text, starts, ends, hashes = scratch
+    runs, sieve, bits = known
+    which, sizes, words = out
+    used = 0
+    for item in range(len(which)):
+        which[item] = -1
+        for first in range(_words(data, offsets[item], offsets[item + 1], table, scratch) - RUN + 1):
+            run = _run_at(hashes, first)
+            bit = run >> 64 - bits & (1 << bits) - 1
+            if get(sieve, bit >> 3) >> (bit & 7) & 1 and _place(runs, run) >= 0:
+                which[item], sizes[item] = _place(runs, run), get(ends, first + RUN - 1) - get(starts, first)
+                for k in range(sizes[item]):
+                    put(words, used + k, get(text, get(starts, first) + k))
+                used += sizes[item]
+                break
+    return used

@@ -1,0 +1,126 @@
+"""From a model and the evidence of a pass to report.json and report.html."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dsir.compiled.jit import Integers
+from dsir.jobs.targets import parts_of
+from dsir.pile import Pile
+from dsir.reporting import kl, profile
+from dsir.reporting.drivers import drivers
+from dsir.reporting.evidence import Evidence
+from dsir.reporting.kl import Comparison, Measure
+from dsir.reporting.page import render
+from dsir.runtime.files import atomic, write_json
+from dsir.runtime.ledger import Facts
+from dsir.selection.draw import NOT_TAKEN, REASONS
+from dsir.selection.model import Model, Yardstick
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+REPORT, PAGE = "report.json", "report.html"
+_NGRAMS = 15
+_NO_FIGURES = dict.fromkeys(("kl_random", "kl_selected", "kl_reduction", "interval", "paper", "verdict"))
+
+
+def write_report(folder: Path, report: Facts, facts: Facts) -> None:
+    """`facts` are what the manifest will say."""
+    write_json(folder / REPORT, report)
+    with atomic(folder / PAGE) as file:
+        file.write(render(report, facts).encode())
+
+
+def assess(model: Model, evidence: Evidence, cutoffs: Sequence[float | None], warnings: list[str]) -> Facts:
+    """Both samples need the columns `log_weights`, `taker` and `verdict`."""
+    selected, pool = evidence.selected.drawn(), evidence.pool.drawn()
+    for pile in (selected, pool):
+        if len(pile):
+            pile.columns["tokens"] = model.judge.walk(pile.texts).tokens
+    sizes = [int(model.judge.grams(pile["tokens"]).sum()) if len(pile) else 0 for pile in (selected, pool)]
+    heldout = any(yardstick.target is None for yardstick in model.yardsticks)
+    in_sample = not heldout and any(target.in_sample for target in model.targets)
+    duplicates, exact = evidence.duplicate_share()
+    report: Facts = {
+        "format_version": FORMAT_VERSION,
+        **_NO_FIGURES,
+        "level": kl.LEVEL,
+        "in_sample": in_sample,
+    }
+    report["judged_on"] = "heldout" if heldout else "target" if in_sample else "tenth"
+    report["sample_ngrams"] = min(sizes)
+    report["sample_documents"] = {"selected": len(selected), "pool": len(pool)}
+    report["duplicates"] = {"share": duplicates, "exact": exact}
+    report["equal_to_target"] = evidence.equal_to_target if len(model.target_digests) else None
+    report |= {"warnings": warnings, "parts": []}
+    report["targets"] = [{"name": t.name, **_NO_FIGURES, "in_sample": t.in_sample} for t in model.targets]
+    if not min(sizes):
+        return report
+    _add_closeness(report, model, selected, pool, min(sizes))
+    report["lengths"] = profile.lengths(selected["tokens"], pool["tokens"])
+    if "domain" in pool.columns:
+        report["domains"] = profile.domains(selected, pool)
+        if not any(domain["name"] for domain in report["domains"]):
+            log.warning("No sampled row has a value in --domain-field. Check the field's name.")
+    pool_counts = _counts(model, pool)
+    rejected = pool.take((pool["taker"] == NOT_TAKEN) & (pool["tokens"] > 0))
+    for k, (entry, table, cutoff) in enumerate(zip(report["targets"], model.tables, cutoffs, strict=True)):
+        if len(its := selected.take(selected["taker"] == k)):
+            samples = (_counts(model, its), its.texts), (pool_counts, pool.texts)
+            entry["scores"] = profile.scores(its["log_weights"][:, k], pool["log_weights"][:, k], cutoff)
+            entry["ngrams"] = drivers(table, model.features, model.method == "match", *samples, _NGRAMS)
+            entry["examples"] = profile.examples(its, rejected, k, REASONS)
+    return report
+
+
+def _counts(model: Model, pile: Pile) -> Integers:
+    counts = model.features.zeros()
+    model.scorer.score(pile.texts, model.tables[:0], counts)
+    return counts
+
+
+def _add_closeness(report: Facts, model: Model, selected: Pile, pool: Pile, grams: int) -> None:
+    comparison = Comparison(*(kl.grouped(pile.texts, model.judge, grams) for pile in (selected, pool)))
+    # A model of format 1 has the target's counts in its own buckets only.
+    features = kl.papers(model.features, len(model.yardsticks[0].paper_counts))
+    counts = np.zeros((2, features.buckets), np.int64)
+    for pile, into in zip((pool, selected), counts, strict=True):
+        features.count(pile.texts, into)
+    measures = {id(yardstick): comparison.measure(_dense(yardstick, model)) for yardstick in model.yardsticks}
+
+    def pooled(yardsticks: Sequence[Yardstick]) -> Measure:
+        return Measure.mix([measures[id(one)] for one in yardsticks], [one.tokens for one in yardsticks])
+
+    def figures(measure: Measure, yardsticks: Sequence[Yardstick]) -> dict[str, Any]:
+        found = comparison.figures(measure)
+        low, high = found["interval"]
+        paper = float(np.mean([kl.papers_reduction(one.paper_counts, *counts) for one in yardsticks]))
+        return found | {
+            "paper": paper,
+            "verdict": "closer" if low > 0 else "further" if high < 0 else "no better",
+        }
+
+    own = [[one for one in model.yardsticks if one.target == k] for k in range(len(model.targets))]
+    fitted = [one for its in own for one in its]
+    heldout = [one for one in model.yardsticks if one.target is None]
+    overall = pooled(heldout) if heldout else Measure.mix(list(map(pooled, own)), parts_of(model.targets))
+    report |= figures(overall, fitted)
+    for entry, its in zip(report["targets"], own, strict=True):
+        entry |= figures(overall if len(own) == 1 else pooled(its), its)
+        entry["in_sample"] = report["in_sample"] if len(own) == 1 else entry["in_sample"]
+    if len(parts := heldout if len(heldout) > 1 else fitted if len(fitted) > len(own) else []) > 1:
+        for one in parts:
+            in_sample = one.target is not None and model.targets[one.target].in_sample
+            report["parts"].append(
+                {"name": one.name, **figures(pooled([one]), [one]), "in_sample": in_sample}
+            )
+
+
+def _dense(yardstick: Yardstick, model: Model) -> Integers:
+    counts = np.zeros(kl.GROUPS * model.judge.buckets, np.int64)
+    counts[yardstick.groups[0]] = yardstick.groups[1]
+    return counts.reshape(kl.GROUPS, -1)

@@ -1,0 +1,65 @@
+"""`dsir explain`: the n-grams that raise and lower a score."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dsir.batch import Batch
+from dsir.compiled.jit import Floats
+from dsir.errors import DsirError
+from dsir.features import twin
+from dsir.features.spelling import Spelled
+from dsir.jobs.inputs import PathLike, plain_os_errors, whole_number
+from dsir.jobs.recipe import Stored
+from dsir.selection import match
+from dsir.selection.model import Model
+
+
+@dataclass(frozen=True)
+class ExplainResult:
+    settings: dict[str, Any]
+    targets: list[dict[str, Any]]
+
+
+@plain_os_errors()
+def explain(model: PathLike, text: str | None = None, *, top: int = 20) -> ExplainResult:
+    """For each of a model's targets, its weightiest n-grams, or with `text` their parts of its log-weight."""
+    top, stored = whole_number("--top", top, least=1), Stored.load(model, label="MODEL")
+    loaded = stored.loaded
+    if text is not None:
+        found = [_parts(loaded, table, text.encode(errors="replace").decode()) for table in loaded.tables]
+    elif not (found := loaded.ngrams):
+        raise DsirError(
+            f"{model} is from an earlier dsir, which stored no n-grams. Give a TEXT, or fit it again."
+        )
+    targets = [
+        {"name": target.name, **its, "raising": its["raising"][:top], "lowering": its["lowering"][:top]}
+        for target, its in zip(loaded.targets, found, strict=True)
+    ]
+    return ExplainResult(stored.settings, targets)
+
+
+def _parts(model: Model, table: Floats, text: str) -> dict[str, Any]:
+    """The weights add up to the log-weight, before repetition takes its toll."""
+    batch, spelled = Batch.of([text]), Spelled(text, model.features)
+    log_weights, tokens = model.scorer.score(batch, table[None])
+    buckets = model.features.walk(batch, listing=True).listed.tolist()
+    places, scale, merit = list(range(len(buckets))), 1 / model.temperature, 1.0
+    if model.usual_fresh_share is not None:
+        places = np.flatnonzero(twin.is_fresh(buckets, model.features)).tolist()
+        scale /= len(places) + match.NEUTRAL_NGRAMS
+        merit = float(match.merit(np.array(len(places)), np.array(len(buckets)), model.usual_fresh_share))
+    counts = Counter((spelled[place], buckets[place]) for place in places)
+    parts: list[dict[str, Any]] = [
+        {"ngram": ngram, "weight": float(count * table[bucket] * scale), "count": count}
+        for (ngram, bucket), count in counts.items()
+    ]
+    return {
+        "log_weight": float(log_weights[0, 0] / model.temperature),
+        "tokens": int(tokens[0]),
+        "merit": merit,
+        "raising": sorted((part for part in parts if part["weight"] > 0), key=lambda part: -part["weight"]),
+        "lowering": sorted((part for part in parts if part["weight"] < 0), key=lambda part: part["weight"]),
+    }

@@ -1,0 +1,223 @@
+"""Reading a part of the pool, or all of it, to count its n-grams and keep some of its documents in memory."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from dsir.compiled.jit import Floats, Integers
+from dsir.corpus import sample, shards
+from dsir.corpus.reader import Reader, Rows
+from dsir.corpus.sample import Sample
+from dsir.corpus.shards import Shard, Span
+from dsir.features.digests import digests, lots
+from dsir.jobs.inputs import Source
+from dsir.jobs.passes.reading import blocks_of
+from dsir.jobs.screen import Screen
+from dsir.pile import ROW_BYTES, Pile, lowest
+from dsir.runtime.executor import Executor, Tick
+from dsir.runtime.ledger import Ledger, digest, sparse
+from dsir.selection.draw import PASSED, verdicts
+from dsir.selection.model import Scorer
+
+# A pool with less text than this is read whole, so that how it is stored cannot change the model.
+WHOLE_BYTES = 256 << 20
+SAMPLE_BYTES = 64 << 20
+ROOM_BYTES = 32 << 20  # of documents in memory
+_SAMPLE_BYTES_PER_BUCKET = 256
+_REFERENCE_NGRAMS_PER_BUCKET = 100_000  # where the paper's package stops counting
+_WORTH_STORING = 64  # a result this many times smaller than its shard goes in the ledger
+_SUMS = ("documents", "tokens", "bytes", "cost", "passed_cost", "skipped")
+
+
+@dataclass(frozen=True)
+class Keep:
+    """The best documents by each table, as many as fill its room; without tables, random ones.
+
+    A key is minus the log-weight. `limits` are keys above which nothing will be wanted.
+    """
+
+    rooms: Sequence[float]
+    tables: Floats | None = None
+    limits: Sequence[float] = ()
+
+    @property
+    def identity(self) -> list[object]:
+        tables = None if self.tables is None else hashlib.sha256(self.tables.tobytes()).hexdigest()
+        return [self.rooms, tables, self.limits]
+
+    def trim(self, piles: Sequence[Pile]) -> tuple[Pile, Floats]:
+        """What is wanted of the piles, with each text once, and the limits that now hold."""
+        pile, limits = Pile.join(piles), np.array(self.limits or [np.inf] * len(self.rooms))
+        if not len(pile):
+            return pile, limits
+        _, firsts, kinds = np.unique(pile["digest"][:, 0], return_index=True, return_inverse=True)
+        keys, sizes, wanted = pile["keys"][firsts], pile.texts.sizes[firsts], np.zeros(len(firsts), bool)
+        for k, room in enumerate(self.rooms):
+            best = lowest(keys[:, k], sizes, room)
+            wanted[best[keys[best, k] <= limits[k]]] = True
+            if (sizes[best] + ROW_BYTES).sum() >= room:
+                limits[k] = min(limits[k], keys[best[-1], k])
+        kept = pile.take(firsts[wanted])
+        for name in ("copies", "extra_bytes"):
+            kept.columns[name] = np.bincount(kinds, pile[name])[wanted]
+        return kept, limits
+
+
+@dataclass
+class Survey:
+    """`pile` has each text once: its `tokens`, `digest`, `keys`, `copies`, and their other `extra_bytes`."""
+
+    counts: Integers
+    pile: Pile = field(default_factory=Pile)
+    read: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_SUMS, 0.0))
+    pool: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_SUMS, 0.0))  # the same, estimated
+    whole: bool = True
+    kept_share: float = 1.0  # of what was read, that the pile can speak for
+
+    @property
+    def complete(self) -> bool:
+        """Whether reading more could tell nothing new."""
+        return self.whole and self.kept_share > 0.999
+
+    @property
+    def seen(self) -> float:
+        """How much text the pile speaks for."""
+        return self.read["cost"] * self.kept_share
+
+
+@dataclass(frozen=True)
+class Surveyor:
+    pool: Source
+    scorer: Scorer
+    screen: Screen
+    min_tokens: int
+    ledger: Ledger
+    executor: Executor
+    label: str = "Fitting"
+
+    def first(self, keep: Keep) -> Survey:
+        """The fit sample, which is all of a small pool."""
+        plan = shards.plan(self.pool.files)
+        if sum(sample.likely_bytes(Span(file)) for file in self.pool.files) > WHOLE_BYTES:
+            wanted = max(SAMPLE_BYTES, _SAMPLE_BYTES_PER_BUCKET * self.scorer.features.buckets)
+            samples, share = sample.spread(plan, wanted)
+            survey = self._survey(samples, keep)
+            if survey.read["bytes"] / share > 1.25 * WHOLE_BYTES:  # the margin is for the estimate's error
+                return survey
+        return self._survey(plan, keep)
+
+    def as_the_paper_does(self, keep: Keep) -> Survey:
+        most = _REFERENCE_NGRAMS_PER_BUCKET * self.scorer.features.buckets // len(self.pool.files)
+        return self._survey(shards.plan(self.pool.files, split=False), keep, most)
+
+    def again(self, last: Survey, share: float, tables: Floats, rooms: Sequence[float]) -> Survey:
+        """The best documents in a `share` of the pool. The last survey tells how good they must be."""
+        plan, share = shards.plan(self.pool.files), share if share < 0.5 else 1.0
+        keys, sizes = -self.scorer.score(last.pile.texts, tables)[0], last.pile.texts.sizes
+        limits = []
+        for its_keys, room in zip(keys, rooms, strict=True):
+            # Three times as many as should be needed, and enough that chance has little say.
+            rows = lowest(its_keys, sizes, 3 * room * last.seen / (share * last.pool["cost"]))
+            count = max(len(rows), 32)
+            limits.append(float(np.sort(its_keys)[count]) if count < len(its_keys) else np.inf)
+        size = sum(sample.likely_bytes(Span(file)) for file in self.pool.files)
+        items = plan if share == 1 else sample.spread(plan, max(int(share * size), 1))[0]
+        return self._survey(items, Keep(rooms, tables, limits))
+
+    def _survey(self, items: Sequence[Shard | Sample], keep: Keep, most: int | None = None) -> Survey:
+        survey = Survey(self.scorer.features.zeros())
+        task = partial(
+            _read, self.pool.reader, self.scorer, self.screen, self.min_tokens, keep, most, self.ledger
+        )
+        piles, sums = [], np.zeros((2, len(_SUMS)), np.int64)
+        for _, (counts, its_sums, pile) in self.executor.map(task, items, self.label):
+            survey.counts[counts[0]] += counts[1]
+            sums += its_sums
+            piles.append(pile)
+            if sum(pile.cost for pile in piles[1:]) > ROOM_BYTES:
+                piles = [keep.trim(piles)[0]]
+        survey.pile, survey.read = keep.trim(piles)[0], dict(zip(_SUMS, sums.sum(0).tolist(), strict=True))
+        survey.pool = survey.read
+        if items and isinstance(items[0], Sample):
+            scale = sample.correction(self.pool.files) if sums[1].any() else 1
+            estimate = (sums[0] + scale * sums[1]) / items[0].rate
+            survey = replace(survey, pool=dict(zip(_SUMS, estimate.tolist(), strict=True)), whole=False)
+        if keep.tables is None and len(survey.pile):
+            kept = ((survey.pile.texts.sizes + ROW_BYTES) * survey.pile["copies"]).sum()
+            survey.kept_share = kept / survey.read["passed_cost"]
+        return survey
+
+
+def _read(
+    reader: Reader,
+    scorer: Scorer,
+    screen: Screen,
+    min_tokens: int,
+    keep: Keep,
+    most: int | None,
+    ledger: Ledger,
+    item: Shard | Sample,
+    tick: Tick,
+) -> tuple[Integers, Integers, Pile]:
+    """Counts, sums and documents. Row 1 of the sums is of the files whose unpacked size is a guess.
+
+    With `most`, a file is counted up to and including the document that brings it past that many n-grams.
+    """
+    settings = reader.identity, scorer.features.identity, scorer.usual, screen.identity, min_tokens
+    key = digest("survey", item.identity, settings, keep.identity, most)
+    if entry := ledger.load(key):
+        return entry[1]["counts"], entry[1]["sums"], Pile.from_arrays("pile.", entry[1])
+    counts, sums = scorer.features.zeros(), np.zeros((2, len(_SUMS)), np.int64)
+    piles, limits, held = [], keep.trim([])[1], 0
+    for span, blocks in blocks_of(item, reader, tick):
+        left = most
+        for rows in blocks:
+            pile, its_sums, left = _look(rows, scorer, screen, min_tokens, keep.tables, limits, left, counts)
+            sums[int(isinstance(item, Sample) and item.is_guess(span))] += its_sums
+            piles.append(pile)
+            if (held := held + pile.cost) > max(keep.rooms):
+                pile, limits = keep.trim(piles)
+                piles, held = [pile], 0
+            if left is not None and left < 0:
+                break
+    found, pile = sparse(counts), keep.trim(piles)[0]
+    if pile.cost * _WORTH_STORING < item.size:
+        ledger.put(key, {}, counts=found, sums=sums, **pile.arrays("pile."))
+    return found, sums, pile
+
+
+def _look(
+    rows: Rows,
+    scorer: Scorer,
+    screen: Screen,
+    min_tokens: int,
+    tables: Floats | None,
+    limits: Floats,
+    left: int | None,
+    counts: Integers,
+) -> tuple[Pile, list[int], int | None]:
+    """Count one block, unless there are tables to score it by, and pick the documents within the limits."""
+    documents, no_tables = screen.apply(rows.batch), np.empty((0, len(counts)))
+    batch = documents.batch
+    log_weights, tokens = (
+        scorer.score(batch, no_tables, counts) if tables is None else scorer.score(batch, tables)
+    )
+    passed = verdicts(tokens, min_tokens, documents.screened) == PASSED
+    if left is not None:
+        grams = scorer.features.grams(tokens)
+        passed &= np.cumsum(grams) - grams <= left
+        left -= int(grams.sum())
+    if tables is None and (dropped := ~passed & (tokens > 0)).any():
+        surplus = np.zeros_like(counts)
+        scorer.score(batch.take(dropped), no_tables, surplus)
+        counts -= surplus
+    keys = lots(digests(batch)[:, 1:]) if tables is None else -log_weights.T
+    at = np.flatnonzero(passed & (keys <= limits).any(axis=1))
+    texts, extra = batch.take(at), (rows.sizes - rows.batch.sizes)[documents.rows[at]]
+    columns = {"tokens": tokens[at], "digest": digests(texts), "keys": keys[at], "extra_bytes": extra * 1.0}
+    costs = batch.sizes + ROW_BYTES
+    sums = [len(batch), tokens.sum(), batch.sizes.sum(), costs.sum(), costs[passed].sum(), len(rows.skipped)]
+    return Pile(text=texts, copies=np.ones(len(at)), **columns), sums, left

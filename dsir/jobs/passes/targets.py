@@ -1,0 +1,119 @@
+"""Reading a target: its counts, and the text to judge a selection by."""
+
+import logging
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from dsir.compiled.jit import Integers
+from dsir.corpus import shards
+from dsir.corpus.reader import Reader
+from dsir.corpus.shards import Shard
+from dsir.features.digests import digests, lots
+from dsir.features.ngrams import Features
+from dsir.jobs.inputs import Source
+from dsir.jobs.passes.reading import blocks_of
+from dsir.jobs.screen import Screen
+from dsir.pile import Pile, lowest
+from dsir.reporting import kl
+from dsir.runtime.executor import Executor, Tick
+from dsir.runtime.ledger import sparse
+from dsir.selection.model import Yardstick
+
+log = logging.getLogger(__name__)
+
+JUDGED_BYTES = 16 << 20  # of each target; more would not narrow the report's interval
+_FEWEST_TO_HOLD_OUT = 20  # documents; a smaller target cannot spare any
+_MOST_HELD_OUT = 0.25
+
+
+@dataclass
+class TargetText:
+    """Index 0 is the text to fit on, and index 1 the tenth that may be held out."""
+
+    counts: Integers
+    tokens: Integers
+    texts: list[Pile]
+    paper_counts: Integers
+    digests: list[Integers]
+    grams: int = 0  # fresh or not
+    documents: int = 0
+    skipped: int = 0
+
+    @classmethod
+    def empty(cls, features: Features) -> "TargetText":
+        counts, paper = np.zeros((2, features.buckets), np.int64), kl.papers(features).zeros()
+        return cls(counts, np.zeros(2, np.int64), [Pile(), Pile()], paper, [])
+
+    def add(self, other: "TargetText") -> None:
+        texts = [Pile.join(pair) for pair in zip(self.texts, other.texts, strict=True)]
+        for name in vars(self).keys() - {"texts"}:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.texts = [_trimmed(pile) if pile.cost > 2 * JUDGED_BYTES else pile for pile in texts]
+
+    @property
+    def can_spare(self) -> bool:
+        """Whether the rows set aside are enough to judge by, and little of the text: one may be a book."""
+        return (
+            self.documents >= _FEWEST_TO_HOLD_OUT and 0 < self.tokens[1] <= _MOST_HELD_OUT * self.tokens.sum()
+        )
+
+    def fitted(self, held_out: bool) -> Integers:
+        counts: Integers = self.counts[0] if held_out else self.counts.sum(0)
+        return counts
+
+    def sample(self, held_out: bool) -> Pile:
+        return _trimmed(self.texts[1] if held_out else Pile.join(self.texts))
+
+    def yardstick(self, name: str, target: int | None, held_out: bool) -> Yardstick:
+        groups = sparse(kl.grouped(self.sample(held_out).texts, kl.JUDGE).ravel())
+        return Yardstick(name, target, int(self.tokens.sum()), groups, self.paper_counts)
+
+
+def read_target(
+    target: Source, role: str, features: Features, fresh: bool, chunk: int | None, executor: Executor
+) -> TargetText:
+    total = TargetText.empty(features)
+    task = partial(_read_shard, target.reader, features, fresh, Screen(chunk))
+    for _, part in executor.map(task, shards.plan(target.files), f"Reading the {role}", brief=True):
+        total.add(part)
+    if not (total.tokens.any() and total.counts.any()):
+        raise target.no_text(role, total.skipped)
+    if total.skipped:
+        log.warning("Bad records skipped in the %s %s: %d.", role, target.name, total.skipped)
+    return total
+
+
+def _trimmed(pile: Pile) -> Pile:
+    return pile.take(lowest(pile["lot"], pile.texts.sizes, JUDGED_BYTES)) if len(pile) else pile
+
+
+def _read_shard(
+    reader: Reader, features: Features, fresh: bool, screen: Screen, shard: Shard, tick: Tick
+) -> TargetText:
+    total = TargetText.empty(features)
+    for _, blocks in blocks_of(shard, reader, tick):
+        for rows in blocks:
+            # Going by the text keeps copies on one side, however the target is cut into files.
+            text, bounds = rows.batch.data.data, pairwise(rows.batch.offsets.tolist())
+            held_out = np.array([zlib.crc32(text[start:stop]) for start, stop in bounds], np.int64) % 10 == 0
+            for side, batch in enumerate((rows.batch.take(~held_out), rows.batch.take(held_out))):
+                documents = screen.apply(batch).batch
+                tokens = features.walk(documents, fresh=fresh, counts=total.counts[side]).tokens
+                total.grams += int(features.grams(tokens).sum())
+                kl.papers(features).count(batch, total.paper_counts)
+                judged, found = kl.JUDGE.walk(batch).tokens, digests(batch)
+                total.tokens[side] += judged.sum()
+                total.documents += int(np.count_nonzero(judged))
+                total.digests += [found[judged > 0, 0], digests(documents)[tokens > 0, 0]][
+                    : 1 + bool(screen.chunk)
+                ]
+                pile = Pile.join(
+                    [total.texts[side], Pile(text=batch, lot=lots(found[:, 1])).take(judged > 0)]
+                )
+                total.texts[side] = _trimmed(pile) if pile.cost > 2 * JUDGED_BYTES else pile
+            total.skipped += len(rows.skipped)
+    return total

@@ -1,0 +1,117 @@
+"""`dsir report`: how close any selection is to a target, whatever made it."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dsir.corpus.reader import Reader
+from dsir.features.ngrams import Features
+from dsir.jobs import inputs
+from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
+from dsir.jobs.inputs import Fields, PathLike, Paths, Source, in_use, plain_os_errors
+from dsir.jobs.passes.gathering import gather
+from dsir.jobs.places import folder_places
+from dsir.jobs.targets import Targets, TargetSet, warn_of_small
+from dsir.reporting.kl import JUDGE
+from dsir.runtime.executor import Executor, Threads
+from dsir.runtime.files import read_json
+from dsir.runtime.folder import OutputFolder
+from dsir.runtime.ledger import Facts
+from dsir.selection import match
+from dsir.selection.draw import NOT_TAKEN
+from dsir.selection.model import Model
+
+log = logging.getLogger(__name__)
+
+_BUCKETS = 1 << 16
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    out: Path
+    manifest: dict[str, Any]
+    report: dict[str, Any]
+
+
+@plain_os_errors()
+def report(
+    selected: Paths,
+    *,
+    pool: Paths,
+    target: inputs.Targets,
+    out: PathLike,
+    heldout: Paths | None = None,
+    features: str = "fast",
+    text_field: str = "text",
+    target_field: Fields | None = None,
+    domain_field: str | None = None,
+    on_error: str = "fail",
+    workers: int | None = None,
+    work_dir: PathLike | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> ReportResult:
+    """Write report.json and report.html on `selected` to `out`. The keywords are `dsir report`'s options."""
+    reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
+    domains, shape = Reader.of_domains(domain_field), Features(features, buckets=_BUCKETS)
+    targets = Targets.find(target, heldout, reader, target_field)
+    chosen, source = Source.find(selected, reader), Source.find(pool, reader)
+    path, work = folder_places(out, work_dir, [chosen, source, *targets.sources, *targets.heldout])
+    settings = {"features": features, "text_field": text_field, **targets.settings, "on_error": on_error}
+    files = {"selected": chosen.identity, "pool": source.identity, **targets.inputs}
+    run = {"command": "report", "settings": settings | in_use(domain_field=domain_field), "inputs": files}
+    with OutputFolder(path, work, run, overwrite) as folder, threads:
+        manifest, found = folder.finished(), read_json(path / REPORT)
+        if manifest is None or found is None:
+            found, facts = _report(
+                chosen, source, targets.read(shape, True, None, threads), shape, domains, threads
+            )
+            folder.begin([REPORT, PAGE])
+            write_report(path, found, facts | run)
+            manifest = folder.finish(**facts)
+    if skipped := manifest["documents"]["skipped"]:
+        log.warning("Bad records skipped: %d.", skipped)
+    return ReportResult(path, manifest, found)
+
+
+def _report(
+    chosen: Source,
+    pool: Source,
+    targets: TargetSet,
+    features: Features,
+    domains: Reader | None,
+    executor: Executor,
+) -> tuple[Facts, Facts]:
+    evidence, sums = gather(chosen, pool, domains, targets.digests, executor)
+    selected, random = evidence.selected.drawn(), evidence.pool.drawn()
+    counts = features.zeros()
+    features.walk(random.texts, fresh=True, counts=counts)
+    # The selector's scores are unknown, so rows are ranked by how like the target they are.
+    model = Model(
+        method="match",
+        features=features,
+        min_tokens=0,
+        targets=targets.targets,
+        tables=np.array([match.likeness(wanted, counts) for wanted in targets.counts]),
+        target_counts=targets.counts,
+        pool_counts=counts,
+        pool_skipped=0,
+        judge=JUDGE,
+        heldout_counts=targets.judged,
+        fitted_on="",
+        yardsticks=targets.yardsticks,
+        target_digests=targets.digests,
+        usual_fresh_share=match.usual_fresh_share(features.ngrams, targets.fresh_share),
+    )
+    for pile in (selected, random):
+        log_weights = model.scorer.score(pile.texts, model.tables)[0].T
+        pile.columns |= {"log_weights": log_weights, "taker": log_weights.argmax(axis=1)}
+        pile.columns["verdict"] = np.zeros(len(pile), np.uint8)
+    random["taker"][random["unselected"]] = NOT_TAKEN
+    found = assess(model, evidence, [None] * len(model.targets), warn_of_small(model.targets))
+    return found, sums | {
+        "targets": [{"name": target.name, "share": target.share} for target in model.targets]
+    }

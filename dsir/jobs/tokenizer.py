@@ -1,0 +1,54 @@
+"""A trainer's tokenizer, which is far too slow for the pool but can tell its rate of exchange with ours."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+
+from dsir.batch import Batch
+from dsir.compiled.jit import Floats
+from dsir.errors import DsirError
+from dsir.features.digests import digests, lots
+from dsir.features.ngrams import Features
+from dsir.jobs.inputs import PathLike
+from dsir.pile import lowest
+
+SAMPLE_BYTES = 4 << 20
+_LONGEST = 100_000  # characters of one document
+
+
+class Tokenizer:
+    def __init__(self, name: PathLike) -> None:
+        """`name` is a tokenizer.json, a folder that has one, or a model on the Hugging Face Hub."""
+        self.name = os.fspath(name)
+        try:
+            from tokenizers import Tokenizer as Theirs
+        except ImportError:
+            raise DsirError(
+                "--tokenizer needs an extra. In dsir's folder, run: pip install '.[tokenizers]'"
+            ) from None
+        path = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
+        local = os.path.exists(name) or path.suffix == ".json"
+        try:
+            self._theirs = (Theirs.from_file(path) if local else Theirs.from_pretrained(self.name)).compile()
+        except Exception as error:  # the library and the hub's client have no narrower class in common
+            raise DsirError(
+                f"--tokenizer {self.name} could not be loaded: {str(error).strip().splitlines()[0]}\n"
+                "Name a tokenizer.json, a folder that has one, or a model on the Hugging Face Hub."
+            ) from error
+        self.identity = hashlib.sha256(path.read_bytes()).hexdigest() if local else self.name
+
+    def ratio(self, batch: Batch, features: Features, weights: Floats | None = None) -> float:
+        """Its tokens for each of ours in texts of these weights, from a priority sample of them."""
+        weights = np.ones(len(batch)) if weights is None else weights
+        keys = lots(digests(batch)[:, 0]) / np.maximum(weights, 1e-100)
+        rows = lowest(keys, np.minimum(batch.sizes, _LONGEST), SAMPLE_BYTES)
+        if len(rows) < len(batch):
+            weights = np.maximum(weights, 1 / keys[rows[-1]])
+        texts = [batch[row][:_LONGEST] for row in rows]
+        ours = features.walk(Batch.of(texts)).tokens
+        found = self._theirs.encode_batch(texts, add_special_tokens=False, padding=None, truncation=None)
+        scale = weights[rows] * batch.sizes[rows] / np.maximum(Batch.of(texts).sizes, 1)
+        theirs = float((scale * list(map(len, found))).sum())
+        return theirs / float((scale * ours).sum()) if theirs and ours.any() else 1.0

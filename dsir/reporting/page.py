@@ -1,0 +1,81 @@
+"""The report as one HTML page that loads nothing and runs no script. Its plots are inline SVG."""
+
+import math
+import os
+from collections.abc import Sequence
+from importlib import resources
+from itertools import pairwise
+from typing import Any
+
+from dsir.reporting import words
+from dsir.reporting.text import plain
+
+_WIDTH, _HEIGHT = 800, 170  # of a histogram's plotting area
+
+
+def render(report: dict[str, Any], facts: dict[str, Any]) -> str:
+    from jinja2 import Environment, StrictUndefined
+
+    def safe(value: object) -> object:
+        return plain(value.replace("\t", "    ").replace("\r\n", "\n")) if type(value) is str else value
+
+    environment = Environment(
+        autoescape=True, finalize=safe, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"number": "{:,.0f}".format, "nats": "{:.3f}".format, "percent": _percent}
+    template, style = (
+        resources.files(__package__).joinpath(f"report.{kind}").read_text("utf-8") for kind in ("html", "css")
+    )
+    tools = {"words": words, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
+    return environment.from_string(template).render(report=report, facts=facts, style=style, **tools)
+
+
+def _shared_folder(names: list[str]) -> str:
+    return "".join(os.path.commonprefix(names).rpartition("/")[:2])
+
+
+def _percent(share: float) -> str:
+    return f"{share:.1%}" if share >= 0.001 or not share else f"{100 * share:.2g}%"
+
+
+def _axis(values: Sequence[float]) -> dict[str, Any]:
+    """A range around the values, and round numbers within it."""
+    low, high = min(values), max(values)
+    span = high - low or 1.0
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6)
+    ticks = [k * step for k in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    return {"low": low, "span": span, "ticks": [(tick, f"{tick:,.10g}") for tick in ticks]}
+
+
+def _histogram(
+    edges: Sequence[float], pool: Sequence[float], selected: Sequence[float], mark: float | None, log: bool
+) -> dict[str, Any]:
+    """Coordinates for two histograms over the same bins."""
+    scale = math.log if log else float
+    low, high, top = scale(edges[0]), scale(edges[-1]), 1.05 * max(*pool, *selected)
+
+    def x(value: float) -> float:
+        return round(_WIDTH * (scale(value) - low) / (high - low), 1)
+
+    def y(share: float) -> float:
+        return round(_HEIGHT * (1 - share / top), 1)
+
+    def outline(shares: Sequence[float]) -> str:
+        steps = (f"V{y(share)}H{x(end)}" for (_, end), share in zip(pairwise(edges), shares, strict=True))
+        return f"M0 {_HEIGHT}{''.join(steps)}V{_HEIGHT}"
+
+    ticks = (
+        [(edge, f"{edge:,.0f}") for edge in edges[:: 2 * (len(edges) // 26 + 1)]]
+        if log
+        else _axis(edges)["ticks"]
+    )
+    return {
+        "width": _WIDTH,
+        "height": _HEIGHT,
+        "pool": outline(pool),
+        "selected": outline(selected),
+        "mark": None if mark is None else x(mark),
+        "x_ticks": [(x(value), label) for value, label in ticks],
+        "y_ticks": [(y(value / 100), f"{label}%") for value, label in _axis([0, 100 * top])["ticks"]],
+    }

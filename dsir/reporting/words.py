@@ -1,0 +1,26 @@
+"""Sentences that the terminal and the page share."""
+
+from typing import Any
+
+VERDICTS = {
+    "closer": "This selection is closer to the target than a random one.",
+    "no better": "This selection is no better than random: chance alone could explain the difference.",
+    "further": "This selection is no better than random: it is further from the target.",
+}
+JUDGED_ON = {"heldout": "on --heldout", "tenth": "on a held-out tenth of the target", "target": "in-sample"}
+
+
+def reason(name: str, facts: dict[str, Any]) -> str:
+    return {
+        "min_tokens": f"under {facts['settings'].get('min_tokens', 0):,} tokens",
+        "excluded": "matching --exclude",
+        "quality_filter": "failing --quality-filter",
+        "duplicate": "copies of a selected row",
+    }.get(name, name)
+
+
+def left_out(facts: dict[str, Any]) -> str:
+    """The documents that a manifest counts as dropped, by reason."""
+    counts = {reason(name, facts): count for name, count in facts.get("filtered", {}).items()}
+    counts["bad and skipped"] = facts["documents"]["skipped"]
+    return ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)

@@ -1,0 +1,264 @@
+"""Chunks and filters, each against a few lines of plain Python."""
+
+import json
+import re
+import string
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import (
+    ASTRONOMY,
+    CONTRACTS,
+    POOL,
+    cli,
+    lines_in,
+    records_in,
+    run,
+    table_in,
+    texts_in,
+    write,
+    write_texts,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
+
+import dsir
+from dsir.batch import Batch
+from dsir.corpus.records import with_pieces
+from dsir.features import chunks, twin
+from dsir.features.digests import digests
+from dsir.features.overlap import Runs, runs_of
+from dsir.features.quality import QualityFilter
+from dsir.selection.noise import gumbel
+
+TEXTS = texts_in(POOL)
+
+
+def pieces_of(texts, words):
+    pieces = chunks.cut(Batch.of(texts), words)
+    return pieces, [
+        [pieces.batch[k] for k in np.flatnonzero(pieces.rows == row)] for row in range(len(texts))
+    ]
+
+
+@given(st.lists(st.text("aé. \n\t\xa0", max_size=40), max_size=4), st.integers(1, 5))
+def test_chunks_have_their_words_and_add_up_to_the_row(texts, words):
+    pieces, by_row = pieces_of(texts, words)
+    for text, its in zip(texts, by_row, strict=True):
+        split = text.split()
+        assert "".join(its) == text
+        assert [p.split() for p in its] == [split[at : at + words] for at in range(0, len(split) or 1, words)]
+    stretches = zip(pieces.rows, pieces.starts, pieces.ends, strict=True)
+    assert [texts[row][start:end] for row, start, end in stretches] == list(pieces.batch)
+
+
+def test_chunks_keep_indentation_and_cut_scripts_without_spaces():
+    assert pieces_of(["if a:\n\n    b = 1"], 2)[1] == [["if a:\n\n", "    b = ", "1"]]
+    assert pieces_of(["天地玄黄。宇宙abc洪"], 2)[1] == [["天地", "玄黄。", "宇宙", "abc洪"]]
+
+
+@pytest.mark.parametrize(
+    ("field", "line"),
+    [
+        ("text", '{"n": 1.10e400, "text": "old", "a": {"text": "x"}, "te\\u0078t" :\t@ , "z": "}\\""}\r\n'),
+        ("a.b", ' {"a": {"b": "old"}, "b": [1, {"a": 2}], "a": {"é": null, "b": @}}\n'),
+        ("a.b", '{"a": 1, "a.b": @}\n'),
+    ],
+)
+def test_a_piece_changes_its_text_and_no_other_byte(field, line):
+    pieces = with_pieces(line.replace("@", '"é\\ud800 \\"b\\"\\n"'), field, [(0, 3), (3, 7)])
+    assert list(pieces) == [line.replace("@", text).encode() for text in ('"é\\ud800 "', '"\\"b\\"\\n"')]
+
+
+@pytest.mark.parametrize("method", ["match", "dsir"])
+def test_selecting_chunks_is_selecting_from_a_chunked_pool(tmp_path, tiny_units, method):
+    def chunked(place):
+        records = records_in(place)
+        by_row = pieces_of([record["text"] for record in records], 40)[1]
+        return [
+            record | {"text": piece} for record, its in zip(records, by_row, strict=True) for piece in its
+        ]
+
+    model = dsir.fit(POOL, target=CONTRACTS, chunk=40, method=method, out=tmp_path / "m.npz", quiet=True).out
+    ours = run(tmp_path / "ours", model=model, fraction=0.2, domain_field="meta.domain")
+    pool = write(tmp_path / "pool.jsonl", chunked(POOL))
+    wanted = run(tmp_path / "wanted", pool, model=model, fraction=0.2, chunk=1000, domain_field="meta.domain")
+    assert records_in(ours.out / "data") == records_in(wanted.out / "data")
+    assert (ours.report, ours.manifest["documents"]) == (wanted.report, wanted.manifest["documents"])
+    sources = {str(path.resolve()): texts_in(path) for path in POOL.iterdir()}
+    dsir.score(POOL, model=model, out=tmp_path / "scored", quiet=True)
+    for table, texts in ((ours.out / "index", ours.out / "data"), (tmp_path / "scored/scores", pool)):
+        assert [sources[e["source"]][e["row"]][e["start"] : e["end"]] for e in table_in(table)] == texts_in(
+            texts
+        )
+
+
+def passes_quality(text):
+    tokens = twin.tokens(text, "fast")
+    if not 40 < (size := len(tokens)) < 500:
+        return False
+    informative = sum(t not in ENGLISH_STOP_WORDS and t not in list(string.punctuation) for t in tokens)
+    wordy = sum(token not in list(string.digits) for token in tokens)
+    return (
+        0.02 < max(Counter(tokens).values()) / size < 0.2
+        and 0.3 < informative / size < 0.7
+        and wordy / size > 0.8
+    )
+
+
+def test_the_quality_filter_is_the_papers():
+    rng, texts = np.random.default_rng(0), list(TEXTS)
+    kinds = [
+        sorted(ENGLISH_STOP_WORDS),
+        [f"Word{k}" for k in range(999)],
+        list("0123456789"),
+        ["2023", "...", ","],
+    ]
+    for size in (40, 41, 50, 100, 499, 500) * 300:
+        counts = rng.multinomial(size, rng.dirichlet([4, 4, 2, 1]))
+        texts.append(" ".join(w for kind, n in zip(kinds, counts, strict=True) for w in rng.choice(kind, n)))
+    wanted = list(map(passes_quality, texts))
+    assert QualityFilter().passes(Batch.of(texts)).tolist() == wanted
+    assert 100 < sum(wanted[len(TEXTS) :]) < 1000
+
+
+def test_every_dropped_row_is_counted_once_by_reason(tmp_path, tiny_units):
+    banned = " ".join(f"banned{k}" for k in range(13))
+    good = sorted({text for text in TEXTS if passes_quality(text) and len(text) > 500})[:50]
+    rows = [
+        *good,
+        *good[:7],
+        "",
+        " ",
+        banned,
+        f"{good[0]} {banned}",
+        "few words",
+        "7 " * 99,
+        "8 " * 99,
+        "9 " * 99,
+    ]
+    flags = [
+        "--dedupe",
+        "--quality-filter",
+        "--min-tokens",
+        50,
+        "--exclude",
+        write_texts(tmp_path / "x.jsonl", [banned]),
+    ]
+    pool = write_texts(tmp_path / "pool.jsonl", rows)
+    result = cli("select", pool, "--target", CONTRACTS, "--docs", 60, "--out", tmp_path / "out", *flags)
+    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
+    assert manifest["filtered"] == {
+        "empty": 2,
+        "excluded": 2,
+        "min_tokens": 1,
+        "quality_filter": 3,
+        "duplicate": 7,
+    }
+    assert manifest["documents"] == {"read": 65, "selected": 50, "filtered": 15, "skipped": 0}
+    assert sorted(texts_in(tmp_path / "out/data")) == good
+    assert "2 matching --exclude, 1 under 50 tokens, 3 failing --quality-filter, 7 copies" in result.stdout
+
+
+def test_filters_that_pass_nothing_end_in_a_warning(tmp_path, caplog):
+    result = run(tmp_path, docs=5, min_tokens=10**6, dedupe=True)
+    assert (result.manifest["documents"]["selected"], result.report["kl_reduction"]) == (0, None)
+    assert "Only 0 of the 5" in caplog.text
+    assert run(tmp_path, docs=5, min_tokens=10**6, dry_run=True).forecast["selected"]["documents"] == 0
+
+
+@given(st.lists(st.text("a\0é", max_size=40), max_size=30))
+def test_digests_are_equal_for_equal_texts_only(texts):
+    found = digests(Batch.of(texts))
+    for half in found.T:
+        assert len(set(zip(texts, half, strict=True))) == len(set(texts)) == len(set(half))
+
+
+@pytest.mark.parametrize("top_k", [False, True])
+@pytest.mark.parametrize("target", [CONTRACTS, {CONTRACTS: 1, ASTRONOMY: 1}], ids=["one", "two"])
+def test_dedupe_takes_each_texts_best_row_and_fills_the_budget(
+    tmp_path, tiny_units, monkeypatch, target, top_k
+):
+    monkeypatch.setattr("dsir.jobs.passes.copies.PARTITION_ROWS", 700)
+    monkeypatch.setattr("dsir.runtime.spill.BUFFER_BYTES", 2000)
+    rng = np.random.default_rng(0)
+    texts = [TEXTS[row] for row in rng.permutation([*range(len(TEXTS)), *rng.zipf(1.3, 3000) % 300])]
+    pool = write_texts(tmp_path / "pool.jsonl", texts)
+    out = run(tmp_path / "out", pool, target=target, docs=400, dedupe=True, top_k=top_k).out
+    dsir.score(pool, model=out / "model.npz", out=tmp_path / "scored", quiet=True)
+    scores, taken = table_in(tmp_path / "scored/scores"), {}
+    names = [name for name in scores[0] if name.startswith("log_weight")]
+    for k, name in enumerate(names):
+        keys = np.array([entry[name] for entry in scores]) + (not top_k) * gumbel(np.arange(len(texts)), 0, k)
+        for row in np.argsort(-keys, kind="stable"):
+            if len(taken) < 400 * (k + 1) // len(names):
+                taken.setdefault(texts[row], row)
+    assert [record["id"] for record in records_in(out / "data")] == sorted(taken.values())
+    assert len(taken) == 400
+
+
+def runs_in(text):
+    words = ["".join(f"<{part}>" for part in re.findall(r"\w+", word)) for word in text.lower().split()]
+    words = [word for word in words if word]
+    return {tuple(words[at : at + 13]) for at in range(len(words) - 12)}
+
+
+WORDY = st.lists(st.sampled_from(["a"] * 6 + ["A,", "(a)\n", "—", "b", "a'é"]), max_size=22).map(" ".join)
+
+
+@given(st.lists(WORDY, min_size=1, max_size=3), st.lists(WORDY, max_size=4))
+def test_shared_runs_are_found_as_by_sets(known, texts):
+    hashes, counts = runs_of(Batch.of(known))
+    found = Runs(hashes, np.repeat(np.arange(len(known)), counts)).matches(Batch.of(texts))
+    everything = set().union(*map(runs_in, known))
+    assert found.rows.tolist() == [row for row, text in enumerate(texts) if runs_in(text) & everything]
+    for row, owner, words in zip(found.rows, found.owners, found.words, strict=True):
+        assert words in texts[row].lower()
+        assert len(runs_in(words) & runs_in(known[owner])) == len(runs_in(words)) == 1
+
+
+@pytest.mark.parametrize("chunk", [None, 7])
+def test_exclude_drops_13_shared_words_and_logs_them(tmp_path, tiny_units, caplog, chunk):
+    words, han = [f"word{k}" for k in range(16)], "".join(map(chr, range(0x4E00, 0x4E0D)))
+    items = [
+        {"q": "short", "a": ""},
+        {"q": " ".join(words[:8]), "a": " ".join(words[8:])},
+        {"q": han, "a": None},
+    ]
+    planted = [" ".join(["so", *words[:12]]), "Well: " + ",\n".join(words[2:15]).upper(), han[1:], f"x{han}y"]
+    pool = write_texts(tmp_path / "pool.jsonl", [*TEXTS[:300], *planted])
+    options = {"exclude": write(tmp_path / "test.jsonl", items), "exclude_field": ["q", "a"], "chunk": chunk}
+    run(tmp_path / "out", pool, fraction=1, **options)
+    assert {record["id"] for record in records_in(tmp_path / "out/data")} == {*range(301), 302}
+    logged = [
+        (e["row"], e["words"], e["shared_with"]["row"]) for e in records_in(tmp_path / "out/excluded.log")
+    ]
+    assert logged == [(301, ", ".join(words[2:15]), 1), (303, han, 2)]
+    assert "1 of the 3 rows of --exclude" in caplog.text
+
+
+def test_a_targets_copies_are_selected_and_reported_unless_excluded(tmp_path):
+    rows = [{"body": " ".join(f"w{k}x{n}" for n in range(30))} for k in range(8)]
+    target = write(tmp_path / "target.jsonl", rows)
+    pool = write(tmp_path / "pool.jsonl", b"".join(lines_in(POOL)))
+    pool = [pool, write_texts(tmp_path / "copies.jsonl", [row["body"] for row in rows[:5]])]
+    options = {"target": target, "target_field": "body", "docs": 20}
+    assert run(tmp_path / "with", pool, **options).report["equal_to_target"] == 5
+    without = run(tmp_path / "without", pool, exclude=target, **options)
+    assert (without.report["equal_to_target"], without.manifest["filtered"]["excluded"]) == (0, 5)
+
+
+def test_repeated_target_fields_are_joined(tmp_path):
+    halves = [text.partition(" ") for text in texts_in(CONTRACTS)]
+    split = write(
+        tmp_path / "split.jsonl",
+        b"\n" + b"".join(json.dumps({"q": q, "m": {"a": a}}).encode() + b"\n\n" for q, _, a in halves),
+    )
+    joined = write_texts(tmp_path / "joined.jsonl", [f"{q}\n{a}" for q, _, a in halves])
+    run(tmp_path / "a", target=split, target_field=["q", "m.a"], docs=50)
+    run(tmp_path / "b", target=joined, docs=50)
+    assert table_in(tmp_path / "a/index") == table_in(tmp_path / "b/index")
+    with pytest.raises(dsir.DsirError, match=r'split\.jsonl, line 2: no field "answer"'):
+        run(tmp_path / "c", target=split, target_field=["q", "answer"], docs=50)

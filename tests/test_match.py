@@ -1,0 +1,209 @@
+"""The default rule: its fixed point, its rounds, and what it must and must not select."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import ASTRONOMY, CONTRACTS, POOL, records_in, run, table_in, texts_in, topic_text, write_texts
+from hypothesis import given
+from hypothesis import strategies as st
+
+import dsir
+from dsir.batch import Batch
+from dsir.features import twin
+from dsir.features.ngrams import KINDS, Features
+from dsir.jobs.passes.survey import Surveyor
+from dsir.selection import match
+from dsir.selection.model import Model
+from dsir.selection.noise import gumbel, inclusion
+
+TEXTS = texts_in(POOL)
+
+
+def fresh_buckets(text, features):
+    row = twin.buckets(text, features)
+    return np.array(row, int)[np.array(twin.is_fresh(row, features), bool)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(
+    st.lists(st.text("ab c.", max_size=120), max_size=4),
+    st.integers(1, 3),
+    st.sampled_from([1, 24, 64, 1 << 16]),
+)
+def test_fresh_ngrams_are_the_twins(kind, texts, ngrams, buckets):
+    features = Features(kind, ngrams, buckets)
+    walked = features.walk(Batch.of(texts), fresh=True, listing=True)
+    wanted = [fresh_buckets(text, features).tolist() for text in texts]
+    assert [row.tolist() for row in np.split(walked.listed, walked.bounds[1:-1])][: len(texts)] == wanted
+
+
+def test_inclusion_is_what_the_draw_does():
+    rng = np.random.default_rng(0)
+    logits, sizes = rng.normal(0, 2, 400), rng.integers(1, 9, 400)
+    taken = np.zeros(400)
+    for seed in range(2000):
+        order = np.argsort(-logits - gumbel(np.arange(400), seed, 0))
+        taken[order[np.cumsum(sizes[order]) <= 500]] += 1 / 2000
+    np.testing.assert_allclose(inclusion(logits, sizes, np.ones(400), 500)[0], taken, atol=0.04)
+
+
+@pytest.mark.parametrize("fraction", [0.5, 0.1, 0.01])
+def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, fraction):
+    """Worked out again with dense matrices, from the stored model alone."""
+    features = Features(buckets=4096)
+    run(tmp_path, target=[CONTRACTS, ASTRONOMY], fraction=fraction, buckets=4096)
+    model = np.load(tmp_path / "model.npz")
+    x = np.array([np.bincount(fresh_buckets(text, features), minlength=4096) for text in TEXTS])
+    tokens = np.array([len(twin.tokens(text, "fast")) for text in TEXTS])
+    assert (x.sum(1) > (2 * tokens - 1) / 3).all()  # no row is so repetitive as to lose merit
+    logits = x @ model["tables"][0] / (x.sum(1) + 30) / 0.03
+    have = inclusion(logits, tokens, np.ones(len(x)), fraction * tokens.sum())[0] @ x
+    s, q, p = have + 0.1 * fraction * x.sum(0) + 0.5, x.sum(0) + 0.5, model["target_counts"][0]
+    s, q, p = s / s.sum(), q / q.sum(), p / p.sum()
+    again = x @ (match.RELEVANCE * np.log(0.8 * p / q + 0.2) + p / s) / (x.sum(1) + 30) / 0.03
+    order = np.argsort(-logits - gumbel(np.arange(len(x)), 0, 0))
+    rows = np.sort(order[np.cumsum(tokens[order]) <= fraction * tokens.sum()])
+    assert np.sqrt(np.mean((again - logits)[rows] ** 2)) < 0.1
+    assert texts_in(tmp_path / "data") == [TEXTS[row] for row in rows]
+    np.testing.assert_allclose([entry["log_weight"] for entry in table_in(tmp_path / "index")], logits[rows])
+
+
+@pytest.fixture(scope="module")
+def topics(tmp_path_factory):
+    """A pool of ten topics, and a target that is three parts `a` to one part `b`."""
+    folder, rng = tmp_path_factory.mktemp("topics"), np.random.default_rng(0)
+    write_texts(folder / "pool.jsonl", [topic_text(rng, "abcdefghij"[k % 10], 60) for k in range(12_000)])
+    write_texts(folder / "target.jsonl", [topic_text(rng, "aaab"[k % 4], 60) for k in range(600)])
+    return folder
+
+
+def topics_in(out):
+    return Counter(min(word[0] for word in text.split()) for text in texts_in(out / "data"))
+
+
+def test_a_mixed_target_gets_its_mix_where_the_papers_rule_takes_one_part(tmp_path, topics):
+    options = {"target": topics / "target.jsonl", "docs": 400, "min_tokens": 0}
+    ours, papers = (run(tmp_path / m, topics / "pool.jsonl", method=m, **options) for m in ("match", "dsir"))
+    assert topics_in(papers.out)["b"] < 10
+    assert topics_in(ours.out).keys() == {"a", "b"}
+    assert 40 < topics_in(ours.out)["b"] < 130
+    assert ours.report["kl_reduction"] > papers.report["kl_reduction"]
+
+
+def test_shares_set_each_targets_part(tmp_path):
+    run(tmp_path, target={CONTRACTS: 1, ASTRONOMY: 4}, tokens=10_000)
+    tokens = Counter()
+    for entry, record in zip(table_in(tmp_path / "index"), records_in(tmp_path / "data"), strict=True):
+        tokens[record["meta"]["domain"]] += entry["tokens"]
+    assert tokens == pytest.approx({"contracts": 2000, "astronomy": 8000}, abs=500)
+
+
+@pytest.mark.parametrize("docs", [6000, 400, 24, 1])
+@pytest.mark.parametrize("whole_bytes", [1 << 30, 100_000])
+def test_rounds_in_little_memory_do_as_well_as_the_whole_pool(
+    tmp_path, topics, monkeypatch, docs, whole_bytes
+):
+    options = {"target": topics / "target.jsonl", "docs": docs, "buckets": 4096}
+    wanted = run(tmp_path / "whole", topics / "pool.jsonl", **options).report
+    for name, value in {"ROOM_BYTES": 300_000, "SAMPLE_BYTES": 400_000, "WHOLE_BYTES": whole_bytes}.items():
+        monkeypatch.setattr(f"dsir.jobs.passes.survey.{name}", value)
+    monkeypatch.setattr("dsir.jobs.passes.survey._SAMPLE_BYTES_PER_BUCKET", 0)
+    monkeypatch.setattr("dsir.corpus.sample.WINDOW_BYTES", 4_000)
+    monkeypatch.setattr("dsir.jobs.rounds.ENOUGH_BYTES", 20_000)
+    monkeypatch.setattr("dsir.jobs.rounds._GROWTH", 4)
+    surveys, real = [], Surveyor._survey
+    monkeypatch.setattr(Surveyor, "_survey", lambda *given: surveys.append(real(*given)) or surveys[-1])
+    found = run(tmp_path / "rounds", topics / "pool.jsonl", **options).report
+    assert found["kl_selected"] < wanted["kl_selected"] + 0.03
+    assert max(survey.pile.cost for survey in surveys) < 1.5 * 300_000 + 1000
+    assert len(surveys) == 1 if docs == 6000 else docs == 400 or surveys[-1].whole
+    assert Model.load(tmp_path / "rounds/model.npz").budget_share == pytest.approx(docs / 12_000, rel=0.1)
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.005])
+@pytest.mark.parametrize("options", [{}, {"ngrams": 3}, {"buckets": 10_000}], ids=str)
+def test_spam_from_the_targets_own_words_is_not_selected(tmp_path, topics, fraction, options):
+    words = " ".join(texts_in(topics / "target.jsonl")).split()
+    passages = [" ".join(words[at : at + size]) for size in (3, 15, 100, 400) for at in (0, 1000, 2000)]
+    spam = [f"{passage}\n" * times for passage in passages for times in (10, 25)]
+    pool = [topics / "pool.jsonl", write_texts(tmp_path / "spam.jsonl", spam)]
+    run(tmp_path / "out", pool, target=topics / "target.jsonl", fraction=fraction, **options)
+    assert not set(spam) & set(texts_in(tmp_path / "out/data"))
+    assert topics_in(tmp_path / "out").keys() == {"a", "b"}
+
+
+def test_text_that_is_repetitive_by_nature_is_selected_for_a_target_like_it(tmp_path):
+    rng = np.random.default_rng(0)
+    logs = ["".join(f"GET /index status {rng.integers(200, 204)} ok\n" for _ in range(60)) for _ in range(60)]
+    pool = write_texts(tmp_path / "pool.jsonl", [*TEXTS, *logs[:30]])
+    run(tmp_path / "out", pool, target=write_texts(tmp_path / "target.jsonl", logs[30:]), docs=30)
+    assert texts_in(tmp_path / "out/data") == logs[:30]
+
+
+@pytest.mark.parametrize("vocabulary", [30, 2000])
+def test_selection_follows_the_topic_at_every_length(tmp_path, vocabulary):
+    rng = np.random.default_rng(0)
+    kinds = [(topic, words) for topic in "abc" for words in (10, 100, 5000) for _ in range(20)]
+    pool = write_texts(tmp_path / "pool.jsonl", [topic_text(rng, *kind, vocabulary) for kind in kinds])
+    target = write_texts(
+        tmp_path / "target.jsonl", [topic_text(rng, "a", 100, vocabulary) for _ in range(100)]
+    )
+    run(tmp_path / "out", pool, target=target, docs=60)
+    taken = Counter(kinds[record["id"]] for record in records_in(tmp_path / "out/data"))
+    assert min(taken["a", words] for words in (10, 100, 5000)) >= 15
+
+
+def test_a_five_row_target_beats_random_and_is_warned_of(tmp_path, caplog):
+    rows = texts_in(ASTRONOMY)
+    target, heldout = write_texts(tmp_path / "t.jsonl", rows[:5]), write_texts(tmp_path / "h.jsonl", rows[5:])
+    report = run(tmp_path / "out", target=target, heldout=heldout, docs=50).report
+    assert report["interval"][0] > 0
+    assert {record["meta"]["domain"] for record in records_in(tmp_path / "out/data")} == {"astronomy"}
+    assert "too small to trust" in caplog.text
+    caplog.clear()
+    run(tmp_path / "large", target=ASTRONOMY, docs=50)
+    assert "too small" not in caplog.text
+
+
+@pytest.mark.parametrize("language", ["chinese", "japanese"])
+def test_a_target_without_spaces_selects_its_language(tmp_path, language):
+    rng = np.random.default_rng(0)
+    han, kana = [chr(0x4E00 + k) for k in range(600)], [chr(0x3042 + k) for k in range(80)]
+    letters = {"chinese": han, "japanese": kana * 3 + han[:200]}
+
+    def rows(name, count):
+        return ["".join(rng.choice(letters[name], 150)) + "。" for _ in range(count)]
+
+    each = {name: rows(name, 60) for name in letters}
+    pool = write_texts(tmp_path / "pool.jsonl", [*TEXTS, *each["chinese"], *each["japanese"]])
+    run(tmp_path / "out", pool, target=write_texts(tmp_path / "target.jsonl", rows(language, 40)), docs=60)
+    assert texts_in(tmp_path / "out/data") == each[language]
+
+
+def test_temperature_divides_the_scores_and_a_high_one_is_random(tmp_path):
+    model = dsir.fit(POOL, target=CONTRACTS, docs=80, out=tmp_path / "model.npz", quiet=True).out
+    for name, temperature in {"usual": None, "twice": 0.06}.items():
+        run(tmp_path / name, model=model, docs=80, temperature=temperature, top_k=True)
+    usual, twice = (
+        [entry["log_weight"] for entry in table_in(tmp_path / n / "index")] for n in ("usual", "twice")
+    )
+    np.testing.assert_allclose(usual, 2 * np.array(twice))
+    dsir.score(POOL, model=model, out=tmp_path / "scores", quiet=True)
+    assert sorted(entry["log_weight"] for entry in table_in(tmp_path / "scores/scores"))[-80:] == sorted(
+        usual
+    )
+    run(tmp_path / "hot", model=model, docs=80, temperature=1e6)
+    rows = np.sort(np.argsort(-gumbel(np.arange(len(TEXTS)), 0, 0))[:80])
+    assert texts_in(tmp_path / "hot/data") == [TEXTS[row] for row in rows]
+
+
+def test_a_model_says_when_it_was_fitted_for_another_run(tmp_path, caplog):
+    model = dsir.fit(
+        POOL, target=CONTRACTS, fraction=0.4, dedupe=True, out=tmp_path / "m.npz", quiet=True
+    ).out
+    run(tmp_path / "like", model=model, fraction=0.2, dedupe=True)
+    assert "was fitted" not in caplog.text
+    run(tmp_path / "unlike", model=model, fraction=0.01)
+    assert "fitted to select 40% of a pool" in caplog.text
+    assert "fitted with --dedupe" in caplog.text

@@ -1,0 +1,114 @@
+"""What --dry-run and --tokenizer estimate, against what then happens."""
+
+import json
+import os
+
+import numpy as np
+import pytest
+from helpers import ASTRONOMY, CONTRACTS, POOL, cli, lines_in, run, table_in, texts_in, write
+
+import dsir
+
+
+@pytest.fixture
+def sampled(monkeypatch):
+    """Makes the sample data a large pool, of which a fifth is read."""
+    for name, value in {
+        "WHOLE_BYTES": 10_000,
+        "SAMPLE_BYTES": 300_000,
+        "_SAMPLE_BYTES_PER_BUCKET": 0,
+    }.items():
+        monkeypatch.setattr(f"dsir.jobs.passes.survey.{name}", value)
+    monkeypatch.setattr("dsir.corpus.sample.WINDOW_BYTES", 3_000)
+    monkeypatch.setattr("dsir.jobs.rounds.ENOUGH_BYTES", 20_000)
+
+
+def size_of(*folders):
+    return sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"method": "dsir", "top_k": True}, {"chunk": 30}, {"compress": "zstd"}], ids=str
+)
+def test_a_dry_run_foretells_the_run_and_writes_nothing(tmp_path, options):
+    forecast = run(tmp_path / "out", tokens="30K", dry_run=True, **options).forecast
+    assert not os.listdir(tmp_path)
+    result = run(tmp_path / "out", tokens="30K", **options)
+    for unit in ("documents", "tokens", "bytes"):
+        assert forecast["pool"][unit] == result.manifest[unit]["read"]
+        assert forecast["selected"][unit] == pytest.approx(result.manifest[unit]["selected"], rel=0.1)
+    assert forecast["output_bytes"] == pytest.approx(
+        size_of(result.out / "data", result.out / "index"), rel=0.35
+    )
+    assert forecast["work_bytes"] == pytest.approx(size_of(result.out / ".work"), rel=0.35)
+    target, cutoff = forecast["targets"][0], result.report["targets"][0]["scores"]["cutoff"]
+    weights = sorted(entry["log_weight"] for entry in table_in(result.out / "index"))
+    assert target["cutoff"] == pytest.approx(cutoff, abs=0.05 * (weights[-1] - weights[0]))
+    assert [row["log_weight"] for row in target["margin"]] == pytest.approx(
+        [cutoff] * 5, abs=0.1 * (weights[-1] - weights[0])
+    )
+
+
+@pytest.mark.parametrize(("files", "suffix"), [(1, ""), (1, ".zst"), (100, ".gz")])
+def test_a_dry_run_sizes_a_large_pool_from_its_sample(tmp_path, sampled, files, suffix):
+    lines = [lines_in(POOL)[row] for row in np.random.default_rng(0).permutation(1380)]
+    for k in range(files):
+        write(tmp_path / f"pool/{k}.jsonl{suffix}", b"".join(lines[k::files] * (1 + 2 * (files > 1))))
+    forecast = run(tmp_path / "out", tmp_path / "pool", docs=100, dry_run=True).forecast
+    assert not forecast["pool"]["exact"]
+    assert forecast["pool"]["documents"] == pytest.approx(len(lines_in(tmp_path / "pool")), rel=0.2)
+    assert forecast["selected"]["documents"] == pytest.approx(100, rel=0.02)
+
+
+def test_a_dry_run_warns_of_a_budget_that_is_too_large(tmp_path):
+    result = cli(
+        "select", POOL, "--target", CONTRACTS, "--docs", "1M", "--out", tmp_path / "out", "--dry-run"
+    )
+    assert "725 times the pool" in result.stderr
+    assert all(
+        label in result.stdout for label in ("Output size", "Work space", "Time", "Rows at the margin")
+    )
+
+
+@pytest.fixture
+def letters(tmp_path):
+    """A tokenizer for which each character but white space is a token, so its rate differs by domain."""
+    pytest.importorskip("tokenizers")
+    model = {"type": "BPE", "vocab": {"?": 0}, "merges": [], "unk_token": "?"}
+    truncation = {"max_length": 8, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
+    config = {
+        "version": "1.0",
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": model,
+        "truncation": truncation,
+    }
+    return write(tmp_path / "letters/tokenizer.json", json.dumps(config).encode())
+
+
+def letters_in(texts):
+    return sum(len("".join(text.split())) for text in texts)
+
+
+@pytest.mark.parametrize("budget", [{"tokens": 60_000}, {"fraction": 0.07}, {"fraction": 1}], ids=str)
+def test_a_budget_counts_the_tokenizers_tokens(tmp_path, letters, budget):
+    result = run(tmp_path / "out", tokenizer=letters.parent, **budget)
+    wanted = budget.get("tokens") or budget["fraction"] * letters_in(texts_in(POOL))
+    found = letters_in(texts_in(tmp_path / "out/data"))
+    assert found == pytest.approx(wanted, rel=0.03)
+    assert result.manifest["tokenizer"]["selected"] == pytest.approx(found, abs=1)
+
+
+def test_shares_are_of_the_tokenizers_tokens(tmp_path, letters):
+    code = write(tmp_path / "code.jsonl", (POOL / "code.jsonl").read_bytes())
+    run(tmp_path / "out", target={code: 1, ASTRONOMY: 1}, tokens=80_000, tokenizer=letters)
+    takers = np.array([entry["target"] for entry in table_in(tmp_path / "out/index")])
+    texts = np.array(texts_in(tmp_path / "out/data"))
+    assert [letters_in(texts[takers == k]) for k in range(2)] == pytest.approx([40_000] * 2, rel=0.05)
+
+
+def test_a_bad_tokenizer_or_too_many_of_its_tokens_is_refused(tmp_path, letters):
+    for name in (write(tmp_path / "broken.json", b"{"), tmp_path / "missing.json", POOL):
+        with pytest.raises(dsir.DsirError, match=r"--tokenizer .* could not be loaded"):
+            run(tmp_path / "out", tokens=100, tokenizer=name)
+    with pytest.raises(dsir.DsirError, match="larger than the pool"):
+        run(tmp_path / "out", tokens="1B", tokenizer=letters)

@@ -1,0 +1,229 @@
+"""The report's figures against their definitions, and its page against a parser."""
+
+import json
+from collections import Counter
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from helpers import ASTRONOMY, CONTRACTS, POOL, cli, records_in, run, table_in, texts_in, write, write_texts
+
+import dsir
+from dsir.batch import Batch
+from dsir.features import twin
+from dsir.features.ngrams import Features
+from dsir.reporting import kl
+from dsir.reporting.evidence import Evidence
+
+RECORDS, TEXTS = records_in(POOL), texts_in(POOL)
+
+
+def report(out, selected, **options):
+    return dsir.report(selected, out=out, quiet=True, **{"pool": POOL, "target": CONTRACTS} | options).report
+
+
+def counts_of(texts, features):
+    return np.bincount(
+        [b for text in texts for b in twin.buckets(text, features)], minlength=features.buckets
+    )
+
+
+def test_kl_reduction_of_a_worked_example():
+    p, random, selected = (np.tile(row, (kl.GROUPS, 1)) * 10**6 for row in ([5, 5], [9, 1], [6, 4]))
+    comparison = kl.Comparison(selected, random)
+    figures = comparison.figures(comparison.measure(p))
+    assert [figures["kl_reduction"], *figures["interval"]] == pytest.approx([0.490415] * 3, abs=1e-6)
+    assert kl.papers_reduction(p[0], random[0], selected[0]) == pytest.approx(0.490415, abs=1e-6)
+
+
+@pytest.mark.parametrize("rows", [30, 300])
+def test_a_random_subsets_interval_covers_zero_as_often_as_it_claims(rows):
+    judge, rng, pool = Features(buckets=2048), np.random.default_rng(0), Batch.of(TEXTS)
+    target, reductions, reaches = (
+        kl.grouped(Batch.of(texts_in(CONTRACTS) + texts_in(ASTRONOMY)), judge),
+        [],
+        [],
+    )
+    for _ in range(150):
+        selected, random = (pool.take(rng.permutation(len(pool))[:size]) for size in (rows, 3 * rows))
+        grams = int(judge.walk(selected).bounds[-1])
+        comparison = kl.Comparison(*(kl.grouped(batch, judge, grams) for batch in (selected, random)))
+        figures = comparison.figures(comparison.measure(target))
+        reductions.append(figures["kl_reduction"])
+        reaches.append(figures["interval"][1] - figures["kl_reduction"])
+    assert 0.88 <= np.mean(np.abs(reductions) < reaches) <= 0.995
+    assert 0.8 < np.mean(reaches) / (2 * np.std(reductions)) < 1.3
+
+
+def test_samples_are_cut_to_equal_ngrams():
+    batch, judge = Batch.of(TEXTS[:40]), Features(buckets=99)
+    assert [kl.grouped(batch, judge, most).sum() for most in (1, 777, 5000)] == [1, 777, 5000]
+    assert kl.grouped(batch, judge).sum(0).tolist() == counts_of(TEXTS[:40], judge).tolist()
+
+
+def test_the_figures_are_their_definitions(tmp_path):
+    result = run(
+        tmp_path, target=[CONTRACTS, ASTRONOMY], features="reference", docs=200, domain_field="meta.domain"
+    )
+    found, chosen = result.report, records_in(tmp_path / "data")
+    texts = [record["text"] for record in chosen]
+    q, s = (counts_of(rows, Features("reference")) for rows in (TEXTS, texts))
+    judged = counts_of(texts, kl.JUDGE) + 0.5
+    papers = []
+    for part, place in zip(found["parts"], (CONTRACTS, ASTRONOMY), strict=True):
+        p = counts_of(texts_in(place), Features("reference"))
+        before, after = (
+            p / p.sum() @ (np.log(p / p.sum() + 1e-10) - np.log(x / x.sum() + 1e-10)) for x in (q, s)
+        )
+        papers.append(before - after)
+        p = counts_of(texts_in(place), kl.JUDGE)
+        assert part["kl_selected"] == pytest.approx(kl.divergence(p / p.sum(), judged / judged.sum()))
+    assert [found["paper"], *(part["paper"] for part in found["parts"])] == pytest.approx(
+        [np.mean(papers), *papers]
+    )
+    assert found["in_sample"]
+    for side, records in (("pool", RECORDS), ("selected", chosen)):
+        lengths, tokens = [len(twin.tokens(record["text"], "fast")) for record in records], Counter()
+        for record, length in zip(records, lengths, strict=True):
+            tokens[record["meta"]["domain"]] += length / sum(lengths)
+        assert {row["name"]: row[side] for row in found["domains"] if row[side]} == pytest.approx(tokens)
+        assert found["lengths"][side]["median"] == np.median(lengths)
+        assert sum(found["lengths"][side]["shares"]) == pytest.approx(1)
+
+
+def test_the_cut_off_and_the_sample_rows_are_the_draws(tmp_path):
+    target = run(tmp_path, docs=70, top_k=True).report["targets"][0]
+    weights = sorted((entry["log_weight"] for entry in table_in(tmp_path / "index")), reverse=True)
+    shown = {kind: [row["log_weight"] for row in rows] for kind, rows in target["examples"].items()}
+    assert (shown["top"], shown["margin"]) == (weights[:5], weights[-5:])
+    assert weights[-1] > target["scores"]["cutoff"] >= shown["rejected"][0] > shown["rejected"][-1]
+    contracts = " ".join(twin.tokens(" ".join(texts_in(CONTRACTS)), "fast"))
+    assert np.mean([row["ngram"] in contracts for row in target["ngrams"]["raising"]]) == 1
+    assert np.mean([f" {row['ngram']} " in contracts for row in target["ngrams"]["lowering"]]) < 0.3
+
+
+def test_report_agrees_with_select(tmp_path):
+    ours = run(tmp_path / "selection", docs=80, domain_field="meta.domain", compress="zstd").report
+    again = report(tmp_path / "report", tmp_path / "selection", domain_field="meta.domain")
+    for key in ("kl_selected", "paper", "verdict", "judged_on"):
+        assert again[key] == pytest.approx(ours[key])
+    assert again["domains"] == ours["domains"]
+    assert ours["interval"][0] < again["kl_reduction"] < ours["interval"][1]
+    rejected = {row["text"][:300] for row in again["targets"][0]["examples"]["rejected"]}
+    assert not rejected & {text[:300] for text in texts_in(tmp_path / "selection/data")}
+
+
+def test_heldout_text_is_the_judge_and_all_the_target_is_fitted(tmp_path):
+    found = run(tmp_path / "out", docs=80, heldout=ASTRONOMY, method="dsir").report
+    p, s = (
+        counts_of(texts_in(ASTRONOMY), kl.JUDGE),
+        counts_of(texts_in(tmp_path / "out/data"), kl.JUDGE) + 0.5,
+    )
+    assert found["kl_selected"] == pytest.approx(kl.divergence(p / p.sum(), s / s.sum()))
+    assert (found["judged_on"], found["in_sample"], found["verdict"]) == ("heldout", False, "further")
+    fitted = np.load(tmp_path / "out/model.npz")["target_counts"][0]
+    assert fitted.tolist() == counts_of(texts_in(CONTRACTS), Features()).tolist()
+    assert (
+        run(tmp_path / "again", model=tmp_path / "out/model.npz", docs=80, heldout=ASTRONOMY).report == found
+    )
+    with pytest.raises(dsir.DsirError, match="both --target and --heldout"):
+        run(tmp_path / "both", docs=80, heldout=CONTRACTS)
+
+
+def test_a_random_selection_is_called_no_better_than_random(tmp_path):
+    selected = write_texts(tmp_path / "random.jsonl", TEXTS[::5])
+    result = cli("report", selected, "--pool", POOL, "--target", CONTRACTS, "--out", tmp_path / "out")
+    assert "no better than random" in result.stdout
+    assert "no better than random" in (tmp_path / "out/report.html").read_text("utf-8")
+    assert (
+        "no better"
+        not in cli("select", POOL, "--target", CONTRACTS, "--docs", 80, "--out", tmp_path / "good").stdout
+    )
+
+
+def test_duplicates_and_target_rows_are_counted(tmp_path, tiny_units):
+    distinct = sorted(set(TEXTS))[:297]
+    selected = write_texts(
+        tmp_path / "selected.jsonl", [*distinct, *distinct[:50] * 2, *texts_in(CONTRACTS)[:3]]
+    )
+    found = report(tmp_path / "out", selected)
+    assert (found["duplicates"], found["equal_to_target"]) == ({"share": 0.25, "exact": True}, 3)
+
+
+@pytest.mark.parametrize("copies", [[], list(range(10_000)), [7] * 10_000], ids=["none", "pairs", "one text"])
+def test_duplicates_are_estimated_in_bounded_memory(monkeypatch, copies):
+    monkeypatch.setattr("dsir.reporting.evidence.DIGESTS", 4000)
+    total = Evidence()
+    for numbers in np.array_split(np.array([*range(30_000), *copies]), 3):
+        part = Evidence()
+        part.count(Batch.of(map(str, numbers)), np.empty(0, np.int64))
+        total.add(Evidence.from_arrays(part.arrays()))
+    share, exact = total.duplicate_share()
+    assert share == pytest.approx(len(copies) / (30_000 + len(copies)), rel=0.1)
+    assert (exact, total.arrays()["texts"].shape[1]) == (False, 4000)
+
+
+def test_a_domain_may_be_missing_or_any_value(tmp_path, caplog):
+    metas = [
+        {"meta": {"d": 7}},
+        {"meta": {"d": "x"}},
+        {"meta": {"d": ["a"]}},
+        {"meta": {"d": None}},
+        {"meta": 1},
+        {},
+    ]
+    pool = write(tmp_path / "pool.jsonl", [{"text": "a b", **meta} for meta in metas])
+    domains = run(tmp_path / "out", pool, fraction=1, domain_field="meta.d").report["domains"]
+    assert {row["name"]: 6 * row["pool"] for row in domains} == {None: 3, "7": 1, "x": 1, '["a"]': 1}
+    run(tmp_path / "typo", pool, fraction=1, domain_field="mtea")
+    assert "No sampled row has a value in --domain-field" in caplog.text
+
+
+@pytest.mark.parametrize("empty", ["selected", "pool"])
+def test_a_report_on_nothing_names_what_is_empty(tmp_path, empty):
+    files = {"selected": POOL, "pool": POOL, empty: write_texts(tmp_path / "empty.jsonl", [" "])}
+    with pytest.raises(dsir.DsirError, match=r"empty\.jsonl is empty"):
+        report(tmp_path / "out", files["selected"], pool=files["pool"])
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_users_text_stays_text_in_the_page_and_the_terminal(tmp_path):
+    markup, controls = '</script></div><img src=x onerror=alert(1)>"{{7*7}}', "\x1b]0;x\x07\x9b2J\u202e"
+    rows = [{"text": f"{markup}{controls} {text}", "domain": markup + controls} for text in TEXTS[::20]]
+    pool, target = (
+        write(tmp_path / "pool.jsonl", rows),
+        write(tmp_path / '<img src=x>"\x1b[31m.jsonl', rows[:9]),
+    )
+    flags = [pool, "--target", target, "--target", CONTRACTS, "--domain-field", "domain", "--out"]
+    results = [
+        cli("select", *flags, tmp_path / "a", "--docs", 9),
+        cli("select", *flags, tmp_path / "a", "--docs", 9, "--json"),
+        cli("select", *flags, tmp_path / "b", "--docs", 9, "--dry-run"),
+        cli("select", *flags, tmp_path / "c", "--docs", 9, "--exclude", target),
+        cli("report", tmp_path / "a/data", "--pool", *flags, tmp_path / "d"),
+        cli("explain", tmp_path / "a/model.npz"),
+        cli("explain", tmp_path / "a/model.npz", markup + controls),
+    ]
+    for result in results:
+        assert result.exit_code == 0
+        assert not set(result.output) & set("\x1b\x07\x9b\u202e")
+    assert rf"{markup}\x1b]0;x\x07" in results[2].stdout
+    assert json.loads(results[1].stdout)["domains"][0]["name"] == markup + controls
+    for page in (Page(tmp_path / name / "report.html") for name in "ad"):
+        assert rf"{markup}\x1b]0;x\x07\x9b2J\u202e" in page.text
+        assert "svg" in page.tags
+        assert not page.tags & {"script", "img", "link", "iframe"}
+        assert not page.attributes & {"src", "href", "onerror"}
