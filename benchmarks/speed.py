@@ -24,6 +24,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PEER = "data-selection: fit, score, resample"
+FITS = "dsir fit, for 5%", "dsir fit --method dsir"
 MOST_LOADED = 500_000_000
 ZSTD_FILE_BYTES = 20_000_000
 
@@ -109,11 +110,11 @@ def contests(folder):
 
         return once
 
-    def ours(pool, *flags, workers=1):
+    def ours(pool, *flags, workers=1, job="select", share=0.1):
         def once():
-            command = ["-m", "dsir_cli", "select", folder / pool, "--target", target, "--fraction", "0.1"]
+            command = ["-m", "dsir_cli", job, folder / pool, "--target", target, "--fraction", share]
             seconds, memory, _ = run(
-                [*command, "--out", scratch, "--workers", workers, *flags], cores[:workers]
+                [*command, "--out", scratch / "out", "--workers", workers, *flags], cores[:workers]
             )
             return size(pool) / seconds, memory
 
@@ -125,10 +126,14 @@ def contests(folder):
         "fastText classifier: prediction only": other("fasttext_classifier", "small.jsonl"),
         "dsir select --features reference, a tenth the size": ours("tenth.jsonl", "--features", "reference"),
         "dsir select, plain": ours("large.jsonl"),
+        "dsir select --method dsir, plain": ours("large.jsonl", "--method", "dsir"),
         "dsir select, zstd in 20 MB files": ours("zstd"),
         "dsir select, zstd in one file": ours("large.jsonl.zst"),
         "zstd decompression alone": other("decompression", "large.jsonl.zst"),
         f"dsir select, plain, {len(cores)} workers": ours("large.jsonl", workers=len(cores)),
+        FITS[0]: ours("large.jsonl", job="fit", share=0.05),
+        FITS[1]: ours("large.jsonl", "--method", "dsir", job="fit", share=0.05),
+        "dsir fit, for a hundred-thousandth": ours("large.jsonl", job="fit", share=0.00001),
     }
 
 
@@ -158,7 +163,7 @@ def main():
             ]
             flags = ["--min-tokens", "0", "--features", features, "--out", folder / features]
             run(["-m", "dsir_cli", *warm_up, *flags], os.sched_getaffinity(0))
-        entries = contests(folder)
+        entries, size = contests(folder), (folder / "large.jsonl").stat().st_size
         results = {name: [] for name in entries}
         for _ in range(options.repeats):
             for name, once in entries.items():
@@ -173,6 +178,8 @@ def main():
         speeds, memory = [speed / 1e6 for speed, _ in runs], max(memory for _, memory in runs)
         middle, spread = statistics.median(speeds), f"{min(speeds):.3g}–{max(speeds):.3g}"
         print(f"| {name} | {middle:.3g} | {spread} | {middle * 1e6 / peer:,.0f} | {memory / 1e6:,.0f} |")
+    match, papers = (statistics.median(size / speed for speed, _ in results[name]) for name in FITS)
+    print(f"\nFitting for 5% takes {match:.1f} s with match, and {papers:.1f} s with the paper's rule.")
 
 
 if __name__ == "__main__":

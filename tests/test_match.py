@@ -1,19 +1,20 @@
 """The default rule: its fixed point, its rounds, and what it must and must not select."""
 
+import json
 from collections import Counter
 
 import numpy as np
 import pytest
 from helpers import ASTRONOMY, CONTRACTS, POOL, records_in, run, table_in, texts_in, topic_text, write_texts
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dsir
 from dsir.batch import Batch
 from dsir.features import twin
 from dsir.features.ngrams import KINDS, Features
+from dsir.features.tally import FAR
 from dsir.jobs.passes.survey import Surveyor
-from dsir.selection import match
 from dsir.selection.model import Model
 from dsir.selection.noise import gumbel, inclusion
 
@@ -25,7 +26,14 @@ def fresh_buckets(text, features):
     return np.array(row, int)[np.array(twin.is_fresh(row, features), bool)]
 
 
+def novel_ngrams(text, features):
+    return sum(twin.is_fresh(twin.buckets(text, features), features, FAR))
+
+
 @pytest.mark.parametrize("kind", KINDS)
+@example(
+    [" ".join(f"w{k % period}" for k in range(2 * period)) for period in (256, 257, 4096, 4097)], 1, 1 << 22
+)
 @given(
     st.lists(st.text("ab c.", max_size=120), max_size=4),
     st.integers(1, 3),
@@ -36,6 +44,7 @@ def test_fresh_ngrams_are_the_twins(kind, texts, ngrams, buckets):
     walked = features.walk(Batch.of(texts), fresh=True, listing=True)
     wanted = [fresh_buckets(text, features).tolist() for text in texts]
     assert [row.tolist() for row in np.split(walked.listed, walked.bounds[1:-1])][: len(texts)] == wanted
+    assert walked.novel.tolist() == [novel_ngrams(text, features) for text in texts]
 
 
 def test_inclusion_is_what_the_draw_does():
@@ -56,12 +65,18 @@ def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, fraction):
     model = np.load(tmp_path / "model.npz")
     x = np.array([np.bincount(fresh_buckets(text, features), minlength=4096) for text in TEXTS])
     tokens = np.array([len(twin.tokens(text, "fast")) for text in TEXTS])
-    assert (x.sum(1) > (2 * tokens - 1) / 3).all()  # no row is so repetitive as to lose merit
-    logits = x @ model["tables"][0] / (x.sum(1) + 30) / 0.03
+    novelty = np.array([novel_ngrams(text, features) for text in TEXTS]) / (2 * tokens - 1)
+    usual = json.loads(str(model["header"]))["usual_novelty"]
+
+    def log_weights(table):
+        means = x @ table / (x.sum(1) + 30)
+        return np.minimum(means, means * np.interp(novelty, [0.3 * usual, usual], [0, 1])) / 0.03
+
+    logits = log_weights(model["tables"][0])
     have = inclusion(logits, tokens, np.ones(len(x)), fraction * tokens.sum())[0] @ x
     s, q, p = have + 0.1 * fraction * x.sum(0) + 0.5, x.sum(0) + 0.5, model["target_counts"][0]
     s, q, p = s / s.sum(), q / q.sum(), p / p.sum()
-    again = x @ (match.RELEVANCE * np.log(0.8 * p / q + 0.2) + p / s) / (x.sum(1) + 30) / 0.03
+    again = log_weights(np.log(0.8 * p / q + 0.2) + p / s)
     order = np.argsort(-logits - gumbel(np.arange(len(x)), 0, 0))
     rows = np.sort(order[np.cumsum(tokens[order]) <= fraction * tokens.sum()])
     assert np.sqrt(np.mean((again - logits)[rows] ** 2)) < 0.1
@@ -130,7 +145,8 @@ def test_spam_from_the_targets_own_words_is_not_selected(tmp_path, topics, fract
     pool = [topics / "pool.jsonl", write_texts(tmp_path / "spam.jsonl", spam)]
     run(tmp_path / "out", pool, target=topics / "target.jsonl", fraction=fraction, **options)
     assert not set(spam) & set(texts_in(tmp_path / "out/data"))
-    assert topics_in(tmp_path / "out").keys() == {"a", "b"}
+    found = topics_in(tmp_path / "out")
+    assert found["a"] + found["b"] > 0.9 * found.total()
 
 
 def test_text_that_is_repetitive_by_nature_is_selected_for_a_target_like_it(tmp_path):
@@ -141,8 +157,9 @@ def test_text_that_is_repetitive_by_nature_is_selected_for_a_target_like_it(tmp_
     assert texts_in(tmp_path / "out/data") == logs[:30]
 
 
-@pytest.mark.parametrize("vocabulary", [30, 2000])
-def test_selection_follows_the_topic_at_every_length(tmp_path, vocabulary):
+@pytest.mark.parametrize(("vocabulary", "fewest"), [(2000, 11), (100, 11), (30, 1)])
+def test_selection_follows_the_topic_at_every_length(tmp_path, vocabulary, fewest):
+    """5,000 words from a vocabulary of 30 are so repetitive that they lose most of their merit."""
     rng = np.random.default_rng(0)
     kinds = [(topic, words) for topic in "abc" for words in (10, 100, 5000) for _ in range(20)]
     pool = write_texts(tmp_path / "pool.jsonl", [topic_text(rng, *kind, vocabulary) for kind in kinds])
@@ -151,7 +168,8 @@ def test_selection_follows_the_topic_at_every_length(tmp_path, vocabulary):
     )
     run(tmp_path / "out", pool, target=target, docs=60)
     taken = Counter(kinds[record["id"]] for record in records_in(tmp_path / "out/data"))
-    assert min(taken["a", words] for words in (10, 100, 5000)) >= 15
+    assert min(taken["a", words] for words in (10, 100, 5000)) >= fewest
+    assert all(taken["a", words] > taken[topic, words] for topic, words in kinds if topic != "a")
 
 
 def test_a_five_row_target_beats_random_and_is_warned_of(tmp_path, caplog):

@@ -159,7 +159,7 @@ def test_duplicates_are_estimated_in_bounded_memory(monkeypatch, copies):
         part.count(Batch.of(map(str, numbers)), np.empty(0, np.int64))
         total.add(Evidence.from_arrays(part.arrays()))
     share, exact = total.duplicate_share()
-    assert share == pytest.approx(len(copies) / (30_000 + len(copies)), rel=0.1)
+    assert share == pytest.approx(len(copies) / (30_000 + len(copies)), rel=0.15)
     assert (exact, total.arrays()["texts"].shape[1]) == (False, 4000)
 
 

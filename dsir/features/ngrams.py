@@ -21,6 +21,7 @@ class Walked:
     sums: Floats  # tables × documents
     bounds: Integers  # document k has the n-grams from `bounds[k]` up to `bounds[k + 1]`
     listed: Words  # their buckets, if asked for
+    novel: Integers  # how many of a document's n-grams are; zero unless the fresh ones were asked for
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,12 @@ class Features:
         if tables.shape[1:] != (self.buckets,):
             raise ValueError(f"expected tables of {self.buckets} buckets, not {tables.shape}")
         sums, lengths = np.empty((len(tables), len(batch))), np.empty(len(batch), np.int64)
-        bounds = np.zeros(len(batch) + 1, np.int64)
+        bounds, novel = np.zeros(len(batch) + 1, np.int64), np.zeros(len(batch), np.int64)
         # Sized for the worst case. Pages that a kernel never touches take no memory.
         listed = np.empty(len(batch.joined) * self.ngrams * listing, np.uint32)
         last_seen = np.zeros(self.buckets * fresh, np.uint32)
-        results = last_seen, np.empty(0, np.int64) if counts is None else counts, listed, tables, sums, bounds
+        counts = np.empty(0, np.int64) if counts is None else counts
+        results = last_seen, counts, listed, tables, sums, bounds, novel
         text, starts, ends, hashes = scratch_for(batch)
         buckets = np.empty(len(text) * self.ngrams, np.uint32)
         if self.kind == "fast":
@@ -98,7 +100,7 @@ class Features:
                 results,
                 lengths,
             )
-        return Walked(lengths, sums, bounds, listed[: bounds[-1]])
+        return Walked(lengths, sums, bounds, listed[: bounds[-1]], novel)
 
 
 def scratch_for(batch: Batch) -> tuple[Bytes, Words, Words, Words]:

@@ -3,25 +3,28 @@
 from dsir.compiled.jit import Floats, Integers, Words, helper
 from dsir.compiled.simd import get, put
 
-# An n-gram is fresh unless its bucket came up among this many before it in the document. The unigrams
-# come first and then the bigrams, so this is a span of tokens. With few buckets it is shorter, or
-# collisions alone would leave little fresh. Stored `match` models depend on both numbers.
-WINDOW, BUCKETS_PER_STEP = 4096, 8
+# An n-gram is fresh unless its bucket came up among the NEAR before it in the document, and novel unless
+# among the FAR. The unigrams come first and then the bigrams, so these are spans of tokens. With few buckets
+# they are shorter, or collisions alone would leave little. Stored `match` models depend on these numbers.
+NEAR, FAR, BUCKETS_PER_STEP = 256, 4096, 8
 
 # `last_seen`, `counts` and `listed` may each be empty, which leaves out that part of the work.
-Results = tuple[Words, Integers, Words, Floats, Floats, Integers]
+Results = tuple[Words, Integers, Words, Floats, Floats, Integers, Integers]
 
 
 @helper
-def _keep_fresh(buckets: Words, grams: int, clock: int, last_seen: Words) -> int:
-    """Move the fresh buckets to the front. `last_seen` holds only times before `clock`."""
-    fresh, window = 0, min(WINDOW, len(last_seen) // BUCKETS_PER_STEP)
+def _keep_fresh(buckets: Words, grams: int, clock: int, last_seen: Words) -> tuple[int, int]:
+    """Move the fresh buckets to the front; count them and the novel. All of `last_seen` is before `clock`."""
+    fresh, novel, far = 0, 0, min(FAR, len(last_seen) // BUCKETS_PER_STEP)
+    near = min(NEAR, far)
     for k in range(grams):
         bucket = get(buckets, k)
+        seen = get(last_seen, bucket)
         put(buckets, fresh, bucket)
-        fresh += get(last_seen, bucket) < clock + max(k - window, 0)
+        fresh += seen < clock + max(k - near, 0)
+        novel += seen < clock + max(k - far, 0)
         put(last_seen, bucket, clock + k)
-    return fresh
+    return fresh, novel
 
 
 @helper
@@ -30,9 +33,9 @@ def tally(buckets: Words, grams: int, clock: int, document: int, results: Result
 
     `clock` is one more than the batch's n-grams so far. `bounds` gets the running total of those tallied.
     """
-    last_seen, counts, listed, tables, sums, bounds = results
+    last_seen, counts, listed, tables, sums, bounds, novel = results
     if len(last_seen):
-        grams = _keep_fresh(buckets, grams, clock, last_seen)
+        grams, novel[document] = _keep_fresh(buckets, grams, clock, last_seen)
     first = bounds[document]
     bounds[document + 1] = first + grams
     if len(counts):

@@ -6,7 +6,7 @@ import re
 from dsir.features import characters
 from dsir.features.fast import CHAIN, SPREAD, START, STIR
 from dsir.features.ngrams import Features
-from dsir.features.tally import BUCKETS_PER_STEP, WINDOW
+from dsir.features.tally import BUCKETS_PER_STEP, NEAR
 
 
 def tokens(text: str, kind: str) -> list[str]:
@@ -44,9 +44,9 @@ def buckets(text: str, features: Features) -> list[int]:
     return [_bucket(words[at : at + n], features) for n in sizes for at in range(len(words) - n + 1)]
 
 
-def is_fresh(row: list[int], features: Features) -> list[bool]:
+def is_fresh(row: list[int], features: Features, window: int = NEAR) -> list[bool]:
     """For each of a document's buckets, whether the window before it lacks that bucket."""
-    window, last, fresh = min(WINDOW, features.buckets // BUCKETS_PER_STEP), dict[int, int](), []
+    window, last, fresh = min(window, features.buckets // BUCKETS_PER_STEP), dict[int, int](), []
     for at, bucket in enumerate(row):
         fresh.append(bucket not in last or at - last[bucket] > window)
         last[bucket] = at

@@ -47,10 +47,10 @@ def _parts(model: Model, table: Floats, text: str) -> dict[str, Any]:
     log_weights, tokens = model.scorer.score(batch, table[None])
     buckets = model.features.walk(batch, listing=True).listed.tolist()
     places, scale, merit = list(range(len(buckets))), 1 / model.temperature, 1.0
-    if model.usual_fresh_share is not None:
+    if model.usual_novelty is not None:
         places = np.flatnonzero(twin.is_fresh(buckets, model.features)).tolist()
         scale /= len(places) + match.NEUTRAL_NGRAMS
-        merit = float(match.merit(np.array(len(places)), np.array(len(buckets)), model.usual_fresh_share))
+        merit = float(model.scorer.merits(model.features.walk(batch, fresh=True))[0])
     counts = Counter((spelled[place], buckets[place]) for place in places)
     parts: list[dict[str, Any]] = [
         {"ngram": ngram, "weight": float(count * table[bucket] * scale), "count": count}

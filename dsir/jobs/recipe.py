@@ -119,7 +119,7 @@ class Fitting:
     def _fit(self, pool: Source, goal: Goal, screen: Screen, ledger: Ledger, executor: Executor) -> Model:
         rule, matching = self.rule, self.rule.method == "match"
         targets = self.targets.read(rule.features, matching, rule.chunk, executor)
-        usual = match.usual_fresh_share(rule.features.ngrams, targets.fresh_share) if matching else None
+        usual = match.usual_novelty(rule.features.ngrams, targets.novelty) if matching else None
         scorer, share = Scorer(rule.features, usual), None
         if matching:
             surveyor = Surveyor(pool, scorer, screen, rule.min_tokens, ledger, executor)
@@ -149,7 +149,7 @@ class Fitting:
             target_digests=targets.digests,
             temperature=rule.temperature,
             chunk=rule.chunk,
-            usual_fresh_share=usual,
+            usual_novelty=usual,
             budget_share=share,
             filters=goal.filters.flags if matching else [],
             ngrams=_spell(tables, targets, first, rule),

@@ -104,7 +104,7 @@ def _report(
         fitted_on="",
         yardsticks=targets.yardsticks,
         target_digests=targets.digests,
-        usual_fresh_share=match.usual_fresh_share(features.ngrams, targets.fresh_share),
+        usual_novelty=match.usual_novelty(features.ngrams, targets.novelty),
     )
     for pile in (selected, random):
         log_weights = model.scorer.score(pile.texts, model.tables)[0].T

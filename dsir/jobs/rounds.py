@@ -70,11 +70,9 @@ def _tables(
     budget: float,
     temperature: float,
 ) -> Floats:
-    features, usual = surveyor.scorer.features, surveyor.scorer.usual
-    assert usual is not None
-    walked = features.walk(survey.pile.texts, fresh=True, listing=True)
-    grams = features.grams(walked.tokens)
-    candidates = match.Candidates(walked.listed, walked.bounds, grams, sizes_of(survey, unit), usual)
+    walked = surveyor.scorer.features.walk(survey.pile.texts, fresh=True, listing=True)
+    merits = surveyor.scorer.merits(walked)
+    candidates = match.Candidates(walked.listed, walked.bounds, merits, sizes_of(survey, unit))
     available, tables = copies_of(survey, surveyor.screen.dedupe), []
     for target, part in zip(targets, parts, strict=True):
         # A colder draw is nearly top-k, which has no fixed point to find; the table serves it as well.

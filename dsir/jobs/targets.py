@@ -37,7 +37,7 @@ class TargetSet:
     judged: Integers
     yardsticks: tuple[Yardstick, ...]
     digests: Integers
-    fresh_share: float  # the lowest
+    novelty: float  # the share of novel n-grams, in the target with the least
 
     @property
     def parts(self) -> list[float]:
@@ -73,7 +73,7 @@ class Targets:
 
     def read(self, features: Features, fresh: bool, chunk: int | None, executor: Executor) -> TargetSet:
         groups = [self.sources] if self.sources[0].share is None else [[source] for source in self.sources]
-        targets, counts, texts, yardsticks, digests, fresh_shares = [], [], [], [], [], []
+        targets, counts, texts, yardsticks, digests, novelties = [], [], [], [], [], []
         judged = np.zeros((len(groups), JUDGE.buckets), np.int64)
         for k, group in enumerate(groups):
             parts = [read_target(source, "target", features, fresh, chunk, executor) for source in group]
@@ -88,7 +88,7 @@ class Targets:
             targets.append(Target(name, group[0].share or 1.0, sizes[0], sizes[1], sizes[2], not tenth))
             counts.append(sum(part.fitted(tenth) for part in parts))
             texts.append(thinned(Pile.join(part.sample(False) for part in parts).texts))
-            fresh_shares.append(sum(part.counts.sum() for part in parts) / sum(part.grams for part in parts))
+            novelties.append(sum(part.novel for part in parts) / sum(part.grams for part in parts))
             for source, part in zip(group, parts, strict=True):
                 yardsticks.append(part.yardstick(source.name, k, tenth))
                 np.add.at(judged[k], yardsticks[-1].groups[0] % JUDGE.buckets, yardsticks[-1].groups[1])
@@ -102,7 +102,7 @@ class Targets:
             judged,
             (*yardsticks, *others),
             everything,
-            float(min(fresh_shares)),
+            float(min(novelties)),
         )
 
 

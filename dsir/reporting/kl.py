@@ -107,8 +107,8 @@ class Comparison:
         return {"kl_random": before, "kl_selected": after, "kl_reduction": reduction, "interval": interval}
 
     def _weights(self) -> Floats:
-        """Rubin's Bayesian bootstrap, in which no group ever vanishes."""
-        return np.ceil(self._rng.exponential(size=(_REPLICATES, GROUPS)) * _ONE)
+        """The Poisson bootstrap. A trace of every group stays, so that no replicate is empty."""
+        return (self._rng.poisson(size=(_REPLICATES, GROUPS)) * _ONE + 1).astype(np.float64)
 
 
 def _smoothed(counts: Integers | Floats) -> Floats:

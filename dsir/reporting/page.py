@@ -1,10 +1,9 @@
 """The report as one HTML page that loads nothing and runs no script. Its plots are inline SVG."""
 
 import math
-import os
 from collections.abc import Sequence
 from importlib import resources
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 from dsir.reporting import words
@@ -31,7 +30,8 @@ def render(report: dict[str, Any], facts: dict[str, Any]) -> str:
 
 
 def _shared_folder(names: list[str]) -> str:
-    return "".join(os.path.commonprefix(names).rpartition("/")[:2])
+    levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
+    return "".join(f"{level[0]}/" for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _percent(share: float) -> str:

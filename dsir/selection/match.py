@@ -23,26 +23,26 @@ _OWN_SHARE = 0.8  # of p in the likeness; the rest is q, so no n-gram counts for
 _PRIOR = 0.1  # s is smoothed with this much random text for each unit that is selected
 _PSEUDO_COUNT = 0.5
 NEUTRAL_NGRAMS = 30  # added to each row, so that a lucky word cannot carry a short one
-_SPAM = 0.3  # of the usual fresh share; a row with less is worth nothing
+_SPAM = 0.3  # of the usual novelty; a row with less is worth nothing
 
 _WARM_STEPS, _MOST_STEPS, _MEMORY, _DAMPING = 12, 60, 8, 0.15
 _TOLERANCE = 0.05  # in log-weight, whose noise has a spread of 1.3
 _HOPELESS = 12.0  # this far under the cut-off, a row's chance is 6 in a million
 
 
-def scores(sums: Floats, fresh: Integers, grams: Integers, usual: float) -> Floats:
+def scores(sums: Floats, fresh: Integers, merits: Floats) -> Floats:
     """From a table's sums over fresh n-grams. Repetition can lower a score, and never raise one."""
     means = sums / (fresh + NEUTRAL_NGRAMS)
-    return np.where(means > 0, means * merit(fresh, grams, usual), means)
+    return np.where(means > 0, means * merits, means)
 
 
-def merit(fresh: Integers, grams: Integers, usual: float) -> Floats:
-    """The part of a positive score that a row keeps: less and less as its fresh share falls under `usual`."""
-    kept: Floats = np.clip((fresh / np.maximum(grams, 1) / usual - _SPAM) / (1 - _SPAM), 0, 1)
+def merit(novel: Integers, grams: Integers, usual: float) -> Floats:
+    """The part of a positive score that a row keeps: ever less as its novel share falls under `usual`."""
+    kept: Floats = np.clip((novel / np.maximum(grams, 1) / usual - _SPAM) / (1 - _SPAM), 0, 1)
     return kept
 
 
-def usual_fresh_share(ngrams: int, target_share: float) -> float:
+def usual_novelty(ngrams: int, target_share: float) -> float:
     """Prose and code stay above a third, or a sixth in unigrams. A target of logs or tables sets its own."""
     return min(1 / 3 if ngrams > 1 else 1 / 6, 0.6 * target_share)
 
@@ -59,14 +59,13 @@ class Candidates:
 
     listed: Words
     bounds: Integers
-    grams: Integers  # fresh or not
+    merits: Floats
     sizes: Floats  # in the budget's unit
-    usual: float
 
     def scores(self, table: Floats, rows: Integers) -> Floats:
         sums = np.empty(len(rows))
         _sum_rows(self.listed, self.bounds, rows, table, sums)
-        return scores(sums, self.bounds[rows + 1] - self.bounds[rows], self.grams[rows], self.usual)
+        return scores(sums, self.bounds[rows + 1] - self.bounds[rows], self.merits[rows])
 
     def counts(self, rows: Integers, weights: Floats, buckets: int) -> Floats:
         counts = np.zeros(buckets)

@@ -13,7 +13,7 @@ import numpy as np
 from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DsirError
-from dsir.features.ngrams import Features
+from dsir.features.ngrams import Features, Walked
 from dsir.selection import match
 
 FORMAT_VERSION = 2
@@ -45,7 +45,7 @@ class Yardstick:
 
 @dataclass(frozen=True)
 class Scorer:
-    """How a table becomes a log-weight. Under `match`, `usual` is the fresh share that keeps full merit."""
+    """How a table becomes a log-weight. Under `match`, `usual` is the novel share that keeps full merit."""
 
     features: Features
     usual: float | None = None
@@ -55,8 +55,12 @@ class Scorer:
         walked = self.features.walk(batch, fresh=self.usual is not None, tables=tables, counts=counts)
         if self.usual is None:
             return walked.sums, walked.tokens
-        grams = self.features.grams(walked.tokens)
-        return match.scores(walked.sums, np.diff(walked.bounds), grams, self.usual), walked.tokens
+        return match.scores(walked.sums, np.diff(walked.bounds), self.merits(walked)), walked.tokens
+
+    def merits(self, walked: Walked) -> Floats:
+        if self.usual is None:
+            return np.ones(len(walked.tokens))
+        return match.merit(walked.novel, self.features.grams(walked.tokens), self.usual)
 
 
 @dataclass(frozen=True)
@@ -76,19 +80,19 @@ class Model:
     target_digests: Integers  # a word of each target row's digest, sorted
     temperature: float = 1.0
     chunk: int | None = None
-    usual_fresh_share: float | None = None
+    usual_novelty: float | None = None
     budget_share: float | None = None  # of the pool, that a `match` table was fitted for
     filters: list[str] = field(default_factory=list)  # the flags that a `match` table was fitted with
     ngrams: list[dict[str, Any]] = field(default_factory=list)  # each table's weightiest, spelled out
 
     @property
     def scorer(self) -> Scorer:
-        return Scorer(self.features, self.usual_fresh_share)
+        return Scorer(self.features, self.usual_novelty)
 
     @property
     def identity(self) -> list[object]:
         """All that a document's scores depend on."""
-        usual = [] if self.usual_fresh_share is None else [self.usual_fresh_share]
+        usual = [] if self.usual_novelty is None else [self.usual_novelty]
         return [
             self.method,
             self.features.identity,

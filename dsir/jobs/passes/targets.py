@@ -40,6 +40,7 @@ class TargetText:
     paper_counts: Integers
     digests: list[Integers]
     grams: int = 0  # fresh or not
+    novel: int = 0
     documents: int = 0
     skipped: int = 0
 
@@ -102,7 +103,9 @@ def _read_shard(
             held_out = np.array([zlib.crc32(text[start:stop]) for start, stop in bounds], np.int64) % 10 == 0
             for side, batch in enumerate((rows.batch.take(~held_out), rows.batch.take(held_out))):
                 documents = screen.apply(batch).batch
-                tokens = features.walk(documents, fresh=fresh, counts=total.counts[side]).tokens
+                walked = features.walk(documents, fresh=fresh, counts=total.counts[side])
+                tokens = walked.tokens
+                total.novel += int(walked.novel.sum())
                 total.grams += int(features.grams(tokens).sum())
                 kl.papers(features).count(batch, total.paper_counts)
                 judged, found = kl.JUDGE.walk(batch).tokens, digests(batch)
