@@ -34,9 +34,11 @@ def drivers(
     """
     p, q = (counts / max(counts.sum(), 1) for counts, _ in (wanted, pool))
     weights = table - mean * (q * table).sum()
+    # Under `match` the largest weights are on n-grams too rare for any selection to have.
+    lift = np.log1p(np.maximum(weights, 0)) if mean else weights
     found = {}
     for name, impact, texts in (
-        ("raising", weights * np.sqrt(np.minimum(p, _RAREST * q)) * (p > q), wanted[1]),
+        ("raising", lift * np.sqrt(np.minimum(p, _RAREST * q)) * (p > q), wanted[1]),
         ("lowering", -weights * np.sqrt(q) * (p < q), pool[1]),
     ):
         buckets = [int(bucket) for bucket in np.argsort(-impact, kind="stable")[:most] if impact[bucket] > 0]
