@@ -12,13 +12,15 @@ from .terminal import counted, run, show
 @click.command()
 @click.argument("model")
 @click.argument("text", required=False)
-@click.option("--top", type=int, metavar="N", help="How many of each to list.  [default: 20]")
+@click.option(
+    "--top", type=int, metavar="N", help="How many of each to list; a model stores 50.  [default: 20]"
+)
 @options.as_json
 def explain(as_json: bool, **given: Any) -> None:
     """Show the n-grams that raise and lower a score.
 
-    MODEL is a model.npz. With TEXT, or - for standard input, show each n-gram's part of that text's
-    log-weight.
+    MODEL is a model.npz. Its n-grams are ranked by weight and frequency together. With TEXT, or - for
+    standard input, show each n-gram's part of that text's log-weight.
     """
     if given["text"] == "-":
         given["text"] = sys.stdin.buffer.read().decode("utf-8-sig", "replace")

@@ -15,6 +15,9 @@ from .terminal import counted, run, show
 )
 @options.target(required=True)
 @click.option("--out", metavar="DIR", required=True, help="The folder to write.")
+@click.option(
+    "--selected-field", metavar="FIELD", help="The text field of SELECTED.  [default: as --text-field]"
+)
 @options.heldout
 @options.features
 @options.domains

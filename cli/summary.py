@@ -13,6 +13,9 @@ _DOMAINS = 4
 
 def inputs(manifest: dict[str, Any]) -> list[str]:
     targets = [f"Target        {target['name']}" for target in manifest["targets"]]
+    if len(targets) > 1 and manifest["command"] == "select":
+        taken = (counted(target["selected"]["documents"], "document") for target in manifest["targets"])
+        targets = [f"{line} ({documents})" for line, documents in zip(targets, taken, strict=True)]
     return [f"Pool          {counted(len(manifest['inputs']['pool']), 'file')}", *targets]
 
 

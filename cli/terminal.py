@@ -40,7 +40,8 @@ def run(job: Callable[..., R], options: dict[str, Any]) -> R:
 
 
 def show(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
-    click.echo(json.dumps(result, indent=2, default=str) if as_json else plain("\n".join(lines)))
+    text = "\n".join(plain(line).replace("\n", "\\n") for line in lines)
+    click.echo(json.dumps(result, indent=2, default=str) if as_json else text)
 
 
 def counted(count: int, noun: str) -> str:

@@ -202,7 +202,7 @@ def test_dedupe_takes_each_texts_best_row_and_fills_the_budget(
 def runs_in(text):
     words = ["".join(f"<{part}>" for part in re.findall(r"\w+", word)) for word in text.lower().split()]
     words = [word for word in words if word]
-    return {tuple(words[at : at + 13]) for at in range(len(words) - 12)}
+    return {tuple(words[at : at + 13]) for at in range(max(len(words) - 12, 1)) if words}
 
 
 WORDY = st.lists(st.sampled_from(["a"] * 6 + ["A,", "(a)\n", "—", "b", "a'é"]), max_size=22).map(" ".join)
@@ -210,7 +210,7 @@ WORDY = st.lists(st.sampled_from(["a"] * 6 + ["A,", "(a)\n", "—", "b", "a'é"]
 
 @given(st.lists(WORDY, min_size=1, max_size=3), st.lists(WORDY, max_size=4))
 def test_shared_runs_are_found_as_by_sets(known, texts):
-    hashes, counts = runs_of(Batch.of(known))
+    hashes, counts, _ = runs_of(Batch.of(known))
     found = Runs(hashes, np.repeat(np.arange(len(known)), counts)).matches(Batch.of(texts))
     everything = set().union(*map(runs_in, known))
     assert found.rows.tolist() == [row for row, text in enumerate(texts) if runs_in(text) & everything]
@@ -239,8 +239,9 @@ def test_exclude_drops_13_shared_words_and_logs_them(tmp_path, tiny_units, caplo
     assert "1 of the 3 rows of --exclude" in caplog.text
 
 
-def test_a_targets_copies_are_selected_and_reported_unless_excluded(tmp_path):
-    rows = [{"body": " ".join(f"w{k}x{n}" for n in range(30))} for k in range(8)]
+@pytest.mark.parametrize("words", [9, 30])
+def test_a_targets_copies_are_selected_and_reported_unless_excluded(tmp_path, words):
+    rows = [{"body": " ".join(f"w{k}x{n}" for n in range(words))} for k in range(8)]
     target = write(tmp_path / "target.jsonl", rows)
     pool = write(tmp_path / "pool.jsonl", b"".join(lines_in(POOL)))
     pool = [pool, write_texts(tmp_path / "copies.jsonl", [row["body"] for row in rows[:5]])]
@@ -262,3 +263,27 @@ def test_repeated_target_fields_are_joined(tmp_path):
     assert table_in(tmp_path / "a/index") == table_in(tmp_path / "b/index")
     with pytest.raises(dsir.DsirError, match=r'split\.jsonl, line 2: no field "answer"'):
         run(tmp_path / "c", target=split, target_field=["q", "answer"], docs=50)
+
+
+def test_short_chunks_lower_the_default_min_tokens_with_a_model_too(tmp_path):
+    model = dsir.fit(POOL, target=CONTRACTS, method="dsir", out=tmp_path / "m.npz", quiet=True).out
+    stored = run(tmp_path / "stored", model=model, chunk=32, docs=50).manifest
+    fitted = run(tmp_path / "fitted", method="dsir", chunk=32, docs=50).manifest
+    assert stored["settings"]["min_tokens"] == fitted["settings"]["min_tokens"] == 25
+    assert stored["documents"]["selected"] == 50
+
+
+def test_a_chunk_longer_than_any_row_is_the_row(tmp_path):
+    assert run(tmp_path, chunk=10**30, docs=5).manifest["documents"]["read"] == len(TEXTS)
+
+
+def test_a_budget_left_empty_by_a_long_row_is_warned_of(tmp_path, caplog):
+    pool = write_texts(tmp_path / "pool.jsonl", [texts_in(CONTRACTS)[0], "other " * 5000])
+    run(tmp_path / "out", pool, tokens=4000)
+    assert "of the budget is filled, because the next best document does not fit" in caplog.text
+
+
+@pytest.mark.parametrize("temperature", [0, -1, 1e-320, float("nan")])
+def test_a_temperature_near_zero_is_refused(tmp_path, temperature):
+    with pytest.raises(dsir.UsageError, match="use --top-k"):
+        run(tmp_path, docs=5, temperature=temperature)

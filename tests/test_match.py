@@ -66,7 +66,7 @@ def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, fraction):
     x = np.array([np.bincount(fresh_buckets(text, features), minlength=4096) for text in TEXTS])
     tokens = np.array([len(twin.tokens(text, "fast")) for text in TEXTS])
     novelty = np.array([novel_ngrams(text, features) for text in TEXTS]) / (2 * tokens - 1)
-    usual = json.loads(str(model["header"]))["usual_novelty"]
+    usual = json.loads(str(model["header"]))["usual_novelty"][0]
 
     def log_weights(table):
         means = x @ table / (x.sum(1) + 30)
@@ -137,21 +137,37 @@ def test_rounds_in_little_memory_do_as_well_as_the_whole_pool(
 
 
 @pytest.mark.parametrize("fraction", [0.1, 0.005])
-@pytest.mark.parametrize("options", [{}, {"ngrams": 3}, {"buckets": 10_000}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"ngrams": 3}, {"buckets": 10_000}, {"chunk": 50}], ids=str)
 def test_spam_from_the_targets_own_words_is_not_selected(tmp_path, topics, fraction, options):
     words = " ".join(texts_in(topics / "target.jsonl")).split()
     passages = [" ".join(words[at : at + size]) for size in (3, 15, 100, 400) for at in (0, 1000, 2000)]
     spam = [f"{passage}\n" * times for passage in passages for times in (10, 25)]
     pool = [topics / "pool.jsonl", write_texts(tmp_path / "spam.jsonl", spam)]
     run(tmp_path / "out", pool, target=topics / "target.jsonl", fraction=fraction, **options)
-    assert not set(spam) & set(texts_in(tmp_path / "out/data"))
+    assert {entry["source"] for entry in table_in(tmp_path / "out/index")} == {str(pool[0])}
     found = topics_in(tmp_path / "out")
     assert found["a"] + found["b"] > 0.9 * found.total()
 
 
-def test_text_that_is_repetitive_by_nature_is_selected_for_a_target_like_it(tmp_path):
+@pytest.fixture
+def logs():
     rng = np.random.default_rng(0)
-    logs = ["".join(f"GET /index status {rng.integers(200, 204)} ok\n" for _ in range(60)) for _ in range(60)]
+    return ["".join(f"GET /index status {rng.integers(200, 204)} ok\n" for _ in range(60)) for _ in range(60)]
+
+
+@pytest.mark.parametrize("chunk", [None, 100])
+def test_a_repetitive_target_lets_no_spam_in_for_another(tmp_path, topics, logs, chunk):
+    spam = [f"{text}\n" * 10 for text in texts_in(topics / "target.jsonl")[:20]]
+    pool = [topics / "pool.jsonl", write_texts(tmp_path / "more.jsonl", [*logs[:30], *spam])]
+    targets = {topics / "target.jsonl": 9, write_texts(tmp_path / "logs.jsonl", logs[30:]): 1}
+    run(tmp_path / "out", pool, target=targets, docs=100, chunk=chunk)
+    found = Counter(
+        (e["target"], e["source"] == str(pool[1]), e["row"] < 30) for e in table_in(tmp_path / "out/index")
+    )
+    assert (found[1, True, True], found[0, True, False]) == (10, 0)
+
+
+def test_text_that_is_repetitive_by_nature_is_selected_for_a_target_like_it(tmp_path, logs):
     pool = write_texts(tmp_path / "pool.jsonl", [*TEXTS, *logs[:30]])
     run(tmp_path / "out", pool, target=write_texts(tmp_path / "target.jsonl", logs[30:]), docs=30)
     assert texts_in(tmp_path / "out/data") == logs[:30]

@@ -14,6 +14,7 @@ from dsir.features import twin
 from dsir.features.ngrams import Features
 from dsir.reporting import kl
 from dsir.reporting.evidence import Evidence
+from dsir.reporting.text import plain
 
 RECORDS, TEXTS = records_in(POOL), texts_in(POOL)
 
@@ -227,3 +228,48 @@ def test_users_text_stays_text_in_the_page_and_the_terminal(tmp_path):
         assert "svg" in page.tags
         assert not page.tags & {"script", "img", "link", "iframe"}
         assert not page.attributes & {"src", "href", "onerror"}
+
+
+def test_one_book_in_the_pool_does_not_make_a_random_subset_look_close(tmp_path):
+    book = " ".join(f"far{k % 5000}" for k in range(100_000))
+    pool = write_texts(tmp_path / "pool.jsonl", [*(f"{book} {k}" for k in range(12)), *TEXTS[::4]])
+    rng, verdicts = np.random.default_rng(0), []
+    for k in range(3):
+        subset = write_texts(tmp_path / f"{k}.jsonl", rng.choice(TEXTS[::4], 200, replace=False).tolist())
+        verdicts.append(report(tmp_path / str(k), subset, pool=pool)["verdict"])
+    assert "closer" not in verdicts
+
+
+def test_long_rows_are_cut_to_their_middle_in_both_samples():
+    texts = ["a" * 10_000 + "é" * 20_000 + "z" * 10_000, *["short"] * 56_000]
+    for sample in kl.evened([Batch.of(texts[:52_001]), Batch.of(texts)]):
+        assert (sample[0], sample[1]) == ("é" * 20_000, "short")
+
+
+def test_a_selection_may_have_its_own_field(tmp_path):
+    theirs = write(tmp_path / "theirs.jsonl", [{"content": text} for text in TEXTS[:50]])
+    found = report(tmp_path / "a", theirs, selected_field="content")
+    assert found["kl_selected"] == pytest.approx(
+        report(tmp_path / "b", write_texts(tmp_path / "ours.jsonl", TEXTS[:50]))["kl_selected"]
+    )
+    with pytest.raises(dsir.DsirError, match="Use --selected-field content"):
+        report(tmp_path / "c", theirs)
+
+
+def test_a_report_never_replaces_a_selection(tmp_path):
+    run(tmp_path / "out", docs=5)
+    with pytest.raises(dsir.DsirError, match="holds the results of `dsir select`"):
+        report(tmp_path / "out", write_texts(tmp_path / "other.jsonl", TEXTS[:5]), overwrite=True)
+    assert len(texts_in(tmp_path / "out/data")) == 5
+
+
+def test_only_controls_are_spelled_out():
+    ordinary = "می\u200cخواهم Bonjour\xa0! 日本\u3000語 👩\u200d🔬\tend\n"
+    assert plain(ordinary) == ordinary
+    assert plain("\x1b[2J\x9b\r\u202e\udc80") == r"\x1b[2J\x9b\r\u202e\udc80"
+
+
+def test_a_files_name_cannot_add_a_line_to_the_summary(tmp_path):
+    target = write_texts(tmp_path / "a\nForged.jsonl", texts_in(CONTRACTS))
+    printed = cli("select", POOL, "--target", target, "--docs", 5, "--out", tmp_path / "out").stdout
+    assert r"a\nForged.jsonl" in printed

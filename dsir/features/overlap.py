@@ -1,7 +1,8 @@
 """Finding texts that share a run of 13 words with some others, as Brown et al. (2020) did for GPT-3.
 
 A word is what lies between white space, less its case and punctuation, or one character of a script
-that is written without spaces. A run is known by a 64-bit hash.
+that is written without spaces. A shorter text is one run, so it matches a text of just those words.
+A run is known by a 64-bit hash.
 """
 
 import hashlib
@@ -22,11 +23,11 @@ RUN = 13
 _Scratch = tuple[Bytes, Words, Words, Words]
 
 
-def runs_of(batch: Batch) -> tuple[Integers, Integers]:
-    """The hash of every run, and how many runs each text has."""
-    found, counts = np.empty(len(batch.joined) // 2 + 1, np.int64), np.empty(len(batch), np.int64)
-    _list(batch.data, batch.offsets, characters.frozen(), scratch_for(batch), found, counts)
-    return found[: counts.sum()].copy(), counts
+def runs_of(batch: Batch) -> tuple[Integers, Integers, int]:
+    """The hash of every run, how many runs each text has, and how many texts are too short for a full one."""
+    found, counts = np.empty(len(batch.joined) // 2 + len(batch), np.int64), np.empty(len(batch), np.int64)
+    short = _list(batch.data, batch.offsets, characters.frozen(), scratch_for(batch), found, counts)
+    return found[: counts.sum()].copy(), counts, short
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,14 @@ def _words(data: Bytes, at: int, stop: int, table: Table, scratch: _Scratch) -> 
 
 
 @helper
-def _run_at(hashes: Words, first: int) -> int:
+def _runs_in(words: int) -> int:
+    return max(words - RUN + 1, min(words, 1))
+
+
+@helper
+def _run_at(hashes: Words, first: int, words: int) -> int:
     run = 0
-    for k in range(RUN):
+    for k in range(min(words, RUN)):
         run = multiply(run ^ get(hashes, first + k), STIR)
     return run
 
@@ -92,13 +98,15 @@ def _run_at(hashes: Words, first: int) -> int:
 @kernel
 def _list(
     data: Bytes, offsets: Integers, table: Table, scratch: _Scratch, found: Integers, counts: Integers
-) -> None:
-    to = 0
+) -> int:
+    to = short = 0
     for item in range(len(counts)):
-        counts[item] = max(_words(data, offsets[item], offsets[item + 1], table, scratch) - RUN + 1, 0)
+        words = _words(data, offsets[item], offsets[item + 1], table, scratch)
+        counts[item], short = _runs_in(words), short + (words < RUN)
         for first in range(counts[item]):
-            found[to + first] = _run_at(scratch[3], first)
+            found[to + first] = _run_at(scratch[3], first, words)
         to += counts[item]
+    return short
 
 
 @helper
@@ -124,12 +132,13 @@ def _search(
     which, sizes, words = out
     used = 0
     for item in range(len(which)):
-        which[item] = -1
-        for first in range(_words(data, offsets[item], offsets[item + 1], table, scratch) - RUN + 1):
-            run = _run_at(hashes, first)
+        which[item], count = -1, _words(data, offsets[item], offsets[item + 1], table, scratch)
+        for first in range(_runs_in(count)):
+            run = _run_at(hashes, first, count)
             bit = run >> 64 - bits & (1 << bits) - 1
             if get(sieve, bit >> 3) >> (bit & 7) & 1 and _place(runs, run) >= 0:
-                which[item], sizes[item] = _place(runs, run), get(ends, first + RUN - 1) - get(starts, first)
+                which[item] = _place(runs, run)
+                sizes[item] = get(ends, first + min(count, RUN) - 1) - get(starts, first)
                 for k in range(sizes[item]):
                     put(words, used + k, get(text, get(starts, first) + k))
                 used += sizes[item]

@@ -41,7 +41,8 @@ def assess(model: Model, evidence: Evidence, cutoffs: Sequence[float | None], wa
     for pile in (selected, pool):
         if len(pile):
             pile.columns["tokens"] = model.judge.walk(pile.texts).tokens
-    sizes = [int(model.judge.grams(pile["tokens"]).sum()) if len(pile) else 0 for pile in (selected, pool)]
+    evened = kl.evened([selected.texts, pool.texts])
+    grams = min(int(model.judge.walk(texts).bounds[-1]) for texts in evened)
     heldout = any(yardstick.target is None for yardstick in model.yardsticks)
     in_sample = not heldout and any(target.in_sample for target in model.targets)
     duplicates, exact = evidence.duplicate_share()
@@ -52,15 +53,16 @@ def assess(model: Model, evidence: Evidence, cutoffs: Sequence[float | None], wa
         "in_sample": in_sample,
     }
     report["judged_on"] = "heldout" if heldout else "target" if in_sample else "tenth"
-    report["sample_ngrams"] = min(sizes)
+    report["sample_ngrams"] = grams
     report["sample_documents"] = {"selected": len(selected), "pool": len(pool)}
     report["duplicates"] = {"share": duplicates, "exact": exact}
     report["equal_to_target"] = evidence.equal_to_target if len(model.target_digests) else None
     report |= {"warnings": warnings, "parts": []}
     report["targets"] = [{"name": t.name, **_NO_FIGURES, "in_sample": t.in_sample} for t in model.targets]
-    if not min(sizes):
+    if not grams:
         return report
-    _add_closeness(report, model, selected, pool, min(sizes))
+    comparison = Comparison(*(kl.grouped(texts, model.judge, grams) for texts in evened))
+    _add_closeness(report, model, comparison, selected, pool)
     report["lengths"] = profile.lengths(selected["tokens"], pool["tokens"])
     if "domain" in pool.columns:
         report["domains"] = profile.domains(selected, pool)
@@ -83,8 +85,7 @@ def _counts(model: Model, pile: Pile) -> Integers:
     return counts
 
 
-def _add_closeness(report: Facts, model: Model, selected: Pile, pool: Pile, grams: int) -> None:
-    comparison = Comparison(*(kl.grouped(pile.texts, model.judge, grams) for pile in (selected, pool)))
+def _add_closeness(report: Facts, model: Model, comparison: Comparison, selected: Pile, pool: Pile) -> None:
     # A model of format 1 has the target's counts in its own buckets only.
     features = kl.papers(model.features, len(model.yardsticks[0].paper_counts))
     counts = np.zeros((2, features.buckets), np.int64)

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from dsir.batch import Batch
-from dsir.compiled.jit import Floats
 from dsir.errors import DsirError
 from dsir.features import twin
 from dsir.features.spelling import Spelled
@@ -29,7 +28,7 @@ def explain(model: PathLike, text: str | None = None, *, top: int = 20) -> Expla
     top, stored = whole_number("--top", top, least=1), Stored.load(model, label="MODEL")
     loaded = stored.loaded
     if text is not None:
-        found = [_parts(loaded, table, text.encode(errors="replace").decode()) for table in loaded.tables]
+        found = [_parts(loaded, k, text.encode(errors="replace").decode()) for k in range(len(loaded.tables))]
     elif not (found := loaded.ngrams):
         raise DsirError(
             f"{model} is from an earlier dsir, which stored no n-grams. Give a TEXT, or fit it again."
@@ -41,23 +40,23 @@ def explain(model: PathLike, text: str | None = None, *, top: int = 20) -> Expla
     return ExplainResult(stored.settings, targets)
 
 
-def _parts(model: Model, table: Floats, text: str) -> dict[str, Any]:
+def _parts(model: Model, target: int, text: str) -> dict[str, Any]:
     """The weights add up to the log-weight, before repetition takes its toll."""
     batch, spelled = Batch.of([text]), Spelled(text, model.features)
-    log_weights, tokens = model.scorer.score(batch, table[None])
+    log_weights, tokens = model.scorer.score(batch, model.tables)
     buckets = model.features.walk(batch, listing=True).listed.tolist()
     places, scale, merit = list(range(len(buckets))), 1 / model.temperature, 1.0
     if model.usual_novelty is not None:
         places = np.flatnonzero(twin.is_fresh(buckets, model.features)).tolist()
         scale /= len(places) + match.NEUTRAL_NGRAMS
-        merit = float(model.scorer.merits(model.features.walk(batch, fresh=True))[0])
+        merit = float(model.scorer.merits(model.features.walk(batch, fresh=True))[target, 0])
     counts = Counter((spelled[place], buckets[place]) for place in places)
     parts: list[dict[str, Any]] = [
-        {"ngram": ngram, "weight": float(count * table[bucket] * scale), "count": count}
+        {"ngram": ngram, "weight": float(count * model.tables[target, bucket] * scale), "count": count}
         for (ngram, bucket), count in counts.items()
     ]
     return {
-        "log_weight": float(log_weights[0, 0] / model.temperature),
+        "log_weight": float(log_weights[target, 0] / model.temperature),
         "tokens": int(tokens[0]),
         "merit": merit,
         "raising": sorted((part for part in parts if part["weight"] > 0), key=lambda part: -part["weight"]),

@@ -42,6 +42,10 @@ def forecast(
     survey, pool, unit = tried.survey, tried.first.pool, goal.budget.unit
     if tried.share > 1:
         log.warning(f"The budget is about {tried.share:.3g} times the pool, so the run would fail. Lower it.")
+    if goal.filters.dedupe and not survey.whole:
+        log.warning(
+            "A sample meets few copies: with --dedupe, expect a lower cut-off, or a pool that runs out."
+        )
     taken = tried.chances.sum(0) * pool[unit] / (survey.read[unit] * survey.kept_share)
     units = ("documents", "tokens", "bytes")
     selected = {name: round((taken * rounds.sizes_of(survey, name)).sum()) for name in units}
@@ -116,7 +120,8 @@ def _timings(surveyor: Surveyor, model: Model) -> tuple[float, float, float, int
                 for offset, block, size in stream.blocks(span.start, span.stop):
                     began = perf_counter()
                     rows = reader.parse(block, size, offset, lambda *_: None)
-                    model.scorer.score(surveyor.screen.apply(rows.batch).batch, model.tables)
+                    documents = surveyor.screen.apply(rows.batch)
+                    model.scorer.score(documents.batch, model.tables, novelty=documents.novelty(model.scorer))
                     working += perf_counter() - began
                     if (left := left - size) <= 0:
                         break

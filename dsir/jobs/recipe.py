@@ -36,6 +36,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "dsir": {"buckets": 10_000, "min_tokens": 100, "temperature": 1.0},
 }
 _PAPERS_CHUNK = 128
+_LONGEST_CHUNK = 1 << 31  # more words than any row has
+_COLDEST = 1e-9
 
 
 @dataclass(frozen=True)
@@ -56,21 +58,25 @@ class Rule:
         if method not in METHODS:
             raise UsageError(f"--method must be {' or '.join(METHODS)}, not {method!r}.")
         chosen: dict[str, Any] = {"features": "fast", "ngrams": 2} | _DEFAULTS[method] | given
-        rule = cls(method, Features(chosen["features"], chosen["ngrams"], chosen["buckets"])).adjusted(chosen)
-        if rule.chunk and "min_tokens" not in given:  # or no short chunk would pass
-            return replace(rule, min_tokens=rule.min_tokens * min(rule.chunk, _PAPERS_CHUNK) // _PAPERS_CHUNK)
-        return rule
+        features = Features(chosen["features"], chosen["ngrams"], chosen["buckets"])
+        defaults = _DEFAULTS[method]
+        return cls(method, features, defaults["min_tokens"], defaults["temperature"]).adjusted(given)
 
     def adjusted(self, options: dict[str, Any]) -> "Rule":
         """With those of the options that do not change the tables' meaning."""
         checks: dict[str, Any] = {
             "min_tokens": lambda value: whole_number("--min-tokens", value),
             "temperature": _temperature,
-            "chunk": lambda value: whole_number("--chunk", value, least=1),
+            "chunk": lambda value: min(whole_number("--chunk", value, least=1), _LONGEST_CHUNK),
         }
         changes = {
             name: check(options[name]) for name, check in checks.items() if options.get(name) is not None
         }
+        if "chunk" in changes and "min_tokens" not in changes:  # or no short chunk would pass
+            new, old = (
+                min(words or _PAPERS_CHUNK, _PAPERS_CHUNK) for words in (changes["chunk"], self.chunk)
+            )
+            changes["min_tokens"] = self.min_tokens * min(new, old) // old
         return replace(self, **changes)
 
     @property
@@ -214,7 +220,9 @@ class Stored:
 
 def _temperature(value: object) -> float:
     try:
-        return positive_number("--temperature", value)
+        if (temperature := positive_number("--temperature", value)) < _COLDEST:
+            raise UsageError(f"--temperature must be {_COLDEST:g} or more.")
+        return temperature
     except UsageError as error:
         raise UsageError(f"{error} For no noise at all, use --top-k.") from None
 

@@ -53,7 +53,7 @@ def rehearse(surveyor: Surveyor, model: Model, goal: Goal, draw: Draw) -> Rehear
         wanted = 1.0 if first.whole else min(2 * rounds.ENOUGH_BYTES / share, MOST_READ) / first.pool["cost"]
         survey = surveyor.again(first, wanted, model.tables, [room * part for part in parts])
     texts, sizes = survey.pile.texts, rounds.sizes_of(survey, draw.unit)
-    log_weights = model.scorer.score(texts, model.tables)[0] / draw.temperature
+    log_weights = survey.scores(model.scorer, model.tables) / draw.temperature
     budget = min(share, 1) * survey.read[draw.unit] * survey.kept_share * pool_ratio
     available, sharpness = rounds.copies_of(survey, goal.filters.dedupe), _SHARPNESS if draw.top_k else 1
     chances, cutoffs, ratios = [], [], []

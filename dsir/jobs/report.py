@@ -46,6 +46,7 @@ def report(
     heldout: Paths | None = None,
     features: str = "fast",
     text_field: str = "text",
+    selected_field: str | None = None,
     target_field: Fields | None = None,
     domain_field: str | None = None,
     on_error: str = "fail",
@@ -58,12 +59,16 @@ def report(
     reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
     domains, shape = Reader.of_domains(domain_field), Features(features, buckets=_BUCKETS)
     targets = Targets.find(target, heldout, reader, target_field)
-    chosen, source = Source.find(selected, reader), Source.find(pool, reader)
+    chosen, source = (
+        Source.find(selected, reader.on(selected_field, "--selected-field")),
+        Source.find(pool, reader),
+    )
     path, work = folder_places(out, work_dir, [chosen, source, *targets.sources, *targets.heldout])
     settings = {"features": features, "text_field": text_field, **targets.settings, "on_error": on_error}
     files = {"selected": chosen.identity, "pool": source.identity, **targets.inputs}
-    run = {"command": "report", "settings": settings | in_use(domain_field=domain_field), "inputs": files}
-    with OutputFolder(path, work, run, overwrite) as folder, threads:
+    settings |= in_use(selected_field=selected_field, domain_field=domain_field)
+    run = {"command": "report", "settings": settings, "inputs": files}
+    with OutputFolder(path, work, run, overwrite, only_its_kind=True) as folder, threads:
         manifest, found = folder.finished(), read_json(path / REPORT)
         if manifest is None or found is None:
             found, facts = _report(

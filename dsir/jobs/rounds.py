@@ -71,10 +71,10 @@ def _tables(
     temperature: float,
 ) -> Floats:
     walked = surveyor.scorer.features.walk(survey.pile.texts, fresh=True, listing=True)
-    merits = surveyor.scorer.merits(walked)
-    candidates = match.Candidates(walked.listed, walked.bounds, merits, sizes_of(survey, unit))
+    merits, sizes = surveyor.scorer.merits(walked, survey.novelty), sizes_of(survey, unit)
     available, tables = copies_of(survey, surveyor.screen.dedupe), []
-    for target, part in zip(targets, parts, strict=True):
+    for target, part, merit in zip(targets, parts, merits, strict=True):
+        candidates = match.Candidates(walked.listed, walked.bounds, merit, sizes)
         # A colder draw is nearly top-k, which has no fixed point to find; the table serves it as well.
         solution = match.solve(
             candidates, target, pool, budget * part, available, max(temperature, match.TEMPERATURE)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dsir.batch import Batch
-from dsir.compiled.jit import Bytes, Integers
+from dsir.compiled.jit import Bytes, Floats, Integers
 from dsir.corpus import shards
 from dsir.corpus.reader import Reader
 from dsir.corpus.shards import Shard
@@ -22,6 +22,7 @@ from dsir.jobs.passes.reading import blocks_of
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import digest
 from dsir.selection.draw import EXCLUDED, LOW_QUALITY
+from dsir.selection.model import Scorer
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,15 @@ class Documents:
     batch: Batch
     rows: Integers  # which row each is from
     stretches: dict[str, Integers]  # of chunks: `start` and `end`
+    uncut: Batch | None = None  # the chunks' rows
     screened: Bytes | None = None  # verdicts
     matches: Matches | None = None
+
+    def novelty(self, scorer: Scorer) -> Floats:
+        """The most that each may claim. A chunk cannot show that its row says it over and over."""
+        if self.uncut is None or scorer.usual is None:
+            return np.ones(len(self.rows))
+        return scorer.novelty(scorer.features.walk(self.uncut, fresh=True))[self.rows]
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,9 @@ class Screen:
         documents = Documents(batch, np.arange(len(batch)), {})
         if self.chunk:
             pieces = chunks.cut(batch, self.chunk)
-            documents = Documents(pieces.batch, pieces.rows, {"start": pieces.starts, "end": pieces.ends})
+            documents = Documents(
+                pieces.batch, pieces.rows, {"start": pieces.starts, "end": pieces.ends}, batch
+            )
         if not (self.quality or self.exclusion):
             return documents
         screened, matches = np.zeros(len(documents.rows), np.uint8), None
@@ -131,19 +141,21 @@ def _read_exclusion(sources: Sequence[Source], executor: Executor) -> Exclusion:
     for source in sources:
         plan, before = shards.plan(source.files, split=False), len(counts)
         found = executor.map(partial(_runs_by_file, source.reader), plan, "Reading --exclude", brief=True)
-        skipped = 0
-        for path, its_hashes, its_counts, bad in (file for files in in_order(found) for file in files):
+        skipped = short = 0
+        for path, its_hashes, its_counts, its_short, bad in (
+            file for files in in_order(found) for file in files
+        ):
             paths.append(path)
             hashes.append(its_hashes)
             counts.append(its_counts)
-            skipped += bad
+            skipped, short = skipped + bad, short + its_short
         each = np.concatenate(counts[before:])
         if not len(each):
             raise source.no_text("--exclude", skipped)
-        if short := np.count_nonzero(each == 0):
+        if short:
             log.warning(
                 f"{short:,} of the {len(each):,} rows of --exclude {source.name} have under {RUN} words, "
-                "and cannot exclude anything. Repeat --exclude-field to join several fields."
+                "and exclude only rows of just those words. Repeat --exclude-field to join several fields."
             )
         if skipped:
             log.warning("Bad records skipped in --exclude %s: %d.", source.name, skipped)
@@ -152,14 +164,15 @@ def _read_exclusion(sources: Sequence[Source], executor: Executor) -> Exclusion:
     return Exclusion(runs, paths, np.cumsum([0, *map(len, counts[:-1])]))
 
 
-def _runs_by_file(reader: Reader, shard: Shard, tick: Tick) -> list[tuple[str, Integers, Integers, int]]:
+def _runs_by_file(reader: Reader, shard: Shard, tick: Tick) -> list[tuple[str, Integers, Integers, int, int]]:
+    """Each file's path, runs, their number by row, and how many rows were short or bad."""
     files = []
     for span, blocks in blocks_of(shard, reader, tick):
-        hashes, counts, skipped = [np.empty(0, np.int64)], [np.empty(0, np.int64)], 0
+        hashes, counts, short, skipped = [np.empty(0, np.int64)], [np.empty(0, np.int64)], 0, 0
         for rows in blocks:
             found = runs_of(rows.batch)
             hashes.append(found[0])
             counts.append(found[1])
-            skipped += len(rows.skipped)
-        files.append((span.file.path, np.concatenate(hashes), np.concatenate(counts), skipped))
+            short, skipped = short + found[2], skipped + len(rows.skipped)
+        files.append((span.file.path, np.concatenate(hashes), np.concatenate(counts), short, skipped))
     return files

@@ -37,6 +37,7 @@ from dsir.selection.model import Model
 log = logging.getLogger(__name__)
 
 _MODEL, _EXCLUDED = "model.npz", "excluded.log"
+_FILLED = 0.9
 _FAR = 4  # times the budget that a model was fitted for
 
 
@@ -234,16 +235,26 @@ def _warn_of_shortfall(manifest: Facts) -> None:
     budget = manifest["budget"]
     unit, amount = budget["unit"], budget["amount"]
     taken = manifest[unit]["selected"]
+    name = (
+        "words and marks (--tokenizer's tokens, converted)"
+        if unit == "tokens" and "tokenizer" in manifest
+        else unit
+    )
     if budget["exhausted"] and taken < amount:
         log.warning(
-            f"Only {taken:,} of the {amount:,} {unit} asked for pass the filters, and all were taken. "
+            f"Only {taken:,} of the {amount:,} {name} asked for pass the filters, and all were taken. "
             f"Left out: {left_out(manifest)}."
         )
     elif not taken:
         log.warning(
-            f"Nothing was selected: the best document is larger than the budget of {amount:,} {unit}."
+            f"Nothing was selected: the best document is larger than the budget of {amount:,} {name}."
         )
     else:
+        if taken < _FILLED * amount:
+            log.warning(
+                f"Only {taken / amount:.0%} of the budget is filled, because the next best document does not "
+                "fit. --chunk cuts long rows into pieces."
+            )
         for target in manifest["targets"]:
             if not target["selected"][unit]:
                 log.warning(

@@ -37,7 +37,7 @@ class TargetSet:
     judged: Integers
     yardsticks: tuple[Yardstick, ...]
     digests: Integers
-    novelty: float  # the share of novel n-grams, in the target with the least
+    novelty: list[float]  # each one's share of novel n-grams
 
     @property
     def parts(self) -> list[float]:
@@ -102,7 +102,7 @@ class Targets:
             judged,
             (*yardsticks, *others),
             everything,
-            float(min(novelties)),
+            novelties,
         )
 
 

@@ -22,6 +22,7 @@ LEVEL = 0.95
 _REPLICATES = 100
 _ONE = 1024  # a weight of one, as a whole number
 _PSEUDO_COUNT = 0.5
+_FEWEST_ROWS, _ANY_ROW = 16, 10_000  # a row is cut to this part of a sample, but not to fewer characters
 _PAPERS_BUCKETS, _PAPERS_FLOOR = 10_000, 1e-10
 
 
@@ -38,6 +39,19 @@ def papers(features: Features, buckets: int = _PAPERS_BUCKETS) -> Features:
 def papers_reduction(target: Integers, pool: Integers, selected: Integers) -> float:
     p, q, s = (counts / counts.sum() for counts in (target, pool, selected))
     return float(np.sum(p * (np.log(s + _PAPERS_FLOOR) - np.log(q + _PAPERS_FLOOR))))
+
+
+def evened(samples: Sequence[Batch]) -> list[Batch]:
+    """With very long rows cut to their middle, or one book could be all of a small sample."""
+    most = max(min(len(sample.joined) for sample in samples) // _FEWEST_ROWS, _ANY_ROW)
+
+    def middle(text: str) -> str:
+        return text[max(len(text) - most, 0) // 2 :][:most]
+
+    return [
+        Batch.of(middle(sample[row]) for row in range(len(sample))) if (sample.sizes > most).any() else sample
+        for sample in samples
+    ]
 
 
 def grouped(batch: Batch, judge: Features, most: int | None = None) -> Integers:
@@ -76,7 +90,7 @@ class Comparison:
 
     def __init__(self, selected: Integers, random: Integers) -> None:
         self._rng = np.random.default_rng(0)
-        self._groups = np.count_nonzero(selected.any(axis=1))
+        self._groups = min(np.count_nonzero(counts.any(axis=1)) for counts in (selected, random))
         self._selected, self._random = (_smoothed(counts.sum(axis=0)) for counts in (selected, random))
         weights = self._weights()
         # Whole numbers, so the products are exact, whatever order BLAS adds them in.

@@ -28,9 +28,12 @@ OUR_NAMES = (_RUN, _MANIFEST, "model.npz", "report.json", "report.html", "exclud
 
 
 class OutputFolder:
-    def __init__(self, path: Path, work: Path, run: dict[str, Any], overwrite: bool) -> None:
-        """`run` holds the command, its settings and its inputs."""
+    def __init__(
+        self, path: Path, work: Path, run: dict[str, Any], overwrite: bool, only_its_kind: bool = False
+    ) -> None:
+        """`run` holds the command, its settings and its inputs. `only_its_kind` spares other commands'."""
         self.path, self._work, self._overwrite = path, work, overwrite
+        self._only_its_kind = only_its_kind
         self._run = json.loads(json.dumps({**run, "kernels_version": KERNELS_VERSION}))
         self.identity = digest(self._run)
         self._lock = FileLock(path / _LOCK, timeout=0)
@@ -130,6 +133,11 @@ class OutputFolder:
             raise DsirError(
                 f"{self.path} holds {in_the_way[0]}, which dsir did not write and will not touch.\n"
                 "Move it, or choose another --out."
+            )
+        if self._only_its_kind and self._owned and earlier["command"] != self._run["command"]:
+            raise DsirError(
+                f"{self.path} holds the results of `dsir {earlier['command']}`, which would be lost.\n"
+                "Choose another --out."
             )
         if self._same or self._overwrite:
             return

@@ -9,6 +9,7 @@ KL(p || s), and s is what the table selects, so the table is found as a fixed po
 """
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,15 +37,15 @@ def scores(sums: Floats, fresh: Integers, merits: Floats) -> Floats:
     return np.where(means > 0, means * merits, means)
 
 
-def merit(novel: Integers, grams: Integers, usual: float) -> Floats:
-    """The part of a positive score that a row keeps: ever less as its novel share falls under `usual`."""
-    kept: Floats = np.clip((novel / np.maximum(grams, 1) / usual - _SPAM) / (1 - _SPAM), 0, 1)
+def merit(novelty: Floats, usual: Floats) -> Floats:
+    """The part of a positive score that a row keeps: ever less as its novelty falls under `usual`."""
+    kept: Floats = np.clip((novelty / usual - _SPAM) / (1 - _SPAM), 0, 1)
     return kept
 
 
-def usual_novelty(ngrams: int, target_share: float) -> float:
+def usual_novelty(ngrams: int, targets: Sequence[float]) -> list[float]:
     """Prose and code stay above a third, or a sixth in unigrams. A target of logs or tables sets its own."""
-    return min(1 / 3 if ngrams > 1 else 1 / 6, 0.6 * target_share)
+    return [min(1 / 3 if ngrams > 1 else 1 / 6, 0.6 * novelty) for novelty in targets]
 
 
 def likeness(target: Integers, pool: Integers) -> Floats:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import zipfile
 import zlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -45,22 +46,30 @@ class Yardstick:
 
 @dataclass(frozen=True)
 class Scorer:
-    """How a table becomes a log-weight. Under `match`, `usual` is the novel share that keeps full merit."""
+    """How a table becomes a log-weight. Under `match`, each target has a `usual` novelty, for full merit."""
 
     features: Features
-    usual: float | None = None
+    usual: Sequence[float] | None = None
 
-    def score(self, batch: Batch, tables: Floats, counts: Integers | None = None) -> tuple[Floats, Integers]:
-        """Each table's log-weights at a temperature of 1, and each text's tokens. Can add to `counts`."""
+    def score(
+        self, batch: Batch, tables: Floats, counts: Integers | None = None, novelty: Floats | float = 1.0
+    ) -> tuple[Floats, Integers]:
+        """Each table's log-weights at a temperature of 1, and each text's tokens. Can add to `counts`.
+
+        The tables go through the targets, any number of times. `novelty` is that of the chunks' whole rows.
+        """
         walked = self.features.walk(batch, fresh=self.usual is not None, tables=tables, counts=counts)
         if self.usual is None:
             return walked.sums, walked.tokens
-        return match.scores(walked.sums, np.diff(walked.bounds), self.merits(walked)), walked.tokens
+        merits = self.merits(walked, novelty)[np.arange(len(tables)) % len(self.usual)]
+        return match.scores(walked.sums, np.diff(walked.bounds), merits), walked.tokens
 
-    def merits(self, walked: Walked) -> Floats:
-        if self.usual is None:
-            return np.ones(len(walked.tokens))
-        return match.merit(walked.novel, self.features.grams(walked.tokens), self.usual)
+    def merits(self, walked: Walked, novelty: Floats | float = 1.0) -> Floats:
+        """Targets × texts."""
+        return match.merit(np.minimum(self.novelty(walked), novelty), np.array(self.usual)[:, None])
+
+    def novelty(self, walked: Walked) -> Floats:
+        return walked.novel / np.maximum(self.features.grams(walked.tokens), 1)
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,7 @@ class Model:
     target_digests: Integers  # a word of each target row's digest, sorted
     temperature: float = 1.0
     chunk: int | None = None
-    usual_novelty: float | None = None
+    usual_novelty: list[float] | None = None
     budget_share: float | None = None  # of the pool, that a `match` table was fitted for
     filters: list[str] = field(default_factory=list)  # the flags that a `match` table was fitted with
     ngrams: list[dict[str, Any]] = field(default_factory=list)  # each table's weightiest, spelled out
@@ -140,7 +149,10 @@ class Model:
     def _check(self) -> None:
         shapes = (len(self.targets), self.features.buckets), (len(self.targets), self.judge.buckets)
         usable = self.method in METHODS and self.tables.dtype == np.float64 and np.isfinite(self.tables).all()
-        if not (usable and self.targets and (self.tables.shape, self.heldout_counts.shape) == shapes):
+        each = self.usual_novelty is None or len(self.usual_novelty) == len(self.targets)
+        if not (
+            usable and each and self.targets and (self.tables.shape, self.heldout_counts.shape) == shapes
+        ):
             raise ValueError("the header and the arrays disagree")
 
 

@@ -53,7 +53,10 @@ class Keep:
         pile, limits = Pile.join(piles), np.array(self.limits or [np.inf] * len(self.rooms))
         if not len(pile):
             return pile, limits
-        _, firsts, kinds = np.unique(pile["digest"][:, 0], return_index=True, return_inverse=True)
+        # Equal chunks may be from unequal rows. The best speaks for them, whichever came first.
+        order = np.argsort(-pile["novelty"], kind="stable")
+        firsts = order[np.unique(pile["digest"][order, 0], return_index=True)[1]]
+        kinds = np.searchsorted(pile["digest"][firsts, 0], pile["digest"][:, 0])
         keys, sizes, wanted = pile["keys"][firsts], pile.texts.sizes[firsts], np.zeros(len(firsts), bool)
         for k, room in enumerate(self.rooms):
             best = lowest(keys[:, k], sizes, room)
@@ -68,7 +71,7 @@ class Keep:
 
 @dataclass
 class Survey:
-    """`pile` has each text once: its `tokens`, `digest`, `keys`, `copies`, and their other `extra_bytes`."""
+    """`pile` has each text once: `tokens`, `digest`, `keys`, `novelty`, `copies` and `extra_bytes`."""
 
     counts: Integers
     pile: Pile = field(default_factory=Pile)
@@ -86,6 +89,15 @@ class Survey:
     def seen(self) -> float:
         """How much text the pile speaks for."""
         return self.read["cost"] * self.kept_share
+
+    @property
+    def novelty(self) -> Floats:
+        """Of the rows that the pile's texts are from."""
+        novelty: Floats = self.pile["novelty"] if len(self.pile) else np.ones(0)
+        return novelty
+
+    def scores(self, scorer: Scorer, tables: Floats) -> Floats:
+        return scorer.score(self.pile.texts, tables, novelty=self.novelty)[0]
 
 
 @dataclass(frozen=True)
@@ -116,7 +128,7 @@ class Surveyor:
     def again(self, last: Survey, share: float, tables: Floats, rooms: Sequence[float]) -> Survey:
         """The best documents in a `share` of the pool. The last survey tells how good they must be."""
         plan, share = shards.plan(self.pool.files), share if share < 0.5 else 1.0
-        keys, sizes = -self.scorer.score(last.pile.texts, tables)[0], last.pile.texts.sizes
+        keys, sizes = -last.scores(self.scorer, tables), last.pile.texts.sizes
         limits = []
         for its_keys, room in zip(keys, rooms, strict=True):
             # Three times as many as should be needed, and enough that chance has little say.
@@ -201,9 +213,11 @@ def _look(
 ) -> tuple[Pile, list[int], int | None]:
     """Count one block, unless there are tables to score it by, and pick the documents within the limits."""
     documents, no_tables = screen.apply(rows.batch), np.empty((0, len(counts)))
-    batch = documents.batch
+    batch, novelty = documents.batch, documents.novelty(scorer)
     log_weights, tokens = (
-        scorer.score(batch, no_tables, counts) if tables is None else scorer.score(batch, tables)
+        scorer.score(batch, no_tables, counts)
+        if tables is None
+        else scorer.score(batch, tables, None, novelty)
     )
     passed = verdicts(tokens, min_tokens, documents.screened) == PASSED
     if left is not None:
@@ -220,4 +234,4 @@ def _look(
     columns = {"tokens": tokens[at], "digest": digests(texts), "keys": keys[at], "extra_bytes": extra * 1.0}
     costs = batch.sizes + ROW_BYTES
     sums = [len(batch), tokens.sum(), batch.sizes.sum(), costs.sum(), costs[passed].sum(), len(rows.skipped)]
-    return Pile(text=texts, copies=np.ones(len(at)), **columns), sums, left
+    return Pile(text=texts, copies=np.ones(len(at)), novelty=novelty[at], **columns), sums, left

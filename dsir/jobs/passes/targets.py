@@ -104,14 +104,14 @@ def _read_shard(
             for side, batch in enumerate((rows.batch.take(~held_out), rows.batch.take(held_out))):
                 documents = screen.apply(batch).batch
                 walked = features.walk(documents, fresh=fresh, counts=total.counts[side])
-                tokens = walked.tokens
-                total.novel += int(walked.novel.sum())
-                total.grams += int(features.grams(tokens).sum())
+                whole = features.walk(batch, fresh=fresh) if screen.chunk else walked
+                total.novel += int(whole.novel.sum())
+                total.grams += int(features.grams(whole.tokens).sum())
                 kl.papers(features).count(batch, total.paper_counts)
                 judged, found = kl.JUDGE.walk(batch).tokens, digests(batch)
                 total.tokens[side] += judged.sum()
                 total.documents += int(np.count_nonzero(judged))
-                total.digests += [found[judged > 0, 0], digests(documents)[tokens > 0, 0]][
+                total.digests += [found[judged > 0, 0], digests(documents)[walked.tokens > 0, 0]][
                     : 1 + bool(screen.chunk)
                 ]
                 pile = Pile.join(
