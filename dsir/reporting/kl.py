@@ -19,7 +19,7 @@ from dsir.features.ngrams import Features
 JUDGE = Features("fast", ngrams=2, buckets=1 << 16, seed=0x5EED_0F_1D6E)
 GROUPS = 32
 LEVEL = 0.95
-_REPLICATES = 100
+_REPLICATES, _AT_ONCE = 100, 10
 _ONE = 1024  # a weight of one, as a whole number
 _PSEUDO_COUNT = 0.5
 _FEWEST_ROWS, _ANY_ROW = 16, 10_000  # a row is cut to this part of a sample, but not to fewer characters
@@ -92,10 +92,12 @@ class Comparison:
         self._rng = np.random.default_rng(0)
         self._groups = min(np.count_nonzero(counts.any(axis=1)) for counts in (selected, random))
         self._selected, self._random = (_smoothed(counts.sum(axis=0)) for counts in (selected, random))
-        weights = self._weights()
-        # Whole numbers, so the products are exact, whatever order BLAS adds them in.
-        s, r = (_smoothed(weights @ counts.astype(float) / _ONE) for counts in (selected, random))
-        self._gains = np.round(np.log(s / r) * 2**20)
+        weights, samples = self._weights(), [counts.astype(float) for counts in (selected, random)]
+        self._gains = np.empty((_REPLICATES, selected.shape[1]))
+        for first in range(0, _REPLICATES, _AT_ONCE):
+            # Whole numbers, so the products are exact, whatever order BLAS adds them in.
+            s, r = (_smoothed(weights[first : first + _AT_ONCE] @ counts / _ONE) for counts in samples)
+            self._gains[first : first + _AT_ONCE] = np.round(np.log(s / r) * 2**20)
 
     def measure(self, target: Integers) -> Measure:
         weights, totals = self._weights(), target.sum(axis=1)
@@ -126,5 +128,6 @@ class Comparison:
 
 
 def _smoothed(counts: Integers | Floats) -> Floats:
-    smoothed: Floats = (counts + _PSEUDO_COUNT) / (counts + _PSEUDO_COUNT).sum(axis=-1, keepdims=True)
+    smoothed: Floats = np.add(counts, _PSEUDO_COUNT, dtype=np.float64)
+    smoothed /= smoothed.sum(axis=-1, keepdims=True)
     return smoothed
