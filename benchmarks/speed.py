@@ -137,6 +137,11 @@ def contests(folder):
     }
 
 
+def rounded(figure):
+    """Three significant digits, without an exponent."""
+    return f"{float(f'{figure:.3g}'):,g}"
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -176,8 +181,9 @@ def main():
     peer = statistics.median(speed for speed, _ in results[PEER])
     for name, runs in results.items():
         speeds, memory = [speed / 1e6 for speed, _ in runs], max(memory for _, memory in runs)
-        middle, spread = statistics.median(speeds), f"{min(speeds):.3g}–{max(speeds):.3g}"
-        print(f"| {name} | {middle:.3g} | {spread} | {middle * 1e6 / peer:,.0f} | {memory / 1e6:,.0f} |")
+        middle = statistics.median(speeds)
+        figures = f"{rounded(middle)} | {rounded(min(speeds))}–{rounded(max(speeds))}"
+        print(f"| {name} | {figures} | {middle * 1e6 / peer:,.0f} | {memory / 1e6:,.0f} |")
     match, papers = (statistics.median(size / speed for speed, _ in results[name]) for name in FITS)
     print(f"\nFitting for 5% takes {match:.1f} s with match, and {papers:.1f} s with the paper's rule.")
 
