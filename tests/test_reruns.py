@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zipfile
 
 import pytest
 from helpers import ASTRONOMY, CONTRACTS, POOL, lines_in, snapshot, write
@@ -68,19 +69,36 @@ def test_workers_never_parse_python(tmp_path, monkeypatch):
     assert threads <= {threading.main_thread()}
 
 
+def flip_a_bit(out, array):
+    """In the first ledger entry that has this array."""
+    for path in sorted((out / ".work").rglob("*.zip")):
+        with zipfile.ZipFile(path) as entry:
+            stored = array in entry.namelist() and entry.read(array)
+        if stored:
+            path.write_bytes(path.read_bytes().replace(stored, bytes([stored[0] ^ 1]) + stored[1:]))
+            return path
+    pytest.fail(f"no entry has {array}")
+
+
 def test_a_flipped_bit_in_the_scores_is_caught_and_mended(tmp_path):
     select(tmp_path / "wanted", seed=1)
     select(tmp_path / "out")
-    for entry in (tmp_path / "out/.work").rglob("*.zip"):
-        data = bytearray(entry.read_bytes())
-        if b"log_weights" in data:
-            data[data.index(b"log_weights", data.index(b"PK\x03\x04", 1)) + 20] ^= 1
-            entry.write_bytes(data)
-            break
+    flip_a_bit(tmp_path / "out", "log_weights")
     with pytest.raises(DsirError, match="lost or damaged"):
         select(tmp_path / "out", seed=1, overwrite=True)
     select(tmp_path / "out", seed=1, overwrite=True)
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "wanted")
+
+
+@pytest.mark.parametrize("array", ["selected.log_weights", "pool.log_weights"])
+def test_a_flipped_bit_in_the_reports_sample_is_mended(tmp_path, array):
+    select(tmp_path)
+    wanted, damaged = snapshot(tmp_path), flip_a_bit(tmp_path, array)
+    (tmp_path / "report.json").unlink()
+    select(tmp_path)
+    assert snapshot(tmp_path) == wanted
+    with zipfile.ZipFile(damaged) as entry:
+        assert entry.testzip() is None
 
 
 def test_a_damaged_work_file_is_never_trusted(tmp_path):
