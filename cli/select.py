@@ -55,26 +55,29 @@ def select(as_json: bool, **given: Any) -> None:
 
 
 def _forecast(forecast: dict[str, Any]) -> list[str]:
-    pool, seconds = forecast["pool"], forecast["seconds"]
-    time = f"{seconds:.0f} s" if seconds >= 1 else "a second"
-    time = (
-        time
-        if seconds < 100
-        else f"{seconds / 60:.0f} minutes"
-        if seconds < 6000
-        else f"{seconds / 3600:.1f} hours"
-    )
+    pool = forecast["pool"]
     lines = [
         "Dry run: nothing was written.",
         f"Pool          {'' if pool['exact'] else 'about '}{summary.amounts(pool)}",
-        *[f"Left out      about {forecast['filtered_share']:.1%} of it"][: forecast["filtered_share"] > 0],
+    ]
+    if forecast["filtered_share"] > 0:
+        lines.append(f"Left out      about {forecast['filtered_share']:.1%} of it")
+    lines += [
         f"Selected      about {summary.amounts(forecast['selected'])}",
         f"Output size   about {size(forecast['output_bytes'])}",
         f"Work space    about {size(forecast['work_bytes'])}",
-        f"Time          about {time} with {counted(forecast['workers'], 'worker')}",
+        f"Time          about {_duration(forecast['seconds'])} with {counted(forecast['workers'], 'worker')}",
     ]
     for target in forecast["targets"]:
         lines += ["", f"Rows at the margin for {target['name']} (cut-off {target['cutoff']:.2f})"]
         for row in target["margin"]:
             lines.append(f"{row['log_weight']:9.2f}  {excerpt(' '.join(row['text'].split()), 200)}")
     return lines
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 1:
+        return "a second"
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 6000 else f"{seconds / 3600:.1f} hours"

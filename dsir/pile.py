@@ -63,6 +63,34 @@ class Pile:
         return cls(**columns)
 
 
+class Lottery:
+    """A random sample of bounded size: the documents with the lowest `lot`."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._piles: list[Pile] = []
+        self._cost = 0
+        self._drawn: Pile | None = None
+        self.limit = 1.0  # no higher lot can win
+
+    def add(self, pile: Pile) -> None:
+        self._piles.append(pile)
+        self._cost, self._drawn = self._cost + pile.cost, None
+        if self._cost > 2 * self._room:
+            self.drawn()
+
+    def drawn(self) -> Pile:
+        """The sample, in order of lot, so that its first rows are a random sample too."""
+        if self._drawn is not None:
+            return self._drawn
+        pile = Pile.join(self._piles)
+        if len(pile):
+            pile = pile.take(lowest(pile["lot"], pile.texts.sizes, self._room))
+            self.limit = pile["lot"][-1] if pile.cost >= self._room else self.limit
+        self._piles, self._cost, self._drawn = [pile], min(pile.cost, self._room), pile
+        return pile
+
+
 def lowest(keys: Floats, sizes: Integers, room: float) -> Integers:
     """The rows of the lowest keys, in order, up to the first that fills the room.
 

@@ -22,6 +22,10 @@ def likely_bytes(span: Span) -> int:
     return span.size * (_TYPICAL_RATIO if span.file.compression else 1)
 
 
+def likely_total(files: Sequence[File]) -> int:
+    return sum(likely_bytes(Span(file)) for file in files)
+
+
 def _head_only(span: Span, pool_bytes: int) -> bool:
     return span.file.compression is not None and likely_bytes(span) * _FEW_FILES <= pool_bytes
 

@@ -23,6 +23,14 @@ def lots(words: Integers) -> np.typing.NDArray[np.float64]:
     return (words.view(np.uint64) >> np.uint64(11)) / 2.0**53
 
 
+def places_in(known: Integers, words: Integers) -> Integers:
+    """Where the sorted words `known` have each of those `words` that they have."""
+    if not len(known):
+        return np.empty(0, np.int64)
+    nearest: Integers = np.searchsorted(known, words) % len(known)
+    return nearest[np.flatnonzero(known[nearest] == words)]
+
+
 @kernel
 def _digest(data: Bytes, offsets: Integers, out: Integers) -> None:
     for item in range(len(out)):

@@ -13,6 +13,7 @@ from dsir.corpus.writer import compressing
 from dsir.features.digests import lots
 from dsir.jobs import rounds
 from dsir.jobs.goal import Goal
+from dsir.jobs.passes.scoring import UNITS
 from dsir.jobs.passes.survey import Surveyor
 from dsir.jobs.rehearsal import Rehearsal
 from dsir.pile import lowest
@@ -47,8 +48,7 @@ def forecast(
             "A sample meets few copies: with --dedupe, expect a lower cut-off, or a pool that runs out."
         )
     taken = tried.chances.sum(0) * pool[unit] / (survey.read[unit] * survey.kept_share)
-    units = ("documents", "tokens", "bytes")
-    selected = {name: round((taken * rounds.sizes_of(survey, name)).sum()) for name in units}
+    selected = {name: round((taken * rounds.sizes_of(survey, name)).sum()) for name in UNITS}
     output = packing = 0.0
     if selected["documents"]:
         extra = (taken * survey.pile["extra_bytes"] / survey.pile["copies"]).sum()
@@ -71,7 +71,7 @@ def forecast(
     return {
         "format_version": FORMAT_VERSION,
         "dry_run": True,
-        "pool": {name: round(pool[name]) for name in units} | {"exact": tried.first.whole},
+        "pool": {name: round(pool[name]) for name in UNITS} | {"exact": tried.first.whole},
         "filtered_share": 1 - tried.first.read["passed_cost"] / tried.first.read["cost"],
         "selected": selected,
         "output_bytes": round(output + _INDEX_BYTES * selected["documents"]),
@@ -120,8 +120,7 @@ def _timings(surveyor: Surveyor, model: Model) -> tuple[float, float, float, int
                 for offset, block, size in stream.blocks(span.start, span.stop):
                     began = perf_counter()
                     rows = reader.parse(block, size, offset, lambda *_: None)
-                    documents = surveyor.screen.apply(rows.batch)
-                    model.scorer.score(documents.batch, model.tables, novelty=documents.novelty(model.scorer))
+                    surveyor.screen.apply(rows.batch).score(model.scorer, model.tables)
                     working += perf_counter() - began
                     if (left := left - size) <= 0:
                         break

@@ -129,7 +129,7 @@ class Fitting:
         scorer, share = Scorer(rule.features, usual), None
         if matching:
             surveyor = Surveyor(pool, scorer, screen, rule.min_tokens, ledger, executor)
-            first = _with_text(pool, surveyor.first(Keep([survey.ROOM_BYTES])))
+            first = surveyor.first(Keep([survey.ROOM_BYTES]))
             share, unit = min(goal.share_of(first, rule.features), 1), goal.budget.unit
             tables = fit_in_rounds(
                 surveyor, first, targets.counts, targets.parts, unit, share, rule.temperature
@@ -137,7 +137,7 @@ class Fitting:
         else:  # the paper filters after it fits
             surveyor = Surveyor(pool, scorer, Screen(rule.chunk), 0, ledger, executor)
             count = surveyor.as_the_paper_does if rule.features.kind == "reference" else surveyor.first
-            first = _with_text(pool, count(Keep([NAMING_BYTES])))
+            first = count(Keep([NAMING_BYTES]))
             tables = log_ratio(targets.counts, first.counts)
         return Model(
             method=rule.method,
@@ -225,12 +225,6 @@ def _temperature(value: object) -> float:
         return temperature
     except UsageError as error:
         raise UsageError(f"{error} For no noise at all, use --top-k.") from None
-
-
-def _with_text(pool: Source, first: Survey) -> Survey:
-    if not first.read["tokens"]:
-        raise pool.no_text("pool", int(first.read["skipped"]))
-    return first
 
 
 def _spell(tables: Floats, targets: TargetSet, first: Survey, rule: Rule) -> list[dict[str, Any]]:

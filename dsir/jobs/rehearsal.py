@@ -46,8 +46,6 @@ class Rehearsal:
 def rehearse(surveyor: Surveyor, model: Model, goal: Goal, draw: Draw) -> Rehearsal:
     room, parts = surveying.ROOM_BYTES, parts_of(model.targets)
     survey = first = surveyor.first(Keep([room]))
-    if not first.read["tokens"]:
-        raise surveyor.pool.no_text("pool", int(first.read["skipped"]))
     share, pool_ratio = goal.share_of(first, model.features), goal.ratio(first, model.features)
     if share * first.seen < rounds.ENOUGH_BYTES and not first.complete and len(first.pile):
         wanted = 1.0 if first.whole else min(2 * rounds.ENOUGH_BYTES / share, MOST_READ) / first.pool["cost"]

@@ -44,6 +44,9 @@ class Documents:
             return np.ones(len(self.rows))
         return scorer.novelty(scorer.features.walk(self.uncut, fresh=True))[self.rows]
 
+    def score(self, scorer: Scorer, tables: Floats) -> tuple[Floats, Integers]:
+        return scorer.score(self.batch, tables, novelty=self.novelty(scorer))
+
 
 @dataclass(frozen=True)
 class Exclusion:

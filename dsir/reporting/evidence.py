@@ -8,38 +8,11 @@ from numpy.typing import NDArray
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
-from dsir.features.digests import digests, lots
-from dsir.pile import Pile, lowest
+from dsir.features.digests import digests, lots, places_in
+from dsir.pile import Lottery, Pile
 
 SAMPLE_BYTES = 16 << 20
 DIGESTS = 1 << 18
-
-
-class Lottery:
-    """A random sample of bounded size: the documents with the lowest `lot`."""
-
-    def __init__(self) -> None:
-        self._piles: list[Pile] = []
-        self._cost = 0
-        self._drawn: Pile | None = None
-        self.limit = 1.0  # no higher lot can win
-
-    def add(self, pile: Pile) -> None:
-        self._piles.append(pile)
-        self._cost, self._drawn = self._cost + pile.cost, None
-        if self._cost > 2 * SAMPLE_BYTES:
-            self.drawn()
-
-    def drawn(self) -> Pile:
-        """The sample, in order of lot, so that its first rows are a random sample too."""
-        if self._drawn is not None:
-            return self._drawn
-        pile = Pile.join(self._piles)
-        if len(pile):
-            pile = pile.take(lowest(pile["lot"], pile.texts.sizes, SAMPLE_BYTES))
-            self.limit = pile["lot"][-1] if pile.cost >= SAMPLE_BYTES else self.limit
-        self._piles, self._cost, self._drawn = [pile], min(pile.cost, SAMPLE_BYTES), pile
-        return pile
 
 
 class Evidence:
@@ -49,20 +22,20 @@ class Evidence:
     """
 
     def __init__(self, rate: float = 1.0) -> None:
-        self.selected, self.pool = Lottery(), Lottery()
+        self.selected, self.pool = Lottery(SAMPLE_BYTES), Lottery(SAMPLE_BYTES)
         self.documents = self.equal_to_target = 0
         self._rate = rate
         self._texts = [np.empty((2, 0))]  # lots, and how often each came
         self._held = 0
 
-    def count(self, selected: Batch, target_digests: Integers) -> None:
+    def count(self, selected: Batch, target_digests: Integers) -> Integers:
+        """Returns the texts' digests."""
         found = digests(selected)
         self.documents += len(found)
-        if len(target_digests):
-            nearest = np.searchsorted(target_digests, found[:, 0]) % len(target_digests)
-            self.equal_to_target += int(np.count_nonzero(target_digests[nearest] == found[:, 0]))
+        self.equal_to_target += len(places_in(target_digests, found[:, 0]))
         its_lots = lots(found[:, 1])
         self._add_texts(np.stack([its_lots, np.ones(len(found))])[:, its_lots < self._rate])
+        return found
 
     def add(self, other: "Evidence") -> None:
         self.selected.add(other.selected.drawn())

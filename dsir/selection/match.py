@@ -78,7 +78,6 @@ class Candidates:
 class Solution:
     table: Floats
     chances: Floats  # how many copies of each candidate the draw takes, on average
-    error: float  # how far plain iteration would still move a selected row's log-weight
 
 
 def solve(
@@ -107,7 +106,10 @@ def solve(
         return candidates.scores(base + wanted / shares, rows) / temperature
 
     def step(shares: Floats, rows: Integers) -> tuple[Floats, Floats, Integers, float]:
-        """The s that the table for `shares` selects, the chances, the rows with any hope, and the error."""
+        """The s that the table for `shares` selects, the chances, the rows with any hope, and the error.
+
+        The error is how far plain iteration would still move a selected row's log-weight.
+        """
         before = logits(shares, rows)
         chances, cut = inclusion(before, candidates.sizes[rows], available[rows], budget)
         likely = chances > 1e-4 * chances.max(initial=0)
@@ -131,8 +133,8 @@ def solve(
             break
         shares = np.exp(accelerator.next(np.log(shares), np.log(drawn)))
     chances = np.zeros(len(available))
-    _, chances[everyone], _, error = step(best[1], everyone)
-    return Solution(base + wanted / best[1], chances, error)
+    chances[everyone] = step(best[1], everyone)[1]
+    return Solution(base + wanted / best[1], chances)
 
 
 class _Anderson:

@@ -15,6 +15,7 @@ from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DsirError
 from dsir.features.ngrams import Features, Walked
+from dsir.runtime.ledger import sparse
 from dsir.selection import match
 
 FORMAT_VERSION = 2
@@ -162,7 +163,7 @@ def _upgrade(header: dict[str, Any], arrays: dict[str, Any]) -> None:
     each = zip(header["targets"], arrays["heldout_counts"], arrays["target_counts"], strict=True)
     for k, (target, judged, fitted) in enumerate(each):
         header["yardsticks"].append({"name": target["name"], "target": k, "tokens": target["tokens"]})
-        arrays[f"groups_{k}"] = np.stack([np.flatnonzero(judged), judged[judged != 0]])
+        arrays[f"groups_{k}"] = sparse(judged)
         arrays[f"paper_counts_{k}"] = fitted
 
 

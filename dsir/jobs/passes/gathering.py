@@ -6,19 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from dsir.batch import Batch
 from dsir.compiled.jit import Integers
 from dsir.corpus import sample, shards
-from dsir.corpus.reader import Reader
+from dsir.corpus.reader import Reader, Rows
 from dsir.corpus.sample import Sample
-from dsir.corpus.shards import Shard, Span
-from dsir.features.digests import digests
+from dsir.corpus.shards import Shard
+from dsir.features.digests import digests, places_in
 from dsir.features.ngrams import Features
 from dsir.jobs.inputs import Source
 from dsir.jobs.passes import survey
 from dsir.jobs.passes.reading import blocks_of
-from dsir.pile import Pile
-from dsir.reporting.evidence import Evidence, Lottery
+from dsir.pile import Lottery, Pile
+from dsir.reporting.evidence import SAMPLE_BYTES, Evidence
 from dsir.runtime.executor import Executor, Tick
 from dsir.runtime.ledger import Facts
 from dsir.selection.noise import uniform
@@ -30,45 +29,43 @@ def gather(
     selected: Source, pool: Source, domains: Reader | None, target_digests: Integers, executor: Executor
 ) -> tuple[Evidence, Facts]:
     """The evidence, and the manifest's counts. The pool's sample has the column `unselected`."""
-    evidence, sums = Evidence(), np.zeros(3, np.int64)
-    items: Sequence[Shard | Sample] = shards.plan(pool.files)
-    if sum(sample.likely_bytes(Span(file)) for file in pool.files) > survey.WHOLE_BYTES:
-        items = sample.spread(shards.plan(pool.files), survey.SAMPLE_BYTES)[0]
-    tokens = 0
-    for _, (pile, its) in executor.map(
-        partial(_sample_pool, pool.reader, domains), items, "Sampling the pool"
-    ):
+    evidence, plan = Evidence(), shards.plan(pool.files)
+    items: Sequence[Shard | Sample] = plan
+    if sample.likely_total(pool.files) > survey.WHOLE_BYTES:
+        items = sample.spread(plan, survey.SAMPLE_BYTES)[0]
+    has_text, pool_skipped = False, 0
+    sampling = partial(_sample_pool, pool.reader, domains)
+    for _, (pile, its_text, its_skipped) in executor.map(sampling, items, "Sampling the pool"):
         evidence.pool.add(pile)
-        tokens, sums[2] = tokens + its[0], sums[2] + its[2]
-    if not tokens:
-        raise pool.no_text("pool", int(sums[2]))
+        has_text, pool_skipped = has_text or its_text, pool_skipped + its_skipped
+    if not has_text:
+        raise pool.no_text("pool", pool_skipped)
     random = evidence.pool.drawn()
     its_digests = digests(random.texts)[:, 0]
-    distinct, skipped = np.unique(its_digests), int(sums[2])
+    distinct = np.unique(its_digests)
     task = partial(_read_selected, selected.reader, domains, target_digests, distinct)
-    taken = np.zeros(len(distinct), bool)
+    sums, taken = np.zeros(3, np.int64), np.zeros(len(distinct), bool)
     for _, (part, its, found) in executor.map(task, shards.plan(selected.files), "Reading the selection"):
         evidence.add(part)
         sums += its
         taken[found] = True
-    if not sums[0]:
-        raise selected.no_text("selection", int(sums[2]) - skipped)
+    tokens, size, skipped = sums.tolist()
+    if not tokens:
+        raise selected.no_text("selection", skipped)
     random.columns["unselected"] = ~np.isin(its_digests, distinct[taken])
-    documents = {"selected": evidence.documents, "skipped": int(sums[2])}
-    return evidence, {
-        "documents": documents,
-        "tokens": {"selected": int(sums[0])},
-        "bytes": {"selected": int(sums[1])},
-    }
+    documents = {"selected": evidence.documents, "skipped": pool_skipped + skipped}
+    return evidence, {"documents": documents, "tokens": {"selected": tokens}, "bytes": {"selected": size}}
 
 
 def _sample_pool(
     reader: Reader, domains: Reader | None, item: Shard | Sample, tick: Tick
-) -> tuple[Pile, Integers]:
-    lottery, sums = Lottery(), np.zeros(3, np.int64)
-    for _ in _batches("pool", reader, domains, item, tick, lottery, sums):
-        pass
-    return lottery.drawn(), sums
+) -> tuple[Pile, bool, int]:
+    """Also tells whether any row has a token, and how many records were bad."""
+    lottery, has_text, skipped = Lottery(SAMPLE_BYTES), False, 0
+    for rows in _sampled("pool", reader, domains, item, tick, lottery):
+        has_text = has_text or bool(_TOKENS.walk(rows.batch).tokens.any())
+        skipped += len(rows.skipped)
+    return lottery.drawn(), has_text, skipped
 
 
 def _read_selected(
@@ -79,26 +76,19 @@ def _read_selected(
     shard: Shard,
     tick: Tick,
 ) -> tuple[Evidence, Integers, Integers]:
-    """Also tells which of the `sampled` digests of the pool are in the selection."""
+    """Also sums the tokens, bytes and bad records, and tells which `sampled` digests of the pool it has."""
     evidence, sums, taken = Evidence(), np.zeros(3, np.int64), np.zeros(len(sampled), bool)
-    for batch in _batches("selected", reader, domains, shard, tick, evidence.selected, sums):
-        evidence.count(batch, target_digests)
-        found = digests(batch)[:, 0]
-        nearest = np.searchsorted(sampled, found) % len(sampled)
-        taken[nearest[sampled[nearest] == found]] = True
+    for rows in _sampled("selected", reader, domains, shard, tick, evidence.selected):
+        found = evidence.count(rows.batch, target_digests)
+        taken[places_in(sampled, found[:, 0])] = True
+        sums += _TOKENS.walk(rows.batch).tokens.sum(), len(rows.batch.joined), len(rows.skipped)
     return evidence, sums, np.flatnonzero(taken)
 
 
-def _batches(
-    role: str,
-    reader: Reader,
-    domains: Reader | None,
-    item: Shard | Sample,
-    tick: Tick,
-    into: Lottery,
-    sums: Integers,
-) -> Iterator[Batch]:
-    """Samples the rows on the way, and adds their tokens, bytes and bad records to `sums`."""
+def _sampled(
+    role: str, reader: Reader, domains: Reader | None, item: Shard | Sample, tick: Tick, into: Lottery
+) -> Iterator[Rows]:
+    """The item's rows, which are sampled on the way."""
     for span, blocks in blocks_of(item, reader, tick):
         for rows in blocks:
             lots = uniform(rows.starts, role, os.path.basename(span.file.path), span.file.size)
@@ -107,5 +97,4 @@ def _batches(
             if domains:
                 pile.columns["domain"] = domains.labels_of(rows.lines_at(at))
             into.add(pile)
-            sums += _TOKENS.walk(rows.batch).tokens.sum(), len(rows.batch.joined), len(rows.skipped)
-            yield rows.batch
+            yield rows

@@ -166,8 +166,7 @@ def _score_shard(
     draft = _Draft()
     for span, rows in _read_from(shard, place[0], place[1], reader, tick):
         documents = screen.apply(rows.batch)
-        scores = scorer.score(documents.batch, tables, novelty=documents.novelty(scorer))
-        draft.add(span, rows, documents, *scores)
+        draft.add(span, rows, documents, *documents.score(scorer, tables))
         if screen.dedupe:
             draft.attach(digests=digests(documents.batch).T)
         if draft.full:

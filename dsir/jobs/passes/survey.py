@@ -11,7 +11,7 @@ from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import sample, shards
 from dsir.corpus.reader import Reader, Rows
 from dsir.corpus.sample import Sample
-from dsir.corpus.shards import Shard, Span
+from dsir.corpus.shards import Shard
 from dsir.features.digests import digests, lots
 from dsir.jobs.inputs import Source
 from dsir.jobs.passes.reading import blocks_of
@@ -113,17 +113,17 @@ class Surveyor:
     def first(self, keep: Keep) -> Survey:
         """The fit sample, which is all of a small pool."""
         plan = shards.plan(self.pool.files)
-        if sum(sample.likely_bytes(Span(file)) for file in self.pool.files) > WHOLE_BYTES:
+        if sample.likely_total(self.pool.files) > WHOLE_BYTES:
             wanted = max(SAMPLE_BYTES, _SAMPLE_BYTES_PER_BUCKET * self.scorer.features.buckets)
             samples, share = sample.spread(plan, wanted)
             survey = self._survey(samples, keep)
             if survey.read["bytes"] / share > 1.25 * WHOLE_BYTES:  # the margin is for the estimate's error
-                return survey
-        return self._survey(plan, keep)
+                return self._with_text(survey)
+        return self._with_text(self._survey(plan, keep))
 
     def as_the_paper_does(self, keep: Keep) -> Survey:
         most = _REFERENCE_NGRAMS_PER_BUCKET * self.scorer.features.buckets // len(self.pool.files)
-        return self._survey(shards.plan(self.pool.files, split=False), keep, most)
+        return self._with_text(self._survey(shards.plan(self.pool.files, split=False), keep, most))
 
     def again(self, last: Survey, share: float, tables: Floats, rooms: Sequence[float]) -> Survey:
         """The best documents in a `share` of the pool. The last survey tells how good they must be."""
@@ -135,9 +135,14 @@ class Surveyor:
             rows = lowest(its_keys, sizes, 3 * room * last.seen / (share * last.pool["cost"]))
             count = max(len(rows), 32)
             limits.append(float(np.sort(its_keys)[count]) if count < len(its_keys) else np.inf)
-        size = sum(sample.likely_bytes(Span(file)) for file in self.pool.files)
+        size = sample.likely_total(self.pool.files)
         items = plan if share == 1 else sample.spread(plan, max(int(share * size), 1))[0]
         return self._survey(items, Keep(rooms, tables, limits))
+
+    def _with_text(self, survey: Survey) -> Survey:
+        if not survey.read["tokens"]:
+            raise self.pool.no_text("pool", int(survey.read["skipped"]))
+        return survey
 
     def _survey(self, items: Sequence[Shard | Sample], keep: Keep, most: int | None = None) -> Survey:
         survey = Survey(self.scorer.features.zeros())

@@ -17,7 +17,7 @@ from dsir.features.ngrams import Features
 from dsir.jobs.inputs import Source
 from dsir.jobs.passes.reading import blocks_of
 from dsir.jobs.screen import Screen
-from dsir.pile import Pile, lowest
+from dsir.pile import Lottery, Pile
 from dsir.reporting import kl
 from dsir.runtime.executor import Executor, Tick
 from dsir.runtime.ledger import sparse
@@ -36,7 +36,7 @@ class TargetText:
 
     counts: Integers
     tokens: Integers
-    texts: list[Pile]
+    texts: list[Lottery]
     paper_counts: Integers
     digests: list[Integers]
     grams: int = 0  # fresh or not
@@ -47,13 +47,13 @@ class TargetText:
     @classmethod
     def empty(cls, features: Features) -> "TargetText":
         counts, paper = np.zeros((2, features.buckets), np.int64), kl.papers(features).zeros()
-        return cls(counts, np.zeros(2, np.int64), [Pile(), Pile()], paper, [])
+        return cls(counts, np.zeros(2, np.int64), [Lottery(JUDGED_BYTES), Lottery(JUDGED_BYTES)], paper, [])
 
     def add(self, other: "TargetText") -> None:
-        texts = [Pile.join(pair) for pair in zip(self.texts, other.texts, strict=True)]
         for name in vars(self).keys() - {"texts"}:
             setattr(self, name, getattr(self, name) + getattr(other, name))
-        self.texts = [_trimmed(pile) if pile.cost > 2 * JUDGED_BYTES else pile for pile in texts]
+        for ours, theirs in zip(self.texts, other.texts, strict=True):
+            ours.add(theirs.drawn())
 
     @property
     def can_spare(self) -> bool:
@@ -67,7 +67,12 @@ class TargetText:
         return counts
 
     def sample(self, held_out: bool) -> Pile:
-        return _trimmed(self.texts[1] if held_out else Pile.join(self.texts))
+        if held_out:
+            return self.texts[1].drawn()
+        both = Lottery(JUDGED_BYTES)
+        for side in self.texts:
+            both.add(side.drawn())
+        return both.drawn()
 
     def yardstick(self, name: str, target: int | None, held_out: bool) -> Yardstick:
         groups = sparse(kl.grouped(self.sample(held_out).texts, kl.JUDGE).ravel())
@@ -86,10 +91,6 @@ def read_target(
     if total.skipped:
         log.warning("Bad records skipped in the %s %s: %d.", role, target.name, total.skipped)
     return total
-
-
-def _trimmed(pile: Pile) -> Pile:
-    return pile.take(lowest(pile["lot"], pile.texts.sizes, JUDGED_BYTES)) if len(pile) else pile
 
 
 def _read_shard(
@@ -111,12 +112,9 @@ def _read_shard(
                 judged, found = kl.JUDGE.walk(batch).tokens, digests(batch)
                 total.tokens[side] += judged.sum()
                 total.documents += int(np.count_nonzero(judged))
-                total.digests += [found[judged > 0, 0], digests(documents)[walked.tokens > 0, 0]][
-                    : 1 + bool(screen.chunk)
-                ]
-                pile = Pile.join(
-                    [total.texts[side], Pile(text=batch, lot=lots(found[:, 1])).take(judged > 0)]
-                )
-                total.texts[side] = _trimmed(pile) if pile.cost > 2 * JUDGED_BYTES else pile
+                total.digests.append(found[judged > 0, 0])
+                if screen.chunk:
+                    total.digests.append(digests(documents)[walked.tokens > 0, 0])
+                total.texts[side].add(Pile(text=batch, lot=lots(found[:, 1])).take(judged > 0))
             total.skipped += len(rows.skipped)
     return total
