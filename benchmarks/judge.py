@@ -1,5 +1,5 @@
-"""A judge that shares nothing with any selector: train a small transformer on a selection, and measure
-its bits per byte on held-out target text. Every selection gets the same tokenizer, start and schedule.
+"""A judge that shares nothing with dsir: train a small transformer on a selection or a mixture, and measure
+its bits per byte on held-out text. Every contender gets the same tokenizer, start and schedule.
 """
 
 import io
@@ -11,7 +11,9 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from torch import nn
 from torch.nn import functional
 
-VOCABULARY, CONTEXT, WIDTH, LAYERS, HEADS, BATCH, RATE = 2048, 128, 64, 2, 2, 16, 6e-3
+VOCABULARY, CONTEXT, HEAD_WIDTH, BATCH = 2048, 128, 32, 16
+WIDTH, LAYERS, RATE = 64, 2, 6e-3  # a wider model's rate is lower in proportion
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def train_tokenizer(texts):
@@ -34,16 +36,16 @@ def train_tokenizer(texts):
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, width):
         super().__init__()
-        self.attend = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH, bias=False))
-        self.merge = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
+        self.merge = nn.Linear(width, width, bias=False)
         self.think = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.ReLU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x):
-        query, key, value = self.attend(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        query, key, value = self.attend(x).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         # With half of each key from the token before, every run learns to copy early, so seeds agree.
         own, earlier = key.chunk(2, -1)
         key = torch.cat([own, functional.pad(earlier, (0, 0, 1, -1))], -1)
@@ -53,11 +55,11 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self):
+    def __init__(self, width, layers):
         super().__init__()
-        self.tokens = nn.Parameter(0.05 * torch.randn(VOCABULARY, WIDTH))
-        self.places = nn.Parameter(0.02 * torch.randn(CONTEXT, WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)), nn.LayerNorm(WIDTH))
+        self.tokens = nn.Parameter(0.05 * torch.randn(VOCABULARY, width))
+        self.places = nn.Parameter(0.02 * torch.randn(CONTEXT, width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)), nn.LayerNorm(width))
 
     def forward(self, windows):
         """The summed loss in nats. Negative ids are padding."""
@@ -71,28 +73,35 @@ class Transformer(nn.Module):
         )
 
 
-def windows_of(texts, tokenizer, device):
+def windows_of(texts, tokenizer):
     ids = np.concatenate([[tokenizer.eos_id()], *tokenizer.encode(texts, add_eos=True, num_threads=1)])
     padded = np.pad(ids, (0, -(len(ids) - 1) % CONTEXT), constant_values=-1)
-    return torch.from_numpy(padded).to(device).unfold(0, CONTEXT + 1, CONTEXT)
+    return torch.from_numpy(padded).to(DEVICE).unfold(0, CONTEXT + 1, CONTEXT)
 
 
-def bits_per_byte(selection, heldout, tokenizer, seed=0):
-    """One pass over `selection`, in random order."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def trained(windows, seed, width=WIDTH, layers=LAYERS):
+    """One pass over the windows, in random order."""
     torch.manual_seed(seed)
-    model = Transformer().to(device)
-    shuffled = [selection[k] for k in np.random.default_rng(seed).permutation(len(selection))]
-    windows = windows_of(shuffled, tokenizer, device)
+    model, rate = Transformer(width, layers).to(DEVICE), RATE * WIDTH / width
     batches = torch.randperm(len(windows)).split(BATCH)
-    optimizer = torch.optim.AdamW(model.parameters(), RATE, (0.9, 0.98), weight_decay=0.05, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.98), weight_decay=0.05, fused=True)
     for step, batch in enumerate(batches):
         done = (step + 0.5) / len(batches)
-        optimizer.param_groups[0]["lr"] = RATE * min(done / 0.05, 1, (1 - done) / 0.6)
+        optimizer.param_groups[0]["lr"] = rate * min(done / 0.05, 1, (1 - done) / 0.6)
         (model(windows[batch]) / (BATCH * CONTEXT)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    with torch.no_grad():
-        nats = sum(float(model(part)) for part in windows_of(heldout, tokenizer, device).split(BATCH))
+    return model
+
+
+@torch.no_grad()
+def loss(model, heldout, tokenizer):
+    """In bits per byte."""
+    nats = sum(float(model(part)) for part in windows_of(heldout, tokenizer).split(BATCH))
     return nats / math.log(2) / sum(len(text.encode()) for text in heldout)
+
+
+def bits_per_byte(selection, heldout, tokenizer, seed=0):
+    shuffled = [selection[k] for k in np.random.default_rng(seed).permutation(len(selection))]
+    return loss(trained(windows_of(shuffled, tokenizer), seed), heldout, tokenizer)
