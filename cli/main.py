@@ -4,15 +4,19 @@ import click
 
 import dsir
 
+from .blend import blend
 from .explain import explain
+from .export import export
 from .fit import fit
+from .mix import mix
 from .report import report
 from .score import score
 from .select import select
 
 
 @click.group(
-    commands=[select, report, explain, fit, score], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[select, report, explain, fit, score, mix, export, blend],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(dsir.__version__, prog_name="dsir")
 def main() -> None:

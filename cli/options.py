@@ -106,6 +106,15 @@ filters = together(
 )
 
 domains = once("--domain-field", metavar="FIELD", help="The field that names a row's domain, for the report.")
+split = together(
+    once("--domain-field", metavar="FIELD", help="The field that names a row's domain, such as meta.source."),
+    click.option(
+        "--domain", metavar="NAME=PATH", multiple=True, help="A domain's files. POOL is then optional."
+    ),
+)
+compress = click.option(
+    "--compress", type=click.Choice(["none", "gzip", "zstd"]), help="For the data.  [default: none]"
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 running = together(

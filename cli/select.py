@@ -20,9 +20,7 @@ from .terminal import counted, run, show, size
 @options.filters
 @click.option("--seed", type=int, metavar="N", help="Seeds the draw.  [default: 0]")
 @click.option("--top-k", is_flag=True, help="Take the highest log-weights instead of sampling.")
-@click.option(
-    "--compress", type=click.Choice(["none", "gzip", "zstd"]), help="For the data.  [default: none]"
-)
+@options.compress
 @click.option(
     "--dry-run", is_flag=True, help="Write nothing; show the rows at the margin, and time and sizes."
 )

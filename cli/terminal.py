@@ -48,6 +48,16 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def table(rows: list[list[str]]) -> list[str]:
+    """Names on the left, figures on the right, and a last column of remarks."""
+    rows = [[plain(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "  ".join([name.ljust(first), *map(str.rjust, figures, widths), remark]).rstrip()
+        for name, *figures, remark in rows
+    ]
+
+
 def size(count: int) -> str:
     from tqdm import tqdm
 

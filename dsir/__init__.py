@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any
 from dsir.errors import DsirError, UsageError
 
 if TYPE_CHECKING:
+    from dsir.jobs.blend import blend
     from dsir.jobs.explain import explain
+    from dsir.jobs.export import export
     from dsir.jobs.fit import fit
+    from dsir.jobs.mix import mix
     from dsir.jobs.report import report
     from dsir.jobs.score import score
     from dsir.jobs.select import select
 
 __version__ = "0.1.0"
-__all__ = ["DsirError", "UsageError", "explain", "fit", "report", "score", "select"]
+__all__ = ["DsirError", "UsageError", "blend", "explain", "export", "fit", "mix", "report", "score", "select"]
 
 
 def __getattr__(name: str) -> Any:

@@ -79,6 +79,11 @@ class Lottery:
         if self._cost > 2 * self._room:
             self.drawn()
 
+    def shrink(self, room: int) -> None:
+        if room < self._room:
+            self._room, self._drawn = room, None
+            self.add(Pile())
+
     def drawn(self) -> Pile:
         """The sample, in order of lot, so that its first rows are a random sample too."""
         if self._drawn is not None:

@@ -16,7 +16,9 @@ _COMPRESSIONS = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _OTHER_FORMATS = (".parquet", ".arrow", ".csv", ".tsv")
 # Not data, although they are JSON. With dsir's own among them, one selection can be the next one's pool.
-_METADATA = ("manifest.json", "report.json", "run.json", "dataset_info.json", "dataset_infos.json")
+_METADATA = [
+    f"{name}.json" for name in ("manifest", "report", "run", "weights", "dataset_info", "dataset_infos")
+]
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,22 @@ def matches_anything(name: str) -> bool:
 
 def some_of(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def patterns(files: Sequence[File]) -> list[str]:
+    """Patterns that match these files and no others: one, if their folder and suffix can say it."""
+    each = [file.path for file in files]
+    first = os.path.basename(each[0])
+    one = os.path.join(glob.escape(os.path.commonpath(each)), "**", "*" + first.removeprefix(stem(first)))
+    return [one] if set(glob.iglob(one, recursive=True)) == set(each) else list(map(glob.escape, each))
+
+
+def stem(name: str) -> str:
+    """A file's name without the suffixes of its format and its compression."""
+    for suffixes in (_COMPRESSIONS, _JSON_LINES):
+        rest, suffix = os.path.splitext(name)
+        name = rest if suffix.lower() in suffixes else name
+    return name
 
 
 def _expand(name: str) -> tuple[list[str], set[str]]:

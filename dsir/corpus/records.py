@@ -44,6 +44,11 @@ def label_of(line: bytes, field: str) -> str:
     return "" if value is None else json.dumps(value)[: len(line)]
 
 
+def why_no_label(line: bytes, field: str) -> str:
+    record = _parse(line)
+    return f'the field "{field}" is empty.' if _find(record, field)[0] else _lacks(record, field)
+
+
 def with_pieces(source: str, field: str, stretches: Iterable[tuple[int, int]]) -> Iterator[bytes]:
     """A row once for each stretch of its text's characters. All but the text stays byte for byte."""
     keys, text = _find(json.loads(source), field)
@@ -78,12 +83,16 @@ def _find(record: dict[str, Any], field: str) -> tuple[list[str], Any]:
 def _string(record: dict[str, Any], field: str, flag: str) -> str:
     keys, value = _find(record, field)
     if not keys:
-        has = some_of([name[:60] for name in _fields(record)], 12) or "no fields"
-        raise BadRecord(f'no field "{field}". This record has: {has}.', _suggest(record, flag))
+        raise BadRecord(_lacks(record, field), _suggest(record, flag))
     if value is not None and not isinstance(value, str):
         problem = f'the field "{field}" is {_JSON_TYPES[type(value)]}, not a string.'
         raise BadRecord(problem, _suggest(record, flag))
     return _SURROGATE.sub("\ufffd", value or "")
+
+
+def _lacks(record: dict[str, Any], field: str) -> str:
+    has = some_of([name[:60] for name in _fields(record)], 12) or "no fields"
+    return f'no field "{field}". This record has: {has}.'
 
 
 def _parse(line: bytes) -> Any:

@@ -103,6 +103,10 @@ class Features:
         return Walked(lengths, sums, bounds, listed[: bounds[-1]], novel)
 
 
+def token_counts(batch: Batch) -> Integers:
+    return Features(ngrams=1, buckets=1).walk(batch).tokens
+
+
 def scratch_for(batch: Batch) -> tuple[Bytes, Words, Words, Words]:
     """Room for any one document's lowered text, and for its tokens' starts, ends and hashes."""
     room = 2 * int(batch.sizes.max(initial=0)) + PAD

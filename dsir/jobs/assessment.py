@@ -28,11 +28,11 @@ _NGRAMS = 15
 _NO_FIGURES = dict.fromkeys(("kl_random", "kl_selected", "kl_reduction", "interval", "paper", "verdict"))
 
 
-def write_report(folder: Path, report: Facts, facts: Facts) -> None:
+def write_report(folder: Path, report: Facts, facts: Facts, template: str = PAGE) -> None:
     """`facts` are what the manifest will say."""
     write_json(folder / REPORT, report)
     with atomic(folder / PAGE) as file:
-        file.write(render(report, facts).encode())
+        file.write(render(report, facts, template).encode())
 
 
 def assess(model: Model, evidence: Evidence, cutoffs: Sequence[float | None], warnings: list[str]) -> Facts:

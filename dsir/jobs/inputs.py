@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from dsir.errors import DsirError, UsageError
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 Fields = str | Sequence[str]
+Named = Mapping[str, Paths] | Sequence[str]
 Targets = Paths | Mapping[str, float] | Mapping[Path, float]
 
 
@@ -31,7 +32,7 @@ class Source:
 
     @classmethod
     def find(cls, given: Paths, reader: Reader, share: float | None = None) -> "Source":
-        names = _listed(given)
+        names = listed(given)
         if not names:
             raise UsageError("Name at least one file, folder or pattern to read.")
         return cls(names, *paths.find(names), reader, share)
@@ -56,7 +57,7 @@ def find_targets(given: Targets, reader: Reader) -> list[Source]:
     if isinstance(given, Mapping):
         pairs: list[tuple[str, object]] = [(os.fspath(name), share) for name, share in given.items()]
     else:
-        pairs = [_split_share(name) for name in _listed(given)]
+        pairs = [_split_share(name) for name in listed(given)]
     if not pairs:
         raise UsageError("Give at least one --target.")
     sources = [
@@ -68,7 +69,7 @@ def find_targets(given: Targets, reader: Reader) -> list[Source]:
 
 
 def find_each(given: Paths | None, reader: Reader) -> list[Source]:
-    return [] if given is None else [Source.find(name, reader) for name in _listed(given)]
+    return [] if given is None else [Source.find(name, reader) for name in listed(given)]
 
 
 def whole_number(flag: str, value: object, least: int = 0) -> int:
@@ -78,13 +79,35 @@ def whole_number(flag: str, value: object, least: int = 0) -> int:
 
 
 def positive_number(flag: str, given: object) -> float:
-    try:
-        number = float(str(given))
-    except ValueError:
-        number = math.nan
-    if not 0 < number < math.inf:
+    if not 0 < (number := _number(given)) < math.inf:
         raise UsageError(f"{flag} must be a number above 0, not {given!r}.")
     return number
+
+
+def number_up_to(flag: str, given: object, most: float = math.inf) -> float:
+    if not (0 <= (number := _number(given)) <= most and math.isfinite(number)):
+        limits = f"from 0 to {most:g}" if math.isfinite(most) else "that is 0 or more"
+        raise UsageError(f"{flag} must be a number {limits}, not {given!r}.")
+    return number
+
+
+def one_of(flag: str, given: str, choices: Collection[str]) -> str:
+    if given not in choices:
+        raise UsageError(f"{flag} must be one of {', '.join(choices)}, not {given!r}.")
+    return given
+
+
+def named_paths(flag: str, given: Named | None) -> dict[str, list[str]]:
+    """From NAME=PATH, where a name may come again. A path may have = in it, as partition folders do."""
+    if isinstance(given, Mapping):
+        return {name: listed(places) for name, places in given.items()}
+    found: dict[str, list[str]] = {}
+    for pair in listed(given or ()):
+        name, _, path = pair.partition("=")
+        if not (name and path):
+            raise UsageError(f"{flag} must be NAME=PATH, not {pair!r}.")
+        found.setdefault(name, []).append(path)
+    return found
 
 
 def in_use(**settings: object) -> dict[str, Any]:
@@ -104,8 +127,15 @@ def plain_os_errors() -> Iterator[None]:
         ) from error
 
 
-def _listed(given: Paths) -> list[str]:
+def listed(given: Paths) -> list[str]:
     return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
+
+
+def _number(given: object) -> float:
+    try:
+        return float(str(given))
+    except ValueError:
+        return math.nan
 
 
 def _split_share(name: str) -> tuple[str, str | None]:

@@ -1,8 +1,10 @@
-"""A trainer's tokenizer, which is far too slow for the pool but can tell its rate of exchange with ours."""
+"""A trainer's tokenizer: far too slow for the pool, it encodes samples, and tells its rate against ours."""
 
 import hashlib
 import os
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from dsir.errors import DsirError
 from dsir.features.digests import digests, lots
 from dsir.features.ngrams import Features
 from dsir.jobs.inputs import PathLike
+from dsir.mixture.bpe import Tokens
 from dsir.pile import lowest
 
 SAMPLE_BYTES = 4 << 20
@@ -39,6 +42,17 @@ class Tokenizer:
             ) from error
         self.identity = hashlib.sha256(path.read_bytes()).hexdigest() if local else self.name
 
+    @cached_property
+    def size(self) -> int:
+        return int(max(self._theirs.get_vocab().values())) + 1
+
+    def encode(self, text: str) -> Tokens:
+        pieces = self._encode([text[at : at + _LONGEST] for at in range(0, len(text), _LONGEST)])
+        return np.concatenate([np.array(piece.ids, np.int32) for piece in pieces])
+
+    def _encode(self, texts: list[str]) -> Any:
+        return self._theirs.encode_batch(texts, add_special_tokens=False, padding=None, truncation=None)
+
     def ratio(self, batch: Batch, features: Features, weights: Floats | None = None) -> float:
         """Its tokens for each of ours in texts of these weights, from a priority sample of them."""
         weights = np.ones(len(batch)) if weights is None else weights
@@ -48,7 +62,6 @@ class Tokenizer:
             weights = np.maximum(weights, 1 / keys[rows[-1]])
         texts = [batch[row][:_LONGEST] for row in rows]
         ours = features.walk(Batch.of(texts)).tokens
-        found = self._theirs.encode_batch(texts, add_special_tokens=False, padding=None, truncation=None)
         scale = weights[rows] * batch.sizes[rows] / np.maximum(Batch.of(texts).sizes, 1)
-        theirs = float((scale * list(map(len, found))).sum())
+        theirs = float((scale * list(map(len, self._encode(texts)))).sum())
         return theirs / float((scale * ours).sum()) if theirs and ours.any() else 1.0

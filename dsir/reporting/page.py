@@ -1,8 +1,7 @@
-"""The report as one HTML page that loads nothing and runs no script. Its plots are inline SVG."""
+"""A report as one HTML page that loads nothing and runs no script. Its plots are inline SVG."""
 
 import math
 from collections.abc import Sequence
-from importlib import resources
 from itertools import pairwise, takewhile
 from typing import Any
 
@@ -12,21 +11,23 @@ from dsir.reporting.text import plain
 _WIDTH, _HEIGHT = 800, 170  # of a histogram's plotting area
 
 
-def render(report: dict[str, Any], facts: dict[str, Any]) -> str:
-    from jinja2 import Environment, StrictUndefined
+def render(report: dict[str, Any], facts: dict[str, Any], template: str) -> str:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
 
     def safe(value: object) -> object:
         return plain(value.replace("\t", "    ").replace("\r\n", "\n")) if type(value) is str else value
 
     environment = Environment(
-        autoescape=True, finalize=safe, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=safe,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters |= {"number": "{:,.0f}".format, "nats": "{:.3f}".format, "percent": _percent}
-    template, style = (
-        resources.files(__package__).joinpath(f"report.{kind}").read_text("utf-8") for kind in ("html", "css")
-    )
     tools = {"words": words, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
-    return environment.from_string(template).render(report=report, facts=facts, style=style, **tools)
+    return environment.get_template(template).render(report=report, facts=facts, **tools)
 
 
 def _shared_folder(names: list[str]) -> str:

@@ -8,6 +8,12 @@ VERDICTS = {
     "further": "This selection is no better than random: it is further from the target.",
 }
 JUDGED_ON = {"heldout": "on --heldout", "tenth": "on a held-out tenth of the target", "target": "in-sample"}
+MIXTURE_VERDICTS = {
+    "better": "These weights beat every other mixture that was checked.",
+    "mixed": "These weights do not beat every other mixture that was checked.",
+    "no better": "These weights do not beat any other mixture that was checked.",
+}
+MEASURES = {"target": "target", "mean": "mean", "worst": "worst domain"}
 
 
 def reason(name: str, facts: dict[str, Any]) -> str:

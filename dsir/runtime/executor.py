@@ -20,7 +20,7 @@ from dsir.errors import UsageError
 class Item(Protocol):
     @property
     def size(self) -> int:
-        """The stored bytes that a task goes through."""
+        """How much a task goes through: stored bytes, unless the pass names another unit."""
 
 
 T = TypeVar("T", bound=Item)
@@ -31,7 +31,13 @@ Tick = Callable[[int], None]
 
 class Executor(Protocol):
     def map(
-        self, task: Callable[[T, Tick], R], items: Sequence[T], label: str, *, brief: bool = False
+        self,
+        task: Callable[[T, Tick], R],
+        items: Sequence[T],
+        label: str,
+        *,
+        brief: bool = False,
+        unit: str = "B",
     ) -> Iterator[tuple[int, R]]:
         """Each item's index and result, in any order. A `brief` pass shows progress only if it drags on."""
 
@@ -59,13 +65,19 @@ class Threads:
         self._pool.shutdown(cancel_futures=True)
 
     def map(
-        self, task: Callable[[T, Tick], R], items: Sequence[T], label: str, *, brief: bool = False
+        self,
+        task: Callable[[T, Tick], R],
+        items: Sequence[T],
+        label: str,
+        *,
+        brief: bool = False,
+        unit: str = "B",
     ) -> Iterator[tuple[int, R]]:
         lock = Lock()
         bar = tqdm(
             desc=label,
             total=sum(item.size for item in items),
-            unit="B",
+            unit=unit,
             unit_scale=True,
             disable=self._quiet,
             delay=2 if brief else 0,

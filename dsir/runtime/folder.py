@@ -6,7 +6,6 @@ that list is ever replaced or removed. manifest.json comes last, and marks the r
 
 import json
 import logging
-import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -29,9 +28,19 @@ OUR_NAMES = (_RUN, _MANIFEST, "model.npz", "report.json", "report.html", "exclud
 
 class OutputFolder:
     def __init__(
-        self, path: Path, work: Path, run: dict[str, Any], overwrite: bool, only_its_kind: bool = False
+        self,
+        path: Path,
+        work: Path,
+        run: dict[str, Any],
+        overwrite: bool,
+        only_its_kind: bool = False,
+        names: Sequence[str] = (),
     ) -> None:
-        """`run` holds the command, its settings and its inputs. `only_its_kind` spares other commands'."""
+        """`run` holds the command, its settings and its inputs. `only_its_kind` spares other commands'.
+
+        `names` are files that this command may write, besides OUR_NAMES.
+        """
+        self._names = (*OUR_NAMES, *names)
         self.path, self._work, self._overwrite = path, work, overwrite
         self._only_its_kind = only_its_kind
         self._run = json.loads(json.dumps({**run, "kernels_version": KERNELS_VERSION}))
@@ -52,11 +61,9 @@ class OutputFolder:
             ) from None
         try:
             self._inspect()
-            for folder in (self.path, *(self.path / name for name in _PART_FOLDERS)):
-                for leftover in folder.glob(f".*{UNFINISHED}"):
+            for place in ("", *(f"{name}/**/" for name in (*_PART_FOLDERS, WORK))):
+                for leftover in self.path.glob(f"{place}.*{UNFINISHED}"):
                     leftover.unlink()
-            for leftover in (self.path / WORK).rglob(f".*{UNFINISHED}"):
-                leftover.unlink()
             # Another run's results stay, whole, until `begin`: this one may yet fail on its input.
             if not self._owned and not self._same:
                 self._claim([])
@@ -100,8 +107,9 @@ class OutputFolder:
         for name in self._owned - set(outputs if self._same else ()):
             (self.path / name).unlink(missing_ok=True)
         for name in _PART_FOLDERS:
-            with suppress(OSError):
-                (self.path / name).rmdir()
+            for folder in (*(self.path / name).glob("*/"), self.path / name):
+                with suppress(OSError):
+                    folder.rmdir()
         self._claim(outputs)
 
     def finish(self, **facts: Any) -> dict[str, Any]:
@@ -129,7 +137,7 @@ class OutputFolder:
         present = self._contents()
         self._owned = present.intersection(earlier.get("outputs", ()))
         foreign = sorted(present - self._owned - ({_RUN, _MANIFEST} if earlier else set()))
-        if in_the_way := [name for name in foreign if name.split("/")[0] in OUR_NAMES]:
+        if in_the_way := [name for name in foreign if name.split("/")[0] in self._names]:
             raise DsirError(
                 f"{self.path} holds {in_the_way[0]}, which dsir did not write and will not touch.\n"
                 "Move it, or choose another --out."
@@ -144,7 +152,7 @@ class OutputFolder:
         if earlier:
             raise DsirError(
                 f"{self.path} holds another run ({_difference(earlier, self._run)}).\n"
-                "Add --overwrite to replace it (scores that still hold are reused), or choose another --out."
+                "Add --overwrite to replace it (work that still holds is reused), or choose another --out."
             )
         if foreign:
             raise DsirError(
@@ -155,11 +163,17 @@ class OutputFolder:
     def _contents(self) -> set[str]:
         names: set[str] = set()
         for entry in self.path.iterdir() if self.path.exists() else ():
-            if entry.name in _PART_FOLDERS and entry.is_dir() and not entry.is_symlink():
-                names.update(f"{entry.name}/{name}" for name in os.listdir(entry))
+            if entry.name in _PART_FOLDERS and _is_folder(entry):
+                for inner in entry.iterdir():  # `blend --by-domain` has a folder for each domain
+                    files = inner.iterdir() if _is_folder(inner) else [inner]
+                    names.update(file.relative_to(self.path).as_posix() for file in files)
             elif entry.name not in (_LOCK, WORK) and not self._work.resolve().is_relative_to(entry.resolve()):
                 names.add(entry.name)
         return {name for name in names if not name.endswith((UNFINISHED, ".DS_Store"))}
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
 
 
 def _difference(earlier: dict[str, Any], run: dict[str, Any]) -> str:

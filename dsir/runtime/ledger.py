@@ -67,7 +67,7 @@ class Ledger:
         except FileNotFoundError:
             return None
         except (EOFError, KeyError, ValueError, zipfile.BadZipFile):
-            self._path(key).unlink(missing_ok=True)
+            self.drop(key)
             return None
 
     def arrays(self, key: str, *names: str) -> list[NDArray[Any]]:
@@ -75,6 +75,9 @@ class Ledger:
         if entry := self.get(key, *names):
             return entry[1]
         raise DsirError(f"The work file {self._path(key)} was lost or damaged. Run again to redo that part.")
+
+    def drop(self, key: str) -> None:
+        self._path(key).unlink(missing_ok=True)
 
     def _path(self, key: str) -> Path:
         return self.folder / "ledger" / key[:2] / f"{key}.zip"

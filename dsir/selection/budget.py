@@ -30,6 +30,19 @@ _EXPECTED = {
 }
 
 
+def amount_of(option: str, value: Amount, flag: str) -> Fraction:
+    """The value of `flag`, which is written like that of the budget `option`."""
+    match = re.fullmatch(
+        r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\D*)", str(value).lower().replace("_", "")
+    )
+    amount = Fraction(match[1]) * _SUFFIXES[option].get(match[2], 0) if match else Fraction(0)
+    if option == "bytes":
+        amount = Fraction(int(amount))  # 1.3GiB is no whole number
+    if not (0 < amount <= 1 if option == "fraction" else amount > 0 and amount.denominator == 1):
+        raise UsageError(f"{flag} must be {_EXPECTED[option]}, not {value}.")
+    return amount
+
+
 @dataclass(frozen=True)
 class Budget:
     option: str
@@ -41,15 +54,7 @@ class Budget:
         if len(given) != 1:
             raise UsageError("Give exactly one budget: --docs, --tokens, --bytes or --fraction.")
         option, value = given[0]
-        match = re.fullmatch(
-            r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\D*)", str(value).lower().replace("_", "")
-        )
-        amount = Fraction(match[1]) * _SUFFIXES[option].get(match[2], 0) if match else Fraction(0)
-        if option == "bytes":
-            amount = Fraction(int(amount))  # 1.3GiB is no whole number
-        if not (0 < amount <= 1 if option == "fraction" else amount > 0 and amount.denominator == 1):
-            raise UsageError(f"--{option} must be {_EXPECTED[option]}, not {value}.")
-        return cls(option, amount)
+        return cls(option, amount_of(option, value, f"--{option}"))
 
     @property
     def unit(self) -> str:

@@ -12,7 +12,7 @@ from dsir.corpus.reader import Reader, Rows
 from dsir.corpus.sample import Sample
 from dsir.corpus.shards import Shard
 from dsir.features.digests import digests, places_in
-from dsir.features.ngrams import Features
+from dsir.features.ngrams import token_counts
 from dsir.jobs.inputs import Source
 from dsir.jobs.passes import survey
 from dsir.jobs.passes.reading import blocks_of
@@ -22,24 +22,13 @@ from dsir.runtime.executor import Executor, Tick
 from dsir.runtime.ledger import Facts
 from dsir.selection.noise import uniform
 
-_TOKENS = Features(ngrams=1, buckets=1)
-
 
 def gather(
     selected: Source, pool: Source, domains: Reader | None, target_digests: Integers, executor: Executor
 ) -> tuple[Evidence, Facts]:
     """The evidence, and the manifest's counts. The pool's sample has the column `unselected`."""
-    evidence, plan = Evidence(), shards.plan(pool.files)
-    items: Sequence[Shard | Sample] = plan
-    if sample.likely_total(pool.files) > survey.WHOLE_BYTES:
-        items = sample.spread(plan, survey.SAMPLE_BYTES)[0]
-    has_text, pool_skipped = False, 0
-    sampling = partial(_sample_pool, pool.reader, domains)
-    for _, (pile, its_text, its_skipped) in executor.map(sampling, items, "Sampling the pool"):
-        evidence.pool.add(pile)
-        has_text, pool_skipped = has_text or its_text, pool_skipped + its_skipped
-    if not has_text:
-        raise pool.no_text("pool", pool_skipped)
+    evidence = Evidence()
+    evidence.pool, pool_skipped = sample_pool(pool, domains, executor)
     random = evidence.pool.drawn()
     its_digests = digests(random.texts)[:, 0]
     distinct = np.unique(its_digests)
@@ -57,13 +46,29 @@ def gather(
     return evidence, {"documents": documents, "tokens": {"selected": tokens}, "bytes": {"selected": size}}
 
 
-def _sample_pool(
+def sample_pool(pool: Source, domains: Reader | None, executor: Executor) -> tuple[Lottery, int]:
+    """Random rows, for which only a part of a large pool is read; and how many records were bad."""
+    lottery, plan = Lottery(SAMPLE_BYTES), shards.plan(pool.files)
+    items: Sequence[Shard | Sample] = plan
+    if sample.likely_total(pool.files) > survey.WHOLE_BYTES:
+        items = sample.spread(plan, survey.SAMPLE_BYTES)[0]
+    has_text, skipped = False, 0
+    sampling = partial(_sample_item, pool.reader, domains)
+    for _, (pile, its_text, its_skipped) in executor.map(sampling, items, "Sampling the pool"):
+        lottery.add(pile)
+        has_text, skipped = has_text or its_text, skipped + its_skipped
+    if not has_text:
+        raise pool.no_text("pool", skipped)
+    return lottery, skipped
+
+
+def _sample_item(
     reader: Reader, domains: Reader | None, item: Shard | Sample, tick: Tick
 ) -> tuple[Pile, bool, int]:
     """Also tells whether any row has a token, and how many records were bad."""
     lottery, has_text, skipped = Lottery(SAMPLE_BYTES), False, 0
     for rows in _sampled("pool", reader, domains, item, tick, lottery):
-        has_text = has_text or bool(_TOKENS.walk(rows.batch).tokens.any())
+        has_text = has_text or bool(token_counts(rows.batch).any())
         skipped += len(rows.skipped)
     return lottery.drawn(), has_text, skipped
 
@@ -81,7 +86,7 @@ def _read_selected(
     for rows in _sampled("selected", reader, domains, shard, tick, evidence.selected):
         found = evidence.count(rows.batch, target_digests)
         taken[places_in(sampled, found[:, 0])] = True
-        sums += _TOKENS.walk(rows.batch).tokens.sum(), len(rows.batch.joined), len(rows.skipped)
+        sums += token_counts(rows.batch).sum(), len(rows.batch.joined), len(rows.skipped)
     return evidence, sums, np.flatnonzero(taken)
 
 

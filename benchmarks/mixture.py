@@ -1,0 +1,99 @@
+"""How good each proxy's mixture is, by a larger transformer that is trained on it.
+
+    make extras && .venv/bin/pip install sentencepiece
+    python benchmarks/mixture.py CORPUS [--mixture NAME ...] [--seeds N] [--store DIR]
+
+CORPUS has the folders raw and heldout, each with one JSON Lines file for each domain. A weight is a share of
+the judge's tokens, as it is in a trainer's config. With one seed, every mixture has the same start, and takes
+each domain's text in the same order.
+"""
+
+import argparse
+import hashlib
+import json
+import statistics
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import judge
+import numpy as np
+import torch
+from quality import pool_tokenizer, read
+
+import dsir
+
+WIDTH, LAYERS, TOKENS = 96, 4, 4_000_000
+FOUND = {
+    "ngram": {},
+    "ngram, paper": {"paper": True},
+    "transformer": {"proxy": "transformer"},
+    "transformer, paper": {"proxy": "transformer", "paper": True},
+}
+USUAL = ["natural", "uniform", "ngram", "transformer"]
+
+
+def texts(folder):
+    return {path.name.split(".")[0]: read(path) for path in sorted(folder.iterdir())}
+
+
+@cache
+def windows(corpus):
+    tokenizer = pool_tokenizer(corpus)
+    return {name: judge.windows_of(its, tokenizer).short() for name, its in texts(corpus / "raw").items()}
+
+
+def weights_of(mixture, corpus, store):
+    if mixture in FOUND:
+        out = store / mixture.replace(", ", "-")
+        return dsir.mix(corpus / "raw", out=out, overwrite=True, quiet=True, **FOUND[mixture]).weights
+    sizes = {name: len(its) if mixture == "natural" else 1 for name, its in windows(corpus).items()}
+    return {name: size / sum(sizes.values()) for name, size in sizes.items()}
+
+
+def losses(weights, corpus, seed, store):
+    """Each domain's bits per byte. A result is kept in `store`, under a digest of what it depends on."""
+    counts = {name: round(weights[name] * TOKENS / judge.CONTEXT) for name in windows(corpus)}
+    source = Path(judge.__file__).read_text("utf-8")
+    ingredients = json.dumps([str(corpus.resolve()), source, WIDTH, LAYERS, counts, seed])
+    entry = store / hashlib.sha256(ingredients.encode()).hexdigest()
+    if not entry.exists():
+        random = np.random.default_rng(seed)
+        taken = [
+            its[np.resize(random.permutation(len(its)), counts[n])] for n, its in windows(corpus).items()
+        ]
+        model, tokenizer = judge.trained(torch.cat(taken).long(), seed, WIDTH, LAYERS), pool_tokenizer(corpus)
+        found = {name: judge.loss(model, its, tokenizer) for name, its in texts(corpus / "heldout").items()}
+        entry.write_text(json.dumps(found))
+    return json.loads(entry.read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--mixture", action="append", choices=["natural", "uniform", *FOUND])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--store", type=Path, help="keep mixtures and losses here, to reuse them")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="dsir-mixture-") as scratch:
+        store = options.store or Path(scratch)
+        store.mkdir(parents=True, exist_ok=True)
+        print("| Mixture | Mean | Worst domain | Each seed's mean | Largest weights |\n|---|--:|--:|---|---|")
+        for mixture in options.mixture or USUAL:
+            weights = weights_of(mixture, options.corpus, store)
+            runs = [losses(weights, options.corpus, seed, store) for seed in range(options.seeds)]
+            each = {name: statistics.mean(run[name] for run in runs) for name in runs[0]}
+            print(mixture, json.dumps({"weights": weights, "bits_per_byte": each}), file=sys.stderr)
+            means = ", ".join(f"{statistics.mean(run.values()):.3f}" for run in runs)
+            top = ", ".join(
+                f"{n} {weights[n]:.2f}" for n in sorted(weights, key=weights.get, reverse=True)[:2]
+            )
+            row = f"{statistics.mean(each.values()):.3f} | {max(each.values()):.3f} | {means} | {top}"
+            print(f"| {mixture} | {row} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,239 @@
+"""`dsir blend`: a mixture, written out as shuffled shards."""
+
+import logging
+import math
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dsir.corpus import paths
+from dsir.corpus.paths import File, some_of
+from dsir.corpus.reader import Reader
+from dsir.corpus.writer import SUFFIXES
+from dsir.errors import DsirError
+from dsir.jobs.bounds import refuse_unknown
+from dsir.jobs.domains import Domains
+from dsir.jobs.inputs import (
+    Named,
+    PathLike,
+    Paths,
+    Source,
+    in_use,
+    listed,
+    one_of,
+    plain_os_errors,
+    whole_number,
+)
+from dsir.jobs.passes import blending
+from dsir.jobs.passes.blending import Blending, Part
+from dsir.jobs.passes.census import Census, take_census
+from dsir.jobs.passes.tables import part_name
+from dsir.jobs.places import folder_places
+from dsir.mixture.clusters import Clusters
+from dsir.mixture.quota import Quota
+from dsir.mixture.weights import CLUSTERS, WEIGHTS, Domain, Weights, folder_names
+from dsir.reporting.mixture import MANY_EPOCHS
+from dsir.runtime.executor import Executor, Threads
+from dsir.runtime.files import write_json
+from dsir.runtime.folder import OutputFolder
+from dsir.runtime.ledger import Facts, Ledger, digest
+from dsir.selection.budget import Amount, amount_of
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 0.01  # of a domain's tokens
+
+
+@dataclass(frozen=True)
+class BlendResult:
+    out: Path
+    manifest: dict[str, Any]
+
+
+@plain_os_errors()
+def blend(
+    pool: Paths | None = None,
+    *,
+    weights: PathLike,
+    tokens: Amount,
+    out: PathLike,
+    by_domain: bool = False,
+    domain: Named | None = None,
+    domain_field: str | None = None,
+    seed: int = 0,
+    compress: str = "none",
+    text_field: str | None = None,
+    on_error: str = "fail",
+    workers: int | None = None,
+    work_dir: PathLike | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> BlendResult:
+    """Write about `tokens` tokens of the mixture to `out`. The keywords are `dsir blend`'s options."""
+    settings: Facts = {
+        "tokens": int(amount_of("tokens", tokens, "--tokens")),
+        "seed": whole_number("--seed", seed),
+    }
+    settings |= {"by_domain": bool(by_domain), "compress": one_of("--compress", compress, SUFFIXES)}
+    threads, mixture = Threads(workers, quiet), Weights.load(Path(weights))
+    reader = Reader(mixture.text_field if text_field is None else text_field, on_error)
+    domains = _domains(pool, reader, domain, domain_field, mixture, Path(weights))
+    settings |= {"text_field": reader.field, "on_error": on_error}
+    settings |= in_use(domain_field=domains.labels and domains.labels.field)
+    its_file = Source([os.fspath(weights)], [File.at(os.fspath(weights))], set(), reader)
+    path, work = folder_places(out, work_dir, [domains.pool, its_file])
+    shares = {name: [share, mixture.domain(name).rate] for name, share in sorted(mixture.weights.items())}
+    files = domains.inputs | in_use(weights=shares, clusters=domains.clusters and domains.clusters.identity)
+    run = {"command": "blend", "settings": settings, "inputs": files}
+    with OutputFolder(path, work, run, overwrite, True, [WEIGHTS]) as folder, threads:
+        spills = work / "spills" / digest(os.fspath(path.resolve()))  # runs may share a work folder
+        if (manifest := folder.finished()) is None:
+            census = _count(domains, mixture, os.fspath(weights), Ledger(work), threads)
+            plan = _plan(folder.identity, settings, domains, mixture, census, Ledger(work), spills)
+            manifest = _write(folder, plan, settings, mixture, census, threads)
+        shutil.rmtree(spills, ignore_errors=True)
+    _warn(manifest)
+    return BlendResult(path, manifest)
+
+
+def _domains(
+    pool: Paths | None, reader: Reader, domain: Named | None, field: str | None, mixture: Weights, file: Path
+) -> Domains:
+    """Unless they are given, as they were for the weights."""
+    if domain or field is not None:
+        return Domains.find(pool, reader, domain, field, False)
+    if mixture.split_by == "clusters":
+        return replace(
+            Domains.find(pool, reader, None, None, True), clusters=Clusters.load(file.with_name(CLUSTERS))
+        )
+    if mixture.split_by == "paths":
+        places = {name: its.paths for name, its in mixture.domains.items()}
+        if not pool:
+            return Domains.find(None, reader, places, None, False)
+        source = Source.find(pool, reader)
+        names = {
+            found.real: name
+            for name, its in places.items()
+            for found in paths.find(list(filter(paths.matches_anything, its)))[0]
+        }
+        if files := [found for found in source.files if found.real in names]:
+            return Domains(replace(source, files=files), {found.real: names[found.real] for found in files})
+    return Domains.find(pool, reader, None, mixture.domain_field, False)
+
+
+def _count(domains: Domains, mixture: Weights, file: str, ledger: Ledger, executor: Executor) -> Census:
+    wanted = [name for name, share in mixture.weights.items() if share]
+    advice = " Say where the domains are with --domain-field or --domain NAME=PATH."
+    if domains.names:  # before the pool is read
+        refuse_unknown(file, wanted, domains.names, advice)
+    census = take_census(domains, 0, ledger, executor)
+    refuse_unknown(file, wanted, sorted(census.sizes), advice)
+    if empty := [name for name in wanted if not census.sizes[name].tokens]:
+        raise DsirError(
+            f"{file} gives weight to {some_of(empty)}, where the pool has no text.\nCheck --text-field, or make that weight 0."
+        )
+    if others := sorted(census.sizes.keys() - mixture.weights.keys()):
+        log.warning("Not in %s, and left out: %s.", file, some_of(others))
+    return census
+
+
+def _plan(
+    run: str,
+    settings: Facts,
+    domains: Domains,
+    mixture: Weights,
+    census: Census,
+    ledger: Ledger,
+    spills: Path,
+) -> Blending:
+    quotas, sizes = {}, {}
+    for name, share in sorted(mixture.weights.items()):
+        if share:
+            size, wanted = census.sizes[name], round(share * settings["tokens"] / mixture.domain(name).rate)
+            quotas[name] = Quota.of(wanted, size.tokens, size.squares, size.longest)
+            sizes[name] = wanted / size.tokens * size.line_bytes
+    parts = dict.fromkeys(quotas, range(math.ceil(sum(sizes.values()) / blending.PART_BYTES) or 1))
+    if settings["by_domain"]:
+        first = 0
+        for name, expected in sizes.items():
+            parts[name] = range(first, first := first + (math.ceil(expected / blending.PART_BYTES) or 1))
+    return Blending(run, settings["seed"], domains, quotas, parts, ledger, spills)
+
+
+def _write(
+    folder: OutputFolder,
+    plan: Blending,
+    settings: Facts,
+    mixture: Weights,
+    census: Census,
+    executor: Executor,
+) -> Facts:
+    chosen = blending.choose(plan, executor)
+    found: dict[str, Domain] = {}
+    for name, (documents, tokens, size) in zip(plan.quotas, chosen.sums.tolist(), strict=True):
+        its = mixture.domain(name)
+        found[name] = replace(its, documents=documents, tokens=round(tokens * its.rate), bytes=size, paths=[])
+    if not (total := sum(its.tokens for its in found.values())):
+        raise DsirError(f"--tokens {settings['tokens']:,} leaves no room for a whole row. Raise it.")
+    folders = folder_names(mixture.weights) if settings["by_domain"] else {}
+    names = {
+        number: Path(
+            "data", folders.get(name, ""), part_name(k, len(numbers)) + SUFFIXES[settings["compress"]]
+        ).as_posix()
+        for name, numbers in plan.parts.items()
+        if found[name].documents
+        for k, number in enumerate(numbers)
+    }
+    folder.begin([*names.values(), *([WEIGHTS] if folders else [])])
+    size = sum(its.bytes for its in found.values()) // len(names)
+    parts = [Part(number, folder.path / name, size) for number, name in names.items()]
+    blending.write(plan, chosen, parts, settings["compress"], executor)
+    shares = {name: its.tokens / total for name, its in found.items()}
+    if folders:
+        places = {
+            n: paths.patterns(paths.find(listed(folder.path / "data" / folders[n]))[0])
+            for n in shares
+            if shares[n]
+        }
+        written = Weights(
+            {name: mixture.weights[name] / sum(map(mixture.weights.__getitem__, places)) for name in places},
+            {name: shares[name] for name in places},
+            {name: replace(found[name], paths=its) for name, its in places.items()},
+            mixture.tokenizer,
+            settings["text_field"],
+            "paths",
+        )
+        write_json(folder.path / WEIGHTS, written.stored())
+    facts: Facts = {
+        unit: {"selected": sum(getattr(its, unit) for its in found.values())}
+        for unit in ("documents", "tokens", "bytes")
+    }
+    facts["documents"] |= {
+        "read": sum(size.documents for size in census.sizes.values()),
+        "skipped": census.skipped,
+    }
+    facts["domains"] = {
+        name: {
+            "weight": mixture.weights[name],
+            "share": shares[name],
+            "documents": its.documents,
+            "tokens": its.tokens,
+        }
+        | {"epochs": its.tokens / its.rate / census.sizes[name].tokens}
+        for name, its in found.items()
+    }
+    return folder.finish(**facts)
+
+
+def _warn(manifest: Facts) -> None:
+    domains = manifest["domains"].items()
+    if missed := [name for name, its in domains if abs(its["share"] / its["weight"] - 1) > _TOLERANCE]:
+        log.warning(
+            "More than 1%% off the weight, since rows are not cut: %s. Raise --tokens.", some_of(missed)
+        )
+    if heavy := [
+        f"{name} {its['epochs']:,.1f} times" for name, its in domains if its["epochs"] > MANY_EPOCHS
+    ]:
+        log.warning("Heavy repetition: %s. `dsir mix --train-tokens --max-epochs` caps that.", some_of(heavy))

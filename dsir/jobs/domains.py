@@ -1,0 +1,164 @@
+"""Which domain a row belongs to: by its file, by a field, or by the cluster that it is nearest."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from pathlib import PurePath
+
+import numpy as np
+
+from dsir.compiled.jit import Integers
+from dsir.corpus import paths
+from dsir.corpus.paths import File, some_of
+from dsir.corpus.reader import Reader, Rows
+from dsir.corpus.records import why_no_label
+from dsir.corpus.shards import Shard, Span
+from dsir.corpus.stream import Stream
+from dsir.errors import DsirError, UsageError
+from dsir.features.digests import digests
+from dsir.jobs.inputs import Named, Paths, Source, listed, named_paths
+from dsir.jobs.passes.reading import blocks_of
+from dsir.mixture.clusters import Clusters
+from dsir.runtime.executor import Tick
+
+log = logging.getLogger(__name__)
+
+MOST = 1_000
+WAYS = "Name the domains with --domain-field or --domain NAME=PATH, or find some with --clusters K."
+NO_DOMAIN = ""
+
+
+@dataclass(frozen=True)
+class Domains:
+    """A pool, with one way to tell its domains apart."""
+
+    pool: Source
+    of_files: dict[str, str] = field(default_factory=dict)  # by real path
+    labels: Reader | None = None
+    clusters: Clusters | None = None
+
+    @classmethod
+    def find(
+        cls,
+        pool: Paths | None,
+        reader: Reader,
+        domain: Named | None,
+        domain_field: str | None,
+        clusters: bool,
+    ) -> "Domains":
+        """With `clusters`, the caller is still to supply them."""
+        named = named_paths("--domain", domain)
+        if bool(named) + (domain_field is not None) + clusters > 1:
+            raise UsageError("Give only one of --domain, --domain-field and --clusters.")
+        if named:
+            found = cls.named({name: Source.find(places, reader) for name, places in named.items()})
+            others = paths.find(listed(pool or ()))[0]
+            if left := [file.name for file in others if file.real not in found.of_files]:
+                log.warning("In no --domain, and left out: %s.", some_of(left))
+            return found
+        source = Source.find(pool or (), reader)
+        if domain_field is not None or clusters:
+            return cls(source, labels=Reader.of_domains(domain_field))
+        return cls(source, _top_level(source))
+
+    @classmethod
+    def named(cls, sources: Mapping[str, Source]) -> "Domains":
+        of_files: dict[str, str] = {}
+        for name, source in sources.items():
+            for file in source.files:
+                if (other := of_files.setdefault(file.real, name)) != name:
+                    raise DsirError(f"{file.name} is in both {other} and {name}. Give it to one of them.")
+        parts = list(sources.values())
+        names, files = [n for part in parts for n in part.names], [f for part in parts for f in part.files]
+        folders = set().union(*(part.folders for part in parts))
+        return cls(replace(parts[0], names=names, files=files, folders=folders), of_files)
+
+    @property
+    def names(self) -> list[str]:
+        """Those that are known before any row is read."""
+        return self.clusters.names if self.clusters else sorted(set(self.of_files.values()))
+
+    @property
+    def inputs(self) -> dict[str, object]:
+        of_files = [self.of_files.get(file.real) for file in self.pool.files]
+        return {"pool": self.pool.identity} | ({"domains": of_files} if self.of_files else {})
+
+    def identity(self, shard: Shard) -> list[object]:
+        """All that the domains and the text of a shard's rows depend on."""
+        of_files = [self.of_files.get(span.file.real) for span in shard.spans]
+        ways = [of_files, self.labels and self.labels.field, self.clusters and self.clusters.identity]
+        return [shard.identity, self.pool.reader.identity, ways]
+
+    def places(self) -> dict[str, list[str]]:
+        """For domains that are files, the patterns that find each one's."""
+        files: dict[str, list[File]] = {}
+        for file in self.pool.files if self.of_files else ():
+            files.setdefault(self.of_files[file.real], []).append(file)
+        return {name: paths.patterns(its) for name, its in files.items()}
+
+    def read(self, shard: Shard, tick: Tick) -> Iterator[tuple[Span, Rows, list[str], Integers]]:
+        """Blocks of rows, with some names and each row's place among them. A skipped row has NO_DOMAIN."""
+        for span, blocks in blocks_of(shard, self.pool.reader, tick):
+            for rows in blocks:
+                if self.labels:
+                    yield span, rows, *self._labelled(self.labels, span, rows)
+                elif self.clusters:
+                    yield span, rows, self.clusters.names, self.clusters.assign(rows.batch)
+                else:
+                    yield span, rows, [self.of_files[span.file.real]], np.zeros(len(rows.batch), np.int64)
+
+    def refuse_many(self, names: Sequence[str]) -> None:
+        if len(names) > MOST:
+            raise self.too_many(f"more than {MOST:,} domains", names)
+
+    def too_many(self, amount: str, names: Sequence[str]) -> DsirError:
+        such_as = ", ".join(repr(name[:40]) for name in names[:3])
+        if not self.labels:
+            return DsirError(f"The pool's files make {amount}, such as {such_as}.\n{WAYS}")
+        return DsirError(
+            f"--domain-field {self.labels.field} makes {amount}, such as {such_as}. That is probably the "
+            "wrong field.\nName one with a few distinct values, such as a source, or use --clusters K."
+        )
+
+    def _labelled(self, reader: Reader, span: Span, rows: Rows) -> tuple[list[str], Integers]:
+        lines = rows.lines_at(np.arange(len(rows.batch)))
+        labels = reader.labels_of(lines)
+        if self.pool.reader.on_error == "fail" and not labels.sizes.all():
+            row = int(labels.sizes.argmin())
+            raise Stream(span).error_at(
+                int(rows.starts[row]),
+                f"{why_no_label(lines[row].encode(), reader.field)}\n"
+                "Check --domain-field, or add --on-error skip to leave out rows without a domain.",
+            )
+        _, firsts, owners = np.unique(digests(labels)[:, 0], return_index=True, return_inverse=True)
+        return [labels[row] for row in firsts.tolist()], owners
+
+
+def _top_level(pool: Source) -> dict[str, str]:
+    """Each of several arguments is a domain; so is each entry of one folder, or of a pattern's fixed part."""
+    given = [PurePath(os.path.abspath(name)).parts for name in pool.names]
+    roots = [
+        parts if os.path.exists(name) else tuple(takewhile(lambda part: glob.escape(part) == part, parts))
+        for name, parts in zip(pool.names, given, strict=True)
+    ]
+    # Arguments such as web/train and code/train are told apart by the first level at which they differ.
+    clash = len({parts[-1] for parts in given}) < len(set(given))
+    shared = len(PurePath(os.path.commonpath([PurePath(*parts) for parts in given])).parts)
+    levels = {
+        root: shared if clash else len(root) - (len(given) > 1 and root == parts)
+        for root, parts in zip(roots, given, strict=True)
+    }
+    found = {}
+    for file in pool.files:
+        parts = PurePath(os.path.abspath(file.name)).parts
+        level = next(levels[parts[:n]] for n in range(len(parts), 0, -1) if parts[:n] in levels)
+        name = parts[level] if level < len(parts) - 1 else paths.stem(parts[-1])
+        found[file.real] = os.fsencode(name).decode(errors="backslashreplace")
+    names = sorted(set(found.values()))
+    if len(names) > 1 and len({re.sub(r"\d{2,}", "", name) for name in names}) == 1:
+        log.warning("The domains are named like shards of one corpus: %s. %s", some_of(names), WAYS)
+    return found

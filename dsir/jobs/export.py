@@ -1,0 +1,99 @@
+"""`dsir export`: weights in a trainer's own format and unit."""
+
+import glob
+import logging
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from dsir.corpus import paths
+from dsir.corpus.paths import some_of
+from dsir.errors import DsirError, UsageError
+from dsir.jobs.bounds import refuse_unknown
+from dsir.jobs.inputs import Named, PathLike, named_paths, one_of, plain_os_errors
+from dsir.mixture.exports import TRAINERS, Entry, Trainer
+from dsir.mixture.weights import Weights, folder_names
+
+log = logging.getLogger(__name__)
+
+
+@plain_os_errors()
+def export(
+    weights: PathLike, *, to: str, path: Named | None = None, unit: str | None = None, quiet: bool = False
+) -> str:
+    """The piece of config that `dsir export` prints. The keywords are its options."""
+    trainer = TRAINERS[one_of("--to", to, TRAINERS)]
+    if unit not in (None, *trainer.units):
+        raise UsageError(f"--unit must be {' or '.join(trainer.units)} for --to {to}, not {unit!r}.")
+    given, found = named_paths("--path", path), Weights.load(Path(weights))
+    refuse_unknown("--path", given, list(found.weights))
+    shares = {name: share for name, share in found.weights.items() if share or trainer.keeps_zeros}
+    if zeros := [name for name in found.weights if name not in shares]:
+        log.info("Left out, with a weight of 0: %s.", some_of(zeros))
+    if (unit or trainer.units[0]) == "documents":
+        shares = _of_documents(shares, found, weights)
+    folders, entries, guessed = folder_names(found.weights), list[Entry](), []
+    for name, share in shares.items():
+        its = given.get(name) or ([] if trainer.placeholder else found.domain(name).paths)
+        if not its:
+            its = [
+                (trainer.placeholder or "{}/*.jsonl*").format(
+                    name if to == "doremi" and "/" not in name else folders[name]
+                )
+            ]
+            guessed += its
+        entries += _entries(trainer, name, share, its)
+    if len(entries) > trainer.most:
+        raise DsirError(
+            f"{to} takes {trainer.most:,} datasets at most, not {len(entries):,}. Write one with `dsir blend`."
+        )
+    if guessed and to != "doremi":
+        advice = " `dsir blend --by-domain` writes a folder for each domain." * (
+            found.split_by in ("field", "clusters")
+        )
+        log.info("Paths such as %s are placeholders; give yours with --path NAME=PATH.%s", guessed[0], advice)
+    return trainer.write(entries, found.text_field)
+
+
+def _of_documents(shares: dict[str, float], found: Weights, file: PathLike) -> dict[str, float]:
+    if unknown := [
+        name for name in shares if not (found.domain(name).tokens and found.domain(name).documents)
+    ]:
+        log.warning(
+            "%s does not say how long the documents of %s are, so these stay shares of tokens. Pack the rows first.",
+            file,
+            some_of(unknown),
+        )
+        return shares
+    rates = {
+        name: share * found.domain(name).documents / found.domain(name).tokens
+        for name, share in shares.items()
+    }
+    return {name: rate / sum(rates.values()) for name, rate in rates.items()}
+
+
+def _entries(trainer: Trainer, name: str, share: float, places: list[str]) -> Iterator[Entry]:
+    if trainer.tokens_at is None:
+        each = (
+            paths.patterns(paths.find([place])[0]) if os.path.isdir(place) else [place] for place in places
+        )
+        yield Entry(name, share, [pattern for patterns in each for pattern in patterns])
+        return
+    if trainer.tokens_at.endswith(".bin"):
+        places = [re.sub(r"\.(bin|idx)$", "", place) for place in places]
+    places = list(dict.fromkeys(places))
+    if len(places) == 1:
+        yield Entry(name, share, places)
+        return
+    sizes = []
+    for place in places:
+        files = glob.glob(trainer.tokens_at.format(glob.escape(place)), recursive=True)
+        sizes.append(sum(map(os.path.getsize, filter(os.path.isfile, files))))
+        if not sizes[-1]:
+            raise DsirError(
+                f"{name} has several paths, which share its weight by their size, but there is nothing at "
+                f"{trainer.tokens_at.format(place)}.\nRun this where the data is, or give one path."
+            )
+    for k, (place, size) in enumerate(zip(places, sizes, strict=True)):
+        yield Entry(f"{name}/{k}", share * size / sum(sizes), [place])

@@ -1,0 +1,181 @@
+"""`dsir mix`: a weight for each domain, and evidence of whether the weights help."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dsir.corpus.reader import Reader
+from dsir.errors import DsirError, UsageError
+from dsir.jobs import inputs
+from dsir.jobs.assessment import PAGE, REPORT, write_report
+from dsir.jobs.bounds import Bounds, Pins
+from dsir.jobs.domains import MOST, Domains
+from dsir.jobs.inputs import (
+    Fields,
+    Named,
+    PathLike,
+    Paths,
+    Source,
+    find_targets,
+    in_use,
+    listed,
+    whole_number,
+)
+from dsir.jobs.method import Method
+from dsir.jobs.passes.gathering import sample_pool
+from dsir.jobs.places import folder_places
+from dsir.jobs.study import Study
+from dsir.jobs.tokenizer import Tokenizer
+from dsir.mixture.clusters import Clusters
+from dsir.mixture.ngram import Ngrams
+from dsir.mixture.proxy import Proxy, Shape
+from dsir.mixture.weights import CLUSTERS, WEIGHTS, Weights
+from dsir.runtime.executor import Threads
+from dsir.runtime.files import atomic, read_json, write_json
+from dsir.runtime.folder import OutputFolder
+from dsir.runtime.ledger import Ledger
+from dsir.selection.budget import Amount
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MixResult:
+    """Under torchrun, all but `out` are empty in every process but the first."""
+
+    out: Path
+    weights: dict[str, float]
+    manifest: dict[str, Any]
+    report: dict[str, Any]
+
+
+@inputs.plain_os_errors()
+def mix(
+    pool: Paths | None = None,
+    *,
+    out: PathLike,
+    domain: Named | None = None,
+    domain_field: str | None = None,
+    clusters: int | None = None,
+    method: str | None = None,
+    target: inputs.Targets | None = None,
+    target_field: Fields | None = None,
+    proxy: str = "ngram",
+    size: str | None = None,
+    device: str | None = None,
+    steps: int | None = None,
+    tokenizer: PathLike | None = None,
+    repeats: int | None = None,
+    rounds: int | None = None,
+    paper: bool = False,
+    reference: str | None = None,
+    clip: str | None = None,
+    step_size: float | None = None,
+    group_adjustment: float | None = None,
+    alpha: float | None = None,
+    train_tokens: Amount | None = None,
+    max_epochs: float | None = None,
+    pin: Pins | None = None,
+    compare: Paths | None = None,
+    seed: int = 0,
+    text_field: str = "text",
+    on_error: str = "fail",
+    workers: int | None = None,
+    work_dir: PathLike | None = None,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> MixResult:
+    """Write weights.json and a report to `out`. The keywords are `dsir mix`'s options."""
+    how = Method.of(
+        method or ("target" if target else "doremi"),
+        proxy,
+        seed,
+        size=size,
+        device=device,
+        steps=steps,
+        repeats=repeats,
+        rounds=rounds,
+        paper=paper,
+        reference=reference,
+        clip=clip,
+        step_size=step_size,
+        group_adjustment=group_adjustment,
+        alpha=alpha,
+    )
+    if (how.method == "target") != bool(target) or (target_field and not target):
+        raise UsageError("--target, --target-field and --method target go together; --target is needed.")
+    if clusters is not None and whole_number("--clusters", clusters, 2) > MOST:
+        raise UsageError(f"--clusters must be {MOST:,} at most.")
+    reader, bounds = Reader(text_field, on_error), Bounds.of(pin, train_tokens, max_epochs)
+    with ExitStack() as stack:
+        threads = trainers = stack.enter_context(Threads(workers, quiet))
+        new_proxy: Callable[[Shape, int, int], Proxy] = _ngrams
+        if how.proxy == "transformer":
+            team = stack.enter_context(_team(device))
+            if not team.leads:
+                team.follow()
+                return MixResult(Path(out), {}, {}, {})
+            new_proxy, trainers = team.proxy, Threads(1, quiet)  # PyTorch has threads of its own
+        domains = Domains.find(pool, reader, domain, domain_field, clusters is not None)
+        targets = find_targets(target, reader.on(target_field, "--target-field")) if target else []
+        others = {name: Weights.load(Path(name)).weights for name in listed(compare or ())}
+        theirs = None if tokenizer is None else Tokenizer(tokenizer)
+        path, work = folder_places(out, work_dir, [domains.pool, *targets])
+        settings = how.settings | bounds.settings | {"text_field": text_field, "on_error": on_error}
+        settings |= in_use(domain_field=domain_field, clusters=clusters, tokenizer=theirs and theirs.name)
+        settings |= in_use(target_field=targets and targets[0].reader.fields)
+        files = domains.inputs | in_use(compare=others, tokenizer=theirs and theirs.identity)
+        files |= in_use(target=[{"files": source.identity, "share": source.share} for source in targets])
+        run = {"command": "mix", "settings": settings, "inputs": files}
+        folder = stack.enter_context(OutputFolder(path, work, run, overwrite, True, (WEIGHTS, CLUSTERS)))
+        # Left before the folder is, so that no thread writes to it once it is unlocked.
+        stack.enter_context(threads)
+        stack.enter_context(trainers)
+        manifest, report = folder.finished(), read_json(path / REPORT)
+        if manifest is None or report is None:
+            if clusters is not None:
+                domains = replace(domains, clusters=_clusters(domains.pool, int(clusters), threads))
+            study = Study(how, domains, bounds, theirs, Ledger(work), threads)
+            report = study.report(targets, others, new_proxy, trainers)
+            split_by = (
+                "clusters" if clusters else "field" if domain_field else "paths" if domain else "top level"
+            )
+            shares = {
+                key: {row["name"]: row[key] for row in report["domains"]} for key in ("weight", "natural")
+            }
+            weights = Weights(
+                *shares.values(), study.facts, theirs and theirs.name, text_field, split_by, domain_field
+            )
+            folder.begin([WEIGHTS, REPORT, PAGE, *([CLUSTERS] if clusters else [])])
+            if domains.clusters:
+                with atomic(path / CLUSTERS) as file:
+                    domains.clusters.write(file)
+            write_json(path / WEIGHTS, weights.stored())
+            write_report(path, report, run, "mixture.html")
+            manifest = folder.finish(**study.totals)
+    for warning in report["warnings"]:
+        log.warning(warning)
+    return MixResult(path, {row["name"]: row["weight"] for row in report["domains"]}, manifest, report)
+
+
+def _ngrams(shape: Shape, vocabulary: int, seed: int) -> Proxy:
+    return Ngrams(vocabulary, shape.tokens)
+
+
+def _team(device: str | None) -> Any:
+    try:
+        from dsir.mixture.team import Team
+    except ImportError:
+        raise DsirError(
+            "--proxy transformer needs an extra. In dsir's folder, run: pip install '.[torch]'"
+        ) from None
+    return Team(device)
+
+
+def _clusters(pool: Source, count: int, threads: Threads) -> Clusters:
+    rows = sample_pool(pool, None, threads)[0].drawn().texts
+    log.info("Clustering %s rows.", f"{len(rows):,}")
+    return Clusters.fit(rows, count)

@@ -1,0 +1,180 @@
+"""The one whole pass of a mixture: each domain's size, and a bounded sample of its text.
+
+The sample is of pieces of rows, those with the lowest lots, so that a few books cannot fill it. A shard
+keeps only pieces under the limits that earlier shards have set, so the ledger grows with the logarithm of
+the pool. Its entry says up to which lots it is complete, since a changed pool may have higher limits.
+"""
+
+import logging
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsir.batch import Batch
+from dsir.compiled.jit import Floats, Integers
+from dsir.corpus import shards
+from dsir.corpus.reader import Rows
+from dsir.corpus.shards import Shard, Span
+from dsir.features.digests import digests
+from dsir.features.ngrams import token_counts
+from dsir.jobs.domains import NO_DOMAIN, Domains
+from dsir.pile import Lottery, Pile
+from dsir.runtime.executor import Executor, Tick
+from dsir.runtime.ledger import Facts, Ledger, digest
+from dsir.selection.noise import uniform
+
+log = logging.getLogger(__name__)
+
+PIECE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Size:
+    documents: int = 0
+    tokens: int = 0
+    bytes: int = 0
+    line_bytes: int = 0
+    squares: int = 0  # of the rows' tokens, summed
+    longest: int = 0
+
+    def __add__(self, other: "Size") -> "Size":
+        sums = (ours + theirs for ours, theirs in zip(astuple(self)[:-1], astuple(other), strict=False))
+        return Size(*sums, max(self.longest, other.longest))
+
+
+class Census:
+    """Parts add up to the same in any order. The domains share `room` bytes of sample equally."""
+
+    def __init__(self, names: Iterable[str], room: int) -> None:
+        self.sizes: dict[str, Size] = {}
+        self.skipped = 0
+        self.complete: dict[str, float] = {}  # no piece with a lower lot was passed over
+        self._room = room
+        self._samples: dict[str, Lottery] = {}
+        self.meet(names)
+
+    def meet(self, names: Iterable[str]) -> None:
+        if new := [name for name in names if name not in self.sizes and name != NO_DOMAIN]:
+            self.sizes |= dict.fromkeys(new, Size())
+            self._samples |= {name: Lottery(self._room) for name in new}
+            for sample in self._samples.values():
+                sample.shrink(self._room // len(self._samples))
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return {name: float(sample.limit) for name, sample in self._samples.items()}
+
+    def count(
+        self, span: Span, rows: Rows, names: list[str], owners: Integers, limits: Mapping[str, float]
+    ) -> None:
+        self.meet(names)
+        tokens, self.skipped = token_counts(rows.batch), self.skipped + len(rows.skipped)
+        sums = np.zeros((len(names), 6), np.int64)
+        np.add.at(
+            sums[:, :5],
+            owners,
+            np.stack([np.ones_like(tokens), tokens, rows.batch.sizes, rows.sizes, tokens**2], 1),
+        )
+        np.maximum.at(sums[:, 5], owners, tokens)
+        bars = np.zeros(len(names))
+        for k, (name, its) in enumerate(zip(names, sums.tolist(), strict=True)):
+            if name == NO_DOMAIN:
+                self.skipped += its[0]
+            elif its[0]:
+                self.sizes[name] += Size(*its)
+                bars[k] = min(limits.get(name, 1.0), self._samples[name].limit)
+                self.complete[name] = float(bars[k])
+        if self._room:
+            pieces, whose = _pieces(span, rows, bars[owners] * (tokens > 0))
+            for k in np.unique(owners[whose]).tolist():
+                self._samples[names[k]].add(pieces.take(owners[whose] == k))
+
+    def stored(self) -> tuple[Facts, dict[str, NDArray[Any]]]:
+        arrays: dict[str, NDArray[Any]] = {}
+        for k, name in enumerate(self.complete):
+            arrays |= self._samples[name].drawn().arrays(f"{k}.")
+        limits = self.limits
+        domains = [
+            [name, astuple(self.sizes[name]), min(lot, limits[name])] for name, lot in self.complete.items()
+        ]
+        return {"domains": domains, "skipped": self.skipped}, arrays
+
+    def add(self, facts: Facts, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self.meet(name for name, _, _ in facts["domains"])
+        self.skipped += facts["skipped"]
+        for k, (name, size, complete) in enumerate(facts["domains"]):
+            self.sizes[name] += Size(*size)
+            self.complete[name] = min(complete, self.complete.get(name, 1.0))
+            self._samples[name].add(Pile.from_arrays(f"{k}.", arrays))
+            self._samples[name].drawn()
+
+    def sample(self, name: str) -> Batch:
+        """The distinct pieces, by row in a random order. So a cut leaves a row's copies on one side."""
+        pile = self._samples[name].drawn()
+        if not len(pile):
+            return pile.texts
+        return pile.texts.take(np.unique(pile["place"], axis=0, return_index=True)[1])
+
+
+def take_census(
+    domains: Domains, room: int, ledger: Ledger, executor: Executor, label: str = "Counting"
+) -> Census:
+    domains.refuse_many(domains.names)
+    needed: dict[str, float] = {}
+    while True:
+        total, limits = Census(domains.names, room), dict(needed)
+        task = partial(_count_shard, domains, room, ledger, needed, limits)
+        for _, part in executor.map(task, shards.plan(domains.pool.files), label):
+            total.add(*part)
+            domains.refuse_many(list(total.sizes))
+            limits.update(total.limits)  # tasks that are under way see it too
+        needed = total.limits
+        if all(complete >= needed[name] for name, complete in total.complete.items()):
+            break
+    if total.skipped:
+        log.warning("Bad records skipped in %s: %d.", domains.pool.name, total.skipped)
+    return total
+
+
+def _count_shard(
+    domains: Domains,
+    room: int,
+    ledger: Ledger,
+    needed: Mapping[str, float],
+    limits: Mapping[str, float],
+    shard: Shard,
+    tick: Tick,
+) -> tuple[Facts, dict[str, NDArray[Any]]]:
+    key = digest("census", domains.identity(shard), room, PIECE_BYTES)
+    entry = ledger.load(key)
+    if entry and all(complete >= needed.get(name, 0) for name, _, complete in entry[0]["domains"]):
+        return entry
+    census = Census(domains.names, room)
+    for span, rows, names, owners in domains.read(shard, tick):
+        domains.refuse_many(list(dict.fromkeys([*census.sizes, *names])))
+        census.count(span, rows, names, owners, limits)
+    facts, arrays = census.stored()
+    ledger.put(key, facts, **arrays)
+    return facts, arrays
+
+
+def _pieces(span: Span, rows: Rows, limits: Floats) -> tuple[Pile, Integers]:
+    """The pieces whose lots are within their row's limit, and those rows."""
+    batch = rows.batch
+    counts = -(-batch.sizes // PIECE_BYTES)
+    whose = np.repeat(np.arange(len(batch)), counts)
+    offsets = (np.arange(len(whose)) - np.searchsorted(whose, whose)) * PIECE_BYTES
+    lots = uniform(rows.starts[whose] + offsets, "census", os.path.basename(span.file.path), span.file.size)
+    won = lots <= limits[whose]
+    whose, offsets, ends = whose[won], offsets[won], batch.offsets[whose[won] + 1]
+    cuts = np.minimum(batch.offsets[whose] + offsets + [[0], [PIECE_BYTES]], ends)
+    for _ in range(3):  # back to the start of a character
+        cuts -= (cuts < ends) & (batch.data[cuts] >> 6 == 0b10)
+    distinct, which = np.unique(whose, return_inverse=True)
+    places = np.stack([digests(batch.take(distinct))[which, 0], offsets], axis=1)
+    return Pile(text=Batch.gather(batch.data, cuts[0], cuts[1] - cuts[0]), lot=lots[won], place=places), whose

@@ -1,0 +1,148 @@
+"""The training runs of `dsir mix`: those that find weights, and those that check them.
+
+A finished run is a ledger entry, and so is the checkpoint of a long one that is under way.
+"""
+
+import hashlib
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property, partial
+
+import numpy as np
+
+from dsir.compiled.jit import Floats, Integers
+from dsir.jobs.method import Method
+from dsir.mixture.limits import Limits
+from dsir.mixture.loop import Objective, bits_per_byte, train
+from dsir.mixture.ngram import bigram_baseline
+from dsir.mixture.proxy import Proxy, Shape, State
+from dsir.mixture.windows import Windows
+from dsir.robust.rules import Cvar, DoReMi, GroupDro
+from dsir.runtime.executor import Executor, Tick, in_order
+from dsir.runtime.ledger import Ledger, digest
+
+CHECKPOINT_SECONDS = 60.0
+SETTLED = 1e-3  # rounds stop once no weight moves this far
+_FINDING, _CHECKING = 0, 1  # fresh proxies have seeds of their own
+
+
+@dataclass(frozen=True)
+class Trial:
+    seed: tuple[int, int, int]  # --seed, the purpose, and the repeat
+    mixture: Floats  # of the reference, of the batches, or to check
+    size: int  # steps
+
+
+class _Keeper:
+    def __init__(self, ledger: Ledger, key: str, tick: Tick) -> None:
+        self._ledger, self._key, self._tick, self._kept = ledger, key, tick, time.monotonic()
+
+    def resume(self) -> State | None:
+        entry = self._ledger.load(self._key)
+        return entry and entry[1]
+
+    def stepped(self, steps: int) -> bool:
+        self._tick(steps)
+        return time.monotonic() - self._kept >= CHECKPOINT_SECONDS
+
+    def keep(self, state: State) -> None:
+        self._ledger.put(self._key, {}, **state)
+        self._kept = time.monotonic()
+
+
+# Trains a new proxy for an objective. Returns it, and the weights at each step.
+_Train = Callable[[Objective], tuple[Proxy, Floats]]
+
+
+@dataclass(frozen=True)
+class Trials:
+    method: Method
+    shape: Shape
+    vocabulary: int
+    training: Windows
+    probe: Windows
+    heldout: Windows
+    documents: Integers
+    new_proxy: Callable[[Shape, int, int], Proxy]
+    ledger: Ledger
+    executor: Executor
+
+    def find(self, natural: Floats, limits: Limits) -> list[Floats]:
+        """For each round, the paths of the weights: repeats × steps × domains."""
+        method, rounds = self.method, list[Floats]()
+        mixture = natural if method.method == "cvar" or method.reference == "natural" else self._uniform
+        steps = self.shape.steps * (1 + (method.method == "doremi"))
+        while len(rounds) < method.rounds:
+            trials = [Trial((method.seed, _FINDING, k), mixture, steps) for k in range(method.repeats)]
+            label = "Finding weights" + (f", round {len(rounds) + 1}" if method.rounds > 1 else "")
+            rounds.append(self._run(self._find, trials, label))
+            before, mixture = mixture, limits.apply(rounds[-1].mean(axis=(0, 1)))
+            if np.abs(mixture - before).max() < SETTLED:
+                break
+        return rounds
+
+    def check(self, mixtures: Mapping[str, Floats]) -> dict[str, Floats]:
+        """Held-out bits per byte of fresh proxies on each mixture: repeats × texts."""
+        seeds = [(self.method.seed, _CHECKING, k) for k in range(self.method.repeats)]
+        trials = [Trial(seed, mixture, self.shape.steps) for mixture in mixtures.values() for seed in seeds]
+        found = self._run(self._check, trials, "Checking them")
+        return dict(zip(mixtures, np.split(found, len(mixtures)), strict=True))
+
+    def _find(self, trial: Trial, trained: _Train) -> Floats:
+        method, probe = self.method, None if self.method.paper else self.probe
+        if method.method == "cvar":
+            baseline = bigram_baseline(
+                self.training, self.vocabulary, self.shape.tokens // len(self._uniform)
+            )
+            return trained(
+                Objective(trial.mixture, Cvar(trial.mixture, method.alpha), baseline, probe=probe)
+            )[1]
+        step_size = method.step_size_for(self.shape)
+        if method.method == "group-dro":
+            rule = GroupDro(self.documents, step_size, method.group_adjustment)
+            return trained(Objective(self._uniform, rule, probe=probe))[1]
+        reference = trained(Objective(trial.mixture))[0]
+        doremi = DoReMi(len(self._uniform), math.log(self.vocabulary), step_size)
+        return trained(
+            Objective(self._uniform, doremi, lambda rows, _: reference.losses(rows), method.clip, probe)
+        )[1]
+
+    def _check(self, trial: Trial, trained: _Train) -> Floats:
+        return bits_per_byte(trained(Objective(trial.mixture))[0], self.heldout)
+
+    def _run(self, work: Callable[[Trial, _Train], Floats], trials: Sequence[Trial], label: str) -> Floats:
+        return np.array(in_order(self.executor.map(partial(self._once, work), trials, label, unit="step")))
+
+    def _once(self, work: Callable[[Trial, _Train], Floats], trial: Trial, tick: Tick) -> Floats:
+        rule = self.method.settings | {"repeats": None, "rounds": None} if trial.seed[1] == _FINDING else None
+        key = digest("trial", self._identity, rule, trial.seed, trial.mixture.tolist())
+        if entry := self.ledger.get(key, "result"):
+            return entry[1][0]
+        checkpoints: list[str] = []
+
+        def trained(objective: Objective) -> tuple[Proxy, Floats]:
+            checkpoints.append(digest(key, len(checkpoints)))
+            start = int(np.random.SeedSequence(trial.seed).generate_state(1)[0])
+            proxy = self.new_proxy(self.shape, self.vocabulary, start)
+            keeper = _Keeper(self.ledger, checkpoints[-1], tick)
+            return proxy, train(proxy, objective, self.training, self.shape, trial.seed, keeper)
+
+        result = work(trial, trained)
+        self.ledger.put(key, {}, result=result)
+        for checkpoint in checkpoints:
+            self.ledger.drop(checkpoint)
+        return result
+
+    @cached_property
+    def _uniform(self) -> Floats:
+        return np.full(len(self.documents), 1 / len(self.documents))
+
+    @cached_property
+    def _identity(self) -> list[object]:
+        texts = hashlib.sha256()
+        for windows in (self.training, self.probe, self.heldout):
+            for array in vars(windows).values():
+                texts.update(array.data)
+        return [astuple(self.shape), self.vocabulary, self.documents.tolist(), texts.hexdigest()]

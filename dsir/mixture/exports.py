@@ -1,0 +1,164 @@
+"""A mixture as each trainer's config spells it."""
+
+import json
+import logging
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import yaml
+
+from dsir.corpus.paths import some_of
+from dsir.errors import DsirError
+
+log = logging.getLogger(__name__)
+
+_BLOCK, _LARGEST_BLOCK = 2048, 65535  # Levanter's mixture_block_size
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    share: float
+    paths: list[str]
+
+
+@dataclass(frozen=True)
+class Trainer:
+    write: Callable[[Sequence[Entry], str], str]  # given the text field too
+    # What a domain's path is called if none is given. Without it, the trainer reads text, from patterns.
+    placeholder: str | None = None
+    # Where a path's tokens are, which weigh several paths of one domain. Without it, they stay together.
+    tokens_at: str | None = None
+    most: float = math.inf
+    units: tuple[str, ...] = ("tokens",)  # the first is the default
+    keeps_zeros: bool = False
+
+
+class _Quoted(str):
+    """A user's string, such as `no`, which YAML would otherwise read as something else."""
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+def _decimal(share: float) -> str:
+    """With no exponent, since YAML 1.1 reads 1e-05 as a string."""
+    return np.format_float_positional(share, precision=12, fractional=False, trim="0")
+
+
+_Dumper.add_representer(_Quoted, lambda to, text: to.represent_scalar("tag:yaml.org,2002:str", text, '"'))
+_Dumper.add_representer(
+    float, lambda to, share: to.represent_scalar("tag:yaml.org,2002:float", _decimal(share))
+)
+
+
+def _yaml(config: object) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, width=math.inf)
+
+
+def _quoted(texts: Sequence[str]) -> list[_Quoted]:
+    return list(map(_Quoted, texts))
+
+
+def _megatron(entries: Sequence[Entry], _: str) -> str:
+    words = []
+    for entry in entries:
+        if re.search(r"^-|[\s'\"]", prefix := entry.paths[0]) or not prefix.isprintable():
+            raise DsirError(
+                f"Megatron cannot take the path {prefix!r}. Give one without spaces, quotes or a leading dash."
+            )
+        words += [_decimal(entry.share), prefix]
+    return f"--data-path {shlex.join(words)} --split 98,1,1\n"
+
+
+def _neox(entries: Sequence[Entry], _: str) -> str:
+    log.info("NeoX also needs validation and test data; replace valid_text_document and test_text_document.")
+    config = {
+        "train_data_paths": _quoted([entry.paths[0] for entry in entries]),
+        "train_data_weights": [entry.share for entry in entries],
+    }
+    return _yaml(
+        config | {f"{split}_data_paths": _quoted([f"{split}_text_document"]) for split in ("valid", "test")}
+    )
+
+
+def _levanter(entries: Sequence[Entry], text_field: str) -> str:
+    text = {} if text_field == "text" else {"format": {"type": "text", "text_key": _Quoted(text_field)}}
+    data: dict[str, object] = {
+        "configs": {_Quoted(entry.name): {"train_urls": _quoted(entry.paths), **text} for entry in entries},
+        "train_weights": {_Quoted(entry.name): entry.share for entry in entries},
+    }
+    # Each domain's count in a block is rounded down, which costs a domain of ten or more under a tenth.
+    if (least := min(entry.share for entry in entries)) * _BLOCK < 10:
+        data["mixture_block_size"] = math.ceil(min(10 / least, _LARGEST_BLOCK))
+    if lost := [entry.name for entry in entries if entry.share * _LARGEST_BLOCK < 1]:
+        log.warning(
+            "Levanter never samples a weight below 1/%d, as of %s. Raise it with `dsir mix --pin`, or use `dsir blend`.",
+            _LARGEST_BLOCK,
+            some_of(lost),
+        )
+    return _yaml({"data": data})
+
+
+def _mosaic(entries: Sequence[Entry], _: str) -> str:
+    streams = {
+        _Quoted(entry.name): {"local": _Quoted(entry.paths[0]), "split": "train", "proportion": entry.share}
+        for entry in entries
+    }
+    return _yaml({"train_loader": {"dataset": {"streams": streams}}})
+
+
+def _nanotron(entries: Sequence[Entry], _: str) -> str:
+    dataset = {
+        "dataset_folder": _quoted([entry.paths[0] for entry in entries]),
+        "dataset_weights": [entry.share for entry in entries],
+    }
+    return _yaml(
+        {"data_stages": [{"name": "main", "start_training_step": 1, "data": {"seed": 1, "dataset": dataset}}]}
+    )
+
+
+def _hf(entries: Sequence[Entry], text_field: str) -> str:
+    files = "".join(f"    {entry.name!r}: {entry.paths!r},\n" for entry in entries)
+    return f"""from datasets import interleave_datasets, load_dataset
+
+data_files = {{
+{files}}}
+probabilities = [{", ".join(_decimal(entry.share) for entry in entries)}]
+domains = [load_dataset("json", data_files=files, split="train", streaming=True) for files in data_files.values()]
+mixture = interleave_datasets(
+    [domain.select_columns({text_field.split(".")[0]!r}) for domain in domains],
+    probabilities=probabilities,
+    seed=1,
+    stopping_strategy="all_exhausted",
+)
+"""
+
+
+def _doremi(entries: Sequence[Entry], _: str) -> str:
+    shares = {os.path.basename(os.path.normpath(entry.paths[0])): entry.share for entry in entries}
+    if len(shares) < len(entries):
+        raise DsirError("DoReMi knows a domain by its folder's name, and two have the same. Rename one.")
+    return (
+        json.dumps({"train_domain_weights": shares, "eval_domain_weights": shares}, indent=2, sort_keys=True)
+        + "\n"
+    )
+
+
+TRAINERS = {
+    "megatron": Trainer(_megatron, "{}_text_document", "{}.bin", 32766),
+    "neox": Trainer(_neox, "{}_text_document", "{}.bin", 254),
+    "levanter": Trainer(_levanter),
+    "mosaic": Trainer(_mosaic, "mds/{}", "{}/train/*.mds*", units=("tokens", "documents")),
+    "nanotron": Trainer(_nanotron, "tokenized/{}", "{}/*.ds"),
+    "hf": Trainer(_hf, units=("documents", "tokens")),
+    "doremi": Trainer(_doremi, "{}", "{}/**", keeps_zeros=True),
+}

@@ -1,0 +1,92 @@
+"""The one training loop. Objectives differ in the baseline that they subtract and in their rule."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from dsir.compiled.jit import Floats, Integers
+from dsir.mixture.bpe import Tokens
+from dsir.mixture.proxy import Baseline, Proxy, Shape, State
+from dsir.mixture.windows import Dealer, Windows, predicted
+from dsir.robust.rules import Rule
+
+_SCORED_AT_ONCE = 256  # windows
+_SIGNALS = "signals"
+
+
+@dataclass(frozen=True)
+class Objective:
+    sampling: Floats  # the domains' shares of each batch
+    rule: Rule | None = None  # without one, all windows weigh the same
+    baseline: Baseline | None = None
+    clip: str | None = None  # raise each "token" to zero, or each domain's "mean"
+    # Text that no model has learned from, to score in bits per byte. Without it, the batch is scored in nats.
+    probe: Windows | None = None
+
+
+class Watcher(Protocol):
+    def resume(self) -> State | None:
+        """The state that was last kept."""
+
+    def stepped(self, steps: int) -> bool:
+        """Hears of so many more steps, and says whether it is time to keep the state."""
+
+    def keep(self, state: State) -> None: ...
+
+
+def train(
+    proxy: Proxy, objective: Objective, text: Windows, shape: Shape, seed: tuple[int, ...], watcher: Watcher
+) -> Floats:
+    """Returns the domains' weights at each step.
+
+    A checkpoint is the proxy and what the rule was told. The rule and the dealers are replayed from that.
+    """
+    domains = len(text.counts)
+    path, signals = np.empty((shape.steps, domains)), np.zeros((shape.steps, domains))
+    done = 0
+    if kept := watcher.resume():
+        proxy.restore(kept)
+        done = len(kept[_SIGNALS])
+        signals[:done] = kept[_SIGNALS]
+        watcher.stepped(done)
+    dealer = Dealer(text, shape.batch, seed, shape.epochs)
+    prober = objective.probe and Dealer(objective.probe, shape.batch, (*seed, 1))
+    unit = objective.probe.per_byte if objective.probe else 1.0
+    for step in range(shape.steps):
+        # More weight cannot close the gap to the reference once a domain's text has run out.
+        live = ~dealer.spent if objective.clip else True
+        windows, owners = dealer.deal(objective.sampling)
+        path[step] = objective.sampling
+        if objective.rule:
+            scored = prober.deal(np.full(domains, 1 / domains)) if prober else (windows, owners)
+            if step >= done:
+                signals[step] = np.where(live, unit * mean_excess(proxy, objective, *scored), 0)
+            path[step] = objective.rule.update(signals[step])
+        if step >= done:
+            proxy.step(windows, path[step, owners] / objective.sampling[owners], (step + 0.5) / shape.steps)
+            if watcher.stepped(1):
+                watcher.keep({**proxy.state(), _SIGNALS: signals[: step + 1]})
+    return path
+
+
+def mean_excess(proxy: Proxy, objective: Objective, windows: Tokens, owners: Integers) -> Floats:
+    """Each domain's loss above the baseline, per token; NaN if it has none here."""
+    excess = proxy.losses(windows)
+    if objective.baseline:
+        excess -= objective.baseline(windows, owners)
+    if objective.clip == "token":
+        excess = np.maximum(excess, 0)
+    domains = len(objective.sampling)
+    tokens = np.bincount(owners, predicted(windows), domains)
+    means: Floats = np.bincount(owners, excess.sum(axis=1), domains) / np.where(tokens, tokens, np.nan)
+    return np.maximum(means, 0) if objective.clip else means
+
+
+def bits_per_byte(proxy: Proxy, texts: Windows) -> Floats:
+    starts = range(0, len(texts.tokens), _SCORED_AT_ONCE)
+    nats = np.concatenate(
+        [proxy.losses(texts.tokens[at : at + _SCORED_AT_ONCE]).sum(axis=1) for at in starts]
+    )
+    bits: Floats = np.add.reduceat(nats, texts.firsts) / np.log(2) / texts.bytes
+    return bits

@@ -1,0 +1,125 @@
+"""weights.json, and the plainer files that may stand in for it."""
+
+import json
+import logging
+import math
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from dsir.errors import DsirError
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+WEIGHTS, CLUSTERS = "weights.json", "clusters.npz"
+_EXAMPLE = 'Give the weights.json of `dsir mix`, or shares by name, such as {"web": 0.7, "code": 0.3}.'
+
+
+@dataclass(frozen=True)
+class Domain:
+    """What is known of a domain; of one in a hand-written file, nothing."""
+
+    documents: int = 0
+    tokens: int = 0  # in the unit of the weights
+    bytes: int = 0
+    rate: float = 1.0  # such tokens for each of ours
+    paths: list[str] = field(default_factory=list)  # patterns, if it has files of its own
+    words: list[str] = field(default_factory=list)  # if it is a cluster
+
+    def __post_init__(self) -> None:
+        numbers = all(map(_is_amount, (self.documents, self.tokens, self.bytes, self.rate))) and self.rate
+        if not (numbers and isinstance(self.paths, list) and all(isinstance(p, str) for p in self.paths)):
+            raise TypeError("a count or a path has the wrong type")
+
+
+@dataclass(frozen=True)
+class Weights:
+    weights: dict[str, float]
+    natural: dict[str, float] = field(default_factory=dict)
+    domains: dict[str, Domain] = field(default_factory=dict)
+    tokenizer: str | None = None
+    text_field: str = "text"
+    split_by: str | None = None  # "top level", "paths", "field" or "clusters"
+    domain_field: str | None = None
+
+    def stored(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, "unit": "tokens", **asdict(self)}
+
+    def domain(self, name: str) -> Domain:
+        return self.domains.get(name, Domain())
+
+    @classmethod
+    def load(cls, path: Path) -> "Weights":
+        """The shares are scaled to add up to 1."""
+        try:
+            stored = json.loads(path.read_text("utf-8-sig"))
+        except UnicodeDecodeError:
+            raise DsirError(
+                f"{path} is not UTF-8. Convert it, as with `iconv -f ITS-ENCODING -t UTF-8`."
+            ) from None
+        except json.JSONDecodeError as error:
+            raise DsirError(
+                f"{path}, line {error.lineno}: not valid JSON ({error.msg}).\n{_EXAMPLE}"
+            ) from None
+        except (RecursionError, ValueError):
+            stored = None
+        if not isinstance(stored, dict):
+            raise DsirError(f"{path} holds no weights.\n{_EXAMPLE}")
+        if not isinstance(stored.get("weights"), dict):
+            return cls(_shares(path, stored.get("train_domain_weights", stored)))
+        if stored.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise DsirError(f"{path} was written by a later version of dsir. Upgrade to use it.")
+        if stored.get("unit", "tokens") != "tokens":
+            raise DsirError(
+                f"{path} has shares of {stored['unit']!r}. Give shares of tokens, with that unit."
+            )
+        try:
+            domains = {name: Domain(**_known(Domain, its)) for name, its in stored.get("domains", {}).items()}
+        except (AttributeError, TypeError) as error:
+            raise DsirError(
+                f'{path}: "domains" is damaged. Remove that key, or run `dsir mix` again.'
+            ) from error
+        return cls(**_known(cls, stored) | {"weights": _shares(path, stored["weights"]), "domains": domains})
+
+
+def folder_names(names: Iterable[str]) -> dict[str, str]:
+    """A name for each domain that any file system and shell takes, and that differs in more than case."""
+    found: dict[str, str] = {}
+    taken: set[str] = set()
+    plain = {name: re.sub(r"[^\w.-]+", "_", name)[:60].strip("_.-") or "domain" for name in names}
+    for name in sorted(plain, key=lambda name: (plain[name] != name, name)):
+        found[name], number = plain[name], 1
+        while found[name].casefold() in taken:
+            number += 1
+            found[name] = f"{plain[name]}_{number}"
+        taken.add(found[name].casefold())
+    return found
+
+
+def _known(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in stored.items() if name in {its.name for its in fields(kind)}}
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= sys.maxsize
+
+
+def _shares(path: Path, given: object) -> dict[str, float]:
+    if not isinstance(given, dict) or "format_version" in given:
+        raise DsirError(f"{path} holds no weights.\n{_EXAMPLE}")
+    for name, share in given.items():
+        if not _is_amount(share):
+            problem = (
+                f"the weight of {name!r} must be a number that is 0 or more, not {json.dumps(share)[:40]}"
+            )
+            raise DsirError(f"{path}: {problem}.\n{_EXAMPLE}")
+    if not (total := math.fsum(given.values())):
+        raise DsirError(f"{path} has no weight above 0.\n{_EXAMPLE}")
+    if math.isclose(total, 1):
+        return {name: float(share) for name, share in given.items()}
+    log.warning("The weights in %s add up to %g, and are scaled to add up to 1.", path, total)
+    return {name: share / total for name, share in given.items()}

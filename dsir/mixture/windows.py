@@ -1,0 +1,100 @@
+"""The domains' text as windows of tokens, and the batches that are dealt from them.
+
+Rows are packed end to end, as trainers pack them, so their lengths have no say in a domain's weight.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsir.compiled.jit import Floats, Integers
+from dsir.mixture.bpe import Tokens, Vocabulary
+
+PADDING = -1
+_MOST_ASIDE = 1 << 18  # characters
+
+
+def predicted(windows: Tokens) -> Integers:
+    """How many tokens of each window have a loss."""
+    counts: Integers = np.count_nonzero(windows[:, 1:] != PADDING, axis=1)
+    return counts
+
+
+@dataclass(frozen=True)
+class Text:
+    """A domain's sample. Proxies learn from `training`, weights from `probe`, and nothing from `heldout`."""
+
+    training: str
+    probe: str
+    heldout: str
+
+    @classmethod
+    def split(cls, text: str) -> "Text":
+        aside = min(len(text) // 10, _MOST_ASIDE)
+        return cls(text[2 * aside :], text[aside : 2 * aside], text[:aside])
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each row begins with the last token of the row before, as context alone. A text's last is padded."""
+
+    tokens: Tokens
+    counts: Integers  # of each text's rows
+    bytes: Integers  # of each text
+
+    @classmethod
+    def of(cls, texts: Sequence[str], vocabulary: Vocabulary, context: int) -> "Windows":
+        parts = []
+        for text in texts:
+            tokens = vocabulary.encode(text)
+            # Token 0 stands before the text, so that its first is predicted too.
+            padded = np.pad(tokens, (1, -len(tokens) % context), constant_values=(0, PADDING))
+            parts.append(np.lib.stride_tricks.sliding_window_view(padded, context + 1)[::context])
+        sizes = np.array([len(text.encode()) for text in texts])
+        return cls(np.concatenate(parts), np.array([len(part) for part in parts]), sizes)
+
+    @property
+    def firsts(self) -> Integers:
+        return np.cumsum(self.counts) - self.counts
+
+    @property
+    def per_byte(self) -> Floats:
+        """What turns each text's nats per token into bits per byte."""
+        factors: Floats = np.add.reduceat(predicted(self.tokens), self.firsts) / self.bytes / np.log(2)
+        return factors
+
+    def each(self) -> list[Tokens]:
+        return np.split(self.tokens, self.firsts[1:])
+
+
+class Dealer:
+    """Deals each domain's windows in a random order, `epochs` times over, and then only padding.
+
+    The order depends on the seed alone, so runs on two mixtures differ by as little text as they can.
+    """
+
+    def __init__(self, windows: Windows, batch: int, seed: Sequence[int], epochs: float = np.inf) -> None:
+        self._windows, self._batch, self._random = windows, batch, np.random.default_rng(seed)
+        self._firsts = windows.firsts
+        orders = map(self._random.permutation, windows.counts)
+        self._order = np.concatenate(
+            [first + order for first, order in zip(self._firsts, orders, strict=True)]
+        )
+        self._dealt, self._most = np.zeros_like(windows.counts), epochs * windows.counts
+
+    @property
+    def spent(self) -> NDArray[np.bool_]:
+        return self._dealt >= self._most
+
+    def deal(self, shares: Floats) -> tuple[Tokens, Integers]:
+        """A batch, and its rows' domains in rising order. Each has its share to within one row."""
+        points = (np.arange(self._batch) + self._random.random()) / self._batch
+        domains = np.searchsorted(np.cumsum(shares)[:-1], points, "right")
+        places = self._dealt[domains] + np.arange(self._batch) - np.searchsorted(domains, domains)
+        self._dealt += np.bincount(domains, minlength=len(shares))
+        rows = self._order[self._firsts[domains] + places % self._windows.counts[domains]]
+        tokens = self._windows.tokens[rows]
+        tokens[places >= self._most[domains], 1:] = PADDING
+        return tokens, domains

@@ -1,0 +1,1 @@
+"""Rules that move weight towards the groups on which a model does worst. Arrays in, arrays out."""
