@@ -40,7 +40,7 @@ from .terminal import run, show, table
 )
 @click.option("--steps", type=int, metavar="N", help="Of each training run.  [default: by proxy and pool]")
 @options.once("--tokenizer", metavar="NAME", help="Train and count with this tokenizer.json or Hub model.")
-@click.option("--repeats", type=int, metavar="N", help="Average N seeds.  [default: 4; 1 for transformer]")
+@click.option("--repeats", type=int, metavar="N", help="Average N seeds.  [default: 5; 1 for transformer]")
 @click.option("--seed", type=int, metavar="N", help="Another seed gives other runs.  [default: 0]")
 @click.option(
     "--rounds", type=int, metavar="N", help="Make the result the reference, up to N runs.  [default: 1]"

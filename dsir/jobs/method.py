@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from dsir.errors import UsageError
 from dsir.jobs.inputs import number_up_to, one_of, positive_number, whole_number
 from dsir.mixture.proxy import NGRAM, SIZES, Shape
+from dsir.mixture.windows import FOLDS
 
 METHODS = ("doremi", "group-dro", "cvar", "target")
 # The options that only some methods, or only one proxy, have a use for.
@@ -17,7 +18,7 @@ _USED_BY = {
     "group_adjustment": ["group-dro"],
     "alpha": ["cvar"],
 }
-_STEP_SIZES = {"doremi": 0.1, "group-dro": 0.01}  # for a run of NGRAM.steps
+_STEP_SIZE = 0.01  # for a run of NGRAM.steps
 _SAMPLE_BYTES = 64 << 20, 1 << 30
 
 
@@ -57,7 +58,7 @@ class Method:
             whole_number("--seed", seed),
             None if ngram else one_of("--size", str(given.get("size", "tiny")), SIZES),
             whole_number("--steps", given["steps"], 1) if "steps" in given else None,
-            whole_number("--repeats", given.get("repeats", 4 if ngram else 1), 1),
+            whole_number("--repeats", given.get("repeats", FOLDS if ngram else 1), 1),
             whole_number("--rounds", given.get("rounds", 1), 1),
             paper,
             one_of(
@@ -88,7 +89,7 @@ class Method:
 
     def step_size_for(self, shape: Shape) -> float:
         """By default the weights can move equally far, however many steps a run has."""
-        return self.step_size or _STEP_SIZES[self.method] * NGRAM.steps / shape.steps
+        return self.step_size or _STEP_SIZE * NGRAM.steps / shape.steps
 
     @property
     def settings(self) -> dict[str, object]:

@@ -24,7 +24,7 @@ from dsir.mixture.closest import closest, distribution
 from dsir.mixture.clusters import telling_words
 from dsir.mixture.proxy import Proxy, Shape
 from dsir.mixture.weights import Domain
-from dsir.mixture.windows import Text, Windows
+from dsir.mixture.windows import FOLDS, Text, Windows
 from dsir.reporting import mixture
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Facts, Ledger
@@ -144,7 +144,7 @@ class Study:
         ]
         learners = [name for name, its in zip(names, trained, strict=True) if its]
         start = _scaled(natural[trained] if self._method.method == "cvar" else np.ones(len(learners)))
-        facts = {"method": self._method.method, "domains": rows}
+        facts: Facts = {"method": self._method.method, "domains": rows}
         facts |= {"train_tokens": self._bounds.train_tokens, "max_epochs": self._bounds.max_epochs}
         facts["proxy"] = {
             "name": self._method.proxy,
@@ -199,20 +199,15 @@ class Study:
     ) -> Trials:
         texts, shape = self._texts, self._method.shape
         vocabulary: Vocabulary = self._tokenizer or BytePairs([text.training for text in texts])
-        parts = (
-            [text.training for text in texts],
-            [text.probe for text in texts],
-            [text.heldout for text in texts + targets],
-        )
-        training, probe, heldout = (Windows.of(part, vocabulary, shape.context) for part in parts)
+        training = Windows.of([text.training for text in texts], vocabulary, shape.context)
+        heldout = Windows.of([text.heldout for text in texts + targets], vocabulary, shape.context)
         documents = np.array([its.documents for its in self.facts.values()])[self._trained]
-        shape = shape.fitted(training.counts, self._method.steps)
+        shape = shape.fitted(training.counts - training.counts // FOLDS, self._method.steps)
         return Trials(
             self._method,
             shape,
             vocabulary.size,
             training,
-            probe,
             heldout,
             documents,
             new_proxy,

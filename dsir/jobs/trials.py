@@ -52,8 +52,8 @@ class _Keeper:
         self._kept = time.monotonic()
 
 
-# Trains a new proxy for an objective. Returns it, and the weights at each step.
-_Train = Callable[[Objective], tuple[Proxy, Floats]]
+# Trains a new proxy for an objective, on a text. Returns it, and the weights at each step.
+_Train = Callable[[Objective, Windows], tuple[Proxy, Floats]]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,6 @@ class Trials:
     shape: Shape
     vocabulary: int
     training: Windows
-    probe: Windows
     heldout: Windows
     documents: Integers
     new_proxy: Callable[[Shape, int, int], Proxy]
@@ -91,26 +90,22 @@ class Trials:
         return dict(zip(mixtures, np.split(found, len(mixtures)), strict=True))
 
     def _find(self, trial: Trial, trained: _Train) -> Floats:
-        method, probe = self.method, None if self.method.paper else self.probe
+        method, uniform = self.method, self._uniform
+        probe, text = (None, self.training) if method.paper else self.training.fold(trial.seed[2])
         if method.method == "cvar":
-            baseline = bigram_baseline(
-                self.training, self.vocabulary, self.shape.tokens // len(self._uniform)
-            )
-            return trained(
-                Objective(trial.mixture, Cvar(trial.mixture, method.alpha), baseline, probe=probe)
-            )[1]
-        step_size = method.step_size_for(self.shape)
-        if method.method == "group-dro":
-            rule = GroupDro(self.documents, step_size, method.group_adjustment)
-            return trained(Objective(self._uniform, rule, probe=probe))[1]
-        reference = trained(Objective(trial.mixture))[0]
-        doremi = DoReMi(len(self._uniform), math.log(self.vocabulary), step_size)
-        return trained(
-            Objective(self._uniform, doremi, lambda rows, _: reference.losses(rows), method.clip, probe)
-        )[1]
+            bigrams = bigram_baseline(text, self.vocabulary, self.shape.tokens // len(uniform))
+            objective = Objective(trial.mixture, Cvar(trial.mixture, method.alpha), bigrams, probe=probe)
+        elif method.method == "group-dro":
+            rule = GroupDro(self.documents, method.step_size_for(self.shape), method.group_adjustment)
+            objective = Objective(uniform, rule, probe=probe)
+        else:
+            reference = trained(Objective(trial.mixture), text)[0]
+            doremi = DoReMi(len(uniform), math.log(self.vocabulary), method.step_size_for(self.shape))
+            objective = Objective(uniform, doremi, lambda rows, _: reference.losses(rows), method.clip, probe)
+        return trained(objective, text)[1]
 
     def _check(self, trial: Trial, trained: _Train) -> Floats:
-        return bits_per_byte(trained(Objective(trial.mixture))[0], self.heldout)
+        return bits_per_byte(trained(Objective(trial.mixture), self.training)[0], self.heldout)
 
     def _run(self, work: Callable[[Trial, _Train], Floats], trials: Sequence[Trial], label: str) -> Floats:
         return np.array(in_order(self.executor.map(partial(self._once, work), trials, label, unit="step")))
@@ -122,12 +117,12 @@ class Trials:
             return entry[1][0]
         checkpoints: list[str] = []
 
-        def trained(objective: Objective) -> tuple[Proxy, Floats]:
+        def trained(objective: Objective, text: Windows) -> tuple[Proxy, Floats]:
             checkpoints.append(digest(key, len(checkpoints)))
             start = int(np.random.SeedSequence(trial.seed).generate_state(1)[0])
             proxy = self.new_proxy(self.shape, self.vocabulary, start)
             keeper = _Keeper(self.ledger, checkpoints[-1], tick)
-            return proxy, train(proxy, objective, self.training, self.shape, trial.seed, keeper)
+            return proxy, train(proxy, objective, text, self.shape, trial.seed, keeper)
 
         result = work(trial, trained)
         self.ledger.put(key, {}, result=result)
@@ -142,7 +137,7 @@ class Trials:
     @cached_property
     def _identity(self) -> list[object]:
         texts = hashlib.sha256()
-        for windows in (self.training, self.probe, self.heldout):
+        for windows in (self.training, self.heldout):
             for array in vars(windows).values():
                 texts.update(array.data)
         return [astuple(self.shape), self.vocabulary, self.documents.tolist(), texts.hexdigest()]

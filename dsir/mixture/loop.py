@@ -88,5 +88,5 @@ def bits_per_byte(proxy: Proxy, texts: Windows) -> Floats:
     nats = np.concatenate(
         [proxy.losses(texts.tokens[at : at + _SCORED_AT_ONCE]).sum(axis=1) for at in starts]
     )
-    bits: Floats = np.add.reduceat(nats, texts.firsts) / np.log(2) / texts.bytes
-    return bits
+    bits: Floats = np.add.reduceat(nats, texts.firsts) * texts.per_byte
+    return bits / np.add.reduceat(predicted(texts.tokens), texts.firsts)

@@ -3,6 +3,7 @@
 Rows are packed end to end, as trainers pack them, so their lengths have no say in a domain's weight.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from dsir.compiled.jit import Floats, Integers
 from dsir.mixture.bpe import Tokens, Vocabulary
 
 PADDING = -1
+FOLDS = 5
 _MOST_ASIDE = 1 << 18  # characters
 
 
@@ -24,16 +26,15 @@ def predicted(windows: Tokens) -> Integers:
 
 @dataclass(frozen=True)
 class Text:
-    """A domain's sample. Proxies learn from `training`, weights from `probe`, and nothing from `heldout`."""
+    """A domain's sample. Nothing is learned from `heldout`, not even the weights."""
 
     training: str
-    probe: str
     heldout: str
 
     @classmethod
     def split(cls, text: str) -> "Text":
         aside = min(len(text) // 10, _MOST_ASIDE)
-        return cls(text[2 * aside :], text[aside : 2 * aside], text[:aside])
+        return cls(text[aside:], text[:aside])
 
 
 @dataclass(frozen=True)
@@ -42,18 +43,18 @@ class Windows:
 
     tokens: Tokens
     counts: Integers  # of each text's rows
-    bytes: Integers  # of each text
+    density: Floats  # each text's tokens per byte
 
     @classmethod
     def of(cls, texts: Sequence[str], vocabulary: Vocabulary, context: int) -> "Windows":
-        parts = []
+        parts, density = [], []
         for text in texts:
             tokens = vocabulary.encode(text)
             # Token 0 stands before the text, so that its first is predicted too.
             padded = np.pad(tokens, (1, -len(tokens) % context), constant_values=(0, PADDING))
             parts.append(np.lib.stride_tricks.sliding_window_view(padded, context + 1)[::context])
-        sizes = np.array([len(text.encode()) for text in texts])
-        return cls(np.concatenate(parts), np.array([len(part) for part in parts]), sizes)
+            density.append(len(tokens) / len(text.encode()))
+        return cls._joined(parts, np.array(density))
 
     @property
     def firsts(self) -> Integers:
@@ -62,11 +63,23 @@ class Windows:
     @property
     def per_byte(self) -> Floats:
         """What turns each text's nats per token into bits per byte."""
-        factors: Floats = np.add.reduceat(predicted(self.tokens), self.firsts) / self.bytes / np.log(2)
-        return factors
+        return self.density / math.log(2)
 
     def each(self) -> list[Tokens]:
         return np.split(self.tokens, self.firsts[1:])
+
+    def fold(self, number: int) -> tuple["Windows", "Windows"]:
+        """One of each text's FOLDS parts, and the rest. If it has fewer rows than that, they share one."""
+        parts, rests = [], []
+        for rows in self.each():
+            turned = np.roll(rows, -(number * len(rows) // FOLDS), axis=0)
+            parts.append(turned[: max(len(rows) // FOLDS, 1)])
+            rests.append(turned[len(rows) // FOLDS :])
+        return self._joined(parts, self.density), self._joined(rests, self.density)
+
+    @classmethod
+    def _joined(cls, parts: list[Tokens], density: Floats) -> "Windows":
+        return cls(np.concatenate(parts), np.array([len(part) for part in parts]), density)
 
 
 class Dealer:
@@ -94,7 +107,8 @@ class Dealer:
         domains = np.searchsorted(np.cumsum(shares)[:-1], points, "right")
         places = self._dealt[domains] + np.arange(self._batch) - np.searchsorted(domains, domains)
         self._dealt += np.bincount(domains, minlength=len(shares))
-        rows = self._order[self._firsts[domains] + places % self._windows.counts[domains]]
+        turns: Integers = places % self._windows.counts[domains]
+        rows = self._order[self._firsts[domains] + turns]
         tokens = self._windows.tokens[rows]
         tokens[places >= self._most[domains], 1:] = PADDING
         return tokens, domains
