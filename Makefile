@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint extras
+.PHONY: demo test lint extras trainers
 
 demo: .venv/.base
 	$(BIN)/dsir select sample_data/pool --target sample_data/target/contracts.jsonl --fraction 0.05 --out demo_output --overwrite
@@ -17,6 +17,15 @@ lint: .venv/.dev
 
 # Every extra that pyproject.toml names, so that no test is skipped and the benchmarks run.
 extras: .venv/.extras
+
+# The exports, read by trainers that cannot be installed beside the extras. Takes about 7 GB.
+trainers: .venv-trainers/.installed
+	.venv-trainers/bin/python -m pytest tests/trainers.py
+
+.venv-trainers/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-trainers
+	.venv-trainers/bin/python -m pip install --quiet --editable . hypothesis pytest megatron-core mosaicml-streaming
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 """How good each proxy's mixture is, by a larger transformer that is trained on it.
 
-    make extras && .venv/bin/pip install sentencepiece
+    make extras
     python benchmarks/mixture.py CORPUS [--mixture NAME ...] [--seeds N] [--store DIR]
 
 CORPUS has the folders raw and heldout, each with one JSON Lines file for each domain. A weight is a share of

@@ -1,6 +1,6 @@
 """How good each rule's selection is, at equal budgets in bytes.
 
-    make extras && .venv/bin/pip install torch sentencepiece
+    make extras
     python benchmarks/quality.py CORPUS [--task law+reviews --task no:news ...] [--train TASK ...]
 
 CORPUS has the folders raw, target and heldout, each with one JSON Lines file for each domain. A task

@@ -2,6 +2,7 @@ import gzip
 import json
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import zstandard
 from click.testing import CliRunner
@@ -75,3 +76,21 @@ def topic_text(rng, topic, words, vocabulary=2000):
     return " ".join(
         f"{topic if own else 'w'}{rank}" for own, rank in zip(rng.random(words) < 0.5, ranks, strict=True)
     )
+
+
+def letters_in(texts):
+    return sum(len("".join(text.split())) for text in texts)
+
+
+def write_domains(folder, rows=100, words=100, **sizes):
+    """A file for each domain, on a topic of its own with so many words."""
+    for k, (name, vocabulary) in enumerate(sizes.items()):
+        rng = np.random.default_rng(k)
+        texts = [topic_text(rng, name, words, vocabulary) for _ in range(rows)]
+        write(folder / f"{name}.jsonl", [{"text": text, "meta": {"domain": name}} for text in texts])
+    return folder
+
+
+def mix(out, pool=POOL, **options):
+    """A short `dsir mix`."""
+    return dsir.mix(pool, out=out, quiet=True, **{"steps": 30, "repeats": 2} | options)

@@ -1,11 +1,10 @@
 """What --dry-run and --tokenizer estimate, against what then happens."""
 
-import json
 import os
 
 import numpy as np
 import pytest
-from helpers import ASTRONOMY, CONTRACTS, POOL, cli, lines_in, run, table_in, texts_in, write
+from helpers import ASTRONOMY, CONTRACTS, POOL, cli, letters_in, lines_in, run, table_in, texts_in, write
 
 import dsir
 
@@ -68,25 +67,6 @@ def test_a_dry_run_warns_of_a_budget_that_is_too_large(tmp_path):
     assert all(
         label in result.stdout for label in ("Output size", "Work space", "Time", "Rows at the margin")
     )
-
-
-@pytest.fixture
-def letters(tmp_path):
-    """A tokenizer for which each character but white space is a token, so its rate differs by domain."""
-    pytest.importorskip("tokenizers")
-    model = {"type": "BPE", "vocab": {"?": 0}, "merges": [], "unk_token": "?"}
-    truncation = {"max_length": 8, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
-    config = {
-        "version": "1.0",
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": model,
-        "truncation": truncation,
-    }
-    return write(tmp_path / "letters/tokenizer.json", json.dumps(config).encode())
-
-
-def letters_in(texts):
-    return sum(len("".join(text.split())) for text in texts)
 
 
 @pytest.mark.parametrize("budget", [{"tokens": 60_000}, {"fraction": 0.07}, {"fraction": 1}], ids=str)

@@ -132,7 +132,8 @@ def _count(domains: Domains, mixture: Weights, file: str, ledger: Ledger, execut
     refuse_unknown(file, wanted, sorted(census.sizes), advice)
     if empty := [name for name in wanted if not census.sizes[name].tokens]:
         raise DsirError(
-            f"{file} gives weight to {some_of(empty)}, where the pool has no text.\nCheck --text-field, or make that weight 0."
+            f"{file} gives weight to {some_of(empty)}, where the pool has no text.\n"
+            "Check --text-field, or make that weight 0."
         )
     if others := sorted(census.sizes.keys() - mixture.weights.keys()):
         log.warning("Not in %s, and left out: %s.", file, some_of(others))

@@ -62,19 +62,20 @@ class Bounds:
         run, epochs = self.train_tokens or 1, self.max_epochs
         caps = np.where(tokens, epochs * tokens / run if epochs else np.inf, 0)
         pins, left = np.array([self.pins.get(name, np.nan) for name in names]), 1 - sum(self.pins.values())
-        for k in np.flatnonzero(pins > caps + _ROUNDING):
-            raise DsirError(
-                f"--pin {names[k]}={pins[k]:g} would repeat that domain {pins[k] / caps[k] * (epochs or 0):,.3g} "
-                f"times, above --max-epochs {epochs:g}.\nLower the pin or --train-tokens, or raise --max-epochs."
-            )
+        for name, pin, cap, size in zip(names, pins, caps, tokens, strict=True):
+            if pin > cap + _ROUNDING:
+                raise DsirError(
+                    f"--pin {name}={pin:g} would repeat that domain {pin * run / size:,.1f} times, above "
+                    f"--max-epochs {epochs:g}.\nLower the pin or --train-tokens, or raise --max-epochs."
+                )
         free = np.isnan(pins)
         if not free.any() and left > _ROUNDING:
             raise DsirError(f"Every domain is pinned, at shares that add up to {1 - left:g}. Make that 1.")
         if caps[free].sum() < left - _ROUNDING:
             have = tokens[free].sum()
             raise DsirError(
-                f"The caps cannot be met: the {'unpinned ' if self.pins else ''}domains have {have:,.0f} tokens, "
-                f"and {epochs:g} epochs of them do not make {left * run:,.0f}.\n"
+                f"The caps cannot be met: the {'unpinned ' if self.pins else ''}domains have {have:,.0f} "
+                f"tokens, and {epochs:g} epochs of them do not make {left * run:,.0f}.\n"
                 f"Raise --max-epochs to {math.ceil(100 * left * run / have) / 100:g}, "
                 f"or lower --train-tokens to {int(caps[free].sum() * run / left):,}."
             )

@@ -37,22 +37,20 @@ def export(
     for name, share in shares.items():
         its = given.get(name) or ([] if trainer.placeholder else found.domain(name).paths)
         if not its:
-            its = [
-                (trainer.placeholder or "{}/*.jsonl*").format(
-                    name if to == "doremi" and "/" not in name else folders[name]
-                )
-            ]
+            # DoReMi's config has no paths: a domain's name is its folder's.
+            folder = name if to == "doremi" and "/" not in name else folders[name]
+            its = [(trainer.placeholder or "{}/*.jsonl*").format(folder)]
             guessed += its
         entries += _entries(trainer, name, share, its)
     if len(entries) > trainer.most:
         raise DsirError(
-            f"{to} takes {trainer.most:,} datasets at most, not {len(entries):,}. Write one with `dsir blend`."
+            f"{to} takes {trainer.most:,} datasets at most, not {len(entries):,}. "
+            "Write one with `dsir blend`."
         )
     if guessed and to != "doremi":
-        advice = " `dsir blend --by-domain` writes a folder for each domain." * (
-            found.split_by in ("field", "clusters")
-        )
-        log.info("Paths such as %s are placeholders; give yours with --path NAME=PATH.%s", guessed[0], advice)
+        log.info("Paths such as %s are placeholders; give yours with --path NAME=PATH.", guessed[0])
+        if found.split_by in ("field", "clusters"):
+            log.info("`dsir blend --by-domain` writes a folder for each domain.")
     return trainer.write(entries, found.text_field)
 
 
@@ -61,7 +59,8 @@ def _of_documents(shares: dict[str, float], found: Weights, file: PathLike) -> d
         name for name in shares if not (found.domain(name).tokens and found.domain(name).documents)
     ]:
         log.warning(
-            "%s does not say how long the documents of %s are, so these stay shares of tokens. Pack the rows first.",
+            "%s does not say how long the documents of %s are, so these stay shares of tokens. "
+            "Pack the rows first.",
             file,
             some_of(unknown),
         )

@@ -36,7 +36,7 @@ from dsir.mixture.weights import CLUSTERS, WEIGHTS, Weights
 from dsir.runtime.executor import Threads
 from dsir.runtime.files import atomic, read_json, write_json
 from dsir.runtime.folder import OutputFolder
-from dsir.runtime.ledger import Ledger
+from dsir.runtime.ledger import Facts, Ledger
 from dsir.selection.budget import Amount
 
 log = logging.getLogger(__name__)
@@ -124,7 +124,7 @@ def mix(
         others = {name: Weights.load(Path(name)).weights for name in listed(compare or ())}
         theirs = None if tokenizer is None else Tokenizer(tokenizer)
         path, work = folder_places(out, work_dir, [domains.pool, *targets])
-        settings = how.settings | bounds.settings | {"text_field": text_field, "on_error": on_error}
+        settings: Facts = how.settings | bounds.settings | {"text_field": text_field, "on_error": on_error}
         settings |= in_use(domain_field=domain_field, clusters=clusters, tokenizer=theirs and theirs.name)
         settings |= in_use(target_field=targets and targets[0].reader.fields)
         files = domains.inputs | in_use(compare=others, tokenizer=theirs and theirs.identity)
@@ -143,11 +143,9 @@ def mix(
             split_by = (
                 "clusters" if clusters else "field" if domain_field else "paths" if domain else "top level"
             )
-            shares = {
-                key: {row["name"]: row[key] for row in report["domains"]} for key in ("weight", "natural")
-            }
+            shares = _column(report, "weight"), _column(report, "natural")
             weights = Weights(
-                *shares.values(), study.facts, theirs and theirs.name, text_field, split_by, domain_field
+                *shares, study.facts, settings.get("tokenizer"), text_field, split_by, domain_field
             )
             folder.begin([WEIGHTS, REPORT, PAGE, *([CLUSTERS] if clusters else [])])
             if domains.clusters:
@@ -158,7 +156,11 @@ def mix(
             manifest = folder.finish(**study.totals)
     for warning in report["warnings"]:
         log.warning(warning)
-    return MixResult(path, {row["name"]: row["weight"] for row in report["domains"]}, manifest, report)
+    return MixResult(path, _column(report, "weight"), manifest, report)
+
+
+def _column(report: Facts, key: str) -> dict[str, float]:
+    return {row["name"]: row[key] for row in report["domains"]}
 
 
 def _ngrams(shape: Shape, vocabulary: int, seed: int) -> Proxy:

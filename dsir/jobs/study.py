@@ -58,7 +58,8 @@ class Study:
         if not any(size.tokens for size in sizes):
             if domains.labels and not names and census.skipped:
                 raise DsirError(
-                    f'No row of {domains.pool.name} has both text and the field "{domains.labels.field}". Check --text-field and --domain-field.'
+                    f'No row of {domains.pool.name} has both text and the field "{domains.labels.field}".\n'
+                    "Check --text-field and --domain-field."
                 )
             raise domains.pool.no_text("pool", census.skipped)
         _refuse_one(names)
@@ -94,7 +95,8 @@ class Study:
                 else "the rest pinned to 0"
             )
             raise DsirError(
-                f"Fewer than two domains are left to weigh, with {why}.\nAdd text or domains, or join small ones."
+                f"Fewer than two domains are left to weigh, with {why}.\n"
+                "Add text or domains, or join small ones."
             )
         self._limits = bounds.limits(names, self._tokens, self._tiny)
         self._texts = [

@@ -73,7 +73,8 @@ def _megatron(entries: Sequence[Entry], _: str) -> str:
     for entry in entries:
         if re.search(r"^-|[\s'\"]", prefix := entry.paths[0]) or not prefix.isprintable():
             raise DsirError(
-                f"Megatron cannot take the path {prefix!r}. Give one without spaces, quotes or a leading dash."
+                f"Megatron cannot take the path {prefix!r}. "
+                "Give one without spaces, quotes or a leading dash."
             )
         words += [_decimal(entry.share), prefix]
     return f"--data-path {shlex.join(words)} --split 98,1,1\n"
@@ -101,7 +102,8 @@ def _levanter(entries: Sequence[Entry], text_field: str) -> str:
         data["mixture_block_size"] = math.ceil(min(10 / least, _LARGEST_BLOCK))
     if lost := [entry.name for entry in entries if entry.share * _LARGEST_BLOCK < 1]:
         log.warning(
-            "Levanter never samples a weight below 1/%d, as of %s. Raise it with `dsir mix --pin`, or use `dsir blend`.",
+            "Levanter never samples a weight below 1/%d, as of %s. "
+            "Raise it with `dsir mix --pin`, or use `dsir blend`.",
             _LARGEST_BLOCK,
             some_of(lost),
         )
@@ -133,7 +135,9 @@ def _hf(entries: Sequence[Entry], text_field: str) -> str:
 data_files = {{
 {files}}}
 probabilities = [{", ".join(_decimal(entry.share) for entry in entries)}]
-domains = [load_dataset("json", data_files=files, split="train", streaming=True) for files in data_files.values()]
+domains = [
+    load_dataset("json", data_files=files, split="train", streaming=True) for files in data_files.values()
+]
 mixture = interleave_datasets(
     [domain.select_columns({text_field.split(".")[0]!r}) for domain in domains],
     probabilities=probabilities,

@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +83,7 @@ class Weights:
             raise DsirError(
                 f'{path}: "domains" is damaged. Remove that key, or run `dsir mix` again.'
             ) from error
-        return cls(**_known(cls, stored) | {"weights": _shares(path, stored["weights"]), "domains": domains})
+        return replace(cls(**_known(cls, stored)), weights=_shares(path, stored["weights"]), domains=domains)
 
 
 def folder_names(names: Iterable[str]) -> dict[str, str]:

@@ -67,9 +67,10 @@ def check(
 def report(facts: Facts, its_paths: list[Facts], its_check: list[Facts], signal: bool) -> Facts:
     others, rows = its_check[1:], facts["domains"]
     outcomes = {outcome for row in others for outcome in row["found_is"].values()}
-    beaten = all(set(row["found_is"].values()) in ({"better"}, {"better", "no better"}) for row in others)
     found: Facts = {"format_version": FORMAT_VERSION, **facts, "paths": its_paths, "check": its_check}
-    found["verdict"] = "better" if beaten else "mixed" if "better" in outcomes else "no better"
+    found["verdict"] = (
+        "better" if outcomes == {"better"} else "mixed" if "better" in outcomes else "no better"
+    )
     found["findings"] = _findings(others)
     free = [row for row in rows if row["held"] not in ("pinned", "too small")]
     total = sum(row["weight"] for row in free)

@@ -10,7 +10,7 @@ VERDICTS = {
 JUDGED_ON = {"heldout": "on --heldout", "tenth": "on a held-out tenth of the target", "target": "in-sample"}
 MIXTURE_VERDICTS = {
     "better": "These weights beat every other mixture that was checked.",
-    "mixed": "These weights do not beat every other mixture that was checked.",
+    "mixed": "These weights win some of the comparisons with other mixtures, but not all.",
     "no better": "These weights do not beat any other mixture that was checked.",
 }
 MEASURES = {"target": "target", "mean": "mean", "worst": "worst domain"}

@@ -6,9 +6,10 @@ the pool. Its entry says up to which lots it is complete, since a changed pool m
 """
 
 import logging
+import operator
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -43,8 +44,8 @@ class Size:
     longest: int = 0
 
     def __add__(self, other: "Size") -> "Size":
-        sums = (ours + theirs for ours, theirs in zip(astuple(self)[:-1], astuple(other), strict=False))
-        return Size(*sums, max(self.longest, other.longest))
+        sums = Size(*map(operator.add, astuple(self), astuple(other)))
+        return replace(sums, longest=max(self.longest, other.longest))
 
 
 class Census:

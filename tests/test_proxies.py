@@ -1,0 +1,192 @@
+"""The proxies, the text that they are dealt, and the loop that trains them."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import POOL, texts_in
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dsir.mixture.bpe import BytePairs
+from dsir.mixture.loop import Objective, bits_per_byte, mean_excess, train
+from dsir.mixture.ngram import DISCOUNT, STRENGTH, Ngrams
+from dsir.mixture.proxy import Shape
+from dsir.mixture.windows import FOLDS, PADDING, Dealer, Windows
+from dsir.robust.rules import DoReMi, GroupDro
+
+SHAPE = Shape(steps=40, batch=8, context=16, epochs=4, layers=1, width=32, learning_rate=0.02)
+LETTERS = 5
+
+
+class Letters:
+    size = LETTERS
+
+    def encode(self, text):
+        return np.array(["abcde".index(letter) for letter in text], np.int32)
+
+
+class Watcher:
+    def __init__(self, keep_at=None, state=None):
+        self.steps, self.keep_at, self.state = 0, keep_at, state
+
+    def resume(self):
+        return self.state
+
+    def stepped(self, steps):
+        self.steps += steps
+        return self.steps == self.keep_at
+
+    def keep(self, state):
+        self.state = {name: array.copy() for name, array in state.items()}
+
+
+@pytest.fixture(params=["ngram", "transformer"])
+def new_proxy(request):
+    if request.param == "ngram":
+        return lambda: Ngrams(LETTERS, SHAPE.tokens)
+    torch = pytest.importorskip("torch")
+    from dsir.mixture.transformer import Transformer
+
+    return lambda: Transformer(SHAPE, LETTERS, 0, torch.device("cpu"))
+
+
+def windows(*texts):
+    return Windows.of(texts, Letters(), SHAPE.context)
+
+
+def coin(heads, length=8000, seed=0):
+    return "".join(np.random.default_rng(seed).choice(["a", "b"], length, p=[heads, 1 - heads]))
+
+
+@pytest.fixture(scope="module")
+def byte_pairs():
+    pairs = BytePairs([" ".join(texts_in(POOL)[::9]), "éé 数据 " * 50])
+    spelled = [bytes([byte]) for byte in range(256)]
+    for _, left, right in sorted((pairs._merged[a, b], a, b) for a, b in np.argwhere(pairs._merged)):
+        spelled.append(spelled[left] + spelled[right])
+    return pairs, spelled
+
+
+@given(st.lists(st.text() | st.sampled_from([" the", " shall", "é", "数据", "  "])).map("".join))
+def test_byte_pairs_lose_nothing(byte_pairs, text):
+    pairs, spelled = byte_pairs
+    assert b"".join(spelled[token] for token in pairs.encode(text)) == text.encode()
+
+
+def test_byte_pairs_shorten_text_that_they_have_not_seen(byte_pairs):
+    text = " ".join(texts_in(POOL)[1::99])
+    assert len(byte_pairs[0].encode(text)) < len(text) / 3
+
+
+@given(st.lists(st.text("abcde", min_size=1, max_size=90), min_size=1, max_size=3))
+def test_every_token_is_predicted_once(texts):
+    for text, rows in zip(texts, windows(*texts).each(), strict=True):
+        assert rows[:, 1:][rows[:, 1:] != PADDING].tolist() == Letters().encode(text).tolist()
+
+
+def test_folds_are_apart_from_their_rest_and_cover_the_text():
+    whole = Windows(np.arange(40)[:, None], np.array([25, 15]), np.ones(2))
+    folds = [whole.fold(k) for k in range(FOLDS)]
+    assert sorted(row for part, _ in folds for row in part.tokens[:, 0]) == list(range(40))
+    assert all(sorted([*part.tokens[:, 0], *rest.tokens[:, 0]]) == list(range(40)) for part, rest in folds)
+
+
+def test_a_dealer_keeps_the_shares_and_deals_each_window_once_an_epoch():
+    dealer = Dealer(
+        Windows(np.arange(60).repeat(2).reshape(-1, 2), np.array([10, 50]), np.ones(2)), 8, [0], 2
+    )
+    batches = [dealer.deal(np.array([0.3, 0.7])) for _ in range(20)]
+    assert {int((owners == 0).sum()) for _, owners in batches} == {2, 3}
+    dealt = Counter(np.concatenate([tokens[:, 1] for tokens, _ in batches]).tolist())
+    assert dealt == dict.fromkeys(range(60), 2) | {PADDING: 40}
+
+
+def kneser_ney(rows, context, token):
+    """From the textbook's counts: of occurrences at the top order, and of distinct extensions below it."""
+    grams = [tuple(row[max(at - 2, 0) : at + 1]) for row in rows for at in range(1, len(row))]
+    counts = {3: Counter(gram for gram in grams if len(gram) == 3)}
+    counts[2] = Counter(gram for gram in grams if len(gram) == 2) + Counter(gram[1:] for gram in counts[3])
+    counts[1] = Counter(gram[1:] for gram in counts[2])
+    chance = 1 / LETTERS
+    for n in (1, 2, 3):
+        after = {gram[-1]: count for gram, count in counts[n].items() if gram[:-1] == context[3 - n :]}
+        kept = max(after.get(token, 0) - DISCOUNT, 0)
+        chance = (kept + (DISCOUNT * len(after) + STRENGTH) * chance) / (sum(after.values()) + STRENGTH)
+    return chance
+
+
+letter = st.integers(0, LETTERS - 1)
+some_rows = st.lists(st.lists(letter, min_size=6, max_size=6), min_size=1, max_size=8)
+
+
+def chances_after(context, rows, weights):
+    model = Ngrams(LETTERS, 5 * len(rows))
+    model.step(np.array(rows, np.int32), np.array(weights[: len(rows)]), 0)
+    return np.exp(-model.losses(np.array([[*context, token] for token in range(LETTERS)], np.int32))[:, -1])
+
+
+@given(some_rows, st.tuples(letter, letter))
+def test_with_equal_weights_the_count_model_is_kneser_and_neys(rows, context):
+    wanted = [kneser_ney(rows, context, token) for token in range(LETTERS)]
+    assert chances_after(context, rows, [1.0] * 8) == pytest.approx(wanted, rel=1e-5)
+
+
+@given(some_rows, st.tuples(letter, letter), st.lists(st.floats(0, 12, width=32), min_size=8, max_size=8))
+@settings(max_examples=100)
+def test_with_any_weights_its_chances_add_up_to_one(rows, context, weights):
+    assert chances_after(context, rows, weights).sum() == pytest.approx(1, abs=1e-5)
+
+
+def test_a_proxy_learns_a_source_down_to_its_entropy(new_proxy):
+    proxy = new_proxy()
+    train(proxy, Objective(np.ones(1)), windows(coin(0.9)), SHAPE, (0,), Watcher())
+    entropy = -0.9 * math.log2(0.9) - 0.1 * math.log2(0.1)
+    assert bits_per_byte(proxy, windows(coin(0.9, 30_001, seed=1))) == pytest.approx([entropy], abs=0.03)
+
+
+@pytest.mark.parametrize("share", [0.2, 0.8])
+def test_a_proxy_learns_from_each_window_by_its_weight(new_proxy, share):
+    """After the same start, one window goes on with b and the other with c."""
+    proxy, rows = new_proxy(), np.array([[0] * 16 + [1], [0] * 16 + [2]], np.int32)
+    rows[:, -2] = 4
+    for step in range(150):
+        proxy.step(rows, np.array([2 * share, 2 - 2 * share]), (step + 0.5) / 150)
+    assert np.exp(-proxy.losses(rows)[:, -1]) == pytest.approx([share, 1 - share], abs=0.03)
+
+
+def test_a_loss_depends_on_no_later_token_and_padding_has_none(new_proxy):
+    proxy, rows = new_proxy(), windows(coin(0.5)).tokens[:4].copy()
+    proxy.step(rows, np.ones(4), 0.5)
+    whole = proxy.losses(rows)
+    rows[:, 9:] = PADDING
+    assert proxy.losses(rows) == pytest.approx(whole * (np.arange(16) < 8), abs=1e-5)
+
+
+def test_a_run_goes_on_from_its_checkpoint_exactly(new_proxy):
+    text = windows(coin(0.9), coin(0.5))
+
+    def run(watcher):
+        proxy, (probe, rest) = new_proxy(), text.fold(0)
+        objective = Objective(np.full(2, 0.5), GroupDro(np.ones(2), 0.1), probe=probe)
+        return train(proxy, objective, rest, SHAPE, (0,), watcher).tolist(), proxy.losses(
+            text.tokens
+        ).tolist()
+
+    first = Watcher(keep_at=25)
+    assert run(first) == run(Watcher(state=first.state))
+    assert len(first.state["signals"]) == 25
+
+
+@pytest.mark.parametrize(("clip", "wanted"), [(None, [-0.5, 1]), ("mean", [0, 1]), ("token", [0.5, 1])])
+def test_excess_is_clipped_where_asked_and_averaged_over_tokens(clip, wanted):
+    class Fixed:
+        def losses(self, rows):
+            return np.array([[3.0, 0], [3, 0]])
+
+    rows, baseline = np.array([[0, 1, 1], [0, 1, PADDING]]), np.array([[2.0, 2], [2, 0]])
+    objective = Objective(np.ones(3) / 3, DoReMi(3, 9), lambda *_: baseline, clip)
+    assert mean_excess(Fixed(), objective, rows, np.arange(2)) == pytest.approx(
+        [*wanted, np.nan], nan_ok=True
+    )
