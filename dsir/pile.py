@@ -57,7 +57,7 @@ class Pile:
     def from_arrays(cls, prefix: str, arrays: Mapping[str, NDArray[Any]]) -> "Pile":
         columns: dict[str, NDArray[Any] | Batch] = {}
         for name, array in arrays.items():
-            if name.startswith(prefix) and not name.endswith(_SIZES):
+            if name.startswith(prefix) and not name.removeprefix(prefix).endswith(_SIZES):
                 sizes = arrays.get(name + _SIZES)
                 columns[name[len(prefix) :]] = array if sizes is None else Batch.from_sizes([array], sizes)
         return cls(**columns)

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 POOL = ROOT / "sample_data" / "pool"
 CONTRACTS = ROOT / "sample_data" / "target" / "contracts.jsonl"
 ASTRONOMY = ROOT / "sample_data" / "target" / "astronomy.jsonl"
+AWKWARD = {"no": 0.7, "Wikipedia (en)": 0.29999, "off": 0, "rare": 0.00001}  # as weights
 PACKERS = {"": bytes, ".gz": gzip.compress, ".zst": zstandard.compress}
 
 

@@ -212,6 +212,7 @@ class Study:
             training,
             heldout,
             documents,
+            np.array([text.byte_entropy for text in texts]),
             new_proxy,
             self._ledger,
             trainers,

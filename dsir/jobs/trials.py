@@ -25,6 +25,7 @@ from dsir.runtime.ledger import Ledger, digest
 
 CHECKPOINT_SECONDS = 60.0
 SETTLED = 1e-3  # rounds stop once no weight moves this far
+_GLANCE = 4096  # tokens
 _FINDING, _CHECKING = 0, 1  # fresh proxies have seeds of their own
 
 
@@ -64,6 +65,7 @@ class Trials:
     training: Windows
     heldout: Windows
     documents: Integers
+    byte_entropies: Floats
     new_proxy: Callable[[Shape, int, int], Proxy]
     ledger: Ledger
     executor: Executor
@@ -93,7 +95,7 @@ class Trials:
         method, uniform = self.method, self._uniform
         probe, text = (None, self.training) if method.paper else self.training.fold(trial.seed[2])
         if method.method == "cvar":
-            bigrams = bigram_baseline(text, self.vocabulary, self.shape.tokens // len(uniform))
+            bigrams = bigram_baseline(text.thinned(self.shape.tokens // len(uniform)), self.vocabulary)
             objective = Objective(trial.mixture, Cvar(trial.mixture, method.alpha), bigrams, probe=probe)
         elif method.method == "group-dro":
             rule = GroupDro(self.documents, method.step_size_for(self.shape), method.group_adjustment)
@@ -101,7 +103,11 @@ class Trials:
         else:
             reference = trained(Objective(trial.mixture), text)[0]
             doremi = DoReMi(len(uniform), math.log(self.vocabulary), method.step_size_for(self.shape))
-            objective = Objective(uniform, doremi, lambda rows, _: reference.losses(rows), method.clip, probe)
+            # A reference that is no better than a count of bytes has learned only its own vocabulary.
+            learnable = probe and bits_per_byte(reference, probe.thinned(_GLANCE)) < self.byte_entropies
+            objective = Objective(
+                uniform, doremi, lambda rows, _: reference.losses(rows), method.clip, probe, learnable
+            )
         return trained(objective, text)[1]
 
     def _check(self, trial: Trial, trained: _Train) -> Floats:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dsir.compiled.jit import Floats, Integers
 from dsir.mixture.bpe import Tokens
@@ -23,6 +24,8 @@ class Objective:
     clip: str | None = None  # raise each "token" to zero, or each domain's "mean"
     # Text that no model has learned from, to score in bits per byte. Without it, the batch is scored in nats.
     probe: Windows | None = None
+    # If given, only these domains have an excess loss, and only while more weight could close that gap.
+    learnable: NDArray[np.bool_] | None = None
 
 
 class Watcher(Protocol):
@@ -54,8 +57,8 @@ def train(
     prober = objective.probe and Dealer(objective.probe, shape.batch, (*seed, 1))
     unit = objective.probe.per_byte if objective.probe else 1.0
     for step in range(shape.steps):
-        # More weight cannot close the gap to the reference once a domain's text has run out.
-        live = ~dealer.spent if objective.clip else True
+        # The loss of a proxy that has seen nothing tells only of the vocabulary.
+        live = objective.learnable is None or objective.learnable & ~dealer.spent & (step > 0)
         windows, owners = dealer.deal(objective.sampling)
         path[step] = objective.sampling
         if objective.rule:

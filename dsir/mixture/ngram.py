@@ -56,11 +56,10 @@ class Ngrams:
         self._keys[:], self._numbers[:], self._room = state["keys"], state["numbers"], int(state["room"])
 
 
-def bigram_baseline(texts: Windows, vocabulary: int, tokens: int) -> Baseline:
-    """Scores each domain by a bigram model of about `tokens` of its own, which estimates its entropy."""
+def bigram_baseline(texts: Windows, vocabulary: int) -> Baseline:
+    """Scores each domain by a bigram model of its own text, which estimates its entropy."""
     models = []
-    for windows in texts.each():
-        part = windows[:: max(windows.size // max(tokens, 1), 1)].copy()
+    for part in texts.each():
         models.append(Ngrams(vocabulary, part.size, order=2))
         models[-1].step(part, np.ones(len(part)), 0)
     return lambda windows, owners: np.concatenate(

@@ -46,6 +46,10 @@ class Weights:
     split_by: str | None = None  # "top level", "paths", "field" or "clusters"
     domain_field: str | None = None
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.text_field, str) and isinstance(self.domain_field, str | None)):
+            raise TypeError("a field's name is no string")
+
     def stored(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "unit": "tokens", **asdict(self)}
 
@@ -79,11 +83,12 @@ class Weights:
             )
         try:
             domains = {name: Domain(**_known(Domain, its)) for name, its in stored.get("domains", {}).items()}
+            shares = _shares(path, stored["weights"])
+            return replace(cls(**_known(cls, stored)), weights=shares, domains=domains)
         except (AttributeError, TypeError) as error:
             raise DsirError(
-                f'{path}: "domains" is damaged. Remove that key, or run `dsir mix` again.'
+                f'{path} is damaged. Keep only its "weights", or run `dsir mix` again.'
             ) from error
-        return replace(cls(**_known(cls, stored)), weights=_shares(path, stored["weights"]), domains=domains)
 
 
 def folder_names(names: Iterable[str]) -> dict[str, str]:

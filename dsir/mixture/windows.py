@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import entr
 
 from dsir.compiled.jit import Floats, Integers
 from dsir.mixture.bpe import Tokens, Vocabulary
@@ -35,6 +36,12 @@ class Text:
     def split(cls, text: str) -> "Text":
         aside = min(len(text) // 10, _MOST_ASIDE)
         return cls(text[aside:], text[:aside])
+
+    @property
+    def byte_entropy(self) -> float:
+        """The bits per byte of a model that knows only how common each byte is."""
+        counts = np.bincount(np.frombuffer(self.training[:_MOST_ASIDE].encode(), np.uint8))
+        return float(entr(counts / counts.sum()).sum() / math.log(2))
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,10 @@ class Windows:
 
     def each(self) -> list[Tokens]:
         return np.split(self.tokens, self.firsts[1:])
+
+    def thinned(self, tokens: int) -> "Windows":
+        """Evenly spaced rows, with about so many tokens of each text that has more."""
+        return self._joined([rows[:: max(rows.size // tokens, 1)] for rows in self.each()], self.density)
 
     def fold(self, number: int) -> tuple["Windows", "Windows"]:
         """One of each text's FOLDS parts, and the rest. If it has fewer rows than that, they share one."""

@@ -1,0 +1,47 @@
+"""The sample that a mixture is learned from."""
+
+import numpy as np
+import pytest
+from helpers import write_texts
+
+from dsir.corpus.reader import Reader
+from dsir.jobs.domains import Domains
+from dsir.jobs.passes.census import PIECE_BYTES, take_census
+from dsir.runtime.executor import Threads
+from dsir.runtime.ledger import Ledger
+
+
+def samples(pool, work, room):
+    domains = Domains.find(pool, Reader("text", "fail"), None, None, False)
+    with Threads(1, True) as threads:
+        census = take_census(domains, room, Ledger(work), threads)
+    return {name: list(census.sample(name)) for name in census.sizes}
+
+
+def numbered(pool, name, parts):
+    for part in range(parts):
+        write_texts(pool / name / f"{part}.jsonl", [f"{part} {row} {'x' * 90}" for row in range(400)])
+    return pool
+
+
+def test_the_sample_is_bounded_and_from_the_whole_domain(tmp_path, tiny_units):
+    found = samples(numbered(numbered(tmp_path / "pool", "a", 10), "b", 1), tmp_path / "work", 200_000)
+    assert len(found["b"]) == 400
+    assert 50_000 < len("".join(found["a"])) < 101_000
+    parts = np.bincount([int(text.split()[0]) for text in found["a"]])
+    assert parts == pytest.approx([len(found["a"]) / 10] * 10, rel=0.4)
+
+
+def test_a_long_row_is_cut_between_characters(tmp_path):
+    text = "".join(np.random.default_rng(0).choice(list("aé数😀"), 20_000))
+    pieces = samples(write_texts(tmp_path / "a.jsonl", [text, text]), tmp_path / "work", 1 << 20)["a"]
+    assert "".join(pieces) == text
+    assert max(len(piece.encode()) for piece in pieces) <= PIECE_BYTES + 3
+
+
+def test_a_pool_that_shrank_is_sampled_as_if_afresh(tmp_path, tiny_units):
+    pool = numbered(tmp_path / "pool", "a", 10)
+    samples(pool, tmp_path / "work", 50_000)
+    for part in range(7):
+        (pool / f"a/{part}.jsonl").unlink()
+    assert samples(pool, tmp_path / "work", 50_000) == samples(pool, tmp_path / "fresh", 50_000)

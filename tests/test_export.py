@@ -1,0 +1,151 @@
+"""`dsir export`, read back as its trainers read it. See also trainers.py."""
+
+import json
+import shlex
+from collections import Counter
+from itertools import islice
+
+import pytest
+import yaml
+from helpers import AWKWARD, ROOT, cli, write, write_texts
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dsir
+from dsir import DsirError
+from dsir.mixture.weights import Weights, folder_names
+
+KEPT = {name: share for name, share in AWKWARD.items() if share}
+PATHS = {"no": "no", "Wikipedia (en)": "1e3", "rare": "a:#[b]"}
+
+
+@pytest.fixture
+def weights(tmp_path):
+    return write(tmp_path / "weights.json", [AWKWARD])
+
+
+def megatron(text):
+    flag, *words, split, _ = shlex.split(text)
+    assert (flag, split) == ("--data-path", "--split")
+    return dict(zip(words[1::2], map(float, words[::2]), strict=True))
+
+
+def neox(text):
+    config = yaml.safe_load(text)
+    assert {"valid_data_paths", "test_data_paths"} < set(config)
+    return dict(zip(config["train_data_paths"], config["train_data_weights"], strict=True))
+
+
+def levanter(text):
+    data = yaml.safe_load(text)["data"]
+    return {data["configs"][name]["train_urls"][0]: share for name, share in data["train_weights"].items()}
+
+
+def mosaic(text):
+    streams = yaml.safe_load(text)["train_loader"]["dataset"]["streams"]
+    return {stream["local"]: stream["proportion"] for stream in streams.values()}
+
+
+def nanotron(text):
+    dataset = yaml.safe_load(text)["data_stages"][0]["data"]["dataset"]
+    return dict(zip(dataset["dataset_folder"], dataset["dataset_weights"], strict=True))
+
+
+@pytest.mark.parametrize("read", [megatron, neox, levanter, mosaic, nanotron], ids=lambda read: read.__name__)
+def test_paths_and_weights_come_back_and_a_zero_is_left_out(weights, read):
+    result = cli("export", weights, "--to", read.__name__, *(f"--path={n}={p}" for n, p in PATHS.items()))
+    assert read(result.stdout) == {PATHS[name]: share for name, share in KEPT.items()}
+    assert "weight of 0: off" in result.stderr
+
+
+def test_doremi_keeps_every_domain_and_its_file_can_be_read_again(tmp_path, weights):
+    config = dsir.export(weights, to="doremi")
+    assert json.loads(config) == {"train_domain_weights": AWKWARD, "eval_domain_weights": AWKWARD}
+    assert Weights.load(write(tmp_path / "theirs.json", config.encode())).weights == AWKWARD
+
+
+@given(st.dictionaries(st.text(max_size=200), st.floats(1e-12, 1), min_size=1, max_size=4))
+@settings(max_examples=100)
+def test_any_name_and_share_survive_yaml(tmp_path, shares):
+    printed = cli("export", write(tmp_path / "w.json", [shares]), "--to", "levanter").stdout
+    wanted = {name: share / sum(shares.values()) for name, share in shares.items()}
+    assert yaml.safe_load(printed)["data"]["train_weights"] == pytest.approx(wanted, rel=1e-8)
+
+
+@given(st.sets(st.text("aA /._2\0é", max_size=4)))
+def test_folder_names_are_distinct_and_stay_in_their_folder(names):
+    folders = folder_names(names).values()
+    assert len({folder.casefold() for folder in folders}) == len(names)
+    assert not any(folder.startswith(".") or {*"/ \0"} & {*folder} for folder in folders)
+
+
+def test_levanters_block_grows_to_hold_a_small_weight(tmp_path, weights, caplog):
+    small = write(tmp_path / "small.json", [{"a": 0.9996, "b": 0.0004}])
+    assert yaml.safe_load(dsir.export(small, to="levanter"))["data"]["mixture_block_size"] * 0.0004 >= 10
+    assert "never samples" not in caplog.text
+    dsir.export(weights, to="levanter")
+    assert "never samples a weight below 1/65535, as of rare" in caplog.text
+
+
+def test_several_paths_share_a_weight_by_size(tmp_path):
+    files = [write(tmp_path / "a.bin", bytes(100)), write(tmp_path / "b.bin", bytes(300))]
+    weights = write(tmp_path / "w.json", [{"web": 0.8, "code": 0.2}])
+    assert megatron(dsir.export(weights, to="megatron", path={"web": files})) == {
+        str(tmp_path / "a"): 0.2,
+        str(tmp_path / "b"): 0.6,
+        "code_text_document": 0.2,
+    }
+
+
+def test_datasets_draws_documents_so_that_tokens_have_their_shares(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    pytest.importorskip("datasets")
+    domains = {}
+    for k, (name, length) in enumerate(zip(AWKWARD, (1, 10, 1, 1), strict=True)):
+        file = write_texts(tmp_path / f"{k}.jsonl.gz", [f"{k} " * length] * 500)
+        domains[name] = {"documents": 500, "tokens": 500 * length, "paths": [str(file)]}
+    weights, names = write(tmp_path / "w.json", [{"weights": AWKWARD, "domains": domains}]), {}
+    exec(dsir.export(weights, to="hf"), names)
+    tokens = Counter(word for row in islice(names["mixture"], 10_000) for word in row["text"].split())
+    assert tokens["0"] / tokens.total() == pytest.approx(0.7, abs=0.03)
+    assert list(names["data_files"]) == list(KEPT)
+
+
+def test_weights_of_format_1_open():
+    stored = ROOT / "tests/stored/mix-format-1/weights.json"
+    assert Weights.load(stored).stored() == json.loads(stored.read_text("utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"a": 1,\n"b": }', "line 2: not valid JSON"),
+        (b"[0.5, 0.5]", "holds no weights"),
+        (b'{"a": -1, "b": 2}', "'a' must be a number that is 0 or more"),
+        (b'{"a": NaN}', "'a' must be a number"),
+        (b'{"a": "0.5"}', "'a' must be a number"),
+        (b'{"a": 0}', "no weight above 0"),
+        (b'{"format_version": 2, "weights": {"a": 1}}', "later version"),
+        (b'{"format_version": 1, "outputs": []}', "holds no weights"),
+        (b'{"weights": {"a": 1}, "domains": {"a": {"tokens": "x"}}}', "damaged"),
+        (b'{"weights": {"a": 1}, "text_field": 5}', "damaged"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, content, message):
+    with pytest.raises(DsirError, match=rf"w\.json.*{message}"):
+        dsir.export(write(tmp_path / "w.json", content), to="hf")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"to": "megatron", "path": {"no": "a b"}}, "without spaces"),
+        ({"to": "megatron", "unit": "documents"}, "--unit must be tokens"),
+        ({"to": "neox", "path": {"rar": "x"}}, "Did you mean 'rare'"),
+        ({"to": "nanotron", "path": {"no": ["gone", "lost"]}}, "nothing at gone"),
+    ],
+)
+def test_what_a_trainer_cannot_take_is_refused(weights, options, message):
+    with pytest.raises(DsirError, match=message):
+        dsir.export(weights, **options)
