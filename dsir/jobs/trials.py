@@ -104,7 +104,9 @@ class Trials:
             reference = trained(Objective(trial.mixture), text)[0]
             doremi = DoReMi(len(uniform), math.log(self.vocabulary), method.step_size_for(self.shape))
             # A reference that is no better than a count of bytes has learned only its own vocabulary.
-            learnable = probe and bits_per_byte(reference, probe.thinned(_GLANCE)) < self.byte_entropies
+            learnable = (
+                bits_per_byte(reference, probe.thinned(_GLANCE)) < self.byte_entropies if probe else None
+            )
             objective = Objective(
                 uniform, doremi, lambda rows, _: reference.losses(rows), method.clip, probe, learnable
             )

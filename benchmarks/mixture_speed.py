@@ -1,0 +1,72 @@
+"""The time and memory of `dsir mix` and `dsir blend`, as the pool grows. Needs Linux.
+
+    python benchmarks/mixture_speed.py POOL [--times 10] [--repeats 3]
+
+POOL is a folder with a file for each domain. The larger pool has so many copies of each. Every round runs
+each command once, on all cores and with a seed of its own; the table shows medians.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import tempfile
+from pathlib import Path
+
+from speed import run
+
+
+def timed(*arguments):
+    seconds, memory, printed = run(["-m", "dsir_cli", *arguments, "--json"], os.sched_getaffinity(0))
+    return seconds, memory, json.loads(printed)
+
+
+def one_round(pool, out, seed):
+    """Stage → seconds and peak memory; and the weights."""
+    mix = ["mix", pool, "--seed", seed]
+    *whole, found = timed(*mix, "--out", out / "mix")
+    # A second run finds its counts in the ledger, and with another seed it must train all again.
+    *training, _ = timed(*mix[:-1], seed + 1000, "--out", out / "again", "--work-dir", out / "mix/.work")
+    half = sum(row["tokens"] for row in found["domains"]) // 2
+    *blend, _ = timed(
+        "blend", pool, "--weights", out / "mix/weights.json", "--tokens", half, "--out", out / "b"
+    )
+    shutil.rmtree(out)
+    return {"mix": whole, "mix, already counted": training, "blend half the tokens": blend}, found["weights"]
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("pool", type=Path)
+    parser.add_argument("--times", type=int, default=10)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="dsir-mixture-speed-") as name:
+        large, out = Path(name, "large"), Path(name, "out")
+        for file in options.pool.iterdir():
+            (domain := large / file.name.split(".")[0]).mkdir(parents=True)
+            for copy in range(options.times):
+                shutil.copyfile(file, domain / f"{copy}-{file.name}")
+        one_round(options.pool, out, 0)  # compiles
+        rounds = [[one_round(pool, out, k) for pool in (options.pool, large)] for k in range(options.repeats)]
+    print(
+        f"| Command | Seconds | At {options.times} times the size | Ratio | Peak memory, MB |\n|---|--:|--:|--:|--:|"
+    )
+    small, big = zip(*rounds, strict=True)
+    for stage in small[0][0]:
+        seconds = [statistics.median(stages[stage][0] for stages, _ in runs) for runs in (small, big)]
+        memory = ", ".join(
+            f"{max(stages[stage][1] for stages, _ in runs) / 1e6:,.0f}" for runs in (small, big)
+        )
+        print(f"| {stage} | {seconds[0]:.1f} | {seconds[1]:.1f} | {seconds[1] / seconds[0]:.2f} | {memory} |")
+    each = zip(*(weights.values() for _, weights in small), strict=True)
+    print(
+        f"\nOver {options.repeats} seeds, no weight varies by more than {max(max(w) - min(w) for w in each):.4f}."
+    )
+
+
+if __name__ == "__main__":
+    main()
