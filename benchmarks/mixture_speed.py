@@ -52,9 +52,8 @@ def main():
                 shutil.copyfile(file, domain / f"{copy}-{file.name}")
         one_round(options.pool, out, 0)  # compiles
         rounds = [[one_round(pool, out, k) for pool in (options.pool, large)] for k in range(options.repeats)]
-    print(
-        f"| Command | Seconds | At {options.times} times the size | Ratio | Peak memory, MB |\n|---|--:|--:|--:|--:|"
-    )
+    print(f"| Command | Seconds | At {options.times} times the size | Ratio | Peak memory, MB |")
+    print("|---|--:|--:|--:|--:|")
     small, big = zip(*rounds, strict=True)
     for stage in small[0][0]:
         seconds = [statistics.median(stages[stage][0] for stages, _ in runs) for runs in (small, big)]
@@ -63,9 +62,8 @@ def main():
         )
         print(f"| {stage} | {seconds[0]:.1f} | {seconds[1]:.1f} | {seconds[1] / seconds[0]:.2f} | {memory} |")
     each = zip(*(weights.values() for _, weights in small), strict=True)
-    print(
-        f"\nOver {options.repeats} seeds, no weight varies by more than {max(max(w) - min(w) for w in each):.4f}."
-    )
+    spread = max(max(weights) - min(weights) for weights in each)
+    print(f"\nOver {options.repeats} seeds, no weight varies by more than {spread:.4f}.")
 
 
 if __name__ == "__main__":

@@ -66,8 +66,9 @@ class Pile:
 class Lottery:
     """A random sample of bounded size: the documents with the lowest `lot`."""
 
-    def __init__(self, room: int) -> None:
-        self._room = room
+    def __init__(self, room: int, distinct: bool = False) -> None:
+        """With `distinct`, documents with the same lot are copies, of which one is kept."""
+        self._room, self._distinct = room, distinct
         self._piles: list[Pile] = []
         self._cost = 0
         self._drawn: Pile | None = None
@@ -90,7 +91,8 @@ class Lottery:
             return self._drawn
         pile = Pile.join(self._piles)
         if len(pile):
-            pile = pile.take(lowest(pile["lot"], pile.texts.sizes, self._room))
+            rows = np.unique(pile["lot"], return_index=True)[1] if self._distinct else np.arange(len(pile))
+            pile = pile.take(rows[lowest(pile["lot"][rows], pile.texts.sizes[rows], self._room)])
             self.limit = pile["lot"][-1] if pile.cost >= self._room else self.limit
         self._piles, self._cost, self._drawn = [pile], min(pile.cost, self._room), pile
         return pile

@@ -68,6 +68,14 @@ def test_the_files_depend_on_the_seed_and_not_on_workers_or_units(blend, request
     assert snapshot(blend("other", seed=1).out / "data") != snapshot(blend("one").out / "data")
 
 
+def test_the_same_rows_give_the_same_blend_however_they_are_saved(tmp_path, blend):
+    saved = write(
+        tmp_path / "all.jsonl.gz", b"\xef\xbb\xbf" + b" \r\n\r\n".join(map(bytes.strip, lines_in(POOL)))
+    )
+    found = blend("saved", saved, domain_field="meta.domain").out / "data"
+    assert records_in(found) == records_in(blend("clean").out / "data")
+
+
 def test_a_mixed_pool_is_parted_into_folders_that_export_knows(tmp_path, blend):
     pool = write(tmp_path / "all.jsonl.zst", sorted(records_in(POOL), key=lambda record: record["text"]))
     out = blend("out", pool, domain_field="meta.domain", by_domain=True, compress="gzip").out

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import write_texts
+from helpers import texts_in, write_texts
 
 from dsir.corpus.reader import Reader
 from dsir.jobs.domains import Domains
@@ -30,6 +30,12 @@ def test_the_sample_is_bounded_and_from_the_whole_domain(tmp_path, tiny_units):
     assert 50_000 < len("".join(found["a"])) < 101_000
     parts = np.bincount([int(text.split()[0]) for text in found["a"]])
     assert parts == pytest.approx([len(found["a"]) / 10] * 10, rel=0.4)
+
+
+def test_the_sample_depends_on_the_distinct_texts_alone(tmp_path, tiny_units):
+    pool = numbered(tmp_path / "pool", "a", 5)
+    other = write_texts(tmp_path / "a.jsonl.zst", texts_in(pool / "a")[::-1] * 3)
+    assert samples(other, tmp_path / "work", 50_000) == samples(pool, tmp_path / "work", 50_000)
 
 
 def test_a_long_row_is_cut_between_characters(tmp_path):

@@ -5,10 +5,11 @@ import math
 import os
 import shutil
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from dsir.corpus import paths
+from dsir.corpus import paths, shards
 from dsir.corpus.paths import File, some_of
 from dsir.corpus.reader import Reader
 from dsir.corpus.writer import SUFFIXES
@@ -160,7 +161,11 @@ def _plan(
         first = 0
         for name, expected in sizes.items():
             parts[name] = range(first, first := first + (math.ceil(expected / blending.PART_BYTES) or 1))
-    return Blending(run, settings["seed"], domains, quotas, parts, ledger, spills)
+    plan = shards.plan(domains.pool.files)
+    firsts = dict(
+        zip(plan, accumulate((census.shard_rows[k] for k in range(len(plan))), initial=0), strict=False)
+    )
+    return Blending(run, settings["seed"], domains, quotas, parts, firsts, ledger, spills)
 
 
 def _write(

@@ -100,16 +100,16 @@ class Domains:
             files.setdefault(self.of_files[file.real], []).append(file)
         return {name: paths.patterns(its) for name, its in files.items()}
 
-    def read(self, shard: Shard, tick: Tick) -> Iterator[tuple[Span, Rows, list[str], Integers]]:
+    def read(self, shard: Shard, tick: Tick) -> Iterator[tuple[Rows, list[str], Integers]]:
         """Blocks of rows, with some names and each row's place among them. A skipped row has NO_DOMAIN."""
         for span, blocks in blocks_of(shard, self.pool.reader, tick):
             for rows in blocks:
                 if self.labels:
-                    yield span, rows, *self._labelled(self.labels, span, rows)
+                    yield rows, *self._labelled(self.labels, span, rows)
                 elif self.clusters:
-                    yield span, rows, self.clusters.names, self.clusters.assign(rows.batch)
+                    yield rows, self.clusters.names, self.clusters.assign(rows.batch)
                 else:
-                    yield span, rows, [self.of_files[span.file.real]], np.zeros(len(rows.batch), np.int64)
+                    yield rows, [self.of_files[span.file.real]], np.zeros(len(rows.batch), np.int64)
 
     def refuse_many(self, names: Sequence[str]) -> None:
         if len(names) > MOST:

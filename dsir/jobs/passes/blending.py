@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 
 from dsir.compiled.jit import Floats, Integers
-from dsir.corpus import shards
 from dsir.corpus.shards import Shard
 from dsir.corpus.writer import compressing
 from dsir.features.ngrams import token_counts
@@ -38,6 +37,7 @@ class Blending:
     domains: Domains
     quotas: dict[str, Quota]
     parts: dict[str, range]  # the output files that each domain's rows are spread over
+    firsts: dict[Shard, int]  # the pool's shards, and the number of each one's first row
     ledger: Ledger
     spills: Path
 
@@ -60,9 +60,8 @@ class Chosen:
 
 
 def choose(blending: Blending, executor: Executor) -> Chosen:
-    plan = shards.plan(blending.domains.pool.files)
-    numbers = {file.real: number for number, file in enumerate(blending.domains.pool.files)}
-    found = in_order(executor.map(partial(_spill, blending, numbers), plan, "Drawing"))
+    plan = list(blending.firsts)
+    found = in_order(executor.map(partial(_spill, blending), plan, "Drawing"))
     sums = np.sum([sure for sure, _ in found], axis=0)
     marginal, lots = Pile.join(pile for _, pile in found), [np.array([_SURE])]
     for k, quota in enumerate(blending.quotas.values() if len(marginal) else ()):
@@ -81,7 +80,7 @@ def write(
     in_order(executor.map(partial(_write_part, blending, chosen, compression), parts, "Writing"))
 
 
-def _spill(blending: Blending, numbers: dict[str, int], shard: Shard, tick: Tick) -> tuple[Integers, Pile]:
+def _spill(blending: Blending, shard: Shard, tick: Tick) -> tuple[Integers, Pile]:
     """Returns the sums of the copies that are sure, and the marginal ones."""
     key = blending.key(shard)
     path, entry = blending.spills / key, blending.ledger.load(key)
@@ -96,7 +95,7 @@ def _spill(blending: Blending, numbers: dict[str, int], shard: Shard, tick: Tick
             writer.write_table(pa.Table.from_batches(waiting, _SCHEMA).sort_by("place").combine_chunks())
             waiting.clear()
 
-        for pile, lines in _copies(blending, numbers, shard, tick):
+        for pile, lines in _copies(blending, shard, tick):
             sure = pile["lot"] == _SURE
             np.add.at(sums, pile["owner"][sure], pile["sizes"][sure])
             if not sure.all():
@@ -111,9 +110,7 @@ def _spill(blending: Blending, numbers: dict[str, int], shard: Shard, tick: Tick
     return sums, found
 
 
-def _copies(
-    blending: Blending, numbers: dict[str, int], shard: Shard, tick: Tick
-) -> Iterator[tuple[Pile, pa.Array]]:
+def _copies(blending: Blending, shard: Shard, tick: Tick) -> Iterator[tuple[Pile, pa.Array]]:
     """Rows that are taken or marginal, once for each copy, with their lines."""
     known = {name: k for k, name in enumerate(blending.quotas)}
     # The last line is for rows of any other domain.
@@ -122,11 +119,12 @@ def _copies(
         for n, q in blending.quotas.items()
     ]
     rules = np.array([*table, (0, 0, 0, 0, 0)])
-    for span, rows, names, places in blending.domains.read(shard, tick):
+    done, stream = blending.firsts[shard], ("blend", blending.seed)
+    for rows, names, places in blending.domains.read(shard, tick):
         owners = np.array([known.get(name, -1) for name in names], np.int64)[places]
         copies, low, high, first, count = rules[owners].T
-        stream = "blend", blending.seed, numbers[span.file.real]
-        lots = uniform(rows.starts, *stream)
+        numbers, done = done + np.arange(len(owners)), done + len(owners)
+        lots = uniform(numbers, *stream)
         totals = copies + (lots < high)
         at = np.flatnonzero(totals)
         sizes = np.ones((len(lots), 3), np.int64)
@@ -135,7 +133,7 @@ def _copies(
         for copy in range(int(totals[at].max(initial=0))):
             at = at[totals[at] > copy]
             # Rounding must not carry a place over into the next domain's files.
-            place = first[at] + count[at] * uniform(rows.starts[at], *stream, copy)
+            place = first[at] + count[at] * uniform(numbers[at], *stream, copy)
             place = np.minimum(place, np.nextafter(first[at] + count[at], 0))
             lot = np.where((copy == copies[at]) & (lots[at] >= low[at]), lots[at], _SURE)
             lines = rows.lines_at(at)

@@ -1,13 +1,13 @@
 """The one whole pass of a mixture: each domain's size, and a bounded sample of its text.
 
-The sample is of pieces of rows, those with the lowest lots, so that a few books cannot fill it. A shard
-keeps only pieces under the limits that earlier shards have set, so the ledger grows with the logarithm of
-the pool. Its entry says up to which lots it is complete, since a changed pool may have higher limits.
+The sample is of pieces of rows, so that a few books cannot fill it: those with the lowest lots, which depend
+on the text alone. A shard keeps only pieces under the limits that earlier shards have set, so the ledger
+grows with the logarithm of the pool. Its entry says up to which lots it is complete, since a changed pool
+may have higher limits.
 """
 
 import logging
 import operator
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -20,7 +20,7 @@ from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import shards
 from dsir.corpus.reader import Rows
-from dsir.corpus.shards import Shard, Span
+from dsir.corpus.shards import Shard
 from dsir.features.digests import digests
 from dsir.features.ngrams import token_counts
 from dsir.jobs.domains import NO_DOMAIN, Domains
@@ -53,7 +53,8 @@ class Census:
 
     def __init__(self, names: Iterable[str], room: int) -> None:
         self.sizes: dict[str, Size] = {}
-        self.skipped = 0
+        self.rows = self.skipped = 0
+        self.shard_rows: dict[int, int] = {}  # of a whole pool, by the shard's place in the plan
         self.complete: dict[str, float] = {}  # no piece with a lower lot was passed over
         self._room = room
         self._samples: dict[str, Lottery] = {}
@@ -62,7 +63,7 @@ class Census:
     def meet(self, names: Iterable[str]) -> None:
         if new := [name for name in names if name not in self.sizes and name != NO_DOMAIN]:
             self.sizes |= dict.fromkeys(new, Size())
-            self._samples |= {name: Lottery(self._room) for name in new}
+            self._samples |= {name: Lottery(self._room, distinct=True) for name in new}
             for sample in self._samples.values():
                 sample.shrink(self._room // len(self._samples))
 
@@ -70,11 +71,11 @@ class Census:
     def limits(self) -> dict[str, float]:
         return {name: float(sample.limit) for name, sample in self._samples.items()}
 
-    def count(
-        self, span: Span, rows: Rows, names: list[str], owners: Integers, limits: Mapping[str, float]
-    ) -> None:
+    def count(self, rows: Rows, names: list[str], owners: Integers, limits: Mapping[str, float]) -> None:
         self.meet(names)
-        tokens, self.skipped = token_counts(rows.batch), self.skipped + len(rows.skipped)
+        self.rows += len(rows.batch)
+        self.skipped += len(rows.skipped)
+        tokens = token_counts(rows.batch)
         sums = np.zeros((len(names), 6), np.int64)
         np.add.at(
             sums[:, :5],
@@ -91,7 +92,7 @@ class Census:
                 bars[k] = min(limits.get(name, 1.0), self._samples[name].limit)
                 self.complete[name] = float(bars[k])
         if self._room:
-            pieces, whose = _pieces(span, rows, bars[owners] * (tokens > 0))
+            pieces, whose = _pieces(rows.batch, bars[owners] * (tokens > 0))
             for k in np.unique(owners[whose]).tolist():
                 self._samples[names[k]].add(pieces.take(owners[whose] == k))
 
@@ -103,9 +104,10 @@ class Census:
         domains = [
             [name, astuple(self.sizes[name]), min(lot, limits[name])] for name, lot in self.complete.items()
         ]
-        return {"domains": domains, "skipped": self.skipped}, arrays
+        return {"domains": domains, "rows": self.rows, "skipped": self.skipped}, arrays
 
-    def add(self, facts: Facts, arrays: Mapping[str, NDArray[Any]]) -> None:
+    def add(self, shard: int, facts: Facts, arrays: Mapping[str, NDArray[Any]]) -> None:
+        self.shard_rows[shard] = facts["rows"]
         self.meet(name for name, _, _ in facts["domains"])
         self.skipped += facts["skipped"]
         for k, (name, size, complete) in enumerate(facts["domains"]):
@@ -115,11 +117,11 @@ class Census:
             self._samples[name].drawn()
 
     def sample(self, name: str) -> Batch:
-        """The distinct pieces, by row in a random order. So a cut leaves a row's copies on one side."""
+        """The pieces, by row in a random order. So a cut parts at most one row."""
         pile = self._samples[name].drawn()
         if not len(pile):
             return pile.texts
-        return pile.texts.take(np.unique(pile["place"], axis=0, return_index=True)[1])
+        return pile.texts.take(np.lexsort(pile["place"].T[::-1]))
 
 
 def take_census(
@@ -130,8 +132,8 @@ def take_census(
     while True:
         total, limits = Census(domains.names, room), dict(needed)
         task = partial(_count_shard, domains, room, ledger, needed, limits)
-        for _, part in executor.map(task, shards.plan(domains.pool.files), label):
-            total.add(*part)
+        for index, part in executor.map(task, shards.plan(domains.pool.files), label):
+            total.add(index, *part)
             domains.refuse_many(list(total.sizes))
             limits.update(total.limits)  # tasks that are under way see it too
         needed = total.limits
@@ -156,26 +158,25 @@ def _count_shard(
     if entry and all(complete >= needed.get(name, 0) for name, _, complete in entry[0]["domains"]):
         return entry
     census = Census(domains.names, room)
-    for span, rows, names, owners in domains.read(shard, tick):
+    for rows, names, owners in domains.read(shard, tick):
         domains.refuse_many(list(dict.fromkeys([*census.sizes, *names])))
-        census.count(span, rows, names, owners, limits)
+        census.count(rows, names, owners, limits)
     facts, arrays = census.stored()
     ledger.put(key, facts, **arrays)
     return facts, arrays
 
 
-def _pieces(span: Span, rows: Rows, limits: Floats) -> tuple[Pile, Integers]:
+def _pieces(batch: Batch, limits: Floats) -> tuple[Pile, Integers]:
     """The pieces whose lots are within their row's limit, and those rows."""
-    batch = rows.batch
     counts = -(-batch.sizes // PIECE_BYTES)
     whose = np.repeat(np.arange(len(batch)), counts)
     offsets = (np.arange(len(whose)) - np.searchsorted(whose, whose)) * PIECE_BYTES
-    lots = uniform(rows.starts[whose] + offsets, "census", os.path.basename(span.file.path), span.file.size)
+    places = np.stack([digests(batch)[whose, 0], offsets], axis=1)
+    lots = uniform(places.sum(axis=1), "census")
     won = lots <= limits[whose]
     whose, offsets, ends = whose[won], offsets[won], batch.offsets[whose[won] + 1]
     cuts = np.minimum(batch.offsets[whose] + offsets + [[0], [PIECE_BYTES]], ends)
     for _ in range(3):  # back to the start of a character
         cuts -= (cuts < ends) & (batch.data[cuts] >> 6 == 0b10)
-    distinct, which = np.unique(whose, return_inverse=True)
-    places = np.stack([digests(batch.take(distinct))[which, 0], offsets], axis=1)
-    return Pile(text=Batch.gather(batch.data, cuts[0], cuts[1] - cuts[0]), lot=lots[won], place=places), whose
+    texts = Batch.gather(batch.data, cuts[0], cuts[1] - cuts[0])
+    return Pile(text=texts, lot=lots[won], place=places[won]), whose
