@@ -61,9 +61,10 @@ def test_every_shard_is_a_shuffled_sample_of_the_whole(blend):
     assert np.mean([first == second for first, second in pairwise(ids)]) < 0.02
 
 
-def test_the_files_depend_on_the_seed_and_not_on_workers_or_units(blend, request):
+def test_the_files_depend_on_the_seed_and_not_on_workers_or_units(blend, request, monkeypatch):
     first = snapshot(blend("one", workers=1).out)
     request.getfixturevalue("tiny_units")
+    monkeypatch.setattr(blending, "MOST_GROUPS", 2)
     assert snapshot(blend("many", workers=4).out) == first
     assert snapshot(blend("other", seed=1).out / "data") != snapshot(blend("one").out / "data")
 
@@ -91,6 +92,21 @@ def test_a_name_cannot_lead_out_of_the_folder(tmp_path, blend):
     weights = write(tmp_path / "w.json", [{"../../up": 0.5, "UP": 0.5}])
     out = blend("out", pool, weights=weights, domain_field="d", by_domain=True, tokens=4).out
     assert sorted(snapshot(out / "data")) == ["UP/part-00000.jsonl", "up_2/part-00000.jsonl"]
+    assert list(json.loads(dsir.export(out / "weights.json", to="doremi"))["eval_domain_weights"]) == [
+        "UP",
+        "up_2",
+    ]
+
+
+def test_files_in_none_of_the_weights_domains_are_warned_of(tmp_path, blend, caplog):
+    weights = {
+        "weights": {"a": 1},
+        "split_by": "paths",
+        "domains": {"a": {"paths": [str(POOL / "code.jsonl")]}},
+    }
+    result = blend("out", weights=write(tmp_path / "w.json", [weights]), tokens=9000)
+    assert tokens_by_domain(records_in(result.out / "data")) == wanted(9000, {"code": 1})
+    assert f"left out: {POOL / 'astronomy.jsonl'}" in caplog.text
 
 
 def test_clusters_of_format_1_part_the_pool_as_they_did(blend):
@@ -114,7 +130,7 @@ def test_after_a_crash_the_pool_is_not_read_again(tmp_path, blend, monkeypatch):
     whole, real = snapshot(blend("whole").out), blending._write_part
 
     def write_part(*arguments):
-        if arguments[-2].number == 1:
+        if arguments[0].name == "part-00001.jsonl":
             raise KeyboardInterrupt
         real(*arguments)
 

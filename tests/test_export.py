@@ -97,16 +97,41 @@ def test_several_paths_share_a_weight_by_size(tmp_path):
     }
 
 
-def test_datasets_draws_documents_so_that_tokens_have_their_shares(tmp_path, monkeypatch):
+def test_a_partition_folder_can_be_given_a_path(tmp_path):
+    weights = write(tmp_path / "w.json", [{"lang": 0.5, "lang=en": 0.5}])
+    config = dsir.export(weights, to="megatron", path=["lang=en=t/lang=en", "lang=x=y"])
+    assert megatron(config) == {"x=y": 0.5, "t/lang=en": 0.5}
+
+
+@pytest.fixture
+def hf(tmp_path, monkeypatch):
+    """Runs the export of these weights, and gives its variables."""
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     pytest.importorskip("datasets")
+
+    def run(weights):
+        exec(dsir.export(write(tmp_path / "w.json", [weights]), to="hf"), names := {})
+        return names
+
+    return run
+
+
+def test_datasets_reads_shards_whose_other_fields_differ(tmp_path, hf):
+    write(tmp_path / "a/1.jsonl", [{"doc": {"body": "x\u2028", "n": 1}}, {"doc": {"body": None}}])
+    write(tmp_path / "a/2.jsonl", '\ufeff{"doc": {"body": "y\u2028", "n": "1"}, "url": 1}\r\n\r\n'.encode())
+    write(tmp_path / "b/1.jsonl.zst", [{"doc.body": "z"}])
+    domains = {name: {"paths": [f"{tmp_path}/{name}/*"]} for name in "ab"}
+    names = hf({"weights": {"a": 0.5, "b": 0.5}, "domains": domains, "text_field": "doc.body"})
+    assert {row["text"] for row in names["mixture"]} == {"x\u2028", "y\u2028", "z"}
+
+
+def test_datasets_draws_documents_so_that_tokens_have_their_shares(tmp_path, hf):
     domains = {}
     for k, (name, length) in enumerate(zip(AWKWARD, (1, 10, 1, 1), strict=True)):
         file = write_texts(tmp_path / f"{k}.jsonl.gz", [f"{k} " * length] * 500)
         domains[name] = {"documents": 500, "tokens": 500 * length, "paths": [str(file)]}
-    weights, names = write(tmp_path / "w.json", [{"weights": AWKWARD, "domains": domains}]), {}
-    exec(dsir.export(weights, to="hf"), names)
+    names = hf({"weights": AWKWARD, "domains": domains})
     tokens = Counter(word for row in islice(names["mixture"], 10_000) for word in row["text"].split())
     assert tokens["0"] / tokens.total() == pytest.approx(0.7, abs=0.03)
     assert list(names["data_files"]) == list(KEPT)

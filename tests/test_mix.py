@@ -204,11 +204,45 @@ def test_the_users_own_mixture_is_checked_too(tmp_path, pool):
     assert checks[f"--compare {own}"]["bits_per_byte"] == checks["uniform"]["bits_per_byte"]
 
 
-def test_a_tiny_domain_keeps_its_natural_share(tmp_path, pool, caplog):
-    write_texts(shutil.copytree(pool, tmp_path / "pool") / "tiny.jsonl", ["the same few words"] * 500)
+def test_what_cannot_be_checked_of_the_users_mixture_is_said(tmp_path, pool):
+    own = write(tmp_path / "own.json", b'{"easy": 0.5, "fair": 0.5}')
+    checks = checks_of(mix(tmp_path / "out", pool, compare=own, pin={"easy": 0}))
+    assert checks[f"--compare {own}, without easy"]["weights"] == {"easy": 0, "fair": 1, "hard": 0}
+
+
+def test_a_tiny_domain_has_the_share_of_its_distinct_text(tmp_path, pool, caplog):
+    write_texts(shutil.copytree(pool, tmp_path / "pool") / "tiny.jsonl", ["the same few words"] * 50_000)
     row = rows_of(mix(tmp_path / "out", tmp_path / "pool"))["tiny"]
-    assert (row["weight"], row["held"]) == (pytest.approx(2000 / 122_000), "too small")
-    assert "left at the natural share: tiny" in caplog.text
+    assert (row["weight"], row["held"]) == (pytest.approx(4 / 120_004), "too small")
+    assert "Too little distinct text" in caplog.text
+    with pytest.raises(DsirError, match="The caps cannot be met"):
+        mix(tmp_path / "caps", tmp_path / "pool", train_tokens="200K", max_epochs=1)
+    with pytest.raises(DsirError, match="The pins leave nothing"):
+        mix(tmp_path / "out", tmp_path / "pool", pin={"tiny": 1}, overwrite=True)
+
+
+def test_a_run_is_no_longer_than_its_text(tmp_path, pool, caplog):
+    assert 30 <= mix(tmp_path, pool, steps=5000).report["proxy"]["steps"] < 100
+    assert "--steps is lowered" in caplog.text
+
+
+def test_folders_with_the_same_name_stay_apart(tmp_path, pool):
+    places = {"en/web": "easy", "en/code": "fair", "de/web": "hard"}
+    for place, name in places.items():
+        write(tmp_path / place / "0.jsonl", records_in(pool / f"{name}.jsonl"))
+    found = mix(tmp_path / "out", [tmp_path / place for place in places], steps=1)
+    assert list(found.weights) == ["de", "en/code", "en/web"]
+
+
+def test_edited_weights_are_not_replaced_unasked(tmp_path, pool, plain):
+    file = mix(tmp_path, pool).out / "weights.json"
+    file.write_text(edited := file.read_text().replace('"easy": 0.3', '"easy": 0.9', 1))
+    with pytest.raises(DsirError, match="has been edited"):
+        mix(tmp_path, pool)
+    with pytest.raises(DsirError, match="overlaps the input"):
+        mix(tmp_path, pool, compare=file, overwrite=True)
+    assert file.read_text() == edited
+    assert snapshot(mix(tmp_path, pool, overwrite=True).out) == snapshot(plain.out)
 
 
 def test_with_a_tokenizer_the_counts_are_of_its_tokens(tmp_path, pool, letters):

@@ -47,7 +47,7 @@ def test_the_closest_mixture_minimises_the_divergence(cap):
         ([[1.9, 2.9], [1.9, 2.9]], "better", "On the mean, they are better than uniform."),
         ([[2.3, 2.9], [2.3, 2.9]], "mixed", "On the mean, they are worse than uniform."),
         ([[2.1, 2.9], [2.1, 2.9]], "mixed", "On the mean, they are no better than uniform."),
-        ([[1.5, 2.5], [2.1, 3.1]], "no better", "On the worst domain, they are no better than uniform."),
+        ([[1.5, 2.5], [2.1, 3.1]], "no better", "On the worst domain, they are undecided against"),
     ],
     ids=["wins", "trades", "ties", "within the seeds' spread"],
 )
@@ -56,7 +56,7 @@ def test_the_verdict_claims_only_what_the_seeds_support(found, verdict, finding)
     rows = check("ab", "ab", dict.fromkeys(losses, np.full(2, 0.5)), losses, np.empty(0))
     said = report({"domains": []}, [], rows, True)
     assert (said["verdict"], rows[0]["worst_domain"]) == (verdict, "b")
-    assert finding in said["findings"]
+    assert finding in " ".join(said["findings"])
 
 
 @pytest.mark.parametrize(("firsts", "signal"), [([0.6, 0.61], True), ([0.5, 0.7], False), ([0.51], False)])

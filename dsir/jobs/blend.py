@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dsir.corpus import paths, shards
-from dsir.corpus.paths import File, some_of
+from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader
 from dsir.corpus.writer import SUFFIXES
 from dsir.errors import DsirError
@@ -83,8 +83,7 @@ def blend(
     domains = _domains(pool, reader, domain, domain_field, mixture, Path(weights))
     settings |= {"text_field": reader.field, "on_error": on_error}
     settings |= in_use(domain_field=domains.labels and domains.labels.field)
-    its_file = Source([os.fspath(weights)], [File.at(os.fspath(weights))], set(), reader)
-    path, work = folder_places(out, work_dir, [domains.pool, its_file])
+    path, work = folder_places(out, work_dir, [domains.pool, Source.of_file(weights, reader)])
     shares = {name: [share, mixture.domain(name).rate] for name, share in sorted(mixture.weights.items())}
     files = domains.inputs | in_use(weights=shares, clusters=domains.clusters and domains.clusters.identity)
     run = {"command": "blend", "settings": settings, "inputs": files}
@@ -120,7 +119,9 @@ def _domains(
             for found in paths.find(list(filter(paths.matches_anything, its)))[0]
         }
         if files := [found for found in source.files if found.real in names]:
-            return Domains(replace(source, files=files), {found.real: names[found.real] for found in files})
+            domains = Domains(replace(source, files=files), {its.real: names[its.real] for its in files})
+            domains.warn_of_others(source.files)
+            return domains
     return Domains.find(pool, reader, None, mixture.domain_field, False)
 
 

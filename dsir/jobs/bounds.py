@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,9 +56,10 @@ class Bounds:
     def settings(self) -> dict[str, Any]:
         return in_use(pin=self.pins, train_tokens=self.train_tokens, max_epochs=self.max_epochs)
 
-    def limits(self, names: Sequence[str], tokens: Floats, natural: Collection[str]) -> Limits:
-        """Unless they are pinned, the domains `natural` keep their natural part of what the pins leave."""
+    def limits(self, names: Sequence[str], tokens: Floats, tiny: Mapping[str, float]) -> Limits:
+        """Unless pinned, a `tiny` domain counts for the given part of its tokens, and has that share."""
         refuse_unknown("--pin", self.pins, names)
+        tokens = tokens * [1 if name in self.pins else tiny.get(name, 1) for name in names]
         run, epochs = self.train_tokens or 1, self.max_epochs
         caps = np.where(tokens, epochs * tokens / run if epochs else np.inf, 0)
         pins, left = np.array([self.pins.get(name, np.nan) for name in names]), 1 - sum(self.pins.values())
@@ -79,8 +80,8 @@ class Bounds:
                 f"Raise --max-epochs to {math.ceil(100 * left * run / have) / 100:g}, "
                 f"or lower --train-tokens to {int(caps[free].sum() * run / left):,}."
             )
-        held = free & [name in natural for name in names]
-        pins[held] = max(left, 0) * tokens[held] / tokens[free].sum()
+        held = free & [name in tiny for name in names]
+        pins[held] = max(left, 0) * tokens[held] / (tokens[free].sum() or 1)
         return Limits(pins, caps)
 
 

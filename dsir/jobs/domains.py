@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -56,9 +57,7 @@ class Domains:
             raise UsageError("Give only one of --domain, --domain-field and --clusters.")
         if named:
             found = cls.named({name: Source.find(places, reader) for name, places in named.items()})
-            others = paths.find(listed(pool or ()))[0]
-            if left := [file.name for file in others if file.real not in found.of_files]:
-                log.warning("In no --domain, and left out: %s.", some_of(left))
+            found.warn_of_others(paths.find(listed(pool or ()))[0])
             return found
         source = Source.find(pool or (), reader)
         if domain_field is not None or clusters:
@@ -111,6 +110,10 @@ class Domains:
                 else:
                     yield rows, [self.of_files[span.file.real]], np.zeros(len(rows.batch), np.int64)
 
+    def warn_of_others(self, files: Sequence[File]) -> None:
+        if left := [file.name for file in files if file.real not in self.of_files]:
+            log.warning("In no --domain, and left out: %s.", some_of(left))
+
     def refuse_many(self, names: Sequence[str]) -> None:
         if len(names) > MOST:
             raise self.too_many(f"more than {MOST:,} domains", names)
@@ -152,11 +155,14 @@ def _top_level(pool: Source) -> dict[str, str]:
         root: shared if clash else len(root) - (len(given) > 1 and root == parts)
         for root, parts in zip(roots, given, strict=True)
     }
-    found = {}
+    crowds, found = Counter(root[: shared + 1] for root in levels), {}
     for file in pool.files:
         parts = PurePath(os.path.abspath(file.name)).parts
-        level = next(levels[parts[:n]] for n in range(len(parts), 0, -1) if parts[:n] in levels)
-        name = parts[level] if level < len(parts) - 1 else paths.stem(parts[-1])
+        root = next(parts[:n] for n in range(len(parts), 0, -1) if parts[:n] in levels)
+        if clash and root != parts and crowds[root[: shared + 1]] > 1:  # such as en/web, en/code and de/web
+            name = "/".join(root[shared:])
+        else:
+            name = parts[levels[root]] if levels[root] < len(parts) - 1 else paths.stem(parts[-1])
         found[file.real] = os.fsencode(name).decode(errors="backslashreplace")
     names = sorted(set(found.values()))
     if len(names) > 1 and len({re.sub(r"\d{2,}", "", name) for name in names}) == 1:

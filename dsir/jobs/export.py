@@ -26,7 +26,8 @@ def export(
     trainer = TRAINERS[one_of("--to", to, TRAINERS)]
     if unit not in (None, *trainer.units):
         raise UsageError(f"--unit must be {' or '.join(trainer.units)} for --to {to}, not {unit!r}.")
-    given, found = named_paths("--path", path), Weights.load(Path(weights))
+    found = Weights.load(Path(weights))
+    given = named_paths("--path", path, found.weights)
     refuse_unknown("--path", given, list(found.weights))
     shares = {name: share for name, share in found.weights.items() if share or trainer.keeps_zeros}
     if zeros := [name for name in found.weights if name not in shares]:
@@ -37,8 +38,9 @@ def export(
     for name, share in shares.items():
         its = given.get(name) or ([] if trainer.placeholder else found.domain(name).paths)
         if not its:
-            # DoReMi's config has no paths: a domain's name is its folder's.
-            folder = name if to == "doremi" and "/" not in name else folders[name]
+            # DoReMi knows a domain by its folder's name, which `dsir blend` may have made plainer.
+            parted = any(folders[name] in Path(place).parts for place in found.domain(name).paths)
+            folder = name if to == "doremi" and not parted and "/" not in name else folders[name]
             its = [(trainer.placeholder or "{}/*.jsonl*").format(folder)]
             guessed += its
         entries += _entries(trainer, name, share, its)

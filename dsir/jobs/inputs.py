@@ -31,6 +31,11 @@ class Source:
     share: float | None = None
 
     @classmethod
+    def of_file(cls, name: PathLike, reader: Reader) -> "Source":
+        """An input that has no rows, so that it is not written over."""
+        return cls([os.fspath(name)], [File.at(os.fspath(name))], set(), reader)
+
+    @classmethod
     def find(cls, given: Paths, reader: Reader, share: float | None = None) -> "Source":
         names = listed(given)
         if not names:
@@ -97,14 +102,16 @@ def one_of(flag: str, given: str, choices: Collection[str]) -> str:
     return given
 
 
-def named_paths(flag: str, given: Named | None) -> dict[str, list[str]]:
-    """From NAME=PATH, where a name may come again. A path may have = in it, as partition folders do."""
+def named_paths(flag: str, given: Named | None, known: Collection[str] = ()) -> dict[str, list[str]]:
+    """From NAME=PATH, where a name may come again. A path, or a `known` name, may have = in it."""
     if isinstance(given, Mapping):
         return {name: listed(places) for name, places in given.items()}
     found: dict[str, list[str]] = {}
     for pair in listed(given or ()):
-        name, _, path = pair.partition("=")
-        if not (name and path):
+        name = max(
+            (its for its in known if pair.startswith(f"{its}=")), key=len, default=pair.partition("=")[0]
+        )
+        if not (name and (path := pair[len(name) + 1 :])):
             raise UsageError(f"{flag} must be NAME=PATH, not {pair!r}.")
         found.setdefault(name, []).append(path)
     return found

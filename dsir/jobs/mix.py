@@ -123,7 +123,9 @@ def mix(
         targets = find_targets(target, reader.on(target_field, "--target-field")) if target else []
         others = {name: Weights.load(Path(name)).weights for name in listed(compare or ())}
         theirs = None if tokenizer is None else Tokenizer(tokenizer)
-        path, work = folder_places(out, work_dir, [domains.pool, *targets])
+        path, work = folder_places(
+            out, work_dir, [domains.pool, *targets, *(Source.of_file(name, reader) for name in others)]
+        )
         settings: Facts = how.settings | bounds.settings | {"text_field": text_field, "on_error": on_error}
         settings |= in_use(domain_field=domain_field, clusters=clusters, tokenizer=theirs and theirs.name)
         settings |= in_use(target_field=targets and targets[0].reader.fields)
@@ -134,7 +136,14 @@ def mix(
         # Left before the folder is, so that no thread writes to it once it is unlocked.
         stack.enter_context(threads)
         stack.enter_context(trainers)
-        manifest, report = folder.finished(), read_json(path / REPORT)
+        report = read_json(path / REPORT)
+        edited = report is not None and _is_edited(path / WEIGHTS, report)
+        if edited and not overwrite:
+            raise DsirError(
+                f"{path / WEIGHTS} has been edited, and this run would replace it.\n"
+                "Move it elsewhere, or add --overwrite."
+            )
+        manifest = None if edited else folder.finished()
         if manifest is None or report is None:
             if clusters is not None:
                 domains = replace(domains, clusters=_clusters(domains.pool, int(clusters), threads))
@@ -161,6 +170,12 @@ def mix(
 
 def _column(report: Facts, key: str) -> dict[str, float]:
     return {row["name"]: row[key] for row in report["domains"]}
+
+
+def _is_edited(weights: Path, report: Facts) -> bool:
+    if not (weights.exists() and "domains" in report and "check" in report):
+        return False
+    return (read_json(weights) or {}).get("weights") != _column(report, "weight")
 
 
 def _ngrams(shape: Shape, vocabulary: int, seed: int) -> Proxy:

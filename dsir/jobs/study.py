@@ -84,13 +84,15 @@ class Study:
         }
         self.totals["documents"]["skipped"] = census.skipped
         self._tokens = np.array([its.tokens for its in self.facts.values()], float)
-        self._tiny = [
-            name for name, sample in zip(names, samples, strict=True) if len(sample.joined) < FEWEST_BYTES
-        ]
+        self._tiny = {  # and the part of each that is distinct
+            name: len(sample.joined) / max(size.bytes, 1)
+            for name, size, sample in zip(names, sizes, samples, strict=True)
+            if len(sample.joined) < FEWEST_BYTES
+        }
         self._trained = np.array([name not in self._tiny and bounds.pins.get(name) != 0 for name in names])
         if self._trained.sum() < 2:
             why = (
-                f"under {FEWEST_BYTES:,} bytes of distinct text in {some_of(self._tiny)}"
+                f"under {FEWEST_BYTES:,} bytes of distinct text in {some_of(list(self._tiny))}"
                 if self._tiny
                 else "the rest pinned to 0"
             )
@@ -99,6 +101,10 @@ class Study:
                 "Add text or domains, or join small ones."
             )
         self._limits = bounds.limits(names, self._tokens, self._tiny)
+        if not self._limits.apply(self._tokens)[self._trained].any():
+            raise DsirError(
+                "The pins leave nothing for the domains that are large enough to weigh. Lower them."
+            )
         self._texts = [
             _split(sample) for sample, trained in zip(samples, self._trained, strict=True) if trained
         ]
@@ -112,7 +118,7 @@ class Study:
     ) -> Facts:
         """Find the weights, and check them against the usual mixtures and the `others`."""
         names, trained, limits = self._names, self._trained, self._limits
-        compared = {f"--compare {file}": self._compared(file, shares) for file, shares in others.items()}
+        compared = dict(self._compared(file, shares) for file, shares in others.items())
         wanted, parts = self._read_targets(targets)
         trials, natural = self._trials(wanted, new_proxy, trainers), self._tokens / self._tokens.sum()
         if wanted:
@@ -169,14 +175,17 @@ class Study:
             return "too small"
         return "capped" if weight >= self._limits.caps[k] else None
 
-    def _compared(self, file: str, shares: Mapping[str, float]) -> Floats:
+    def _compared(self, file: str, shares: Mapping[str, float]) -> tuple[str, Floats]:
+        """The user's mixture as far as it can be trained on, and what to call that."""
         refuse_unknown(file, (name for name, share in shares.items() if share), self._names)
         weights = np.array([shares.get(name, 0.0) for name in self._names])
         if not weights[self._trained].any():
             raise DsirError(
                 f"{file} has weight only on domains that are too small or pinned to 0. Leave it out."
             )
-        return weights
+        if lost := [self._names[k] for k in np.flatnonzero(weights * ~self._trained).tolist()]:
+            return f"--compare {file}, without {some_of(lost)}", _scaled(weights * self._trained)
+        return f"--compare {file}", weights
 
     def _read_targets(self, targets: Sequence[Source]) -> tuple[list[Text], Floats]:
         """The targets' text, and each one's part of the whole."""
@@ -205,6 +214,8 @@ class Study:
         heldout = Windows.of([text.heldout for text in texts + targets], vocabulary, shape.context)
         documents = np.array([its.documents for its in self.facts.values()])[self._trained]
         shape = shape.fitted(training.counts - training.counts // FOLDS, self._method.steps)
+        if shape.steps < (self._method.steps or 0):
+            log.warning("--steps is lowered to %d, since most domains have no text for more.", shape.steps)
         return Trials(
             self._method,
             shape,

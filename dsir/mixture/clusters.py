@@ -8,6 +8,7 @@ import hashlib
 import zipfile
 import zlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -62,9 +63,9 @@ class Clusters:
     def names(self) -> list[str]:
         return [f"cluster-{k:0{len(str(len(self.tables) - 1))}d}" for k in range(len(self.tables))]
 
-    @property
+    @cached_property
     def identity(self) -> str:
-        return hashlib.sha256(self.tables.tobytes()).hexdigest()
+        return hashlib.sha256(np.ascontiguousarray(self.tables).data).hexdigest()
 
     def assign(self, rows: Batch) -> Integers:
         nearest: Integers = FEATURES.walk(rows, fresh=True, tables=self.tables).sums.argmax(axis=0)
@@ -86,13 +87,17 @@ class Clusters:
 
 def telling_words(samples: list[Batch]) -> list[list[str]]:
     """For each sample, the words that add most to its KL divergence from the mean of all."""
-    counts = np.zeros((len(samples), FEATURES.buckets), np.int64)
-    for sample, its in zip(samples, counts, strict=True):
-        FEATURES.walk(sample, fresh=True, counts=its)
-    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1) + 1e-12
-    found = []
-    for sample, gains in zip(samples, shares * np.log(shares / shares.mean(axis=0)), strict=True):
-        best = np.argsort(-gains, kind="stable")[: 5 * _WORDS].tolist()
+
+    def shares_of(sample: Batch) -> Floats:
+        counts = FEATURES.zeros()
+        FEATURES.walk(sample, fresh=True, counts=counts)
+        shares: Floats = counts / max(counts.sum(), 1) + 1e-12
+        return shares
+
+    mean, found = sum(map(shares_of, samples)) / len(samples), []
+    for sample in samples:
+        shares = shares_of(sample)
+        best = np.argsort(-shares * np.log(shares / mean), kind="stable")[: 5 * _WORDS].tolist()
         names = spelling.names(best, sample, FEATURES)
         found.append([names[k] for k in best if any(map(str.isalpha, names.get(k, "")))][:_WORDS])
     return found

@@ -93,6 +93,8 @@ def _neox(entries: Sequence[Entry], _: str) -> str:
 
 def _levanter(entries: Sequence[Entry], text_field: str) -> str:
     text = {} if text_field == "text" else {"format": {"type": "text", "text_key": _Quoted(text_field)}}
+    if "." in text_field:
+        log.warning("Levanter does not look inside objects; %s must be a key of the row itself.", text_field)
     data: dict[str, object] = {
         "configs": {_Quoted(entry.name): {"train_urls": _quoted(entry.paths), **text} for entry in entries},
         "train_weights": {_Quoted(entry.name): entry.share for entry in entries},
@@ -130,20 +132,30 @@ def _nanotron(entries: Sequence[Entry], _: str) -> str:
 
 def _hf(entries: Sequence[Entry], text_field: str) -> str:
     files = "".join(f"    {entry.name!r}: {entry.paths!r},\n" for entry in entries)
-    return f"""from datasets import interleave_datasets, load_dataset
+    *outer, last = text_field.split(".")
+    lookup = "row" + "".join(f".get({key!r}, {{}})" for key in outer) + f".get({last!r})"
+    return f"""import json
+
+from datasets import interleave_datasets, load_dataset
 
 data_files = {{
 {files}}}
 probabilities = [{", ".join(_decimal(entry.share) for entry in entries)}]
+
+
+def text_of(line):
+    row = json.loads(line["text"].strip() or "{{}}")
+    return {{"text": {lookup}{f" or row.get({text_field!r})" if outer else ""} or ""}}
+
+
+# Read as lines, since the "json" loader fails on shards whose other fields differ.
 domains = [
-    load_dataset("json", data_files=files, split="train", streaming=True) for files in data_files.values()
+    load_dataset("text", data_files=files, encoding="utf-8-sig", split="train", streaming=True)
+    .map(text_of)
+    .filter(lambda row: row["text"])
+    for files in data_files.values()
 ]
-mixture = interleave_datasets(
-    [domain.select_columns({text_field.split(".")[0]!r}) for domain in domains],
-    probabilities=probabilities,
-    seed=1,
-    stopping_strategy="all_exhausted",
-)
+mixture = interleave_datasets(domains, probabilities=probabilities, seed=1, stopping_strategy="all_exhausted")
 """
 
 

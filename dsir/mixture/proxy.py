@@ -47,8 +47,8 @@ class Shape:
         """For domains of so many windows: every batch has them all, and the median one lasts the run."""
         batch = max(self.batch, len(windows))
         lasting = len(windows) * float(np.quantile(windows, 0.5, method="lower")) * self.epochs
-        most = int(min(self.steps * self.batch, lasting) / batch)
-        return replace(self, batch=batch, steps=steps or max(most, _FEWEST_STEPS))
+        wanted = steps or max(self.steps * self.batch // batch, _FEWEST_STEPS)
+        return replace(self, batch=batch, steps=int(min(wanted, max(lasting / batch, _FEWEST_STEPS))))
 
 
 # Counting a text twice only makes a count model overconfident. A transformer gains from about four

@@ -7,7 +7,7 @@ import numpy as np
 
 from dsir.compiled.jit import Floats
 from dsir.corpus.paths import some_of
-from dsir.reporting.words import MEASURES
+from dsir.reporting.words import COMPARISONS, MEASURES
 
 Facts = dict[str, Any]
 
@@ -90,15 +90,17 @@ def _margin(repeats: Floats) -> Floats:
 def _compare(gains: Floats) -> str:
     """Runs with the same seed are paired."""
     least = max(_LEAST_DIFFERENCE, float(_margin(gains))) if len(gains) > 1 else _LEAST_OF_ONE_SEED
-    return "better" if gains.mean() > least else "worse" if gains.mean() < -least else "no better"
+    if abs(gains.mean()) > least:
+        return "better" if gains.mean() > 0 else "worse"
+    return "undecided" if abs(gains.mean()) > _LEAST_OF_ONE_SEED else "no better"
 
 
 def _findings(others: Sequence[Facts]) -> list[str]:
     sentences = []
     for measure in others[0]["found_is"]:
         clauses = [
-            f"{outcome} than {_listing(names)}"
-            for outcome in ("better", "no better", "worse")
+            clause.format(_listing(names))
+            for outcome, clause in COMPARISONS.items()
             if (names := [row["name"] for row in others if row["found_is"][measure] == outcome])
         ]
         sentences.append(f"On the {MEASURES[measure]}, they are {'; '.join(clauses)}.")
@@ -113,8 +115,8 @@ def _warnings(found: Facts) -> list[str]:
     rows, warnings = found["domains"], []
     if not found["signal"]:
         warnings.append(
-            "There was no signal: no weight moved from its start by more than chance. To this proxy the "
-            "domains are equally hard, so choose a mixture on other grounds."
+            "There was no signal: no weight moved from its start by more than chance. "
+            "Try another --method or --proxy, or choose a mixture on other grounds."
         )
     if (name := found["collapsed_onto"]) is not None:
         weight = next(row["weight"] for row in rows if row["name"] == name)
@@ -122,10 +124,10 @@ def _warnings(found: Facts) -> list[str]:
             f"The weights collapsed onto one domain: {name} has {weight:.0%}. Look at its text, and hold it "
             "with --pin or --max-epochs unless that is what you want."
         )
-    if tiny := [row["name"] for row in rows if row["held"] == "too small"]:
+    if tiny := [f"{row['name']} {row['weight']:.2%}" for row in rows if row["held"] == "too small"]:
         warnings.append(
-            f"Too small to learn a weight for, and left at the natural share: {some_of(tiny)}. "
-            "Add text, or set a share with --pin."
+            "Too little distinct text to learn a weight from, and given a share by the size of that text: "
+            f"{some_of(tiny)}. Add text, or set a share with --pin."
         )
     if unsteady := [
         r["name"] for r in rows if np.std(r["repeats"]) > _UNSTEADY * max(len(r["repeats"]) - 1, 1) ** 0.5

@@ -11,7 +11,13 @@ JUDGED_ON = {"heldout": "on --heldout", "tenth": "on a held-out tenth of the tar
 MIXTURE_VERDICTS = {
     "better": "These weights beat every other mixture that was checked.",
     "mixed": "These weights win some of the comparisons with other mixtures, but not all.",
-    "no better": "These weights do not beat any other mixture that was checked.",
+    "no better": "These weights are not shown to beat any other mixture that was checked.",
+}
+COMPARISONS = {
+    "better": "better than {}",
+    "no better": "no better than {}",
+    "worse": "worse than {}",
+    "undecided": "undecided against {}, where the seeds disagree (raise --repeats)",
 }
 MEASURES = {"target": "target", "mean": "mean", "worst": "worst domain"}
 

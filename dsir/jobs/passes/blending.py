@@ -1,10 +1,12 @@
 """Shuffling a mixture on disk.
 
 Each copy of a row draws a place, whose whole part is the number of its output file. A shard's rows go to an
-Arrow file in sorted runs. An output file is then its stretch of every run, sorted once more.
+Arrow file in sorted runs. An output file is then its stretch of every run, sorted once more. Where there
+are many output files, a group of them gathers its stretch first, which bounds how often a run is visited.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,6 +28,7 @@ from dsir.selection.noise import uniform
 
 PART_BYTES = 128 << 20
 RUN_BYTES = 32 << 20
+MOST_GROUPS = 256
 _SURE = -1.0  # the lot of a copy that is not marginal
 _SCHEMA = pa.schema({"place": pa.float64(), "lot": pa.float64(), "line": pa.large_binary()})
 
@@ -53,6 +56,15 @@ class Part:
 
 
 @dataclass(frozen=True)
+class _Group:
+    parts: Sequence[Part]
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+
+@dataclass(frozen=True)
 class Chosen:
     sums: Integers  # for each domain: documents, tokens, bytes
     lots: Floats  # of the marginal copies that are taken, and _SURE
@@ -77,7 +89,9 @@ def choose(blending: Blending, executor: Executor) -> Chosen:
 def write(
     blending: Blending, chosen: Chosen, parts: Sequence[Part], compression: str, executor: Executor
 ) -> None:
-    in_order(executor.map(partial(_write_part, blending, chosen, compression), parts, "Writing"))
+    each = math.ceil(len(parts) / MOST_GROUPS)
+    groups = [_Group(parts[at : at + each]) for at in range(0, len(parts), each)]
+    in_order(executor.map(partial(_write_group, blending, chosen, compression), groups, "Writing"))
 
 
 def _spill(blending: Blending, shard: Shard, tick: Tick) -> tuple[Integers, Pile]:
@@ -87,24 +101,16 @@ def _spill(blending: Blending, shard: Shard, tick: Tick) -> tuple[Integers, Pile
     if entry and path.exists() and path.stat().st_size == entry[0]["size"]:
         return entry[1]["sums"], Pile.from_arrays("marginal.", entry[1])
     sums, marginal = np.zeros((len(blending.quotas), 3), np.int64), []
-    with atomic(path) as file, pa.ipc.new_file(file, _SCHEMA) as writer:
-        waiting: list[pa.RecordBatch] = []
-        held = 0
 
-        def flush() -> None:
-            writer.write_table(pa.Table.from_batches(waiting, _SCHEMA).sort_by("place").combine_chunks())
-            waiting.clear()
-
+    def batches() -> Iterator[pa.RecordBatch]:
         for pile, lines in _copies(blending, shard, tick):
             sure = pile["lot"] == _SURE
             np.add.at(sums, pile["owner"][sure], pile["sizes"][sure])
             if not sure.all():
                 marginal.append(pile.take(~sure))
-            waiting.append(pa.record_batch([pile["place"], pile["lot"], lines], _SCHEMA))
-            if (held := held + waiting[-1].nbytes) >= RUN_BYTES:
-                flush()
-                held = 0
-        flush()
+            yield pa.record_batch([pile["place"], pile["lot"], lines], _SCHEMA)
+
+    _write_runs(path, batches())
     found = Pile.join(marginal)
     blending.ledger.put(key, {"size": path.stat().st_size}, sums=sums, **found.arrays("marginal."))
     return sums, found
@@ -143,29 +149,63 @@ def _copies(blending: Blending, shard: Shard, tick: Tick) -> Iterator[tuple[Pile
             tick(0)
 
 
-def _write_part(blending: Blending, chosen: Chosen, compression: str, part: Part, tick: Tick) -> None:
-    key = digest("blend", blending.run, repr(blending.parts), part.number)
-    if (
-        (entry := blending.ledger.get(key))
-        and part.path.exists()
-        and part.path.stat().st_size == entry[0]["size"]
-    ):
-        return
-    pieces = []
-    for path in chosen.files:
+def _write_runs(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
+    with atomic(path) as file, pa.ipc.new_file(file, _SCHEMA) as writer:
+        waiting: list[pa.RecordBatch] = []
+        held = 0
+
+        def flush() -> None:
+            writer.write_table(pa.Table.from_batches(waiting, _SCHEMA).sort_by("place").combine_chunks())
+            waiting.clear()
+
+        for batch in batches:
+            waiting.append(batch)
+            if (held := held + batch.nbytes) >= RUN_BYTES:
+                flush()
+                held = 0
+        flush()
+
+
+def _stretch(
+    files: Sequence[Path], taken: Floats, parts: Sequence[Part], tick: Tick
+) -> Iterator[pa.RecordBatch]:
+    """The copies whose lots are `taken`, from the first of the parts to the last."""
+    for path in files:
         with pa.memory_map(bytes(path)) as file:
             runs = pa.ipc.open_file(file)
             for run in map(runs.get_batch, range(runs.num_record_batches)):
-                start, stop = np.searchsorted(run["place"].to_numpy(), [part.number, part.number + 1])
+                start, stop = np.searchsorted(
+                    run["place"].to_numpy(), [parts[0].number, parts[-1].number + 1]
+                )
                 lots = run["lot"].to_numpy()[start:stop]
-                kept = chosen.lots[np.searchsorted(chosen.lots, lots) % len(chosen.lots)] == lots
-                pieces.append(run.take(start + np.flatnonzero(kept)))
-                tick(pieces[-1].nbytes)
-    table = pa.Table.from_batches(pieces, _SCHEMA).combine_chunks()
-    pieces.clear()
+                kept = taken[np.searchsorted(taken, lots) % len(taken)] == lots
+                yield run.take(start + np.flatnonzero(kept))
+                tick(0)
+
+
+def _write_group(blending: Blending, chosen: Chosen, compression: str, group: _Group, tick: Tick) -> None:
+    keys = {part: digest("blend", blending.run, repr(blending.parts), part.number) for part in group.parts}
+
+    def is_written(part: Part) -> bool:
+        entry = blending.ledger.get(keys[part])
+        return bool(entry and part.path.exists() and part.path.stat().st_size == entry[0]["size"])
+
+    parts, files = [part for part in group.parts if not is_written(part)], chosen.files
+    gathered = blending.spills / keys[group.parts[0]]
+    if len(parts) > 1:
+        _write_runs(gathered, _stretch(files, chosen.lots, parts, tick))
+        files = [gathered]
+    for part in parts:
+        _write_part(part.path, _stretch(files, chosen.lots, [part], tick), compression)
+        blending.ledger.put(keys[part], {"size": part.path.stat().st_size})
+        tick(part.size)
+    gathered.unlink(missing_ok=True)
+
+
+def _write_part(path: Path, batches: Iterable[pa.RecordBatch], compression: str) -> None:
+    table = pa.Table.from_batches(batches, _SCHEMA).combine_chunks()
     order = np.argsort(table["place"].to_numpy(), kind="stable")
-    with atomic(part.path) as file, compressing(file, compression) as data:
+    with atomic(path) as file, compressing(file, compression) as data:
         for rows in np.array_split(order, table.nbytes // RUN_BYTES + 1):
             for lines in table["line"].take(rows).chunks:
                 data.write(lines.buffers()[2][: lines.total_values_length])
-    blending.ledger.put(key, {"size": part.path.stat().st_size})
