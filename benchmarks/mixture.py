@@ -27,11 +27,12 @@ import dsir
 WIDTH, LAYERS, TOKENS = 96, 4, 4_000_000
 FOUND = {
     "ngram": {},
+    "ngram, half step": {"step_size": 0.005},
+    "ngram, natural reference": {"reference": "natural"},
     "ngram, paper": {"paper": True},
     "transformer": {"proxy": "transformer"},
-    "transformer, paper": {"proxy": "transformer", "paper": True},
 }
-USUAL = ["natural", "uniform", "ngram", "transformer"]
+MIXTURES = ["natural", "uniform", *FOUND]
 
 
 def texts(folder):
@@ -74,15 +75,15 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--mixture", action="append", choices=["natural", "uniform", *FOUND])
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--mixture", action="append", choices=MIXTURES)
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--store", type=Path, help="keep mixtures and losses here, to reuse them")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="dsir-mixture-") as scratch:
         store = options.store or Path(scratch)
         store.mkdir(parents=True, exist_ok=True)
         print("| Mixture | Mean | Worst domain | Each seed's mean | Largest weights |\n|---|--:|--:|---|---|")
-        for mixture in options.mixture or USUAL:
+        for mixture in options.mixture or MIXTURES:
             weights = weights_of(mixture, options.corpus, store)
             runs = [losses(weights, options.corpus, seed, store) for seed in range(options.seeds)]
             each = {name: statistics.mean(run[name] for run in runs) for name in runs[0]}
