@@ -28,6 +28,7 @@ from dsir.jobs.method import Method
 from dsir.jobs.passes.gathering import sample_pool
 from dsir.jobs.places import folder_places
 from dsir.jobs.study import Study
+from dsir.jobs.survey import survey_pool, survey_targets
 from dsir.jobs.tokenizer import Tokenizer
 from dsir.mixture.clusters import Clusters
 from dsir.mixture.ngram import Ngrams
@@ -145,16 +146,19 @@ def mix(
             )
         manifest = None if edited else folder.finished()
         if manifest is None or report is None:
+            ledger = Ledger(work)
+            wanted = survey_targets(targets, ledger, threads)
             if clusters is not None:
                 domains = replace(domains, clusters=_clusters(domains.pool, int(clusters), threads))
-            study = Study(how, domains, bounds, theirs, Ledger(work), threads)
-            report = study.report(targets, others, new_proxy, trainers)
+            survey = survey_pool(domains, bounds, theirs, how.sample_bytes, ledger, threads)
+            study = Study(how, bounds, survey, wanted)
+            report = study.report(study.trials(theirs, new_proxy, ledger, trainers), others)
             split_by = (
                 "clusters" if clusters else "field" if domain_field else "paths" if domain else "top level"
             )
             shares = _column(report, "weight"), _column(report, "natural")
             weights = Weights(
-                *shares, study.facts, settings.get("tokenizer"), text_field, split_by, domain_field
+                *shares, survey.domains, settings.get("tokenizer"), text_field, split_by, domain_field
             )
             folder.begin([WEIGHTS, REPORT, PAGE, *([CLUSTERS] if clusters else [])])
             if domains.clusters:
@@ -162,7 +166,7 @@ def mix(
                     domains.clusters.write(file)
             write_json(path / WEIGHTS, weights.stored())
             write_report(path, report, run, "mixture.html")
-            manifest = folder.finish(**study.totals)
+            manifest = folder.finish(**survey.totals)
     for warning in report["warnings"]:
         log.warning(warning)
     return MixResult(path, _column(report, "weight"), manifest, report)

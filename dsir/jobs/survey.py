@@ -1,0 +1,154 @@
+"""What `dsir mix` has to work with: the domains' sizes and samples, and the targets'."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsir.batch import Batch
+from dsir.compiled.jit import Floats
+from dsir.corpus.paths import some_of
+from dsir.errors import DsirError
+from dsir.features.ngrams import Features
+from dsir.jobs.bounds import Bounds, refuse_unknown
+from dsir.jobs.domains import WAYS, Domains
+from dsir.jobs.inputs import Source
+from dsir.jobs.passes.census import Census, take_census
+from dsir.jobs.tokenizer import Tokenizer
+from dsir.mixture.clusters import telling_words
+from dsir.mixture.limits import Limits
+from dsir.mixture.weights import Domain
+from dsir.mixture.windows import Text
+from dsir.runtime.executor import Executor
+from dsir.runtime.ledger import Facts, Ledger
+
+FEWEST_BYTES = 2_000  # of distinct text, to learn a weight from
+_MANY = 20  # domains; if most of these have a single row, the field is an id
+_TARGET_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Target:
+    text: Text
+    part: float  # of all targets, up to a factor
+
+
+@dataclass(frozen=True)
+class Survey:
+    domains: dict[str, Domain]
+    tokens: Floats
+    limits: Limits
+    tiny: list[str]
+    trained: NDArray[np.bool_]  # neither tiny nor pinned to 0
+    texts: list[Text]  # of those
+    skipped: int
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.domains)
+
+    @property
+    def totals(self) -> Facts:
+        totals = {
+            unit: {"read": sum(getattr(its, unit) for its in self.domains.values())}
+            for unit in ("documents", "tokens", "bytes")
+        }
+        totals["documents"]["skipped"] = self.skipped
+        return totals
+
+
+def survey_pool(
+    domains: Domains,
+    bounds: Bounds,
+    tokenizer: Tokenizer | None,
+    room: int,
+    ledger: Ledger,
+    executor: Executor,
+) -> Survey:
+    """Count the pool, and refuse it if it cannot be mixed as asked."""
+    if domains.of_files:  # known before any row is read
+        _refuse_one(domains.names)
+        refuse_unknown("--pin", bounds.pins, domains.names)
+    census = take_census(domains, room, ledger, executor)
+    _refuse_unfit(domains, census, bounds.pins)
+    names, places = sorted(census.sizes), domains.places()
+    samples = [census.sample(name) for name in names]
+    words = telling_words(samples) if domains.clusters else [[]] * len(names)
+    facts: dict[str, Domain] = {}
+    tiny: dict[str, float] = {}  # the part of each that is distinct
+    for name, sample, its_words in zip(names, samples, words, strict=True):
+        size = census.sizes[name]
+        rate = tokenizer.ratio(sample, Features()) if tokenizer and len(sample) else 1.0
+        facts[name] = Domain(
+            size.documents, round(size.tokens * rate), size.bytes, rate, places.get(name, []), its_words
+        )
+        if len(sample.joined) < FEWEST_BYTES:
+            tiny[name] = len(sample.joined) / max(size.bytes, 1)
+    trained = np.array([name not in tiny and bounds.pins.get(name) != 0 for name in names])
+    if trained.sum() < 2:
+        small = f"under {FEWEST_BYTES:,} bytes of distinct text in {some_of(list(tiny))}"
+        raise DsirError(
+            f"Fewer than two domains are left to weigh, with {small if tiny else 'the rest pinned to 0'}.\n"
+            "Add text or domains, or join small ones."
+        )
+    tokens = np.array([its.tokens for its in facts.values()], float)
+    limits = bounds.limits(names, tokens, tiny)
+    if not limits.apply(tokens)[trained].any():
+        raise DsirError("The pins leave nothing for the domains that are large enough to weigh. Lower them.")
+    texts = [_split(samples[k]) for k in np.flatnonzero(trained).tolist()]
+    return Survey(facts, tokens, limits, list(tiny), trained, texts, census.skipped)
+
+
+def survey_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor) -> list[Target]:
+    targets = []
+    for source in sources:
+        whole, room = Domains.named({"target": source}), _TARGET_BYTES // len(sources)
+        census = take_census(whole, room, ledger, executor, "Reading the target")
+        if not (tokens := census.sizes["target"].tokens):
+            raise source.no_text("target", census.skipped)
+        if len((sample := census.sample("target")).joined) < FEWEST_BYTES:
+            raise DsirError(
+                f"The target {source.name} has under {FEWEST_BYTES:,} bytes of distinct text. Add some."
+            )
+        targets.append(Target(_split(sample), source.share or tokens))
+    return targets
+
+
+def _split(sample: Batch) -> Text:
+    return Text.split("\n".join(sample[piece] for piece in range(len(sample))))
+
+
+def _refuse_unfit(domains: Domains, census: Census, pins: Mapping[str, float]) -> None:
+    names, sizes = sorted(census.sizes), census.sizes.values()
+    if domains.labels and not names and census.skipped:
+        raise DsirError(
+            f'No row of {domains.pool.name} has both text and the field "{domains.labels.field}".\n'
+            "Check --text-field and --domain-field."
+        )
+    if not any(size.tokens for size in sizes):
+        raise domains.pool.no_text("pool", census.skipped)
+    _refuse_one(names)
+    if domains.labels and len(names) > _MANY and statistics.median(size.documents for size in sizes) == 1:
+        raise domains.too_many(f"{len(names):,} domains, most of a single row", names)
+    for name in names:
+        # An empty cluster is not the user's mistake, unless it is pinned.
+        if not census.sizes[name].tokens and pins.get(name, not domains.clusters):
+            raise _empty(name, domains)
+
+
+def _refuse_one(names: Sequence[str]) -> None:
+    if len(names) == 1:
+        raise DsirError(
+            f"The pool has only one domain, {names[0]!r}, and a mixture needs at least two.\n{WAYS}"
+        )
+
+
+def _empty(name: str, domains: Domains) -> DsirError:
+    files = [file.name for file in domains.pool.files if domains.of_files.get(file.real) == name]
+    where = f" of {some_of(files)}" if files else ""
+    return DsirError(
+        f'The domain {name!r} is empty: there is no text in the field "{domains.pool.reader.field}"{where}.\n'
+        f"Check the path and --text-field, or leave it out with --pin {name}=0."
+    )
