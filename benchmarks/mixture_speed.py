@@ -12,9 +12,23 @@ import os
 import shutil
 import statistics
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from speed import run
+import zstandard
+from speed import MOST_LOADED, lines_of, run
+
+
+def enlarge(pool, large, times):
+    """Each copy's texts begin with its number, so that they are new text to dsir."""
+    for file in pool.iterdir():
+        (domain := large / file.name.split(".")[0]).mkdir(parents=True)
+        records = list(map(json.loads, lines_of(file, MOST_LOADED)))
+        for copy in range(times):
+            lines = (
+                json.dumps(its | {"text": f"{copy} {its['text']}"}, ensure_ascii=False) for its in records
+            )
+            (domain / f"{copy}.jsonl.zst").write_bytes(zstandard.compress("\n".join(lines).encode()))
 
 
 def timed(*arguments):
@@ -24,10 +38,11 @@ def timed(*arguments):
 
 def one_round(pool, out, seed):
     """Stage → seconds and peak memory; and the weights."""
-    mix = ["mix", pool, "--seed", seed]
-    *whole, found = timed(*mix, "--out", out / "mix")
+    *whole, found = timed("mix", pool, "--seed", seed, "--out", out / "mix")
     # A second run finds its counts in the ledger, and with another seed it must train all again.
-    *training, _ = timed(*mix[:-1], seed + 1000, "--out", out / "again", "--work-dir", out / "mix/.work")
+    *training, _ = timed(
+        "mix", pool, "--seed", seed + 1000, "--out", out / "again", "--work-dir", out / "mix/.work"
+    )
     half = sum(row["tokens"] for row in found["domains"]) // 2
     *blend, _ = timed(
         "blend", pool, "--weights", out / "mix/weights.json", "--tokens", half, "--out", out / "b"
@@ -46,10 +61,8 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="dsir-mixture-speed-") as name:
         large, out = Path(name, "large"), Path(name, "out")
-        for file in options.pool.iterdir():
-            (domain := large / file.name.split(".")[0]).mkdir(parents=True)
-            for copy in range(options.times):
-                shutil.copyfile(file, domain / f"{copy}-{file.name}")
+        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
+            helper.submit(enlarge, options.pool, large, options.times).result()
         one_round(options.pool, out, 0)  # compiles
         rounds = [[one_round(pool, out, k) for pool in (options.pool, large)] for k in range(options.repeats)]
     print(f"| Command | Seconds | At {options.times} times the size | Ratio | Peak memory, MB |")
