@@ -16,7 +16,7 @@ from .terminal import run, show, table
 @click.option("--by-domain", is_flag=True, help="Write a folder for each domain instead of mixing them.")
 @options.split
 @click.option("--seed", type=int, metavar="N", help="Another seed gives other rows and order.  [default: 0]")
-@options.compress
+@options.storing
 @options.running
 def blend(as_json: bool, **given: Any) -> None:
     """Write a mixture of the pool's domains as shuffled shards, repeating rows where it must.
@@ -36,5 +36,11 @@ def blend(as_json: bool, **given: Any) -> None:
         rows.append([name, *figures, ""])
     counts = {unit: manifest[unit] for unit in ("documents", "tokens", "bytes")}
     amounts = summary.amounts({unit: count["selected"] for unit, count in counts.items()})
-    lines = [*table(rows), "", f"Blended       {amounts}", f"Written to    {result.out / 'data'}"]
+    lines = [
+        *table(rows),
+        "",
+        f"Blended       {amounts}",
+        *summary.left_out(manifest),
+        f"Written to    {result.out / 'data'}",
+    ]
     show(as_json, {"out": result.out, **counts, "domains": manifest["domains"]}, lines)

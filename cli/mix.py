@@ -95,5 +95,9 @@ def mix(as_json: bool, **given: Any) -> None:
         *report["findings"],
         "",
     ]
-    lines += [f"Weights       {result.out / 'weights.json'}", *summary.page(result.out)]
+    lines += [
+        *summary.left_out(result.manifest),
+        f"Weights       {result.out / 'weights.json'}",
+        *summary.page(result.out),
+    ]
     show(as_json, {"out": result.out, "weights": result.weights, **report}, lines)

@@ -30,7 +30,7 @@ def target(required: bool) -> Decorator:
         metavar="PATH[=SHARE]",
         multiple=True,
         required=required,
-        help="Text to be like. Several are pooled, unless each has a share of the budget.",
+        help="Text to be like; - is standard input. Several are pooled, unless each has a share.",
     )
 
 
@@ -112,17 +112,31 @@ split = together(
         "--domain", metavar="NAME=PATH", multiple=True, help="A domain's files. POOL is then optional."
     ),
 )
-compress = click.option(
-    "--compress", type=click.Choice(["none", "gzip", "zstd"]), help="For the data.  [default: none]"
+storing = together(
+    click.option(
+        "--format",
+        type=click.Choice(["jsonl", "parquet"]),
+        help="Of the data.  [default: parquet if all of the pool is, else jsonl]",
+    ),
+    click.option(
+        "--compress",
+        type=click.Choice(["none", "gzip", "zstd"]),
+        help="For the data.  [default: none; Snappy inside Parquet]",
+    ),
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 running = together(
-    once("--text-field", metavar="FIELD", help="The text field, such as meta.body.  [default: text]"),
+    click.option(
+        "--text-field",
+        metavar="FIELD",
+        multiple=True,
+        help="The text field, such as meta.body or messages; repeat it to join several.  [default: text]",
+    ),
     click.option(
         "--on-error",
         type=click.Choice(["fail", "skip"]),
-        help="Stop at a bad record, or count it and go on.  [default: fail]",
+        help="Stop at a bad record or a damaged file, or count it and go on.  [default: fail]",
     ),
     click.option("--workers", type=int, metavar="N", help="Threads to use.  [default: all cores]"),
     click.option("--work-dir", metavar="DIR", help="Where finished work is kept, to resume or reuse."),

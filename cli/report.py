@@ -16,7 +16,10 @@ from .terminal import counted, run, show
 @options.target(required=True)
 @click.option("--out", metavar="DIR", required=True, help="The folder to write.")
 @click.option(
-    "--selected-field", metavar="FIELD", help="The text field of SELECTED.  [default: as --text-field]"
+    "--selected-field",
+    metavar="FIELD",
+    multiple=True,
+    help="The text field of SELECTED.  [default: as --text-field]",
 )
 @options.heldout
 @options.features
@@ -25,7 +28,7 @@ from .terminal import counted, run, show
 def report(as_json: bool, **given: Any) -> None:
     """Measure any selection against a target, and against random rows of its pool.
 
-    SELECTED is JSON Lines, from dsir or from another tool.
+    SELECTED may be from dsir or from another tool, in any format that a pool may have.
     """
     result = run(dsir.report, given)
     manifest = result.manifest

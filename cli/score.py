@@ -4,7 +4,7 @@ import click
 
 import dsir
 
-from . import options
+from . import options, summary
 from .terminal import counted, run, show, size
 
 
@@ -19,7 +19,8 @@ def score(as_json: bool, **given: Any) -> None:
     counts = {key: result.manifest[key] for key in ("documents", "tokens", "bytes")}
     documents, tokens, text = (count["read"] for count in counts.values())
     lines = [
-        f"Scored      {counted(documents, 'document')}, {tokens:,} tokens, {size(text)} of text",
-        f"Written to  {result.out / 'scores'}",
+        f"Scored        {counted(documents, 'document')}, {tokens:,} tokens, {size(text)} of text",
+        *summary.left_out(result.manifest),
+        f"Written to    {result.out / 'scores'}",
     ]
     show(as_json, {"out": result.out, **counts}, lines)

@@ -20,7 +20,8 @@ from .terminal import counted, run, show, size
 @options.filters
 @click.option("--seed", type=int, metavar="N", help="Seeds the draw.  [default: 0]")
 @click.option("--top-k", is_flag=True, help="Take the highest log-weights instead of sampling.")
-@options.compress
+@options.storing
+@click.option("--shuffle", is_flag=True, help="Write the rows in a random order, across all parts.")
 @click.option(
     "--dry-run", is_flag=True, help="Write nothing; show the rows at the margin, and time and sizes."
 )
@@ -29,8 +30,9 @@ from .terminal import counted, run, show, size
 def select(as_json: bool, **given: Any) -> None:
     """Select the rows of a pool that are most like a target.
 
-    POOL and each target are JSON Lines (plain, gzip or zstd): files, folders or quoted patterns.
-    Give one of the four budgets. The same command again resumes an interrupted run.
+    POOL and each target are files, folders, quoted patterns or hf:NAME[:CONFIG[:SPLIT]], of JSON Lines,
+    Parquet, Arrow, JSON, CSV, TSV or text. Give one of the four budgets. The same command again resumes an
+    interrupted run.
     """
     result = run(dsir.select, given)
     if result.forecast is not None:

@@ -12,7 +12,11 @@ _DOMAINS = 4
 
 
 def inputs(manifest: dict[str, Any]) -> list[str]:
-    targets = [f"Target        {target['name']}" for target in manifest["targets"]]
+    targets = [
+        f"Target        {target['name']}"
+        + (f", less {bad:,} bad and skipped" if (bad := target.get("skipped")) else "")
+        for target in manifest["targets"]
+    ]
     if len(targets) > 1 and manifest["command"] == "select":
         taken = (counted(target["selected"]["documents"], "document") for target in manifest["targets"])
         targets = [f"{line} ({documents})" for line, documents in zip(targets, taken, strict=True)]
@@ -28,9 +32,13 @@ def page(out: Path) -> list[str]:
     return [f"Report        {out / 'report.html'}"] if (out / "report.html").exists() else []
 
 
+def left_out(manifest: dict[str, Any]) -> list[str]:
+    return [f"Left out      {counts}"] if (counts := words.left_out(manifest)) else []
+
+
 def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
     """A folder that an earlier version finished has the KL figures alone."""
-    lines = [f"Left out      {left_out}"] if (left_out := words.left_out(manifest)) else []
+    lines = left_out(manifest)
     if report["kl_reduction"] is None:
         return lines
     if domains := [domain for domain in report.get("domains", ()) if domain["selected"] >= 0.005]:

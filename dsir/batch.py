@@ -33,7 +33,10 @@ class Batch:
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> "Batch":
-        encoded = [text.encode() for text in texts]
+        return cls.of_bytes([text.encode() for text in texts])
+
+    @classmethod
+    def of_bytes(cls, encoded: Sequence[bytes]) -> "Batch":
         data = np.frombuffer(bytearray().join([*encoded, bytes(PAD)]), np.uint8)
         return cls(data, np.fromiter(accumulate(map(len, encoded), initial=0), np.int64))
 
@@ -52,6 +55,19 @@ class Batch:
         """Items of these sizes, which lie end to end in the parts."""
         data = np.concatenate([*parts, np.zeros(PAD, np.uint8)])
         return cls(data, np.concatenate([[0], np.cumsum(sizes)]))
+
+    @classmethod
+    def side_by_side(cls, batches: Sequence["Batch"], between: str) -> "Batch":
+        """Item k of each batch, joined."""
+        if len(batches) == 1:
+            return batches[0]
+        gaps = cls.of([between] * len(batches[0]))
+        parts = [part for batch in batches for part in (gaps, batch)][1:]
+        whole = cls.from_sizes(
+            [part.joined for part in parts], np.concatenate([part.sizes for part in parts])
+        )
+        mixed = whole.take(np.arange(len(whole)).reshape(len(parts), -1).T.ravel())
+        return cls(mixed.data, mixed.offsets[:: len(parts)].copy())
 
     def __getitem__(self, item: int) -> str:
         return str(self.data.data[self.offsets[item] : self.offsets[item + 1]], "utf-8")

@@ -1,8 +1,17 @@
 import json
+import os
+from tempfile import TemporaryDirectory
 
 import pytest
-from helpers import write
+from helpers import CONTRACTS, POOL, write
 from hypothesis import HealthCheck, settings
+
+import dsir
+
+# Or `datasets` would report each load to a server.
+os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+_CACHE = TemporaryDirectory()
+os.environ["HF_HOME"] = _CACHE.name
 
 # No deadline: a test's first example may wait for the compiler.
 settings.register_profile(
@@ -25,6 +34,19 @@ def tiny_units(monkeypatch):
     monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 20_000)
     monkeypatch.setattr("dsir.jobs.passes.scoring.SEGMENT_BYTES", 30_000)
     monkeypatch.setattr("dsir.jobs.passes.copies.SEGMENT_ROWS", 500)
+
+
+@pytest.fixture
+def tiny_parts(monkeypatch):
+    monkeypatch.setattr("dsir.jobs.passes.shuffling.PART_BYTES", 40_000)
+    monkeypatch.setattr("dsir.jobs.passes.shuffling.RUN_BYTES", 10_000)
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """For tests of reading and writing, which need not wait for a fit."""
+    out = tmp_path_factory.mktemp("model") / "model.npz"
+    return dsir.fit(POOL, target=CONTRACTS, out=out, method="dsir", min_tokens=0, quiet=True).out
 
 
 @pytest.fixture

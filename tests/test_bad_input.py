@@ -88,7 +88,7 @@ def test_a_damaged_archive_stops_the_run(tmp_path, suffix, damage):
         ("folder", "holds no data files"),
         ("zero.jsonl", "is empty"),
         ("blank.jsonl", "is empty"),
-        ("table.parquet", "reads JSON Lines"),
+        ("table.parquet", "damaged or cut short"),
         ("pipe", "not a regular file"),
     ],
 )
@@ -123,7 +123,7 @@ def test_a_budget_larger_than_the_pool(budget):
         (["--docs", 1, "--min-tokens", -1], "--min-tokens must be"),
         (["--docs", 1, "--workers", 0], "--workers must be"),
         (["--docs", 1, "--seed", -1], "--seed must be"),
-        (["--docs", 1, "--text-field", "a", "--text-field", "b"], "only once"),
+        (["--docs", 1, "--domain-field", "a", "--domain-field", "b"], "only once"),
         (["--docs", 1, "--target", f"{CONTRACTS}=0.5"], "every --target a share"),
         (["--docs", 1, "--work-dir", "out"], "where the results go"),
         (["--docs", 1, "--work-dir", "out/data/w"], "where the results go"),

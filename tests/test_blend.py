@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dsir
 from dsir.features import twin
-from dsir.jobs.passes import blending
+from dsir.jobs.passes import blending, shuffling
 from dsir.mixture.quota import fill
 
 SHARES = {path.stem: 0.0 for path in POOL.iterdir()} | {"code": 0.5, "contracts": 0.3, "astronomy": 0.2}
@@ -20,8 +20,8 @@ SHARES = {path.stem: 0.0 for path in POOL.iterdir()} | {"code": 0.5, "contracts"
 
 @pytest.fixture
 def blend(tmp_path, monkeypatch):
-    monkeypatch.setattr(blending, "PART_BYTES", 200_000)
-    monkeypatch.setattr(blending, "RUN_BYTES", 30_000)
+    monkeypatch.setattr(shuffling, "PART_BYTES", 200_000)
+    monkeypatch.setattr(shuffling, "RUN_BYTES", 30_000)
     usual = {"weights": write(tmp_path / "shares.json", [SHARES]), "tokens": 100_000, "quiet": True}
     return lambda out, pool=POOL, **options: dsir.blend(pool, out=tmp_path / out, **usual | options)
 
@@ -64,7 +64,7 @@ def test_every_shard_is_a_shuffled_sample_of_the_whole(blend):
 def test_the_files_depend_on_the_seed_and_not_on_workers_or_units(blend, request, monkeypatch):
     first = snapshot(blend("one", workers=1).out)
     request.getfixturevalue("tiny_units")
-    monkeypatch.setattr(blending, "MOST_GROUPS", 2)
+    monkeypatch.setattr(shuffling, "MOST_GROUPS", 2)
     assert snapshot(blend("many", workers=4).out) == first
     assert snapshot(blend("other", seed=1).out / "data") != snapshot(blend("one").out / "data")
 
@@ -130,7 +130,7 @@ def test_after_a_crash_the_pool_is_not_read_again(tmp_path, blend, monkeypatch):
     whole, real = snapshot(blend("whole").out), blending._write_part
 
     def write_part(*arguments):
-        if arguments[0].name == "part-00001.jsonl":
+        if arguments[1].paths[0].name == "part-00001.jsonl":
             raise KeyboardInterrupt
         real(*arguments)
 

@@ -12,7 +12,7 @@ from dsir.runtime.ledger import Ledger
 
 
 def samples(pool, work, room):
-    domains = Domains.find(pool, Reader("text", "fail"), None, None, False)
+    domains = Domains.find(pool, Reader(), None, None, False)
     with Threads(1, True) as threads:
         census = take_census(domains, room, Ledger(work), threads)
     return {name: list(census.sample(name)) for name in census.sizes}

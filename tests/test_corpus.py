@@ -2,6 +2,7 @@
 
 import gzip
 import os
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
@@ -13,17 +14,25 @@ from hypothesis import strategies as st
 
 from dsir import DsirError
 from dsir.corpus import paths, shards
-from dsir.corpus.paths import File
+from dsir.corpus.files import File
 from dsir.corpus.shards import Span
-from dsir.corpus.stream import Stream
+from dsir.corpus.stored import Stored
+from dsir.corpus.stream import Gap, Stream
 
 LINES = st.lists(st.integers(0, 40), max_size=25).map(
     lambda sizes: [b"%c" % (65 + k) * n for k, n in enumerate(sizes)]
 )
 
 
+@contextmanager
+def opened(file):
+    with Stored(Span(file)) as stored:
+        yield Stream(stored)
+
+
 def read(stream, start, stop):
-    return b"".join(bytes(block[:size]) for _, block, size in stream.blocks(start, stop))
+    blocks = stream.blocks(start, stop)
+    return b"".join(b"?\n" if isinstance(its, Gap) else bytes(its.data[: its.size]) for its in blocks)
 
 
 @pytest.fixture
@@ -41,11 +50,11 @@ def test_a_range_holds_the_lines_that_begin_in_it(tmp_path, tiny_blocks, suffix,
     whole = data.splitlines(keepends=True)
     starts = np.cumsum([0, *map(len, whole)])
     ranges = list(pairwise([0, *sorted(cuts), None]))
-    with Stream(Span(file)) as shared:
+    with opened(file) as shared:
         for k, (start, stop) in enumerate(ranges):
             inside = [line for at, line in zip(starts, whole, strict=False) if start <= at < (stop or np.inf)]
             wanted = b"".join(line.rstrip(b"\n") + b"\n" for line in inside)
-            with Stream(Span(file)) as fresh:
+            with opened(file) as fresh:
                 assert read(fresh, start, stop) == wanted
             if k % 3:
                 assert read(shared, start, stop) == wanted
@@ -61,7 +70,7 @@ def test_known_lines_are_fetched_exactly(tmp_path, tiny_blocks, suffix, lines, p
         np.array([len(line) + 1 for line in lines]),
         sorted({pick % len(lines) for pick in picks} or {0}),
     )
-    with Stream(Span(file)) as stream:
+    with opened(file) as stream:
         fetched = b"".join(
             batch.joined for _, batch in stream.lines((np.cumsum(sizes) - sizes)[picks], sizes[picks])
         )
@@ -73,20 +82,27 @@ def test_known_lines_are_fetched_exactly(tmp_path, tiny_blocks, suffix, lines, p
 )
 def test_joined_archives_are_read_to_the_end(tmp_path, name, pack):
     (tmp_path / name).write_bytes(pack(b"one\ntw") + pack(b"o\nthree\n"))
-    with Stream(Span(*paths.find([str(tmp_path)])[0])) as stream:
+    with opened(*paths.find([str(tmp_path)])[0]) as stream:
         assert read(stream, 0, None) == b"one\ntwo\nthree\n"
 
 
-def test_an_endless_line_is_refused(tmp_path, tiny_blocks, monkeypatch):
-    monkeypatch.setattr("dsir.corpus.stream.LONGEST_LINE", 1000)
-    file = File.at(str(write(tmp_path / "a.jsonl.zst", b"one\n" + b"x" * 5000)))
-    with Stream(Span(file)) as stream, pytest.raises(DsirError, match="line 2: this line is longer"):
-        read(stream, 0, None)
+@pytest.mark.parametrize("suffix", ["", ".zst"])
+@settings(max_examples=80)
+@given(lines=LINES, ending=st.sampled_from([b"", b"\n"]), limit=st.integers(32, 40))
+def test_just_the_lines_over_the_limit_are_gaps(
+    tmp_path, tiny_blocks, monkeypatch, suffix, lines, ending, limit
+):
+    monkeypatch.setattr("dsir.corpus.stream.LONGEST_ROW", limit)
+    data = b"\n".join(lines) + ending
+    with opened(File.at(str(write(tmp_path / f"a.jsonl{suffix}", data)))) as stream:
+        assert read(stream, 0, None).splitlines() == [
+            b"?" if len(line) > limit else line for line in data.splitlines()
+        ]
 
 
 def test_a_file_that_changes_is_noticed(tmp_path):
     file = File.at(str(write(tmp_path / "a.jsonl", b"one\n")))
-    with Stream(Span(file)) as stream:
+    with opened(file) as stream:
         write(tmp_path / "a.jsonl", b"one\ntwo\n")
         with pytest.raises(DsirError, match="changed during the run"):
             read(stream, 0, None)

@@ -10,6 +10,7 @@ import yaml
 from helpers import AWKWARD, ROOT, cli, write, write_texts
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from storing import store
 
 import dsir
 from dsir import DsirError
@@ -104,11 +105,8 @@ def test_a_partition_folder_can_be_given_a_path(tmp_path):
 
 
 @pytest.fixture
-def hf(tmp_path, monkeypatch):
+def hf(tmp_path):
     """Runs the export of these weights, and gives its variables."""
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    pytest.importorskip("datasets")
 
     def run(weights):
         exec(dsir.export(write(tmp_path / "w.json", [weights]), to="hf"), names := {})
@@ -124,6 +122,20 @@ def test_datasets_reads_shards_whose_other_fields_differ(tmp_path, hf):
     domains = {name: {"paths": [f"{tmp_path}/{name}/*"]} for name in "ab"}
     names = hf({"weights": {"a": 0.5, "b": 0.5}, "domains": domains, "text_field": "doc.body"})
     assert {row["text"] for row in names["mixture"]} == {"x\u2028", "y\u2028", "z"}
+
+
+def test_datasets_reads_tables_messages_and_joined_fields(tmp_path, hf):
+    store(tmp_path / "a.parquet", [{"title": "t", "turns": [{"from": "me", "value": "x"}, {"value": "y"}]}])
+    store(tmp_path / "b.jsonl", [{"title": "u", "turns": ["z"]}])
+    domains = {name: {"paths": [f"{tmp_path}/{name}.*"]} for name in "ab"}
+    names = hf({"weights": {"a": 0.5, "b": 0.5}, "domains": domains, "text_field": ["title", "turns"]})
+    assert {row["text"] for row in names["mixture"]} == {"t\nx\n\ny", "u\nz"}
+
+
+def test_a_format_that_the_trainer_would_misread_gets_a_warning(tmp_path, caplog):
+    path = {"a": store(tmp_path / "a.csv", [{"text": "x"}])}
+    dsir.export(write(tmp_path / "w.json", [{"a": 1}]), to="levanter", path=path)
+    assert "a is stored as csv, which this config would misread" in caplog.text
 
 
 def test_datasets_draws_documents_so_that_tokens_have_their_shares(tmp_path, hf):

@@ -68,7 +68,7 @@ def test_chunks_keep_indentation_and_cut_scripts_without_spaces():
     ],
 )
 def test_a_piece_changes_its_text_and_no_other_byte(field, line):
-    pieces = with_pieces(line.replace("@", '"é\\ud800 \\"b\\"\\n"'), field, [(0, 3), (3, 7)])
+    pieces = with_pieces(line.replace("@", '"é\\ud800 \\"b\\"\\n"'), [field], [(0, 3), (3, 7)])
     assert list(pieces) == [line.replace("@", text).encode() for text in ('"é\\ud800 "', '"\\"b\\"\\n"')]
 
 

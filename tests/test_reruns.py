@@ -2,6 +2,7 @@
 
 import ast
 import errno
+import json
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ import zipfile
 
 import pytest
 from helpers import ASTRONOMY, CONTRACTS, POOL, lines_in, snapshot, write
+from storing import store
 
 import dsir
 from dsir import DsirError
@@ -260,14 +262,20 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
         select(tmp_path, overwrite=True)
 
 
-def test_a_disk_that_fills_at_any_write_loses_no_finished_work(tmp_path, tiny_units, scored, monkeypatch):
+@pytest.mark.parametrize(
+    "options", [{}, {"shuffle": True, "format": "parquet"}], ids=["in order", "shuffled"]
+)
+def test_a_disk_that_fills_at_any_write_loses_no_finished_work(
+    tmp_path, tiny_units, tiny_parts, scored, monkeypatch, options
+):
     """Each attempt gets to write two more files, so the run is cut inside every pass and archive."""
     lines = lines_in(POOL)
     write(tmp_path / "pool/a.jsonl.zst", b"".join(lines[:400]))
-    write(tmp_path / "pool/b.jsonl", b"".join(lines[400:700]))
+    write(tmp_path / "pool/b.jsonl", b"".join(lines[400:550]))
+    store(tmp_path / "pool/b.parquet", list(map(json.loads, lines[550:700])))
     for k in range(700, 800, 10):
         write(tmp_path / f"pool/c{k}.jsonl.gz", b"".join(lines[k : k + 10]))
-    select(tmp_path / "unbroken", tmp_path / "pool")
+    select(tmp_path / "unbroken", tmp_path / "pool", **options)
     scored()
     real, left, failures = os.replace, 0, 0
 
@@ -282,7 +290,7 @@ def test_a_disk_that_fills_at_any_write_loses_no_finished_work(tmp_path, tiny_un
     while not (tmp_path / "out/manifest.json").exists():
         left = 2
         try:
-            select(tmp_path / "out", tmp_path / "pool", workers=1)
+            select(tmp_path / "out", tmp_path / "pool", workers=1, **options)
         except DsirError as error:
             failures += "No space left" in str(error)
         assert failures < 40
@@ -303,7 +311,7 @@ dsir.select(sys.argv[2], target=sys.argv[3], out=sys.argv[4], docs=300)
 """
 
 
-@pytest.mark.parametrize("moment", ["run.json", "ledger", "data/part-00001", "manifest.json"])
+@pytest.mark.parametrize("moment", ["run.json", "ledger", "data/part-00000", "manifest.json"])
 def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, moment):
     command = [sys.executable, "-c", KILLED, moment, POOL, CONTRACTS, tmp_path / "out"]
     assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL

@@ -2,54 +2,22 @@
 
 import itertools
 import json
-import random
 import re
 
-import numpy as np
 import pytest
+from fuzzing import check, fuzz
 from hypothesis import given
 from hypothesis import strategies as st
-
-from dsir.batch import PAD
-from dsir.corpus import reader
-from dsir.corpus.reader import Reader
-
-BLANK, BAD = object(), object()
-
-
-def expected(line, field):
-    try:
-        decoded = line.decode("utf-8-sig")
-        if not decoded.strip(" \t\r"):
-            return BLANK
-        value = json.loads(decoded)
-        for key in field.split("."):
-            value = value[key]
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return BAD
-    return re.sub("[\ud800-\udfff]", "\ufffd", value or "") if isinstance(value, str | None) else BAD
-
-
-def check(lines, field="text", filler=b'"'):
-    data = b"".join(line + b"\n" for line in lines)
-    block = np.frombuffer(bytearray(data + filler * PAD), np.uint8)
-    rows = Reader(field).parse(block, len(data), 0, lambda *_: None)
-    outcomes = [expected(line, field) for line in lines]
-    good = [(line, text) for line, text in zip(lines, outcomes, strict=True) if isinstance(text, str)]
-    texts = [bytes(rows.batch.data[a:b]).decode() for a, b in itertools.pairwise(rows.batch.offsets)]
-    assert [line for line, _ in rows.skipped] == [k for k, outcome in enumerate(outcomes) if outcome is BAD]
-    assert texts == [text for _, text in good]
-    found = [data[start : start + size] for start, size in zip(rows.starts, rows.sizes, strict=True)]
-    assert found == [line.removeprefix(b"\xef\xbb\xbf") + b"\n" for line, _ in good]
-    assert rows.lines == len(lines)
 
 
 @pytest.fixture
 def no_parser(monkeypatch):
-    monkeypatch.setattr(reader, "text_of", lambda line, *_: pytest.fail(f"the scanner gave up on {line!r}"))
+    monkeypatch.setattr(
+        "dsir.corpus.lines.text_of", lambda line, **_: pytest.fail(f"the scanner gave up on {line!r}")
+    )
 
 
-KEYS = st.sampled_from(["text", "meta", "tex", "texts", "", "é", 'a"b'])
+KEYS = st.sampled_from(["text", "meta", "content", "tex", "texts", "", "é", 'a"b'])
 TEXT = st.text(max_size=150) | st.text('ab "\\/\b\f\n\r\t\x00\x7fé雨😀', max_size=150)
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | TEXT,
@@ -75,44 +43,24 @@ def test_any_json_value_is_read_or_refused_as_python_would(values, style, field)
     check([json.dumps(value, **style).encode() for value in values], field)
 
 
-PIECES = [
-    *(
-        bytes([byte])
-        for byte in b'{}[]",:\\ \t\r\x00\x1f\x7f0159-+.eEun/\x80\xbf\xc0\xc2\xe0\xed\xf0\xf4\xf5\xff'
-    ),
-    *rb'"text" "text": "meta": "t\u0065xt": \ud83d \ude00 \u00e9 \uD7FF \u12 null true false NaN'.split(),
-    *(
-        b"Infinity",
-        b'{"text":"x"}',
-        b',"text":null',
-        b',"meta":{}',
-        b"\xef\xbb\xbf",
-        "雨".encode(),
-        b"a" * 59,
-    ),
-]
-ORIGINALS = [
-    rb'{"id": -12.5e+3, "text": "caf\u00e9 \ud83d\ude00\n\"q\"\\",'
-    b' "meta": {"text": "in", "l": [1, {"text": 0}, []]}}',
-    '{"meta":{"a":{"text":"no"},"text":"é雨😀"},"text":"Привет, мир! 今天下雨。",'
-    '"b":[true,false,null,NaN,0.1]}'.encode(),
-    b'{"text":"","meta":{"text":null}}',
-]
+MESSAGES = st.builds(
+    lambda key, text, more, first: {key: text} | more if first else more | {key: text},
+    st.sampled_from(["content", "value", "text"]),
+    TEXT,
+    st.dictionaries(st.sampled_from(["role", "from", "contents"]), st.none() | st.integers() | TEXT),
+    st.booleans(),
+)
+
+
+@given(st.lists(TEXT | MESSAGES, min_size=1, max_size=5), STYLES)
+def test_paragraphs_and_plain_messages_never_need_the_parser(no_parser, items, style):
+    check([json.dumps({"text": items, "id": [1]}, **style).encode()])
 
 
 @pytest.mark.parametrize("field", ["text", "meta.text"])
 def test_mutated_lines_are_read_or_refused_as_python_would(field):
-    rng = random.Random(field)
-
-    def mutant():
-        line = rng.choice(ORIGINALS)
-        for _ in range(rng.choice([1, 1, 2, 3])):
-            at = rng.randrange(len(line) + 1)
-            line = line[:at] + rng.choice([b"", *PIECES]) + line[at + rng.choice([0, 0, 1, 1, 4, 200]) :]
-        return line
-
-    for _ in range(300):
-        check([mutant() for _ in range(100)], field, bytes([rng.choice(b'"\\0}\xf0')]))
+    read, refused = fuzz(field, 30_000, seed=0)
+    assert min(read, refused) > 2_000
 
 
 @pytest.mark.parametrize(
@@ -129,8 +77,11 @@ def test_mutated_lines_are_read_or_refused_as_python_would(field):
         b'{"text":"a","n":[1}}',
         b'{"text":"a","n":' + b"1" * 700 + b"}",
         b'{"text":"a","n":' + b"1" * 5000 + b"}",
-        *(b'{"n":' + b"[" * depth + b"]" * depth + b',"text":"a"}' for depth in (61, 62, 63, 64, 200)),
+        *(b'{"n":' + b"[" * depth + b"]" * depth + b',"text":"a"}' for depth in (61, 62, 63, 64, 499, 500)),
         b"[" * 200_000,
+        b'{"text":' + b"[" * 499 + b'"a"' + b"]" * 499 + b"}",
+        b'{"text":[{"content":"a","content":"b"},{"text":"c","value":"d"},{"role":"e"}]}',
+        b'{"text":[{"content":null,"tool_calls":[{}]},null,"",{"content":[{"type":"image"},{"text":"a"}]}]}',
         b'\xef\xbb\xbf{"text":"a"}\r',
         b'\xef\xbb\xbf\xef\xbb\xbf{"text":"a"}',
         b' \xef\xbb\xbf{"text":"a"}',
@@ -171,3 +122,4 @@ def test_every_code_point_is_unescaped(no_parser):
 
 def test_a_block_may_be_all_shortest_rows():
     check([b'{"a":""}'] * 1000, "a")
+    check([b'""'] * 1000)

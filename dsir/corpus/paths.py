@@ -1,76 +1,44 @@
-"""From the files, folders and patterns that a user names to a list of files."""
+"""From the files, folders, patterns and datasets that a user names to a list of files."""
 
 import glob
 import logging
 import os
-import stat
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from dsir.corpus import hub, sidecars
+from dsir.corpus.files import File, is_stream, stem
 from dsir.errors import DsirError
 
 log = logging.getLogger(__name__)
 
-_COMPRESSIONS = {".gz": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
-_JSON_LINES = (".jsonl", ".ndjson", ".json")
-_OTHER_FORMATS = (".parquet", ".arrow", ".csv", ".tsv")
-# Not data, although they are JSON. With dsir's own among them, one selection can be the next one's pool.
-_METADATA = [
-    f"{name}.json" for name in ("manifest", "report", "run", "weights", "dataset_info", "dataset_infos")
-]
 
-
-@dataclass(frozen=True)
-class File:
-    name: str  # as the user spelled it, for messages
-    path: str  # absolute, for the record
-    real: str  # what that leads to, if it is a link
-    size: int
-    modified_ns: int
-
-    @classmethod
-    def at(cls, name: str) -> "File":
-        status = os.stat(name)
-        if not stat.S_ISREG(status.st_mode):
-            raise DsirError(f"{name} is not a regular file, and dsir reads its inputs twice. Save it first.")
-        folder, base = os.path.split(name)
-        path = os.path.join(os.path.realpath(folder), base)
-        real = os.path.realpath(path) if os.path.islink(path) else path
-        return cls(name, path, real, status.st_size, status.st_mtime_ns)
-
-    @property
-    def compression(self) -> str | None:
-        return _COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
-
-    @property
-    def identity(self) -> dict[str, str | int]:
-        link = {} if self.real == self.path else {"links_to": self.real}
-        return {"path": self.path, **link, "size": self.size, "modified_ns": self.modified_ns}
-
-
-def find(names: Sequence[str]) -> tuple[list[File], set[str]]:
+def find(
+    names: Sequence[str], lacks_text: Callable[[str], bool] = lambda _: False, streams: bool = False
+) -> tuple[list[File], set[str]]:
     """The files that `names` stand for, in the order given, each once; and the real folders searched."""
     files: dict[str, File] = {}
     folders: set[str] = set()
     repeated = []
     for name in names:
-        found, searched = _expand(name)
-        folders |= searched
-        for file in map(File.at, found):
-            if (suffix := _format_suffix(file.name)) in _OTHER_FORMATS:
-                raise DsirError(f"{file.name}: dsir reads JSON Lines, not {suffix} files. Convert it first.")
-            if file.compression and not file.size:  # an archive of nothing still has a header
-                raise DsirError(f"{file.name} is damaged or cut short: it has no bytes. Copy it again.")
+        search = _Search(lacks_text)
+        for file in [File.of_stream(name)] if streams and is_stream(name) else search.files(name):
+            file = file.settled()
             if files.setdefault(file.real, file) is not file:
                 repeated.append(file.name)
+        folders |= search.folders
     if repeated:
         log.warning("Named more than once, and read once: %s.", some_of(repeated))
     return list(files.values()), folders
 
 
 def matches_anything(name: str) -> bool:
-    return os.path.lexists(name) or next(glob.iglob(name, recursive=True), None) is not None
+    if is_stream(name) or os.path.lexists(name):
+        return True
+    if name.startswith(hub.PREFIX):  # the Hub allows no = in a name
+        return "=" not in name or os.path.isdir(hub.Dataset.parse(name).name)
+    return next(glob.iglob(name, recursive=True), None) is not None
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:
@@ -79,60 +47,73 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
 
 def patterns(files: Sequence[File]) -> list[str]:
     """Patterns that match these files and no others: one, if their folder and suffix can say it."""
-    each = [file.path for file in files]
+    datasets = list(dict.fromkeys(file.dataset for file in files if file.dataset))
+    if not (each := [file.path for file in files if not file.dataset]):
+        return datasets
     first = os.path.basename(each[0])
     one = os.path.join(glob.escape(os.path.commonpath(each)), "**", "*" + first.removeprefix(stem(first)))
-    return [one] if set(glob.iglob(one, recursive=True)) == set(each) else list(map(glob.escape, each))
+    return datasets + (
+        [one] if set(glob.iglob(one, recursive=True)) == set(each) else list(map(glob.escape, each))
+    )
 
 
-def stem(name: str) -> str:
-    """A file's name without the suffixes of its format and its compression."""
-    for suffixes in (_COMPRESSIONS, _JSON_LINES):
-        rest, suffix = os.path.splitext(name)
-        name = rest if suffix.lower() in suffixes else name
-    return name
+@dataclass
+class _Search:
+    """For the files of one name."""
 
+    lacks_text: Callable[[str], bool]
+    folders: set[str] = field(default_factory=set)
+    hidden: list[str] = field(default_factory=list)
 
-def _expand(name: str) -> tuple[list[str], set[str]]:
-    if os.path.exists(name):
-        if not os.path.isdir(name):
-            return [name], set()
-        matches = [name]
-    elif glob.escape(name) == name:
-        raise DsirError(f"{name}: no such file or folder. Check the path.")
-    elif not (matches := glob.glob(name, recursive=True)):
-        raise DsirError(f"{name}: this pattern matches nothing. Check it; ** stands for any folders.")
-    seen: set[str] = set()
-    found = {path for match in sorted(matches) for path in _walk(match, seen)}
-    ordered = sorted(found, key=lambda path: PurePath(path).parts)
-    # Where no name looks like a shard's, they are all tried: `part-00000` may well be JSON Lines.
-    candidates = [path for path in ordered if os.path.basename(path) not in _METADATA]
-    shards = [path for path in candidates if _looks_like_shard(path)] or candidates
-    if not shards:
-        raise DsirError(f"{name} holds no data files. Check the path.")
-    if len(shards) < len(ordered):
-        others = sorted(found.difference(shards))
-        log.warning("Passed over, as not named like JSON Lines: %s.", some_of(others))
-    return shards, seen
+    def files(self, name: str) -> list[File]:
+        if os.path.isdir(name):
+            return self._data(name, [name])
+        if os.path.exists(name):
+            return [File.at(name)]
+        if is_stream(name):
+            raise DsirError(
+                "Standard input can be a target, but not this, which is read twice. Save it first."
+            )
+        if name.startswith(hub.PREFIX):
+            return self._dataset(hub.Dataset.parse(name))
+        if glob.escape(name) == name:
+            raise DsirError(f"{name}: no such file or folder. Check the path.")
+        if not (matches := glob.glob(name, recursive=True)):
+            raise DsirError(f"{name}: this pattern matches nothing. Check it; ** stands for any folders.")
+        return self._data(name, matches)
 
+    def _dataset(self, dataset: hub.Dataset) -> list[File]:
+        if os.path.isdir(dataset.name):
+            if splits := sidecars.saved_splits(dataset.name):
+                return self.files(os.path.join(dataset.name, dataset.split_among(splits)))
+            if sidecars.saved_files(dataset.name) is not None:
+                dataset.split_among([hub.USUAL_SPLIT])
+                return self.files(dataset.name)
+            self.folders.add(os.path.realpath(dataset.name))
+        return dataset.files()
 
-def _walk(path: str, seen: set[str]) -> Iterator[str]:
-    """The files below `path` that are not hidden. Links are followed, to each folder once."""
-    if not os.path.isdir(path):
-        yield path
-    elif (real := os.path.realpath(path)) not in seen:
-        seen.add(real)
-        for entry in sorted(os.listdir(path)):
-            if not entry.startswith("."):
-                yield from _walk(os.path.join(path, entry), seen)
+    def _data(self, name: str, matches: list[str]) -> list[File]:
+        found = {path for match in sorted(matches) for path in self._walk(match)}
+        ordered = sorted(found, key=lambda path: PurePath(path).parts)
+        data = sidecars.data_among(ordered, self.lacks_text)
+        if not data and found == set(matches):  # a pattern for nothing else, such as **/README.md
+            data = ordered
+        if not data:
+            raise DsirError(f"{name} holds no data files. Check the path.")
+        if others := sorted(found.difference(data)) + self.hidden:
+            log.warning(
+                "Passed over, as not the data itself: %s. Name a file to have it read.", some_of(others)
+            )
+        return list(map(File.at, data))
 
-
-def _format_suffix(name: str) -> str:
-    stem, suffix = os.path.splitext(name.lower())
-    return os.path.splitext(stem)[1] if suffix in _COMPRESSIONS else suffix
-
-
-def _looks_like_shard(name: str) -> bool:
-    suffix, compressed = _format_suffix(name), os.path.splitext(name)[1].lower() in _COMPRESSIONS
-    # 00.zst and part.07.gz name no format, unlike old.tar.gz.
-    return suffix in _JSON_LINES or (compressed and not suffix[1:].isalpha())
+    def _walk(self, path: str) -> Iterator[str]:
+        """The files below `path`. Links are followed, to each folder once."""
+        if not os.path.isdir(path):
+            yield path
+        elif (real := os.path.realpath(path)) not in self.folders:
+            self.folders.add(real)
+            wanted, others = sidecars.entries_in(path)
+            if sidecars.saved_files(path) is None:
+                self.hidden += [os.path.join(path, name) for name in others if name != "dataset_dict.json"]
+            for entry in wanted:
+                yield from self._walk(os.path.join(path, entry))

@@ -1,14 +1,26 @@
-"""The text of one line, by Python's own JSON parser, or in plain words why it has none."""
+"""The text of one record, by Python's own JSON parser, or in plain words why it has none.
+
+This defines what the scanner and the Arrow kernels must give.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from dsir.corpus.paths import some_of
 
+DEEPEST = 500
+_CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"
+UTF_16 = "not UTF-8: it has zero bytes, as UTF-16 and damaged files do.", _CONVERT
+BETWEEN_FIELDS, BETWEEN_ITEMS = "\n", "\n\n"
+SAID = ("content", "value", "text")  # where a chat message has its words
+_WORDLESS = (*SAID, "type", "tool_calls", "function_call")  # keys of a message or a part that may have none
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')  # all before a value
+_NOT_A_DOWNLOAD = re.compile(
+    rb"\s*(<(!doctype|html|\?xml|error|head)|version https://git-lfs)", re.IGNORECASE
+)
 _DECODER = json.JSONDecoder()
 _JSON_TYPES = {
     dict: "an object",
@@ -27,90 +39,183 @@ class BadRecord(Exception):
         self.problem, self.fix = problem, fix
 
 
-def text_of(line: bytes, field: str, flag: str, *joined: str) -> str:
-    """The string at the dotted path `field`, which `flag` sets. Null is empty; a lone surrogate is U+FFFD."""
+class TooDeep(BadRecord):
+    def __init__(self) -> None:
+        super().__init__(f"the record is nested more than {DEEPEST} deep, which is the limit.", "Flatten it")
+
+
+class _NotText(Exception):
+    pass
+
+
+def text_of(line: bytes, field: str, flag: str, alone: bool = True) -> str:
+    """The text at the dotted path `field`, which `flag` sets. Read `alone`, it may be a bare string."""
     record = _parse(line)
+    if isinstance(record, str) and alone:
+        return without_surrogates(record)
     if not isinstance(record, dict):
         problem = f"the record is {_JSON_TYPES[type(record)]}, not an object."
+        if isinstance(record, list):
+            raise BadRecord(problem, "If the file is one JSON array, end its name in .json")
         raise BadRecord(problem, f'Write one object such as {{"{field}": "..."}} on each line')
-    return "\n".join(_string(record, name, flag) for name in (field, *joined))
+    return text_in(record, field, flag)
+
+
+def text_in(record: dict[str, Any], field: str, flag: str) -> str:
+    """Null is empty, a list is its items' text, and a lone surrogate is U+FFFD."""
+    keys, value = _find(record, field)
+    if not keys:
+        raise BadRecord(_lacks(record, field), _suggest(record, field, flag))
+    try:
+        return without_surrogates(_text(value) or "")
+    except _NotText as error:
+        what = _JSON_TYPES.get(type(error.args[0]), "another type")
+        if error.args[0] is value:
+            problem = f'the field "{field}" is {what}, not a string.'
+        else:
+            problem = f'the field "{field}" is a list that holds {what}, not paragraphs or chat messages.'
+        raise BadRecord(problem, _suggest(record, field, flag)) from None
+    except UnicodeDecodeError as error:
+        raise not_utf8(error) from None
+
+
+def has_field(record: dict[str, Any], field: str) -> bool:
+    return bool(_find(record, field)[0])
 
 
 def label_of(line: bytes, field: str) -> str:
     """A row's value of any type as a name, such as a domain's; empty if it has none."""
     value = _find(_parse(line), field)[1]
     if isinstance(value, str):
-        return _SURROGATE.sub("\ufffd", value)
+        return without_surrogates(value)
     return "" if value is None else json.dumps(value)[: len(line)]
 
 
 def why_no_label(line: bytes, field: str) -> str:
     record = _parse(line)
-    return f'the field "{field}" is empty.' if _find(record, field)[0] else _lacks(record, field)
+    return f'the field "{field}" is empty.' if has_field(record, field) else _lacks(record, field)
 
 
-def with_pieces(source: str, field: str, stretches: Iterable[tuple[int, int]]) -> Iterator[bytes]:
-    """A row once for each stretch of its text's characters. All but the text stays byte for byte."""
-    keys, text = _find(json.loads(source), field)
+def without_surrogates(text: str) -> str:
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def not_utf8(error: UnicodeDecodeError) -> BadRecord:
+    column = error.start - error.object.rfind(b"\n", 0, error.start)
+    return BadRecord(f"not UTF-8 (byte 0x{error.object[error.start]:02x} at column {column}).", _CONVERT)
+
+
+def not_a_download(head: bytes) -> BadRecord | None:
+    if _NOT_A_DOWNLOAD.match(head):
+        start = head[:40].strip().decode(errors="replace")
+        return BadRecord(
+            f"this is a web page or a Git LFS pointer, not data ({start!r}).", "Download it again"
+        )
+    return None
+
+
+def with_pieces(source: str, fields: Sequence[str], stretches: Iterable[tuple[int, int]]) -> Iterator[bytes]:
+    """A row once for each stretch of its text's characters. All but the text stays byte for byte.
+
+    The piece is a string in the first field, and any others are left empty.
+    """
+    record = json.loads(source)
+    if isinstance(record, str):
+        text, places = record, {(0, len(source.rstrip("\r\n"))): True}
+    else:
+        found = [_find(record, field) for field in fields]
+        text = BETWEEN_FIELDS.join(_text(value) or "" for _, value in found)
+        places = {_bounds(source, keys): k == 0 for k, (keys, _) in reversed(list(enumerate(found)))}
+    for first, last in stretches:
+        row = source
+        for (start, stop), holds in sorted(places.items(), reverse=True):
+            row = row[:start] + json.dumps(text[first:last] * holds, ensure_ascii=False) + row[stop:]
+        yield row.encode(errors="backslashreplace")
+
+
+def _bounds(source: str, keys: Sequence[str]) -> tuple[int, int]:
+    """Of the value that `keys` lead to in a valid object. Of two equal keys, the last counts."""
     start, stop = source.index("{"), 0
     for key in keys:
-        start, stop = _value_at(source, start, key)
-    for first, last in stretches:
-        piece = json.dumps(text[first:last], ensure_ascii=False)
-        yield (source[:start] + piece + source[stop:]).encode(errors="backslashreplace")
+        at = start
+        while member := _MEMBER.match(source, at):
+            at = _DECODER.raw_decode(source, member.end())[1]
+            if json.loads(member[1]) == key:
+                start, stop = member.end(), at
+    return start, stop
 
 
-def _value_at(source: str, at: int, key: str) -> tuple[int, int]:
-    """The bounds of `key`'s last value in the valid object that opens at `at`."""
-    found = (0, 0)
-    while member := _MEMBER.match(source, at):
-        at = _DECODER.raw_decode(source, member.end())[1]
-        if json.loads(member[1]) == key:
-            found = member.end(), at
-    return found
+def _find(record: Any, field: str) -> tuple[list[str], Any]:
+    """The keys that lead to a field, and its value. A missing field has no keys.
 
-
-def _find(record: dict[str, Any], field: str) -> tuple[list[str], Any]:
-    """The keys that lead to a field, and its value. A missing field has no keys."""
-    value: Any = record
-    for key in field.split("."):
+    At a list the keys end, and the rest of the path is followed in each item.
+    """
+    value, keys = record, field.split(".")
+    for depth, key in enumerate(keys):
+        if depth and isinstance(value, list):
+            items = [_find(item, ".".join(keys[depth:])) for item in value]
+            if not items or any(found for found, _ in items):
+                return keys[:depth], [item for _, item in items]
         if not isinstance(value, dict) or key not in value:
-            return ([field], record[field]) if field in record else ([], None)  # a key with dots in it
+            dotted = isinstance(record, dict) and field in record  # a key with dots in it
+            return ([field], record[field]) if dotted else ([], None)
         value = value[key]
-    return field.split("."), value
+    return keys, value
 
 
-def _string(record: dict[str, Any], field: str, flag: str) -> str:
-    keys, value = _find(record, field)
-    if not keys:
-        raise BadRecord(_lacks(record, field), _suggest(record, flag))
-    if value is not None and not isinstance(value, str):
-        problem = f'the field "{field}" is {_JSON_TYPES[type(value)]}, not a string.'
-        raise BadRecord(problem, _suggest(record, flag))
-    return _SURROGATE.sub("\ufffd", value or "")
-
-
-def _lacks(record: dict[str, Any], field: str) -> str:
-    has = some_of([name[:60] for name in _fields(record)], 12) or "no fields"
-    return f'no field "{field}". This record has: {has}.'
+def _text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, bytes):
+        return value.decode()
+    if not isinstance(value, list):
+        raise _NotText(value)
+    parts = []
+    for item in value:
+        if isinstance(item, dict) and any(key in item for key in _WORDLESS):
+            item = next((item[key] for key in SAID if item.get(key) is not None), None)
+        if (part := _text(item)) is not None:
+            parts.append(part)
+    return BETWEEN_ITEMS.join(parts)
 
 
 def _parse(line: bytes) -> Any:
     try:
-        return json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
+        record = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
     except UnicodeDecodeError as error:
-        problem = f"not UTF-8 (byte 0x{error.object[error.start]:02x} at column {error.start + 1})."
-        raise BadRecord(problem, "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`") from None
+        raise not_utf8(error) from None
     except json.JSONDecodeError as error:
-        reason, near = error.msg.removesuffix(" at"), error.doc[max(error.pos - 20, 0) : error.pos + 20]
-        problem = f"not valid JSON ({reason} at column {error.colno}, in {near!r})."
-        if error.doc.startswith("["):
-            raise BadRecord(problem, "If the file is one JSON array, convert it with `jq -c '.[]'`") from None
-        raise BadRecord(problem, "Write one whole JSON object on each line, ending in LF or CRLF") from None
+        raise not_a_download(line) or not_json(error, error.colno) from None
     except RecursionError:
-        raise BadRecord("the record is nested too deeply.", "Flatten it") from None
+        raise TooDeep from None
     except ValueError:
         raise BadRecord("a number has too many digits.", "Put it in quotes") from None
+    if line.count(b"[") + line.count(b"{") > DEEPEST and _depth(record) > DEEPEST:
+        raise TooDeep
+    return record
+
+
+def not_json(error: json.JSONDecodeError, column: int) -> BadRecord:
+    reason, near = error.msg.removesuffix(" at"), error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    problem = f"not valid JSON ({reason} at column {column}, in {near!r})."
+    if "\0" in error.doc[:2]:
+        return BadRecord(*UTF_16)
+    if error.doc.startswith("[") or error.doc.strip() == "{":
+        return BadRecord(problem, "If the file is one JSON array or is pretty-printed, end its name in .json")
+    return BadRecord(problem, "Write one whole JSON object on each line, ending in LF or CRLF")
+
+
+def _depth(record: Any) -> int:
+    depth, level = 0, [record]
+    while level := [value for value in level if isinstance(value, dict | list)]:
+        depth += 1
+        level = [item for value in level for item in (value.values() if isinstance(value, dict) else value)]
+    return depth
+
+
+def _lacks(record: Any, field: str) -> str:
+    has = some_of([name[:60] for name in _fields(record)], 12) if isinstance(record, dict) else ""
+    return f'no field "{field}". This record has: {has or "no fields"}.'
 
 
 def _fields(record: dict[str, Any]) -> dict[str, Any]:
@@ -122,8 +227,18 @@ def _fields(record: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _suggest(record: dict[str, Any], flag: str) -> str:
-    lengths = {name: len(value) for name, value in _fields(record).items() if isinstance(value, str)}
-    if not lengths:
+def _suggest(record: dict[str, Any], field: str, flag: str) -> str:
+    lengths = {}
+    for name, value in _fields(record).items():
+        first = value[0] if isinstance(value, list) and value else None
+        if isinstance(first, dict) and field in first and name not in ("messages", "conversations"):
+            return f"If each item of {name[:60]} is a document, take them out with `jq -c '.{name[:60]}[]'`"
+        inner = [f"{name}.{key}" for key in first] if isinstance(first, dict) else []
+        for path in (name, *inner):
+            try:
+                lengths[path] = len(_text(_find(record, path)[1]) or "")
+            except (_NotText, UnicodeDecodeError):
+                continue
+    if not any(lengths.values()):
         return f"Name a field that holds a string with {flag}"
     return f"Use {flag} {max(lengths, key=lengths.__getitem__)[:60]}"

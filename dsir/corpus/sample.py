@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from dsir.corpus.paths import File
+from dsir.corpus.files import File
 from dsir.corpus.shards import Shard, Span
-from dsir.corpus.stream import Stream
 
 WINDOW_BYTES = 64 << 10
 # Compressed text unpacks to about this many times its size. A wrong guess changes the sample's size.
-_TYPICAL_RATIO = 4
-# A compressed file that is more than one part in this many of the pool is read through, as it may be
-# sorted by domain. Of the others only the head is read.
+_TYPICAL_RATIO, _PARQUET_RATIO = 4, 2
+# A file or a row group that can be read only from its head is read through if it is more than one part in
+# this many of the pool, as it may be sorted by domain. Of the others only the head is read.
 _FEW_FILES = 64
-_PROBES, _PROBE_BYTES = 8, 8 << 20
 
 
 def likely_bytes(span: Span) -> int:
+    if span.file.format == "parquet":
+        return span.size * _PARQUET_RATIO
     return span.size * (_TYPICAL_RATIO if span.file.compression else 1)
 
 
@@ -26,8 +26,13 @@ def likely_total(files: Sequence[File]) -> int:
     return sum(likely_bytes(Span(file)) for file in files)
 
 
+def is_serial(file: File) -> bool:
+    """Whether its rows can be reached only through those before them."""
+    return not file.divisible and file.format != "text"
+
+
 def _head_only(span: Span, pool_bytes: int) -> bool:
-    return span.file.compression is not None and likely_bytes(span) * _FEW_FILES <= pool_bytes
+    return is_serial(span.file) and likely_bytes(span) * _FEW_FILES <= pool_bytes
 
 
 @dataclass(frozen=True)
@@ -52,22 +57,26 @@ class Sample:
         """A row's chance to be in the sample, if files unpack as guessed."""
         return WINDOW_BYTES / self.stride
 
+    @property
+    def small(self) -> float:
+        return self.pool_bytes / _FEW_FILES
+
     def is_guess(self, span: Span) -> bool:
         return _head_only(span, self.pool_bytes)
 
     def stretches(self) -> Iterator[tuple[Span, Iterator[tuple[int, int | None]]]]:
-        """Each span that has a part in the sample, with its parts. These may go on past the file's end."""
+        """Each span that is in the sample, with its parts, counted from its start. They may pass its end."""
         origin = self.origin
         for span in self.shard.spans:
             size = likely_bytes(span)
-            if span.file.compression and not _head_only(span, self.pool_bytes):
+            if is_serial(span.file) and not _head_only(span, self.pool_bytes):
                 yield span, self._windows(origin, None)
             elif windows := list(self._windows(origin, size)):
-                if span.file.compression:
+                if is_serial(span.file):
                     head = sum(stop - start for start, stop in windows)
                     yield span, iter([(0, head if head < size else None)])
-                else:
-                    yield span, iter([(span.start + start, span.start + stop) for start, stop in windows])
+                elif span.file.divisible or windows[0][0] == 0:
+                    yield span, iter(windows)
             origin += size
 
     def _windows(self, origin: int, size: int | None) -> Iterator[tuple[int, int]]:
@@ -95,14 +104,3 @@ def spread(shards: Sequence[Shard], wanted_bytes: int) -> tuple[list[Sample], fl
     # Reading heads does not test the guess of how far files unpack, and they may hardly do so.
     guessed = any(_head_only(span, total) for shard in shards for span in shard.spans)
     return samples, WINDOW_BYTES / stride * (_TYPICAL_RATIO if guessed else 1)
-
-
-def correction(files: Sequence[File]) -> float:
-    """How many times larger than guessed the compressed files are, by the beginnings of a few."""
-    packed = [file for file in files if file.compression]
-    stored: list[int] = []
-    unpacked = 0
-    for file in packed[:: -(-len(packed) // _PROBES)]:
-        with Stream(Span(file), stored.append) as stream:
-            unpacked += sum(size for _, _, size in stream.blocks(0, _PROBE_BYTES))
-    return unpacked / sum(stored) / _TYPICAL_RATIO

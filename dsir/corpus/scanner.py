@@ -12,6 +12,7 @@ import numpy as np
 from dsir.compiled import utf8
 from dsir.compiled.jit import Bytes, Integers, helper, kernel
 from dsir.compiled.simd import WIDTH, copy64, get, load8, lowest_bit, matcher, put
+from dsir.corpus.records import BETWEEN_ITEMS, SAID
 
 UNSURE = -1
 _DEEPEST = 62  # the open containers are the bits of one integer
@@ -24,6 +25,8 @@ _MARK, _NAN, _NULL, _TRUE, _FALSE, _INFINITY = (
     int.from_bytes(word, "little")
     for word in (b"\xef\xbb\xbf", b"NaN", b"null", b"true", b"false", b"Infinity")
 )
+_CONTENT, _VALUE, _TEXT = (int.from_bytes(key.encode(), "little") for key in SAID)
+_GAP = len(BETWEEN_ITEMS)
 
 _UNESCAPED = np.zeros(256, np.uint8)
 _UNESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
@@ -132,7 +135,57 @@ def _is_name(out: Bytes, start: int, stop: int, names: Bytes, bounds: Integers, 
 
 
 @helper
-def _read_row(data: Bytes, at: int, names: Bytes, bounds: Integers, out: Bytes, to: int) -> tuple[int, int]:
+def _is_said(out: Bytes, start: int, stop: int) -> bool:
+    word, size = load8(out, start), stop - start
+    return (
+        (size == 7 and word & 0xFFFFFFFFFFFFFF == _CONTENT)
+        or (size == 5 and word & 0xFFFFFFFFFF == _VALUE)
+        or (size == 4 and word & 0xFFFFFFFF == _TEXT)
+    )
+
+
+@helper
+def _read_list(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
+    """Join the strings, or the plain chat messages, of the array at `at`. Give the positions after it."""
+    in_message = key_next = wanted = said = False
+    items = 0
+    while True:
+        at = _skip_spaces(data, at + 1)
+        byte = get(data, at)
+        if byte == _QUOTE:
+            takes = not key_next and (wanted or not in_message)
+            start = to + _GAP * (takes and items > 0)
+            put(out, to, _NEWLINE)
+            put(out, to + 1, _NEWLINE)
+            at, end = _read_string(data, at, out, start)
+            if at != UNSURE and key_next:
+                at, wanted, key_next = _skip_spaces(data, at), _is_said(out, start, end), False
+                if get(data, at) != _COLON or (wanted and said):
+                    return UNSURE, to
+                continue
+            if takes:
+                to, items, said = end, items + 1, True
+        elif byte == _OPEN_OBJECT and not in_message:
+            in_message, key_next, said = True, True, False
+            continue
+        elif in_message and not key_next and not wanted:
+            at = _skip_scalar(data, at)
+        else:
+            return UNSURE, to
+        if at == UNSURE:
+            return UNSURE, to
+        at = _skip_spaces(data, at)
+        if in_message and said and get(data, at) == _CLOSE_OBJECT:
+            at, in_message = _skip_spaces(data, at + 1), False
+        if get(data, at) != _COMMA:
+            return (at + 1 if get(data, at) == _CLOSE_ARRAY and not in_message else UNSURE), to
+        key_next = in_message
+
+
+@helper
+def _read_row(
+    data: Bytes, at: int, names: Bytes, bounds: Integers, lists: bool, out: Bytes, to: int
+) -> tuple[int, int]:
     """Check one line and decode its text to `out[to:]`. Give its newline's position and the text's end.
 
     Keys and other strings are decoded too, past the text, where the next string overwrites them.
@@ -159,6 +212,8 @@ def _read_row(data: Bytes, at: int, names: Bytes, bounds: Integers, out: Bytes, 
                 to, found = end, True
         elif is_key:
             return UNSURE, to
+        elif byte == _OPEN_ARRAY and lists and wanted and depth == levels:
+            (at, to), found = _read_list(data, at, out, to), True
         elif byte == _OPEN_OBJECT or byte == _OPEN_ARRAY:
             at = _skip_spaces(data, at + 1)
             if get(data, at) != (_CLOSE_OBJECT if byte == _OPEN_OBJECT else _CLOSE_ARRAY):
@@ -195,6 +250,7 @@ def scan(
     stop: int,
     names: Bytes,
     bounds: Integers,
+    lists: bool,
     rows: int,
     text: Bytes,
     offsets: Integers,
@@ -203,9 +259,9 @@ def scan(
 ) -> tuple[int, int, int]:
     """Read rows from `data[at:stop]`, which ends in a newline, until a line that needs the parser.
 
-    `names` and `bounds` are the batch of keys that lead to the text. Each row, numbered on from
-    `rows`, gets its text in `text` and `offsets`, and its line's place (less a byte-order mark, with
-    the newline) in `starts` and `ends`. `text` must be as large as `data`.
+    `names` and `bounds` are the batch of keys that lead to the text, which with `lists` may be an array.
+    Each row, numbered on from `rows`, gets its text in `text` and `offsets`, and its line's place (less a
+    byte-order mark, with the newline) in `starts` and `ends`. `text` must be as large as `data`.
 
     Returns the position reached, the new number of rows, and the number of lines passed.
     """
@@ -214,7 +270,7 @@ def scan(
         start = at + 3 if load8(data, at) & 0xFFFFFF == _MARK else at
         newline = _skip_spaces(data, start)
         if get(data, newline) != _NEWLINE:
-            newline, end = _read_row(data, newline, names, bounds, text, offsets[rows])
+            newline, end = _read_row(data, newline, names, bounds, lists, text, offsets[rows])
             if newline == UNSURE or not utf8.is_valid(data, start, newline + 1):
                 break
             starts[rows], ends[rows], offsets[rows + 1] = start, newline + 1, end

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dsir.corpus.paths import File
+from dsir.corpus.files import File
 
 # A plain file is cut in PIECES, to spread over cores, within these bounds on their size.
 PIECES = 16
@@ -17,7 +17,7 @@ BUNDLE_FILES = 2_000
 
 @dataclass(frozen=True)
 class Span:
-    """The lines of a file that begin in `[start, stop)` of its unpacked bytes. None is the file's end."""
+    """The lines or row groups of a file that begin in `[start, stop)` of its bytes. None is its end."""
 
     file: File
     start: int = 0
@@ -31,7 +31,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Shard:
-    """A compressed file, a range of a plain one, or a bundle of small files."""
+    """A file, a range of plain JSON Lines or of Parquet, or a bundle of small files."""
 
     spans: tuple[Span, ...]
 
@@ -57,7 +57,7 @@ def plan(files: Sequence[File], *, split: bool = True) -> list[Shard]:
             room -= file.size
         else:
             pieces = max(min(file.size // LEAST_SHARD_BYTES, PIECES), -(-file.size // SHARD_BYTES))
-            pieces = pieces if split and not file.compression else 1
+            pieces = pieces if split and file.divisible else 1
             cuts = [file.size * piece // pieces for piece in range(pieces)]
             groups += ([Span(file, start, stop)] for start, stop in zip(cuts, [*cuts[1:], None], strict=True))
             room = 0

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import shutil
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
@@ -12,24 +11,26 @@ from typing import Any
 from dsir.corpus import paths, shards
 from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader
-from dsir.corpus.writer import SUFFIXES
+from dsir.corpus.writer import Output
 from dsir.errors import DsirError
 from dsir.jobs.bounds import refuse_unknown
 from dsir.jobs.domains import Domains
 from dsir.jobs.inputs import (
+    Fields,
     Named,
     PathLike,
     Paths,
     Source,
     in_use,
     listed,
-    one_of,
     plain_os_errors,
     whole_number,
 )
-from dsir.jobs.passes import blending
-from dsir.jobs.passes.blending import Blending, Part
+from dsir.jobs.passes import blending, shuffling
+from dsir.jobs.passes.blending import Blending
 from dsir.jobs.passes.census import Census, take_census
+from dsir.jobs.passes.layout import check_output, output_of, with_schema
+from dsir.jobs.passes.shuffling import Part, Spills
 from dsir.jobs.passes.tables import part_name
 from dsir.jobs.places import folder_places
 from dsir.mixture.clusters import Clusters
@@ -39,7 +40,7 @@ from dsir.reporting.mixture import MANY_EPOCHS
 from dsir.runtime.executor import Executor, Threads
 from dsir.runtime.files import write_json
 from dsir.runtime.folder import OutputFolder
-from dsir.runtime.ledger import Facts, Ledger, digest
+from dsir.runtime.ledger import Facts, Ledger
 from dsir.selection.budget import Amount, amount_of
 
 log = logging.getLogger(__name__)
@@ -64,8 +65,9 @@ def blend(
     domain: Named | None = None,
     domain_field: str | None = None,
     seed: int = 0,
-    compress: str = "none",
-    text_field: str | None = None,
+    format: str | None = None,
+    compress: str | None = None,
+    text_field: Fields | None = None,
     on_error: str = "fail",
     workers: int | None = None,
     work_dir: PathLike | None = None,
@@ -77,23 +79,25 @@ def blend(
         "tokens": int(amount_of("tokens", tokens, "--tokens")),
         "seed": whole_number("--seed", seed),
     }
-    settings |= {"by_domain": bool(by_domain), "compress": one_of("--compress", compress, SUFFIXES)}
+    check_output(format, compress)
     threads, mixture = Threads(workers, quiet), Weights.load(Path(weights))
-    reader = Reader(mixture.text_field if text_field is None else text_field, on_error)
+    reader = Reader.of(mixture.text_field if text_field is None else text_field, on_error)
     domains = _domains(pool, reader, domain, domain_field, mixture, Path(weights))
-    settings |= {"text_field": reader.field, "on_error": on_error}
-    settings |= in_use(domain_field=domains.labels and domains.labels.field)
+    output, storing = output_of(domains.pool, format, compress)
+    settings |= {"by_domain": bool(by_domain), **storing, "text_field": reader.setting, "on_error": on_error}
+    settings |= in_use(domain_field=domains.label)
     path, work = folder_places(out, work_dir, [domains.pool, Source.of_file(weights, reader)])
     shares = {name: [share, mixture.domain(name).rate] for name, share in sorted(mixture.weights.items())}
     files = domains.inputs | in_use(weights=shares, clusters=domains.clusters and domains.clusters.identity)
     run = {"command": "blend", "settings": settings, "inputs": files}
     with OutputFolder(path, work, run, overwrite, True, [WEIGHTS]) as folder, threads:
-        spills = work / "spills" / digest(os.fspath(path.resolve()))  # runs may share a work folder
+        spills = Spills.of(work, path, folder.identity)
         if (manifest := folder.finished()) is None:
             census = _count(domains, mixture, os.fspath(weights), Ledger(work), threads)
-            plan = _plan(folder.identity, settings, domains, mixture, census, Ledger(work), spills)
+            output = with_schema(output, domains.pool.files, reader, False, threads)
+            plan = _plan(settings, domains, mixture, census, output, spills)
             manifest = _write(folder, plan, settings, mixture, census, threads)
-        shutil.rmtree(spills, ignore_errors=True)
+        spills.clear()
     _warn(manifest)
     return BlendResult(path, manifest)
 
@@ -143,13 +147,12 @@ def _count(domains: Domains, mixture: Weights, file: str, ledger: Ledger, execut
 
 
 def _plan(
-    run: str,
     settings: Facts,
     domains: Domains,
     mixture: Weights,
     census: Census,
-    ledger: Ledger,
-    spills: Path,
+    output: Output,
+    spills: Spills,
 ) -> Blending:
     quotas, sizes = {}, {}
     for name, share in sorted(mixture.weights.items()):
@@ -157,16 +160,16 @@ def _plan(
             size, wanted = census.sizes[name], round(share * settings["tokens"] / mixture.domain(name).rate)
             quotas[name] = Quota.of(wanted, size.tokens, size.squares, size.longest)
             sizes[name] = wanted / size.tokens * size.line_bytes
-    parts = dict.fromkeys(quotas, range(math.ceil(sum(sizes.values()) / blending.PART_BYTES) or 1))
+    parts = dict.fromkeys(quotas, range(math.ceil(sum(sizes.values()) / shuffling.PART_BYTES) or 1))
     if settings["by_domain"]:
         first = 0
         for name, expected in sizes.items():
-            parts[name] = range(first, first := first + (math.ceil(expected / blending.PART_BYTES) or 1))
+            parts[name] = range(first, first := first + (math.ceil(expected / shuffling.PART_BYTES) or 1))
     plan = shards.plan(domains.pool.files)
     firsts = dict(
         zip(plan, accumulate((census.shard_rows[k] for k in range(len(plan))), initial=0), strict=False)
     )
-    return Blending(run, settings["seed"], domains, quotas, parts, firsts, ledger, spills)
+    return Blending(settings["seed"], domains, quotas, parts, firsts, output, spills)
 
 
 def _write(
@@ -187,7 +190,7 @@ def _write(
     folders = folder_names(mixture.weights) if settings["by_domain"] else {}
     names = {
         number: Path(
-            "data", folders.get(name, ""), part_name(k, len(numbers)) + SUFFIXES[settings["compress"]]
+            "data", folders.get(name, ""), part_name(k, len(numbers)) + plan.output.suffix
         ).as_posix()
         for name, numbers in plan.parts.items()
         if found[name].documents
@@ -195,8 +198,8 @@ def _write(
     }
     folder.begin([*names.values(), *([WEIGHTS] if folders else [])])
     size = sum(its.bytes for its in found.values()) // len(names)
-    parts = [Part(number, folder.path / name, size) for number, name in names.items()]
-    blending.write(plan, chosen, parts, settings["compress"], executor)
+    parts = [Part(number, (folder.path / name,), size) for number, name in names.items()]
+    blending.write(plan, chosen, parts, executor)
     shares = {name: its.tokens / total for name, its in found.items()}
     if folders:
         places = {
@@ -219,7 +222,7 @@ def _write(
     }
     facts["documents"] |= {
         "read": sum(size.documents for size in census.sizes.values()),
-        "skipped": census.skipped,
+        "skipped": census.losses.count,
     }
     facts["domains"] = {
         name: {
@@ -231,7 +234,7 @@ def _write(
         | {"epochs": its.tokens / its.rate / census.sizes[name].tokens}
         for name, its in found.items()
     }
-    return folder.finish(**facts)
+    return folder.finish(**facts, **census.losses.facts())
 
 
 def _warn(manifest: Facts) -> None:

@@ -14,11 +14,12 @@ import numpy as np
 
 from dsir.compiled.jit import Integers
 from dsir.corpus import paths
-from dsir.corpus.paths import File, some_of
-from dsir.corpus.reader import Reader, Rows
+from dsir.corpus.files import File, stem
+from dsir.corpus.paths import some_of
+from dsir.corpus.reader import Reader, domain_field_of
 from dsir.corpus.records import why_no_label
-from dsir.corpus.shards import Shard, Span
-from dsir.corpus.stream import Stream
+from dsir.corpus.rows import Rows
+from dsir.corpus.shards import Shard
 from dsir.errors import DsirError, UsageError
 from dsir.features.digests import digests
 from dsir.jobs.inputs import Named, Paths, Source, listed, named_paths
@@ -39,7 +40,7 @@ class Domains:
 
     pool: Source
     of_files: dict[str, str] = field(default_factory=dict)  # by real path
-    labels: Reader | None = None
+    label: str | None = None  # the field
     clusters: Clusters | None = None
 
     @classmethod
@@ -61,7 +62,7 @@ class Domains:
             return found
         source = Source.find(pool or (), reader)
         if domain_field is not None or clusters:
-            return cls(source, labels=Reader.of_domains(domain_field))
+            return cls(source, label=domain_field_of(domain_field))
         return cls(source, _top_level(source))
 
     @classmethod
@@ -89,7 +90,7 @@ class Domains:
     def identity(self, shard: Shard) -> list[object]:
         """All that the domains and the text of a shard's rows depend on."""
         of_files = [self.of_files.get(span.file.real) for span in shard.spans]
-        ways = [of_files, self.labels and self.labels.field, self.clusters and self.clusters.identity]
+        ways = [of_files, self.label, self.clusters and self.clusters.identity]
         return [shard.identity, self.pool.reader.identity, ways]
 
     def places(self) -> dict[str, list[str]]:
@@ -99,16 +100,24 @@ class Domains:
             files.setdefault(self.of_files[file.real], []).append(file)
         return {name: paths.patterns(its) for name, its in files.items()}
 
-    def read(self, shard: Shard, tick: Tick) -> Iterator[tuple[Rows, list[str], Integers]]:
+    def read(
+        self, shard: Shard, tick: Tick, whole: bool = False
+    ) -> Iterator[tuple[File, Rows, list[str], Integers]]:
         """Blocks of rows, with some names and each row's place among them. A skipped row has NO_DOMAIN."""
-        for span, blocks in blocks_of(shard, self.pool.reader, tick):
+        keep = None if whole else [self.label] if self.label else []
+        for span, blocks in blocks_of(shard, self.pool.reader, tick, keep):
             for rows in blocks:
-                if self.labels:
-                    yield rows, *self._labelled(self.labels, span, rows)
+                if self.label:
+                    yield span.file, rows, *self._labelled(self.label, rows)
                 elif self.clusters:
-                    yield rows, self.clusters.names, self.clusters.assign(rows.batch)
+                    yield span.file, rows, self.clusters.names, self.clusters.assign(rows.batch)
                 else:
-                    yield rows, [self.of_files[span.file.real]], np.zeros(len(rows.batch), np.int64)
+                    yield (
+                        span.file,
+                        rows,
+                        [self.of_files[span.file.real]],
+                        np.zeros(len(rows.batch), np.int64),
+                    )
 
     def warn_of_others(self, files: Sequence[File]) -> None:
         if left := [file.name for file in files if file.real not in self.of_files]:
@@ -120,21 +129,20 @@ class Domains:
 
     def too_many(self, amount: str, names: Sequence[str]) -> DsirError:
         such_as = ", ".join(repr(name[:40]) for name in names[:3])
-        if not self.labels:
+        if not self.label:
             return DsirError(f"The pool's files make {amount}, such as {such_as}.\n{WAYS}")
         return DsirError(
-            f"--domain-field {self.labels.field} makes {amount}, such as {such_as}. That is probably the "
+            f"--domain-field {self.label} makes {amount}, such as {such_as}. That is probably the "
             "wrong field.\nName one with a few distinct values, such as a source, or use --clusters K."
         )
 
-    def _labelled(self, reader: Reader, span: Span, rows: Rows) -> tuple[list[str], Integers]:
-        lines = rows.lines_at(np.arange(len(rows.batch)))
-        labels = reader.labels_of(lines)
-        if self.pool.reader.on_error == "fail" and not labels.sizes.all():
+    def _labelled(self, field: str, rows: Rows) -> tuple[list[str], Integers]:
+        labels = rows.records(np.arange(len(rows.batch))).labels(field)
+        if not self.pool.reader.skips and not labels.sizes.all():
             row = int(labels.sizes.argmin())
-            raise Stream(span).error_at(
-                int(rows.starts[row]),
-                f"{why_no_label(lines[row].encode(), reader.field)}\n"
+            line = rows.records(np.array([row])).lines()[0].encode()
+            raise DsirError(
+                f"{rows.where(row)}: {why_no_label(line, field)}\n"
                 "Check --domain-field, or add --on-error skip to leave out rows without a domain.",
             )
         _, firsts, owners = np.unique(digests(labels)[:, 0], return_index=True, return_inverse=True)
@@ -162,7 +170,7 @@ def _top_level(pool: Source) -> dict[str, str]:
         if clash and root != parts and crowds[root[: shared + 1]] > 1:  # such as en/web, en/code and de/web
             name = "/".join(root[shared:])
         else:
-            name = parts[levels[root]] if levels[root] < len(parts) - 1 else paths.stem(parts[-1])
+            name = parts[levels[root]] if levels[root] < len(parts) - 1 else stem(parts[-1])
         found[file.real] = os.fsencode(name).decode(errors="backslashreplace")
     names = sorted(set(found.values()))
     if len(names) > 1 and len({re.sub(r"\d{2,}", "", name) for name in names}) == 1:

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from dsir.corpus import paths
+from dsir.corpus import hub, paths
+from dsir.corpus.files import File
 from dsir.corpus.paths import some_of
 from dsir.errors import DsirError, UsageError
 from dsir.jobs.bounds import refuse_unknown
@@ -53,7 +54,7 @@ def export(
         log.info("Paths such as %s are placeholders; give yours with --path NAME=PATH.", guessed[0])
         if found.split_by in ("field", "clusters"):
             log.info("`dsir blend --by-domain` writes a folder for each domain.")
-    return trainer.write(entries, found.text_field)
+    return trainer.write(entries, found.fields)
 
 
 def _of_documents(shares: dict[str, float], found: Weights, file: PathLike) -> dict[str, float]:
@@ -76,10 +77,7 @@ def _of_documents(shares: dict[str, float], found: Weights, file: PathLike) -> d
 
 def _entries(trainer: Trainer, name: str, share: float, places: list[str]) -> Iterator[Entry]:
     if trainer.tokens_at is None:
-        each = (
-            paths.patterns(paths.find([place])[0]) if os.path.isdir(place) else [place] for place in places
-        )
-        yield Entry(name, share, [pattern for patterns in each for pattern in patterns])
+        yield _text_entry(trainer, name, share, places)
         return
     if trainer.tokens_at.endswith(".bin"):
         places = [re.sub(r"\.(bin|idx)$", "", place) for place in places]
@@ -98,3 +96,24 @@ def _entries(trainer: Trainer, name: str, share: float, places: list[str]) -> It
             )
     for k, (place, size) in enumerate(zip(places, sizes, strict=True)):
         yield Entry(f"{name}/{k}", share * size / sum(sizes), [place])
+
+
+def _text_entry(trainer: Trainer, name: str, share: float, places: list[str]) -> Entry:
+    patterns, formats = [], set()
+    for place in places:
+        # What is not on this machine is known by its name alone.
+        files = paths.find([place])[0] if paths.matches_anything(place) else [File(place, place, place, 0, 0)]
+        if place.startswith(hub.PREFIX):
+            patterns += [file.path for file in files]
+        else:
+            patterns += paths.patterns(files) if os.path.isdir(place) else [place]
+        # The large corpora's .json.gz is JSON Lines; a plain .json file has been looked into.
+        unseen = {file for file in files if file.compression or file.remote or not file.size}
+        formats |= {"jsonl" if file.format == "json" and file in unseen else file.format for file in files}
+    if len(formats) == 1 and formats <= set(trainer.formats):
+        return Entry(name, share, patterns, formats.pop())
+    log.warning(
+        f"{name} is stored as {' and '.join(sorted(formats))}, which this config would misread. "
+        "Write the domains with `dsir blend --by-domain`, and export the weights.json beside them."
+    )
+    return Entry(name, share, patterns)

@@ -55,7 +55,7 @@ def fit(
     quality_filter: bool = False,
     dedupe: bool = False,
     exclude: Paths | None = None,
-    text_field: str = "text",
+    text_field: Fields = "text",
     target_field: Fields | None = None,
     exclude_field: Fields | None = None,
     on_error: str = "fail",
@@ -70,7 +70,7 @@ def fit(
     """
     unsaid = all(amount is None for amount in (docs, tokens, bytes, fraction))
     budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=_USUAL if unsaid else fraction)
-    reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
+    reader, threads = Reader.of(text_field, on_error), Threads(workers, quiet)
     shape = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
     rule = Rule.of(min_tokens=min_tokens, temperature=temperature, chunk=chunk, **shape)
     fitting = Fitting(rule, Targets.find(target, heldout, reader, target_field))

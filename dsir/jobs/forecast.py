@@ -6,13 +6,17 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dsir.corpus import shards
-from dsir.corpus.stream import Stream
-from dsir.corpus.writer import compressing
+from dsir.corpus.files import TABLES
+from dsir.corpus.formats import opened
+from dsir.corpus.table import as_strings
+from dsir.corpus.writer import Output, compressing, parquet_writer
 from dsir.features.digests import lots
 from dsir.jobs import rounds
 from dsir.jobs.goal import Goal
+from dsir.jobs.passes.layout import waits_on_disk
 from dsir.jobs.passes.scoring import UNITS
 from dsir.jobs.passes.survey import Surveyor
 from dsir.jobs.rehearsal import Rehearsal
@@ -27,7 +31,7 @@ FORMAT_VERSION = 1
 _SHOWN = 5
 _TIMED_SHARDS, _TIMED_BYTES = 8, 16 << 20
 _PACKED_BYTES = 4 << 20
-_INDEX_BYTES = 16  # for each selected row
+_INDEX_BYTES, _WAITING_BYTES = 16, 64  # for each selected row
 
 
 def forecast(
@@ -35,7 +39,8 @@ def forecast(
     model: Model,
     goal: Goal,
     tried: Rehearsal,
-    compress: str,
+    storing: Output,
+    shuffle: bool,
     workers: int,
     fitting: float,
 ) -> dict[str, Any]:
@@ -49,13 +54,14 @@ def forecast(
         )
     taken = tried.chances.sum(0) * pool[unit] / (survey.read[unit] * survey.kept_share)
     selected = {name: round((taken * rounds.sizes_of(survey, name)).sum()) for name in UNITS}
-    output = packing = 0.0
+    output = packing = unpacked = 0.0
     if selected["documents"]:
         extra = (taken * survey.pile["extra_bytes"] / survey.pile["copies"]).sum()
-        ratio, packing = _packing(tried, compress)
-        output, packing = (selected["bytes"] + extra) * ratio, packing * (selected["bytes"] + extra)
+        ratio, packing = _packing(tried, storing)
+        unpacked = selected["bytes"] + extra
+        output, packing = unpacked * ratio, unpacked * packing
     reading, scoring, compressed, units_of_work = _timings(surveyor, model)
-    # Writing unpacks all of a compressed file again, and parses the chosen rows.
+    # Writing decodes all but plain JSON Lines again, and parses the chosen rows.
     share = selected["bytes"] / pool["bytes"]
     writing = reading * max(compressed, min(4 * share, 1)) + scoring * share + packing
     workers = min(workers, units_of_work)
@@ -68,6 +74,9 @@ def forecast(
     )
     samples = sum(min(size, evidence.SAMPLE_BYTES) for size in (pool["cost"], selected["bytes"]))
     spilled = 50 * selected["documents"] * goal.filters.dedupe
+    converts = storing.format == "parquet" and not all(file.format in TABLES for file in surveyor.pool.files)
+    if shuffle or converts or waits_on_disk(unpacked, sum(file.size for file in surveyor.pool.files)):
+        spilled += unpacked + _WAITING_BYTES * selected["documents"]
     return {
         "format_version": FORMAT_VERSION,
         "dry_run": True,
@@ -94,14 +103,19 @@ def _margin(tried: Rehearsal, target: int) -> list[dict[str, Any]]:
     ]
 
 
-def _packing(tried: Rehearsal, compress: str) -> tuple[float, float]:
+def _packing(tried: Rehearsal, output: Output) -> tuple[float, float]:
     """What compression leaves of the chosen text, and its seconds for each byte."""
     pile, file = tried.survey.pile, io.BytesIO()
     keys = lots(pile["digest"][:, 0]) / np.maximum(tried.chances.sum(0), 1e-100)
     rows = lowest(keys, pile.texts.sizes, _PACKED_BYTES)
-    text, start = pile.texts.take(rows[: max(np.count_nonzero(keys[rows] < 1), 1)]).joined, perf_counter()
-    with compressing(file, compress) as writer:
-        writer.write(text)
+    texts, start = pile.texts.take(rows[: max(np.count_nonzero(keys[rows] < 1), 1)]), perf_counter()
+    text = texts.joined
+    if output.format == "parquet":
+        with parquet_writer(file, compression=output.compression) as add:
+            add(pa.record_batch({"text": as_strings(texts)}))
+    else:
+        with compressing(file, output.compression) as writer:
+            writer.write(text)
     return file.tell() / len(text), (perf_counter() - start) / len(text)
 
 
@@ -116,17 +130,19 @@ def _timings(surveyor: Surveyor, model: Model) -> tuple[float, float, float, int
         stored: list[int] = []
         left, working, start = _TIMED_BYTES, 0.0, perf_counter()
         for span in plan[pick].spans:
-            with Stream(span, stored.append) as stream:
-                for offset, block, size in stream.blocks(span.start, span.stop):
+            with opened(span, reader, stored.append) as cursor:
+                for rows in cursor.rows():
                     began = perf_counter()
-                    rows = reader.parse(block, size, offset, lambda *_: None)
                     surveyor.screen.apply(rows.batch).score(model.scorer, model.tables)
                     working += perf_counter() - began
-                    if (left := left - size) <= 0:
+                    if (left := left - int(rows.sizes.sum())) <= 0:
                         break
             if left <= 0:
                 break
         scale = times / _TIMED_SHARDS * sizes[-1] / max(sum(stored), 1)
         reading, scoring = reading + scale * (perf_counter() - start - working), scoring + scale * working
-    compressed = sum(file.size for file in surveyor.pool.files if file.compression) / sizes[-1]
+    compressed = (
+        sum(file.size for file in surveyor.pool.files if file.format != "jsonl" or file.compression)
+        / sizes[-1]
+    )
     return float(reading), float(scoring), float(compressed), len(plan)

@@ -5,11 +5,14 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dsir.corpus import paths
-from dsir.corpus.paths import File
+from dsir.corpus.files import STDIN, File
+from dsir.corpus.formats import lacks_text
+from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
 
@@ -36,24 +39,29 @@ class Source:
         return cls([os.fspath(name)], [File.at(os.fspath(name))], set(), reader)
 
     @classmethod
-    def find(cls, given: Paths, reader: Reader, share: float | None = None) -> "Source":
+    def find(
+        cls, given: Paths, reader: Reader, share: float | None = None, streams: bool = False
+    ) -> "Source":
+        """With `streams`, standard input will do."""
         names = listed(given)
         if not names:
             raise UsageError("Name at least one file, folder or pattern to read.")
-        return cls(names, *paths.find(names), reader, share)
+        return cls(names, *paths.find(names, partial(lacks_text, reader), streams), reader, share)
 
     @property
     def name(self) -> str:
-        return paths.some_of(self.names)
+        return paths.some_of(["standard input" if name == STDIN else name for name in self.names])
 
     @property
     def identity(self) -> list[dict[str, str | int]]:
         return [file.identity for file in self.files]
 
-    def no_text(self, role: str, skipped: int) -> DsirError:
-        why = f"; {skipped:,} bad records were skipped" if skipped else ""
+    def no_text(self, role: str, losses: Losses) -> DsirError:
+        why = f"; {losses.count:,} bad records were skipped" if losses.count else ""
+        first = f" The first: {losses.listed[0]['problem']}" if losses.listed else ""
         return DsirError(
-            f'The {role} {self.name} is empty: it has no text in the field "{self.reader.field}"{why}.\n'
+            f'The {role} {self.name} is empty: it has no text in the field "{self.reader.fields[0]}"{why}.'
+            f"{first}\n"
             f"Check the path and {self.reader.flag}."
         )
 
@@ -66,7 +74,8 @@ def find_targets(given: Targets, reader: Reader) -> list[Source]:
     if not pairs:
         raise UsageError("Give at least one --target.")
     sources = [
-        Source.find(name, reader, None if share is None else _share(name, share)) for name, share in pairs
+        Source.find(name, reader, None if share is None else _share(name, share), streams=True)
+        for name, share in pairs
     ]
     if len({source.share is None for source in sources}) > 1:
         raise UsageError("Give every --target a share, as in PATH=0.5, or none of them, which pools them.")
@@ -74,7 +83,7 @@ def find_targets(given: Targets, reader: Reader) -> list[Source]:
 
 
 def find_each(given: Paths | None, reader: Reader) -> list[Source]:
-    return [] if given is None else [Source.find(name, reader) for name in listed(given)]
+    return [] if given is None else [Source.find(name, reader, streams=True) for name in listed(given)]
 
 
 def whole_number(flag: str, value: object, least: int = 0) -> int:

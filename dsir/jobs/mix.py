@@ -82,7 +82,7 @@ def mix(
     pin: Pins | None = None,
     compare: Paths | None = None,
     seed: int = 0,
-    text_field: str = "text",
+    text_field: Fields = "text",
     on_error: str = "fail",
     workers: int | None = None,
     work_dir: PathLike | None = None,
@@ -110,7 +110,7 @@ def mix(
         raise UsageError("--target, --target-field and --method target go together; --target is needed.")
     if clusters is not None and whole_number("--clusters", clusters, 2) > MOST:
         raise UsageError(f"--clusters must be {MOST:,} at most.")
-    reader, bounds = Reader(text_field, on_error), Bounds.of(pin, train_tokens, max_epochs)
+    reader, bounds = Reader.of(text_field, on_error), Bounds.of(pin, train_tokens, max_epochs)
     with ExitStack() as stack:
         threads = trainers = stack.enter_context(Threads(workers, quiet))
         new_proxy: Callable[[Shape, int, int], Proxy] = _ngrams
@@ -127,9 +127,11 @@ def mix(
         path, work = folder_places(
             out, work_dir, [domains.pool, *targets, *(Source.of_file(name, reader) for name in others)]
         )
-        settings: Facts = how.settings | bounds.settings | {"text_field": text_field, "on_error": on_error}
+        settings: Facts = (
+            how.settings | bounds.settings | {"text_field": reader.setting, "on_error": on_error}
+        )
         settings |= in_use(domain_field=domain_field, clusters=clusters, tokenizer=theirs and theirs.name)
-        settings |= in_use(target_field=targets and targets[0].reader.fields)
+        settings |= in_use(target_field=targets and targets[0].reader.setting)
         files = domains.inputs | in_use(compare=others, tokenizer=theirs and theirs.identity)
         files |= in_use(target=[{"files": source.identity, "share": source.share} for source in targets])
         run = {"command": "mix", "settings": settings, "inputs": files}
@@ -158,7 +160,7 @@ def mix(
             )
             shares = _column(report, "weight"), _column(report, "natural")
             weights = Weights(
-                *shares, survey.domains, settings.get("tokenizer"), text_field, split_by, domain_field
+                *shares, survey.domains, settings.get("tokenizer"), reader.setting, split_by, domain_field
             )
             folder.begin([WEIGHTS, REPORT, PAGE, *([CLUSTERS] if clusters else [])])
             if domains.clusters:

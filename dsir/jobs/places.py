@@ -15,7 +15,7 @@ from dsir.runtime.folder import OUR_NAMES, WORK
 
 def folder_places(out: PathLike, work_dir: PathLike | None, sources: Sequence[Source]) -> tuple[Path, Path]:
     """The output folder and the work folder."""
-    path = checked("--out", out, sources, [f"data/part-00000{suffix}" for suffix in SUFFIXES.values()])
+    path = checked("--out", out, sources, [f"data/part-00000{suffix}" for suffix in SUFFIXES])
     if work_dir is None:
         return path, path / WORK
     work = checked("--work-dir", work_dir, sources)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dsir.compiled.jit import Floats, Integers
-from dsir.corpus.paths import File
+from dsir.corpus.files import File
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
 from dsir.features.ngrams import Features

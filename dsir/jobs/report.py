@@ -1,13 +1,13 @@
 """`dsir report`: how close any selection is to a target, whatever made it."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dsir.corpus.reader import Reader
+from dsir.corpus.losses import Losses
+from dsir.corpus.reader import Reader, domain_field_of
 from dsir.features.ngrams import Features
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
@@ -23,8 +23,6 @@ from dsir.runtime.ledger import Facts
 from dsir.selection import match
 from dsir.selection.draw import NOT_TAKEN
 from dsir.selection.model import Model
-
-log = logging.getLogger(__name__)
 
 _BUCKETS = 1 << 16
 
@@ -45,8 +43,8 @@ def report(
     out: PathLike,
     heldout: Paths | None = None,
     features: str = "fast",
-    text_field: str = "text",
-    selected_field: str | None = None,
+    text_field: Fields = "text",
+    selected_field: Fields | None = None,
     target_field: Fields | None = None,
     domain_field: str | None = None,
     on_error: str = "fail",
@@ -56,29 +54,28 @@ def report(
     quiet: bool = False,
 ) -> ReportResult:
     """Write report.json and report.html on `selected` to `out`. The keywords are `dsir report`'s options."""
-    reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
-    domains, shape = Reader.of_domains(domain_field), Features(features, buckets=_BUCKETS)
+    reader, threads = Reader.of(text_field, on_error), Threads(workers, quiet)
+    domain_field, shape = domain_field_of(domain_field), Features(features, buckets=_BUCKETS)
     targets = Targets.find(target, heldout, reader, target_field)
     chosen, source = (
         Source.find(selected, reader.on(selected_field, "--selected-field")),
         Source.find(pool, reader),
     )
     path, work = folder_places(out, work_dir, [chosen, source, *targets.sources, *targets.heldout])
-    settings = {"features": features, "text_field": text_field, **targets.settings, "on_error": on_error}
+    settings = {"features": features, "text_field": reader.setting, **targets.settings, "on_error": on_error}
     files = {"selected": chosen.identity, "pool": source.identity, **targets.inputs}
-    settings |= in_use(selected_field=selected_field, domain_field=domain_field)
+    settings |= in_use(selected_field=selected_field and chosen.reader.setting, domain_field=domain_field)
     run = {"command": "report", "settings": settings, "inputs": files}
     with OutputFolder(path, work, run, overwrite, only_its_kind=True) as folder, threads:
         manifest, found = folder.finished(), read_json(path / REPORT)
         if manifest is None or found is None:
             found, facts = _report(
-                chosen, source, targets.read(shape, True, None, threads), shape, domains, threads
+                chosen, source, targets.read(shape, True, None, threads), shape, domain_field, threads
             )
             folder.begin([REPORT, PAGE])
             write_report(path, found, facts | run)
             manifest = folder.finish(**facts)
-    if skipped := manifest["documents"]["skipped"]:
-        log.warning("Bad records skipped: %d.", skipped)
+    Losses.in_manifest(manifest).warn("the selection and the pool")
     return ReportResult(path, manifest, found)
 
 
@@ -87,10 +84,10 @@ def _report(
     pool: Source,
     targets: TargetSet,
     features: Features,
-    domains: Reader | None,
+    domain_field: str | None,
     executor: Executor,
 ) -> tuple[Facts, Facts]:
-    evidence, sums = gather(chosen, pool, domains, targets.digests, executor)
+    evidence, sums = gather(chosen, pool, domain_field, targets.digests, executor)
     selected, random = evidence.selected.drawn(), evidence.pool.drawn()
     counts = features.zeros()
     features.walk(random.texts, fresh=True, counts=counts)
@@ -117,6 +114,4 @@ def _report(
         pile.columns["verdict"] = np.zeros(len(pile), np.uint8)
     random["taker"][random["unselected"]] = NOT_TAKEN
     found = assess(model, evidence, [None] * len(model.targets), warn_of_small(model.targets))
-    return found, sums | {
-        "targets": [{"name": target.name, "share": target.share} for target in model.targets]
-    }
+    return found, sums | {"targets": [target.facts() for target in model.targets]}

@@ -11,6 +11,7 @@ import numpy as np
 from dsir.batch import Batch
 from dsir.compiled.jit import Bytes, Floats, Integers
 from dsir.corpus import shards
+from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.corpus.shards import Shard
 from dsir.errors import UsageError
@@ -131,7 +132,7 @@ class Filters:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return in_use(exclude=[{"files": s.identity, "field": s.reader.fields} for s in self.sources])
+        return in_use(exclude=[{"files": s.identity, "field": s.reader.setting} for s in self.sources])
 
     def screen(self, chunk: int | None, executor: Executor) -> Screen:
         exclusion = _read_exclusion(self.sources, executor) if self.sources else None
@@ -144,38 +145,41 @@ def _read_exclusion(sources: Sequence[Source], executor: Executor) -> Exclusion:
     for source in sources:
         plan, before = shards.plan(source.files, split=False), len(counts)
         found = executor.map(partial(_runs_by_file, source.reader), plan, "Reading --exclude", brief=True)
-        skipped = short = 0
+        losses, short = Losses(), 0
         for path, its_hashes, its_counts, its_short, bad in (
             file for files in in_order(found) for file in files
         ):
             paths.append(path)
             hashes.append(its_hashes)
             counts.append(its_counts)
-            skipped, short = skipped + bad, short + its_short
+            losses.add(bad)
+            short += its_short
         each = np.concatenate(counts[before:])
         if not len(each):
-            raise source.no_text("--exclude", skipped)
+            raise source.no_text("--exclude", losses)
         if short:
             log.warning(
                 f"{short:,} of the {len(each):,} rows of --exclude {source.name} have under {RUN} words, "
                 "and exclude only rows of just those words. Repeat --exclude-field to join several fields."
             )
-        if skipped:
-            log.warning("Bad records skipped in --exclude %s: %d.", source.name, skipped)
+        losses.warn(f"--exclude {source.name}")
     each = np.concatenate(counts)
     runs = Runs(np.concatenate(hashes), np.repeat(np.arange(len(each)), each))
     return Exclusion(runs, paths, np.cumsum([0, *map(len, counts[:-1])]))
 
 
-def _runs_by_file(reader: Reader, shard: Shard, tick: Tick) -> list[tuple[str, Integers, Integers, int, int]]:
-    """Each file's path, runs, their number by row, and how many rows were short or bad."""
+def _runs_by_file(
+    reader: Reader, shard: Shard, tick: Tick
+) -> list[tuple[str, Integers, Integers, int, Losses]]:
+    """Each file's path, runs, their number by row, how many rows were short, and the bad ones."""
     files = []
     for span, blocks in blocks_of(shard, reader, tick):
-        hashes, counts, short, skipped = [np.empty(0, np.int64)], [np.empty(0, np.int64)], 0, 0
+        hashes, counts, short, losses = [np.empty(0, np.int64)], [np.empty(0, np.int64)], 0, Losses()
         for rows in blocks:
             found = runs_of(rows.batch)
             hashes.append(found[0])
             counts.append(found[1])
-            short, skipped = short + found[2], skipped + len(rows.skipped)
-        files.append((span.file.path, np.concatenate(hashes), np.concatenate(counts), short, skipped))
+            short += found[2]
+            losses.note(span.file, rows)
+        files.append((span.file.path, np.concatenate(hashes), np.concatenate(counts), short, losses))
     return files

@@ -6,8 +6,9 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from dsir.corpus.reader import Reader
-from dsir.corpus.writer import SUFFIXES
+from dsir.corpus.losses import Losses
+from dsir.corpus.reader import Reader, domain_field_of
+from dsir.corpus.writer import Output
 from dsir.errors import UsageError
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
@@ -15,10 +16,13 @@ from dsir.jobs.forecast import forecast
 from dsir.jobs.goal import Goal
 from dsir.jobs.inputs import Fields, PathLike, Paths, Source, find_each, in_use, plain_os_errors, whole_number
 from dsir.jobs.passes.choosing import Choice, choose
+from dsir.jobs.passes.copying import Copying, sample_rates
 from dsir.jobs.passes.excluded import write_log
-from dsir.jobs.passes.scoring import UNITS, ScoredPool, score_pool, warn_of_skipped
+from dsir.jobs.passes.layout import check_output, output_of, stretches_of, with_schema
+from dsir.jobs.passes.scoring import UNITS, ScoredPool, score_pool
+from dsir.jobs.passes.shuffling import Spills
 from dsir.jobs.passes.survey import Surveyor
-from dsir.jobs.passes.writing import Writing, plan_parts, sample_rates, write_parts
+from dsir.jobs.passes.writing import Writing, write_parts
 from dsir.jobs.places import folder_places, work_folder
 from dsir.jobs.recipe import Fitting, Rule, Stored
 from dsir.jobs.rehearsal import rehearse
@@ -76,9 +80,11 @@ def select(
     exclude: Paths | None = None,
     seed: int = 0,
     top_k: bool = False,
-    compress: str = "none",
+    format: str | None = None,
+    compress: str | None = None,
+    shuffle: bool = False,
     dry_run: bool = False,
-    text_field: str = "text",
+    text_field: Fields = "text",
     target_field: Fields | None = None,
     exclude_field: Fields | None = None,
     domain_field: str | None = None,
@@ -94,10 +100,9 @@ def select(
     again with the same arguments resumes the run, or returns its result if it has finished.
     """
     budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=fraction)
-    reader, threads = Reader(text_field, on_error), Threads(workers, quiet)
-    seed, domains = whole_number("--seed", seed), Reader.of_domains(domain_field)
-    if compress not in SUFFIXES:
-        raise UsageError(f"--compress must be one of {', '.join(SUFFIXES)}, not {compress!r}.")
+    reader, threads = Reader.of(text_field, on_error), Threads(workers, quiet)
+    seed, domain_field = whole_number("--seed", seed), domain_field_of(domain_field)
+    check_output(format, compress)
     rule: dict[str, Any] = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
     rule |= {"min_tokens": min_tokens, "temperature": temperature, "chunk": chunk}
     recipe: Fitting | Stored
@@ -115,12 +120,14 @@ def select(
     sources = [source, *recipe.sources, *filters.sources]
     path, work = folder_places(out, work_dir, sources)
     draw = Draw(budget.unit, seed, bool(top_k), recipe.rule.min_tokens, recipe.rule.temperature)
-    job = _Job(source, recipe, goal, draw, domains, compress, threads)
+    output, storing = output_of(source, format, compress)
+    job = _Job(source, recipe, goal, draw, domain_field, output, bool(shuffle), threads)
     if dry_run:
         with work_folder(None if work_dir is None else work) as scratch, threads:
             return SelectResult(path, {}, {}, job.try_out(Ledger(scratch)))
-    settings = {**goal.settings, **recipe.settings, "seed": seed, "top_k": draw.top_k, "compress": compress}
-    settings |= {"text_field": text_field, "on_error": on_error} | in_use(domain_field=domain_field)
+    settings = {**goal.settings, **recipe.settings, "seed": seed, "top_k": draw.top_k, **storing}
+    settings |= {"text_field": reader.setting, "on_error": on_error}
+    settings |= in_use(domain_field=domain_field, shuffle=job.shuffle)
     run = {
         "command": "select",
         "settings": settings,
@@ -128,9 +135,11 @@ def select(
     }
     with OutputFolder(path, work, run, overwrite) as folder, threads:
         manifest, report = folder.finished(), read_json(path / REPORT)
+        spills = Spills.of(work, path, folder.identity)
         if manifest is None or report is None:
-            manifest, report = job.run(folder, run, Ledger(work))
-    warn_of_skipped(manifest)
+            manifest, report = job.run(folder, run, spills)
+        spills.clear()
+    Losses.in_manifest(manifest).warn("the pool")
     _warn_of_shortfall(manifest)
     return SelectResult(path, manifest, report)
 
@@ -141,8 +150,9 @@ class _Job:
     recipe: Fitting | Stored
     goal: Goal
     draw: Draw
-    domains: Reader | None
-    compress: str
+    domain_field: str | None
+    output: Output
+    shuffle: bool
     executor: Threads
 
     def try_out(self, ledger: Ledger) -> Facts:
@@ -150,11 +160,13 @@ class _Job:
         screen, model, warnings = self._prepare(ledger)
         fitting, surveyor = perf_counter() - start, self._surveyor(model, screen, ledger)
         tried = rehearse(surveyor, model, self.goal, self.draw)
-        found = forecast(surveyor, model, self.goal, tried, self.compress, self.executor.workers, fitting)
+        found = forecast(
+            surveyor, model, self.goal, tried, self.output, self.shuffle, self.executor.workers, fitting
+        )
         return found | {"warnings": warnings}
 
-    def run(self, folder: OutputFolder, run: Facts, ledger: Ledger) -> tuple[Facts, Facts]:
-        goal, executor = self.goal, self.executor
+    def run(self, folder: OutputFolder, run: Facts, spills: Spills) -> tuple[Facts, Facts]:
+        goal, executor, ledger = self.goal, self.executor, spills.ledger
         screen, model, warnings = self._prepare(ledger)
         scored = score_pool(self.pool, model, screen, ledger, executor)
         if goal.tokenizer and goal.budget.unit == "tokens":
@@ -165,27 +177,30 @@ class _Job:
         if isinstance(self.recipe, Stored):
             warnings += _warn_of_other_budget(model, amount / scored.totals[self.draw.unit])
         choice = choose(scored, self.draw, amount, shares, screen.dedupe, ledger, executor)
-        parts, logs = plan_parts(scored, choice, self.compress), [_EXCLUDED] if screen.exclusion else []
-        folder.begin([*(name for part in parts for name in part.files), _MODEL, REPORT, PAGE, *logs])
+        giving = (shard.files for shard in scored.shards if choice.given_by(shard).any())
+        files = [self.pool.files[k] for k in sorted(set().union(*giving))]
+        output = with_schema(self.output, files, self.pool.reader, bool(screen.chunk), executor)
+        stretches = stretches_of(scored, choice, output, self.shuffle, folder.path)
+        parts = [part for stretch in stretches for part in stretch.parts]
+        names = [path.relative_to(folder.path).as_posix() for part in parts for path in part.paths]
+        folder.begin([*names, _MODEL, REPORT, PAGE, *([_EXCLUDED] if screen.exclusion else [])])
         with atomic(folder.path / _MODEL) as file:
             model.save(file)
         if screen.exclusion:
             write_log(folder.path / _EXCLUDED, scored, screen.exclusion)
-        writing = Writing(
-            out=folder.path,
-            run=folder.identity,
-            ledger=ledger,
+        copying = Copying(
             reader=self.pool.reader,
-            domains=self.domains,
+            domain_field=self.domain_field,
             chunk=screen.chunk,
-            compression=self.compress,
+            output=output,
             draw=self.draw,
             cutoffs=choice.cutoffs,
             copies=choice.copies,
             target_digests=model.target_digests,
             rates=sample_rates(scored, choice),
         )
-        evidence, facts = write_parts(writing, parts, executor), _facts(scored, model, choice, amount)
+        writing = Writing(copying, spills, [file.path for file in self.pool.files], len(parts) * self.shuffle)
+        evidence, facts = write_parts(writing, stretches, executor), _facts(scored, model, choice, amount)
         if goal.tokenizer:
             ratio = goal.tokenizer.ratio(evidence.selected.drawn().texts, model.features)
             facts["tokenizer"] = {
@@ -213,7 +228,7 @@ def _facts(scored: ScoredPool, model: Model, choice: Choice, amount: int) -> Fac
         facts[unit]["selected"] = choice.total(unit)
     facts["documents"]["filtered"] = sum(choice.filtered.values())
     targets = [
-        {"name": target.name, "share": target.share, "skipped": target.skipped, "selected": taken}
+        target.facts() | {"selected": taken}
         for target, taken in zip(model.targets, choice.by_target, strict=True)
     ]
     budget = {"unit": choice.draw.unit, "amount": amount, "exhausted": choice.cutoffs[-1].exhausted}

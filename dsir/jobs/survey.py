@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Floats
+from dsir.corpus.losses import Losses
 from dsir.corpus.paths import some_of
 from dsir.errors import DsirError
 from dsir.features.ngrams import Features
@@ -43,7 +44,7 @@ class Survey:
     tiny: list[str]
     trained: NDArray[np.bool_]  # neither tiny nor pinned to 0
     texts: list[Text]  # of those
-    skipped: int
+    losses: Losses
 
     @property
     def names(self) -> list[str]:
@@ -55,8 +56,8 @@ class Survey:
             unit: {"read": sum(getattr(its, unit) for its in self.domains.values())}
             for unit in ("documents", "tokens", "bytes")
         }
-        totals["documents"]["skipped"] = self.skipped
-        return totals
+        totals["documents"]["skipped"] = self.losses.count
+        return totals | self.losses.facts()
 
 
 def survey_pool(
@@ -98,7 +99,7 @@ def survey_pool(
     if not limits.apply(tokens)[trained].any():
         raise DsirError("The pins leave nothing for the domains that are large enough to weigh. Lower them.")
     texts = [_split(samples[k]) for k in np.flatnonzero(trained).tolist()]
-    return Survey(facts, tokens, limits, list(tiny), trained, texts, census.skipped)
+    return Survey(facts, tokens, limits, list(tiny), trained, texts, census.losses)
 
 
 def survey_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor) -> list[Target]:
@@ -107,7 +108,7 @@ def survey_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor
         whole, room = Domains.named({"target": source}), _TARGET_BYTES // len(sources)
         census = take_census(whole, room, ledger, executor, "Reading the target")
         if not (tokens := census.sizes["target"].tokens):
-            raise source.no_text("target", census.skipped)
+            raise source.no_text("target", census.losses)
         if len((sample := census.sample("target")).joined) < FEWEST_BYTES:
             raise DsirError(
                 f"The target {source.name} has under {FEWEST_BYTES:,} bytes of distinct text. Add some."
@@ -122,15 +123,15 @@ def _split(sample: Batch) -> Text:
 
 def _refuse_unfit(domains: Domains, census: Census, pins: Mapping[str, float]) -> None:
     names, sizes = sorted(census.sizes), census.sizes.values()
-    if domains.labels and not names and census.skipped:
+    if domains.label and not names and census.losses.count:
         raise DsirError(
-            f'No row of {domains.pool.name} has both text and the field "{domains.labels.field}".\n'
+            f'No row of {domains.pool.name} has both text and the field "{domains.label}".\n'
             "Check --text-field and --domain-field."
         )
     if not any(size.tokens for size in sizes):
-        raise domains.pool.no_text("pool", census.skipped)
+        raise domains.pool.no_text("pool", census.losses)
     _refuse_one(names)
-    if domains.labels and len(names) > _MANY and statistics.median(size.documents for size in sizes) == 1:
+    if domains.label and len(names) > _MANY and statistics.median(size.documents for size in sizes) == 1:
         raise domains.too_many(f"{len(names):,} domains, most of a single row", names)
     for name in names:
         # An empty cluster is not the user's mistake, unless it is pinned.
@@ -148,7 +149,8 @@ def _refuse_one(names: Sequence[str]) -> None:
 def _empty(name: str, domains: Domains) -> DsirError:
     files = [file.name for file in domains.pool.files if domains.of_files.get(file.real) == name]
     where = f" of {some_of(files)}" if files else ""
+    field = domains.pool.reader.fields[0]
     return DsirError(
-        f'The domain {name!r} is empty: there is no text in the field "{domains.pool.reader.field}"{where}.\n'
+        f'The domain {name!r} is empty: there is no text in the field "{field}"{where}.\n'
         f"Check the path and --text-field, or leave it out with --pin {name}=0."
     )

@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
+from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError
 from dsir.features.ngrams import Features
@@ -64,7 +65,7 @@ class Targets:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {"target_field": self.sources[0].reader.fields}
+        return {"target_field": self.sources[0].reader.setting}
 
     @property
     def inputs(self) -> dict[str, Any]:
@@ -81,11 +82,14 @@ class Targets:
             tenth = (
                 not self.heldout and features.kind != "reference" and all(part.can_spare for part in parts)
             )
-            sizes = np.sum(
-                [[part.documents, part.tokens.sum(), part.skipped] for part in parts], axis=0
+            documents, tokens = np.sum(
+                [[part.documents, part.tokens.sum()] for part in parts], axis=0
             ).tolist()
+            lost = Losses.of(replace(part.losses, lines={}) for part in parts)
             name = " + ".join(source.name for source in group)
-            targets.append(Target(name, group[0].share or 1.0, sizes[0], sizes[1], sizes[2], not tenth))
+            targets.append(
+                Target(name, group[0].share or 1.0, documents, tokens, lost.count, not tenth, lost.listed)
+            )
             counts.append(sum(part.fitted(tenth) for part in parts))
             texts.append(thinned(Pile.join(part.sample(False) for part in parts).texts))
             novelties.append(sum(part.novel for part in parts) / sum(part.grams for part in parts))
@@ -111,7 +115,7 @@ def parts_of(targets: Sequence[Target]) -> list[float]:
 
 
 def heldout_inputs(sources: Sequence[Source]) -> dict[str, Any]:
-    return in_use(heldout=[{"files": source.identity, "field": source.reader.fields} for source in sources])
+    return in_use(heldout=[{"files": source.identity, "field": source.reader.setting} for source in sources])
 
 
 def read_heldout(

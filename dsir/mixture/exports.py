@@ -26,11 +26,12 @@ class Entry:
     name: str
     share: float
     paths: list[str]
+    format: str = "jsonl"
 
 
 @dataclass(frozen=True)
 class Trainer:
-    write: Callable[[Sequence[Entry], str], str]  # given the text field too
+    write: Callable[[Sequence[Entry], Sequence[str]], str]  # given the text's fields too
     # What a domain's path is called if none is given. Without it, the trainer reads text, from patterns.
     placeholder: str | None = None
     # Where a path's tokens are, which weigh several paths of one domain. Without it, they stay together.
@@ -38,6 +39,7 @@ class Trainer:
     most: float = math.inf
     units: tuple[str, ...] = ("tokens",)  # the first is the default
     keeps_zeros: bool = False
+    formats: tuple[str, ...] = ()  # of the text that it reads
 
 
 class _Quoted(str):
@@ -68,7 +70,7 @@ def _quoted(texts: Sequence[str]) -> list[_Quoted]:
     return list(map(_Quoted, texts))
 
 
-def _megatron(entries: Sequence[Entry], _: str) -> str:
+def _megatron(entries: Sequence[Entry], _: Sequence[str]) -> str:
     words = []
     for entry in entries:
         if re.search(r"^-|[\s'\"]", prefix := entry.paths[0]) or not prefix.isprintable():
@@ -80,7 +82,7 @@ def _megatron(entries: Sequence[Entry], _: str) -> str:
     return f"--data-path {shlex.join(words)} --split 98,1,1\n"
 
 
-def _neox(entries: Sequence[Entry], _: str) -> str:
+def _neox(entries: Sequence[Entry], _: Sequence[str]) -> str:
     log.info("NeoX also needs validation and test data; replace valid_text_document and test_text_document.")
     config = {
         "train_data_paths": _quoted([entry.paths[0] for entry in entries]),
@@ -91,7 +93,12 @@ def _neox(entries: Sequence[Entry], _: str) -> str:
     )
 
 
-def _levanter(entries: Sequence[Entry], text_field: str) -> str:
+def _levanter(entries: Sequence[Entry], fields: Sequence[str]) -> str:
+    text_field, *others = fields
+    if others:
+        raise DsirError(
+            f"Levanter reads one field, and these weights are of {some_of(fields)}. Join them first."
+        )
     text = {} if text_field == "text" else {"format": {"type": "text", "text_key": _Quoted(text_field)}}
     if "." in text_field:
         log.warning("Levanter does not look inside objects; %s must be a key of the row itself.", text_field)
@@ -112,7 +119,7 @@ def _levanter(entries: Sequence[Entry], text_field: str) -> str:
     return _yaml({"data": data})
 
 
-def _mosaic(entries: Sequence[Entry], _: str) -> str:
+def _mosaic(entries: Sequence[Entry], _: Sequence[str]) -> str:
     streams = {
         _Quoted(entry.name): {"local": _Quoted(entry.paths[0]), "split": "train", "proportion": entry.share}
         for entry in entries
@@ -120,7 +127,7 @@ def _mosaic(entries: Sequence[Entry], _: str) -> str:
     return _yaml({"train_loader": {"dataset": {"streams": streams}}})
 
 
-def _nanotron(entries: Sequence[Entry], _: str) -> str:
+def _nanotron(entries: Sequence[Entry], _: Sequence[str]) -> str:
     dataset = {
         "dataset_folder": _quoted([entry.paths[0] for entry in entries]),
         "dataset_weights": [entry.share for entry in entries],
@@ -130,10 +137,9 @@ def _nanotron(entries: Sequence[Entry], _: str) -> str:
     )
 
 
-def _hf(entries: Sequence[Entry], text_field: str) -> str:
+def _hf(entries: Sequence[Entry], fields: Sequence[str]) -> str:
     files = "".join(f"    {entry.name!r}: {entry.paths!r},\n" for entry in entries)
-    *outer, last = text_field.split(".")
-    lookup = "row" + "".join(f".get({key!r}, {{}})" for key in outer) + f".get({last!r})"
+    tables = {entry.name: entry.format for entry in entries if entry.format != "jsonl"}
     return f"""import json
 
 from datasets import interleave_datasets, load_dataset
@@ -141,25 +147,38 @@ from datasets import interleave_datasets, load_dataset
 data_files = {{
 {files}}}
 probabilities = [{", ".join(_decimal(entry.share) for entry in entries)}]
+tables = {tables!r}  # the domains that are not JSON Lines
 
 
-def text_of(line):
-    row = json.loads(line["text"].strip() or "{{}}")
-    return {{"text": {lookup}{f" or row.get({text_field!r})" if outer else ""} or ""}}
+def text_at(value, path):
+    if isinstance(value, list):
+        return "\\n\\n".join(filter(None, (text_at(item, path) for item in value)))
+    if isinstance(value, dict):
+        key, _, rest = (path, "", "") if path in value else path.partition(".")
+        said = value.get("content") or value.get("value") or value.get("text")
+        return text_at(value.get(key) if key else said, rest)
+    return value.decode() if isinstance(value, bytes) else value or ""
 
 
-# Read as lines, since the "json" loader fails on shards whose other fields differ.
-domains = [
-    load_dataset("text", data_files=files, encoding="utf-8-sig", split="train", streaming=True)
-    .map(text_of)
-    .filter(lambda row: row["text"])
-    for files in data_files.values()
-]
+def text_of(row):
+    return {{"text": "\\n".join(text_at(row, field) for field in {list(fields)!r})}}
+
+
+def load(name):
+    options = {{"data_files": data_files[name], "split": "train", "streaming": True}}
+    if name in tables:
+        return load_dataset(tables[name], **options).map(text_of).select_columns("text")
+    # Read as lines, since the "json" loader fails on shards whose other fields differ.
+    lines = load_dataset("text", encoding="utf-8-sig", **options)
+    return lines.map(lambda line: text_of(json.loads(line["text"].strip() or "{{}}")))
+
+
+domains = [load(name).filter(lambda row: row["text"].strip()) for name in data_files]
 mixture = interleave_datasets(domains, probabilities=probabilities, seed=1, stopping_strategy="all_exhausted")
 """
 
 
-def _doremi(entries: Sequence[Entry], _: str) -> str:
+def _doremi(entries: Sequence[Entry], _: Sequence[str]) -> str:
     shares = {os.path.basename(os.path.normpath(entry.paths[0])): entry.share for entry in entries}
     if len(shares) < len(entries):
         raise DsirError("DoReMi knows a domain by its folder's name, and two have the same. Rename one.")
@@ -172,9 +191,9 @@ def _doremi(entries: Sequence[Entry], _: str) -> str:
 TRAINERS = {
     "megatron": Trainer(_megatron, "{}_text_document", "{}.bin", 32766),
     "neox": Trainer(_neox, "{}_text_document", "{}.bin", 254),
-    "levanter": Trainer(_levanter),
+    "levanter": Trainer(_levanter, formats=("jsonl", "parquet")),
     "mosaic": Trainer(_mosaic, "mds/{}", "{}/train/*.mds*", units=("tokens", "documents")),
     "nanotron": Trainer(_nanotron, "tokenized/{}", "{}/*.ds"),
-    "hf": Trainer(_hf, units=("documents", "tokens")),
+    "hf": Trainer(_hf, formats=("jsonl", "parquet", "arrow"), units=("documents", "tokens")),
     "doremi": Trainer(_doremi, "{}", "{}/**", keeps_zeros=True),
 }

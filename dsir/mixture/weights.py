@@ -42,13 +42,19 @@ class Weights:
     natural: dict[str, float] = field(default_factory=dict)
     domains: dict[str, Domain] = field(default_factory=dict)
     tokenizer: str | None = None
-    text_field: str = "text"
+    text_field: str | list[str] = "text"
     split_by: str | None = None  # "top level", "paths", "field" or "clusters"
     domain_field: str | None = None
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.text_field, str) and isinstance(self.domain_field, str | None)):
+        if not (
+            self.fields and all(isinstance(name, str) for name in (*self.fields, self.domain_field or ""))
+        ):
             raise TypeError("a field's name is no string")
+
+    @property
+    def fields(self) -> list[str]:
+        return self.text_field if isinstance(self.text_field, list) else [self.text_field]
 
     def stored(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "unit": "tokens", **asdict(self)}

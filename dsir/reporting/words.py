@@ -35,4 +35,7 @@ def left_out(facts: dict[str, Any]) -> str:
     """The documents that a manifest counts as dropped, by reason."""
     counts = {reason(name, facts): count for name, count in facts.get("filtered", {}).items()}
     counts["bad and skipped"] = facts["documents"]["skipped"]
-    return ", ".join(f"{count:,} {why}" for why, count in counts.items() if count)
+    parts = [f"{count:,} {why}" for why, count in counts.items() if count]
+    if damaged := len({entry["path"] for entry in facts.get("damaged", ())}):
+        parts.append(f"what could not be read of {damaged:,} damaged file{'s' * (damaged > 1)}")
+    return ", ".join(parts)

@@ -76,6 +76,15 @@ class Ledger:
             return entry[1]
         raise DsirError(f"The work file {self._path(key)} was lost or damaged. Run again to redo that part.")
 
+    def put_written(self, key: str, paths: Sequence[Path], facts: Facts, **arrays: NDArray[Any]) -> None:
+        """An entry for work that left files."""
+        self.put(key, facts | {"sizes": [path.stat().st_size for path in paths]}, **arrays)
+
+    def load_written(self, key: str, paths: Sequence[Path]) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
+        """Such an entry, if its files are still there."""
+        entry, sizes = self.load(key), [path.stat().st_size for path in paths if path.exists()]
+        return entry if entry and entry[0].get("sizes") == sizes else None
+
     def drop(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
 

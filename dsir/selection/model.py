@@ -32,6 +32,16 @@ class Target:
     tokens: int
     skipped: int
     in_sample: bool  # nothing was held out, so the report judges by the text that was fitted
+    skipped_lines: list[dict[str, Any]] = field(default_factory=list)
+
+    def facts(self) -> dict[str, Any]:
+        """What a manifest says of it."""
+        return {
+            "name": self.name,
+            "share": self.share,
+            "skipped": self.skipped,
+            "skipped_lines": self.skipped_lines,
+        }
 
 
 @dataclass(frozen=True)

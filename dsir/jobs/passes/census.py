@@ -6,7 +6,6 @@ grows with the logarithm of the pool. Its entry says up to which lots it is comp
 may have higher limits.
 """
 
-import logging
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import astuple, dataclass, replace
@@ -19,17 +18,16 @@ from numpy.typing import NDArray
 from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import shards
-from dsir.corpus.reader import Rows
+from dsir.corpus.losses import Losses
+from dsir.corpus.rows import Rows
 from dsir.corpus.shards import Shard
 from dsir.features.digests import digests
 from dsir.features.ngrams import token_counts
 from dsir.jobs.domains import NO_DOMAIN, Domains
 from dsir.pile import Lottery, Pile
-from dsir.runtime.executor import Executor, Tick
+from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Facts, Ledger, digest
 from dsir.selection.noise import uniform
-
-log = logging.getLogger(__name__)
 
 PIECE_BYTES = 4096
 
@@ -53,7 +51,7 @@ class Census:
 
     def __init__(self, names: Iterable[str], room: int) -> None:
         self.sizes: dict[str, Size] = {}
-        self.rows = self.skipped = 0
+        self.rows, self.losses = 0, Losses()
         self.shard_rows: dict[int, int] = {}  # of a whole pool, by the shard's place in the plan
         self.complete: dict[str, float] = {}  # no piece with a lower lot was passed over
         self._room = room
@@ -74,7 +72,6 @@ class Census:
     def count(self, rows: Rows, names: list[str], owners: Integers, limits: Mapping[str, float]) -> None:
         self.meet(names)
         self.rows += len(rows.batch)
-        self.skipped += len(rows.skipped)
         tokens = token_counts(rows.batch)
         sums = np.zeros((len(names), 6), np.int64)
         np.add.at(
@@ -86,7 +83,7 @@ class Census:
         bars = np.zeros(len(names))
         for k, (name, its) in enumerate(zip(names, sums.tolist(), strict=True)):
             if name == NO_DOMAIN:
-                self.skipped += its[0]
+                self.losses.count += its[0]
             elif its[0]:
                 self.sizes[name] += Size(*its)
                 bars[k] = min(limits.get(name, 1.0), self._samples[name].limit)
@@ -104,12 +101,11 @@ class Census:
         domains = [
             [name, astuple(self.sizes[name]), min(lot, limits[name])] for name, lot in self.complete.items()
         ]
-        return {"domains": domains, "rows": self.rows, "skipped": self.skipped}, arrays
+        return {"domains": domains, "rows": self.rows, "losses": self.losses.stored()}, arrays
 
     def add(self, shard: int, facts: Facts, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.shard_rows[shard] = facts["rows"]
         self.meet(name for name, _, _ in facts["domains"])
-        self.skipped += facts["skipped"]
         for k, (name, size, complete) in enumerate(facts["domains"]):
             self.sizes[name] += Size(*size)
             self.complete[name] = min(complete, self.complete.get(name, 1.0))
@@ -130,17 +126,18 @@ def take_census(
     domains.refuse_many(domains.names)
     needed: dict[str, float] = {}
     while True:
-        total, limits = Census(domains.names, room), dict(needed)
+        total, limits, losses = Census(domains.names, room), dict(needed), []
         task = partial(_count_shard, domains, room, ledger, needed, limits)
         for index, part in executor.map(task, shards.plan(domains.pool.files), label):
             total.add(index, *part)
+            losses.append((index, Losses(**part[0].get("losses", {}))))
             domains.refuse_many(list(total.sizes))
             limits.update(total.limits)  # tasks that are under way see it too
         needed = total.limits
         if all(complete >= needed[name] for name, complete in total.complete.items()):
             break
-    if total.skipped:
-        log.warning("Bad records skipped in %s: %d.", domains.pool.name, total.skipped)
+    total.losses = Losses.of(in_order(losses))
+    total.losses.warn(domains.pool.name)
     return total
 
 
@@ -158,7 +155,8 @@ def _count_shard(
     if entry and all(complete >= needed.get(name, 0) for name, _, complete in entry[0]["domains"]):
         return entry
     census = Census(domains.names, room)
-    for rows, names, owners in domains.read(shard, tick):
+    for file, rows, names, owners in domains.read(shard, tick):
+        census.losses.note(file, rows)
         domains.refuse_many(list(dict.fromkeys([*census.sizes, *names])))
         census.count(rows, names, owners, limits)
     facts, arrays = census.stored()

@@ -8,11 +8,11 @@ import numpy as np
 
 from dsir.compiled.jit import Integers
 from dsir.jobs.passes.copies import Copies, Group, find_copies, groups_of
-from dsir.jobs.passes.scoring import UNITS, ScoredPool
+from dsir.jobs.passes.scoring import UNITS, ScoredPool, ScoredShard
 from dsir.runtime.executor import Executor, Tick
 from dsir.runtime.ledger import Ledger, digest
 from dsir.selection.cutoff import Cutoff, Prefix, find_cutoff
-from dsir.selection.draw import REASONS, Draw, find_cutoffs
+from dsir.selection.draw import NOT_TAKEN, REASONS, Draw, find_cutoffs
 
 _HEADROOM = 1.25
 
@@ -24,10 +24,15 @@ class Choice:
     copies: Copies
     by_target: list[dict[str, int]]  # what each takes, in each unit
     filtered: dict[str, int]  # by reason
-    giving: set[str]  # the keys of the segments that have a chosen row
+    giving: dict[str, tuple[int, int]]  # by segment's key: the documents chosen, and their whole size
 
     def total(self, unit: str) -> int:
         return sum(taken[unit] for taken in self.by_target)
+
+    def given_by(self, shard: ScoredShard) -> Integers:
+        return np.asarray(
+            np.sum([self.giving.get(segment.key, (0, 0)) for segment in shard.segments], axis=0)
+        )
 
 
 def choose(
@@ -67,7 +72,7 @@ def choose(
 
     cutoffs = find_cutoffs(cutoff_after, budget, shares)
     taken, filtered = np.zeros((len(shares), len(UNITS)), np.int64), np.zeros(len(REASONS), np.int64)
-    giving: set[str] = set()
+    giving: dict[str, tuple[int, int]] = {}
     for _, part in executor.map(partial(_tally, draw, copies, cutoffs), groups, "Counting", brief=True):
         taken, filtered = taken + part[0], filtered + part[1]
         giving.update(part[2])
@@ -87,11 +92,11 @@ def _histogram(
 
 def _tally(
     draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], group: Group, _: Tick
-) -> tuple[Integers, Integers, list[str]]:
+) -> tuple[Integers, Integers, dict[str, tuple[int, int]]]:
     taken, filtered, giving = (
         np.zeros((len(cutoffs), len(UNITS)), np.int64),
         np.zeros(len(REASONS), np.int64),
-        [],
+        {},
     )
     for segment in group.segments:
         scores = copies.scores(segment)
@@ -102,5 +107,5 @@ def _tally(
         taken += here
         filtered += np.bincount(draw.verdicts(scores, takers, cutoffs), minlength=len(REASONS) + 1)[1:]
         if here.any():
-            giving.append(segment.key)
+            giving[segment.key] = int(here[:, 0].sum()), int(segment.whole_sizes()[takers != NOT_TAKEN].sum())
     return taken, filtered, giving

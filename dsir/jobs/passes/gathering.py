@@ -8,7 +8,9 @@ import numpy as np
 
 from dsir.compiled.jit import Integers
 from dsir.corpus import sample, shards
-from dsir.corpus.reader import Reader, Rows
+from dsir.corpus.losses import Losses
+from dsir.corpus.reader import Reader
+from dsir.corpus.rows import Rows
 from dsir.corpus.sample import Sample
 from dsir.corpus.shards import Shard
 from dsir.features.digests import digests, places_in
@@ -18,88 +20,104 @@ from dsir.jobs.passes import survey
 from dsir.jobs.passes.reading import blocks_of
 from dsir.pile import Lottery, Pile
 from dsir.reporting.evidence import SAMPLE_BYTES, Evidence
-from dsir.runtime.executor import Executor, Tick
+from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Facts
 from dsir.selection.noise import uniform
 
 
 def gather(
-    selected: Source, pool: Source, domains: Reader | None, target_digests: Integers, executor: Executor
+    selected: Source, pool: Source, domain_field: str | None, target_digests: Integers, executor: Executor
 ) -> tuple[Evidence, Facts]:
     """The evidence, and the manifest's counts. The pool's sample has the column `unselected`."""
     evidence = Evidence()
-    evidence.pool, pool_skipped = sample_pool(pool, domains, executor)
+    evidence.pool, lost = sample_pool(pool, domain_field, executor)
     random = evidence.pool.drawn()
     its_digests = digests(random.texts)[:, 0]
     distinct = np.unique(its_digests)
-    task = partial(_read_selected, selected.reader, domains, target_digests, distinct)
-    sums, taken = np.zeros(3, np.int64), np.zeros(len(distinct), bool)
-    for _, (part, its, found) in executor.map(task, shards.plan(selected.files), "Reading the selection"):
+    task = partial(_read_selected, selected.reader, domain_field, target_digests, distinct)
+    sums, taken, parts = np.zeros(2, np.int64), np.zeros(len(distinct), bool), []
+    for index, (part, its, found, losses) in executor.map(
+        task, shards.plan(selected.files), "Reading the selection"
+    ):
         evidence.add(part)
         sums += its
         taken[found] = True
-    tokens, size, skipped = sums.tolist()
+        parts.append((index, losses))
+    (tokens, size), losses = sums.tolist(), Losses.of(in_order(parts))
     if not tokens:
-        raise selected.no_text("selection", skipped)
+        raise selected.no_text("selection", losses)
     random.columns["unselected"] = ~np.isin(its_digests, distinct[taken])
-    documents = {"selected": evidence.documents, "skipped": pool_skipped + skipped}
-    return evidence, {"documents": documents, "tokens": {"selected": tokens}, "bytes": {"selected": size}}
+    losses.lines.clear()  # a file may be in both
+    losses.add(lost)
+    sizes = {"tokens": {"selected": tokens}, "bytes": {"selected": size}}
+    return evidence, {
+        "documents": {"selected": evidence.documents, "skipped": losses.count}
+    } | sizes | losses.facts()
 
 
-def sample_pool(pool: Source, domains: Reader | None, executor: Executor) -> tuple[Lottery, int]:
-    """Random rows, for which only a part of a large pool is read; and how many records were bad."""
+def sample_pool(pool: Source, domain_field: str | None, executor: Executor) -> tuple[Lottery, Losses]:
+    """Random rows, for which only a part of a large pool is read. Bad records there have no line numbers."""
     lottery, plan = Lottery(SAMPLE_BYTES), shards.plan(pool.files)
     items: Sequence[Shard | Sample] = plan
     if sample.likely_total(pool.files) > survey.WHOLE_BYTES:
         items = sample.spread(plan, survey.SAMPLE_BYTES)[0]
-    has_text, skipped = False, 0
-    sampling = partial(_sample_item, pool.reader, domains)
-    for _, (pile, its_text, its_skipped) in executor.map(sampling, items, "Sampling the pool"):
+    has_text, parts = False, []
+    sampling = partial(_sample_item, pool.reader, domain_field)
+    for index, (pile, its_text, losses) in executor.map(sampling, items, "Sampling the pool"):
         lottery.add(pile)
-        has_text, skipped = has_text or its_text, skipped + its_skipped
+        has_text = has_text or its_text
+        parts.append((index, losses if items is plan else Losses(losses.count)))
+    losses = Losses.of(in_order(parts))
     if not has_text:
-        raise pool.no_text("pool", skipped)
-    return lottery, skipped
+        raise pool.no_text("pool", losses)
+    return lottery, losses
 
 
 def _sample_item(
-    reader: Reader, domains: Reader | None, item: Shard | Sample, tick: Tick
-) -> tuple[Pile, bool, int]:
-    """Also tells whether any row has a token, and how many records were bad."""
-    lottery, has_text, skipped = Lottery(SAMPLE_BYTES), False, 0
-    for rows in _sampled("pool", reader, domains, item, tick, lottery):
+    reader: Reader, domain_field: str | None, item: Shard | Sample, tick: Tick
+) -> tuple[Pile, bool, Losses]:
+    """Also tells whether any row has a token."""
+    lottery, has_text, losses = Lottery(SAMPLE_BYTES), False, Losses()
+    for rows in _sampled("pool", reader, domain_field, item, tick, lottery, losses):
         has_text = has_text or bool(token_counts(rows.batch).any())
-        skipped += len(rows.skipped)
-    return lottery.drawn(), has_text, skipped
+    return lottery.drawn(), has_text, losses
 
 
 def _read_selected(
     reader: Reader,
-    domains: Reader | None,
+    domain_field: str | None,
     target_digests: Integers,
     sampled: Integers,
     shard: Shard,
     tick: Tick,
-) -> tuple[Evidence, Integers, Integers]:
-    """Also sums the tokens, bytes and bad records, and tells which `sampled` digests of the pool it has."""
-    evidence, sums, taken = Evidence(), np.zeros(3, np.int64), np.zeros(len(sampled), bool)
-    for rows in _sampled("selected", reader, domains, shard, tick, evidence.selected):
+) -> tuple[Evidence, Integers, Integers, Losses]:
+    """Also sums the tokens and bytes, and tells which `sampled` digests of the pool it has."""
+    evidence, sums, taken = Evidence(), np.zeros(2, np.int64), np.zeros(len(sampled), bool)
+    losses = Losses()
+    for rows in _sampled("selected", reader, domain_field, shard, tick, evidence.selected, losses):
         found = evidence.count(rows.batch, target_digests)
         taken[places_in(sampled, found[:, 0])] = True
-        sums += token_counts(rows.batch).sum(), len(rows.batch.joined), len(rows.skipped)
-    return evidence, sums, np.flatnonzero(taken)
+        sums += token_counts(rows.batch).sum(), len(rows.batch.joined)
+    return evidence, sums, np.flatnonzero(taken), losses
 
 
 def _sampled(
-    role: str, reader: Reader, domains: Reader | None, item: Shard | Sample, tick: Tick, into: Lottery
+    role: str,
+    reader: Reader,
+    domain_field: str | None,
+    item: Shard | Sample,
+    tick: Tick,
+    into: Lottery,
+    losses: Losses,
 ) -> Iterator[Rows]:
     """The item's rows, which are sampled on the way."""
-    for span, blocks in blocks_of(item, reader, tick):
+    for span, blocks in blocks_of(item, reader, tick, [domain_field] if domain_field else []):
         for rows in blocks:
             lots = uniform(rows.starts, role, os.path.basename(span.file.path), span.file.size)
             at = np.flatnonzero(lots <= into.limit)
             pile = Pile(text=rows.batch.take(at), lot=lots[at])
-            if domains:
-                pile.columns["domain"] = domains.labels_of(rows.lines_at(at))
+            if domain_field:
+                pile.columns["domain"] = rows.records(at).labels(domain_field)
+            losses.note(span.file, rows)
             into.add(pile)
             yield rows

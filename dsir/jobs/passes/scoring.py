@@ -1,6 +1,5 @@
 """The one whole pass: every row's log-weights, sizes and place, into the ledger."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,9 +11,11 @@ from numpy.typing import NDArray
 
 from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import shards
-from dsir.corpus.reader import Reader, Rows
+from dsir.corpus.formats import opened
+from dsir.corpus.losses import Losses
+from dsir.corpus.reader import Reader
+from dsir.corpus.rows import Rows
 from dsir.corpus.shards import Shard
-from dsir.corpus.stream import Stream
 from dsir.features.digests import digests
 from dsir.jobs.inputs import Source
 from dsir.jobs.screen import Documents, Screen
@@ -24,12 +25,9 @@ from dsir.runtime.ledger import Facts, Ledger, digest
 from dsir.selection.draw import Scores
 from dsir.selection.model import Model, Scorer
 
-log = logging.getLogger(__name__)
-
 # A segment is what a crash can cost a worker, and what any later pass holds in memory.
 SEGMENT_BYTES = 256 << 20
 SEGMENT_ROWS = 1 << 19
-MOST_LISTED = 1_000  # skipped lines; all are counted
 UNITS = ("documents", "tokens", "bytes")
 _MATCHES = "matches."
 
@@ -66,8 +64,17 @@ class Segment:
         return dict(zip(names, self._integers(*names), strict=True))
 
     def lines(self) -> list[Integers]:
-        """Where each document's line starts in its unpacked file, and its size."""
+        """The place of each document's row in its span, and that row's size."""
         return self._integers("line_starts", "line_sizes")
+
+    def whole_sizes(self) -> Integers:
+        """About how many bytes each document takes when it is written, with its row's other fields."""
+        whole, texts = self._integers("line_sizes", "bytes")
+        if "start" not in self.optional:
+            return whole
+        rows = np.cumsum(self.stretches()["start"] == 0) - 1
+        others: Integers = whole - np.bincount(rows, texts).astype(np.int64)[rows]
+        return texts + np.maximum(others, 1)
 
     def digests(self) -> Integers:
         return self._integers("digests")[0].T
@@ -85,6 +92,7 @@ class Segment:
 class ScoredShard:
     shard: Shard
     segments: list[Segment]
+    files: list[int]  # each span's number among the pool's files
 
     @property
     def size(self) -> int:
@@ -95,20 +103,13 @@ class ScoredShard:
 class ScoredPool:
     shards: list[ScoredShard] = field(default_factory=list)  # those that have rows
     totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(UNITS, 0))
-    skipped: int = 0
-    skipped_lines: list[dict[str, Any]] = field(default_factory=list)
+    losses: Losses = field(default_factory=Losses)
 
     def facts(self) -> Facts:
         """What a manifest says of the pool."""
         facts: Facts = {unit: {"read": total} for unit, total in self.totals.items()}
-        facts["documents"]["skipped"] = self.skipped
-        return facts | {"skipped_lines": self.skipped_lines}
-
-
-def warn_of_skipped(manifest: Facts) -> None:
-    if count := manifest["documents"]["skipped"]:
-        first = "{path}, line {line}: {problem}".format(**manifest["skipped_lines"][0])
-        log.warning("Bad records skipped: %d; manifest.json lists where. The first is %s", count, first)
+        facts["documents"]["skipped"] = self.losses.count
+        return facts | self.losses.facts()
 
 
 def score_pool(pool: Source, model: Model, screen: Screen, ledger: Ledger, executor: Executor) -> ScoredPool:
@@ -118,7 +119,7 @@ def score_pool(pool: Source, model: Model, screen: Screen, ledger: Ledger, execu
     task = partial(_score_shard, pool.reader, screen, model.scorer, model.tables, identity, ledger)
     scored = ScoredPool()
     rows_before: Counter[str] = Counter()
-    lines_before: Counter[str] = Counter()
+    numbers = {file: k for k, file in enumerate(pool.files)}
     for shard, entries in zip(plan, in_order(executor.map(task, plan, "Scoring")), strict=True):
         segments = []
         for key, facts in entries:
@@ -126,22 +127,17 @@ def score_pool(pool: Source, model: Model, screen: Screen, ledger: Ledger, execu
             for run in facts["runs"]:
                 path = shard.spans[run["span"]].file.path
                 runs.append((run["span"], rows_before[path], run["rows"]))
-                for line, problem in run["skipped"][: MOST_LISTED - len(scored.skipped_lines)]:
-                    scored.skipped_lines.append(
-                        {"path": path, "line": lines_before[path] + line, "problem": problem}
-                    )
                 rows_before[path] += run["rows"]
-                lines_before[path] += run["lines"]
             if facts["documents"]:
                 first, optional = scored.totals["documents"], frozenset(facts.get("optional", ()))
                 segments.append(Segment(ledger, key, first, facts["documents"], runs, optional))
-            scored.skipped += facts["skipped"]
+            scored.losses.add(Losses(**facts.get("losses", {})))
             for unit in UNITS:
                 scored.totals[unit] += facts[unit]
         if segments:
-            scored.shards.append(ScoredShard(shard, segments))
+            scored.shards.append(ScoredShard(shard, segments, [numbers[span.file] for span in shard.spans]))
     if not scored.totals["tokens"]:
-        raise pool.no_text("pool", scored.skipped)
+        raise pool.no_text("pool", scored.losses)
     return scored
 
 
@@ -167,6 +163,7 @@ def _score_shard(
     for span, rows in _read_from(shard, place[0], place[1], reader, tick):
         documents = screen.apply(rows.batch)
         draft.add(span, rows, documents, *documents.score(scorer, tables))
+        draft.losses.note(shard.spans[span].file, rows)
         if screen.dedupe:
             draft.attach(digests=digests(documents.batch).T)
         if draft.full:
@@ -179,8 +176,8 @@ def _read_from(
     shard: Shard, first: int, offset: int, reader: Reader, tick: Tick
 ) -> Iterator[tuple[int, Rows]]:
     for index, span in enumerate(shard.spans[first:], first):
-        with Stream(span, tick) as stream:
-            for rows in reader.read(stream, offset if index == first else span.start, span.stop):
+        with opened(span, reader, tick) as cursor:
+            for rows in cursor.rows(offset if index == first else None):
                 yield index, rows
 
 
@@ -191,7 +188,8 @@ class _Draft:
         self._columns: list[dict[str, NDArray[Any]]] = []
         self._matches: list[Pile] = []
         self._runs: dict[int, Facts] = {}
-        self._totals = Counter(dict.fromkeys((*UNITS, "skipped"), 0))
+        self._totals = Counter(dict.fromkeys(UNITS, 0))
+        self.losses = Losses()
         self._read = 0
 
     @property
@@ -210,14 +208,8 @@ class _Draft:
         if (found := documents.matches) is not None:
             firsts = self._totals["documents"] + np.searchsorted(documents.rows, found.rows)
             self._matches.append(Pile(document=firsts, words=found.words, owner=found.owners))
-        run = self._runs.setdefault(span, {"span": span, "rows": 0, "lines": 0, "skipped": []})
-        listed = rows.skipped[: max(MOST_LISTED - self._totals["skipped"], 0)]
-        run["skipped"] += [[run["lines"] + line + 1, problem] for line, problem in listed]
-        run["rows"] += len(rows.batch)
-        run["lines"] += rows.lines
-        self._totals.update(
-            documents=len(tokens), tokens=int(tokens.sum()), bytes=int(sizes.sum()), skipped=len(rows.skipped)
-        )
+        self._runs.setdefault(span, {"span": span, "rows": 0})["rows"] += len(rows.batch)
+        self._totals.update(documents=len(tokens), tokens=int(tokens.sum()), bytes=int(sizes.sum()))
         self._read += int(rows.sizes.sum())
 
     def attach(self, **columns: NDArray[Any]) -> None:
@@ -229,6 +221,7 @@ class _Draft:
         arrays = {name: np.concatenate([c[name] for c in self._columns], -1) for name in names}
         arrays |= Pile.join(self._matches).arrays(_MATCHES)
         optional = sorted(arrays.keys() - {"log_weights", "tokens", "bytes", "line_starts", "line_sizes"})
-        facts = {**self._totals, "runs": list(self._runs.values()), "next": following, "optional": optional}
+        facts: Facts = {**self._totals, "runs": list(self._runs.values()), "losses": self.losses.stored()}
+        facts |= {"next": following, "optional": optional}
         ledger.put(key, facts, **arrays)
         return facts

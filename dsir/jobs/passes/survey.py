@@ -9,12 +9,14 @@ import numpy as np
 
 from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import sample, shards
-from dsir.corpus.reader import Reader, Rows
+from dsir.corpus.losses import Losses
+from dsir.corpus.reader import Reader
+from dsir.corpus.rows import Rows
 from dsir.corpus.sample import Sample
 from dsir.corpus.shards import Shard
 from dsir.features.digests import digests, lots
 from dsir.jobs.inputs import Source
-from dsir.jobs.passes.reading import blocks_of
+from dsir.jobs.passes.reading import blocks_of, correction
 from dsir.jobs.screen import Screen
 from dsir.pile import ROW_BYTES, Pile, lowest
 from dsir.runtime.executor import Executor, Tick
@@ -141,7 +143,7 @@ class Surveyor:
 
     def _with_text(self, survey: Survey) -> Survey:
         if not survey.read["tokens"]:
-            raise self.pool.no_text("pool", int(survey.read["skipped"]))
+            raise self.pool.no_text("pool", Losses(int(survey.read["skipped"])))
         return survey
 
     def _survey(self, items: Sequence[Shard | Sample], keep: Keep, most: int | None = None) -> Survey:
@@ -159,7 +161,7 @@ class Surveyor:
         survey.pile, survey.read = keep.trim(piles)[0], dict(zip(_SUMS, sums.sum(0).tolist(), strict=True))
         survey.pool = survey.read
         if items and isinstance(items[0], Sample):
-            scale = sample.correction(self.pool.files) if sums[1].any() else 1
+            scale = correction(self.pool.files, self.pool.reader) if sums[1].any() else 1
             estimate = (sums[0] + scale * sums[1]) / items[0].rate
             survey = replace(survey, pool=dict(zip(_SUMS, estimate.tolist(), strict=True)), whole=False)
         if keep.tables is None and len(survey.pile):
@@ -238,5 +240,5 @@ def _look(
     texts, extra = batch.take(at), (rows.sizes - rows.batch.sizes)[documents.rows[at]]
     columns = {"tokens": tokens[at], "digest": digests(texts), "keys": keys[at], "extra_bytes": extra * 1.0}
     costs = batch.sizes + ROW_BYTES
-    sums = [len(batch), tokens.sum(), batch.sizes.sum(), costs.sum(), costs[passed].sum(), len(rows.skipped)]
+    sums = [len(batch), tokens.sum(), batch.sizes.sum(), costs.sum(), costs[passed].sum(), rows.skipped]
     return Pile(text=texts, copies=np.ones(len(at)), novelty=novelty[at], **columns), sums, left

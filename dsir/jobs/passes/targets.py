@@ -1,8 +1,7 @@
 """Reading a target: its counts, and the text to judge a selection by."""
 
-import logging
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from dsir.compiled.jit import Integers
 from dsir.corpus import shards
+from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.corpus.shards import Shard
 from dsir.features.digests import digests, lots
@@ -19,11 +19,9 @@ from dsir.jobs.passes.reading import blocks_of
 from dsir.jobs.screen import Screen
 from dsir.pile import Lottery, Pile
 from dsir.reporting import kl
-from dsir.runtime.executor import Executor, Tick
+from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import sparse
 from dsir.selection.model import Yardstick
-
-log = logging.getLogger(__name__)
 
 JUDGED_BYTES = 16 << 20  # of each target; more would not narrow the report's interval
 _FEWEST_TO_HOLD_OUT = 20  # documents; a smaller target cannot spare any
@@ -42,7 +40,7 @@ class TargetText:
     grams: int = 0  # fresh or not
     novel: int = 0
     documents: int = 0
-    skipped: int = 0
+    losses: Losses = field(default_factory=Losses)
 
     @classmethod
     def empty(cls, features: Features) -> "TargetText":
@@ -50,7 +48,7 @@ class TargetText:
         return cls(counts, np.zeros(2, np.int64), [Lottery(JUDGED_BYTES), Lottery(JUDGED_BYTES)], paper, [])
 
     def add(self, other: "TargetText") -> None:
-        for name in vars(self).keys() - {"texts"}:
+        for name in vars(self).keys() - {"texts", "losses"}:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for ours, theirs in zip(self.texts, other.texts, strict=True):
             ours.add(theirs.drawn())
@@ -84,12 +82,14 @@ def read_target(
 ) -> TargetText:
     total = TargetText.empty(features)
     task = partial(_read_shard, target.reader, features, fresh, Screen(chunk))
-    for _, part in executor.map(task, shards.plan(target.files), f"Reading the {role}", brief=True):
+    losses = []
+    for index, part in executor.map(task, shards.plan(target.files), f"Reading the {role}", brief=True):
         total.add(part)
+        losses.append((index, part.losses))
+    total.losses = Losses.of(in_order(losses))
     if not (total.tokens.any() and total.counts.any()):
-        raise target.no_text(role, total.skipped)
-    if total.skipped:
-        log.warning("Bad records skipped in the %s %s: %d.", role, target.name, total.skipped)
+        raise target.no_text(role, total.losses)
+    total.losses.warn(f"the {role} {target.name}")
     return total
 
 
@@ -97,7 +97,7 @@ def _read_shard(
     reader: Reader, features: Features, fresh: bool, screen: Screen, shard: Shard, tick: Tick
 ) -> TargetText:
     total = TargetText.empty(features)
-    for _, blocks in blocks_of(shard, reader, tick):
+    for span, blocks in blocks_of(shard, reader, tick):
         for rows in blocks:
             # Going by the text keeps copies on one side, however the target is cut into files.
             text, bounds = rows.batch.data.data, pairwise(rows.batch.offsets.tolist())
@@ -116,5 +116,5 @@ def _read_shard(
                 if screen.chunk:
                     total.digests.append(digests(documents)[walked.tokens > 0, 0])
                 total.texts[side].add(Pile(text=batch, lot=lots(found[:, 1])).take(judged > 0))
-            total.skipped += len(rows.skipped)
+            total.losses.note(span.file, rows)
     return total

@@ -1,0 +1,140 @@
+"""An input file: what its name says of its format, and how to open it."""
+
+import hashlib
+import os
+import re
+import shutil
+import stat
+import sys
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from io import BufferedReader
+from tempfile import NamedTemporaryFile
+from typing import Any, BinaryIO, cast
+
+from dsir.errors import DsirError, UsageError
+
+COMPRESSIONS = {".gz": "gz", ".gzip": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
+FORMATS = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "jsonl"),
+    ".json": "json",  # JSON Lines or one array
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".arrow", ".feather"], "arrow"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+    **dict.fromkeys([".txt", ".text", ".md", ".markdown"], "text"),
+}
+TABLES = ("parquet", "arrow", "dataset")
+STDIN = "-"
+MARK = b"\xef\xbb\xbf"
+_STREAM = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
+_SPREAD_OUT = re.compile(rb"\s*(\[|\{[ \t]*[\r\n])")
+
+
+@dataclass(frozen=True)
+class File:
+    name: str  # as the user spelled it, for messages
+    path: str  # absolute, for the record
+    real: str  # what that leads to, if it is a link
+    size: int
+    modified_ns: int
+    kind: str | None = None  # the format, where more is known of it than the name
+    dataset: str | None = None  # the hf: name that it is a file of
+    digest: str | None = None  # of a stream, which has no time to know it by
+    copy: Any = field(
+        default=None, compare=False, repr=False
+    )  # a stream's bytes stay on disk while this lives
+
+    @classmethod
+    def at(cls, name: str) -> "File":
+        status = os.stat(name)
+        if not stat.S_ISREG(status.st_mode):
+            raise DsirError(f"{name} is not a regular file, and dsir reads its inputs twice. Save it first.")
+        folder, base = os.path.split(name)
+        path = os.path.join(os.path.realpath(folder), base)
+        real = os.path.realpath(path) if os.path.islink(path) else path
+        return cls(name, path, real, status.st_size, status.st_mtime_ns)
+
+    @classmethod
+    def of_stream(cls, name: str) -> "File":
+        """Standard input or a shell's `<(...)`, saved so that it can be read again."""
+        copy = NamedTemporaryFile(prefix="dsir-")  # noqa: SIM115
+        with ExitStack() as stack:
+            source = sys.stdin.buffer if name == STDIN else stack.enter_context(open(name, "rb"))
+            if source.isatty():
+                raise UsageError(
+                    f"{name} is standard input, but nothing is piped in. Pipe JSON, or name a file."
+                )
+            shutil.copyfileobj(source, copy)
+        copy.seek(0)
+        digest = hashlib.file_digest(cast(BufferedReader, copy), "sha256").hexdigest()
+        shown = "standard input" if name == STDIN else name
+        return replace(cls.at(copy.name), name=shown, path=STDIN, kind="json", digest=digest, copy=copy)
+
+    @cached_property
+    def format(self) -> str:
+        return self.kind or FORMATS.get(format_suffix(self.name), "jsonl")
+
+    @cached_property
+    def compression(self) -> str | None:
+        """A table is compressed inside, which is all that a name such as x.parquet.gzip means."""
+        return None if self.format in TABLES else COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
+
+    @property
+    def divisible(self) -> bool:
+        """Whether reading can begin in its middle."""
+        return self.format in ("jsonl", "parquet") and not self.compression
+
+    @property
+    def unit(self) -> str:
+        """What a place in it is counted in, for a person."""
+        return "row" if self.format in TABLES else "line"
+
+    @property
+    def remote(self) -> bool:
+        return not os.path.isabs(self.real)
+
+    @property
+    def identity(self) -> dict[str, str | int]:
+        if self.digest:
+            return {"path": self.path, "size": self.size, "sha256": self.digest}
+        more = {} if self.real == self.path else {"links_to": self.real}
+        more |= {"dataset": self.dataset} if self.dataset else {}
+        return {"path": self.path, **more, "size": self.size, "modified_ns": self.modified_ns}
+
+    def open(self) -> BinaryIO:
+        if self.remote:
+            from dsir.corpus.remote import Remote
+
+            return BufferedReader(Remote(self.real, self.name))
+        return open(self.real if self.copy else self.path, "rb")
+
+    def settled(self) -> "File":
+        """Knowing whether a plain .json file is JSON Lines, which several workers can share."""
+        if self.format != "json" or self.compression or self.remote:
+            return self
+        with self.open() as file:
+            return self if is_spread_out(file.read(4096)) else replace(self, kind="jsonl")
+
+
+def is_stream(name: str) -> bool:
+    return _STREAM.fullmatch(name) is not None
+
+
+def is_spread_out(head: bytes) -> bool:
+    """Whether JSON that begins so is an array or a pretty-printed object, and so not JSON Lines."""
+    return _SPREAD_OUT.match(head.removeprefix(MARK)) is not None
+
+
+def format_suffix(name: str) -> str:
+    rest, suffix = os.path.splitext(name.lower())
+    return os.path.splitext(rest)[1] if suffix in COMPRESSIONS else suffix
+
+
+def stem(name: str) -> str:
+    """A file's name without the suffixes of its format and its compression."""
+    for suffixes in (COMPRESSIONS, FORMATS):
+        rest, suffix = os.path.splitext(name)
+        name = rest if suffix.lower() in suffixes else name
+    return name

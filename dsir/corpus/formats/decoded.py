@@ -1,0 +1,162 @@
+"""The formats that are decoded block by block, in which a row is found by going there again."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from dsir.batch import Batch
+from dsir.compiled.jit import Integers
+from dsir.corpus import stream
+from dsir.corpus.formats.cursor import Cursor, Window
+from dsir.corpus.lines import Lines
+from dsir.corpus.reader import Reader
+from dsir.corpus.records import BadRecord
+from dsir.corpus.rows import Loss, Records, Rows
+from dsir.corpus.stored import Damaged, Stored
+from dsir.errors import DsirError
+
+_FIRST_BLOCK = 64 << 10  # a sample often wants no more
+_BAD_BYTES = 64  # how far a bad record moves the place on, so that a block of them ends too
+
+
+@dataclass(frozen=True)
+class Block:
+    records: Records
+    starts: Integers  # places
+    numbers: Integers  # of their lines or rows in the file, from 1
+    stop: int
+    lines: range  # the numbers that it covers
+    bad: list[tuple[int, BadRecord, int]] = field(default_factory=list)  # number, why, and how many records
+
+    def take(self, rows: Integers) -> "Block":
+        if len(rows) == len(self.starts):
+            return self
+        return replace(
+            self, records=self.records.take(rows), starts=self.starts[rows], numbers=self.numbers[rows]
+        )
+
+
+class Decoded(Cursor):
+    def __init__(self, stored: Stored, reader: Reader) -> None:
+        super().__init__(stored, reader)
+        self.wanted: Window = (0, None)  # for now; `blocks` need not decode what lies outside it
+        self._blocks = self.blocks()
+        self._block: Block | None = None
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Block]:
+        """With rising places."""
+
+    def rows(self, start: int | None = None) -> Iterator[Rows]:
+        return map(self.parsed, self.within(self.stored.span.start if start is None else start, None))
+
+    def sample(self, windows: Iterable[Window], small: float) -> Iterator[Rows]:
+        for window in windows:
+            yield from map(self.parsed, self.within(*window))
+            if self._block is None:
+                return
+
+    def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
+        done = 0
+        while done < len(starts):
+            if (block := self._reach(int(starts[done]), int(starts[-1]) + 1)) is None:
+                raise self.stored.not_as_scored()
+            these = slice(done, done := int(np.searchsorted(starts, block.stop)))
+            at = np.flatnonzero(np.isin(block.starts, starts[these]))
+            if len(at) < these.stop - these.start:
+                for line, bad, _ in block.bad:  # in a column that scoring had no need of
+                    raise self.unreadable(line, bad)
+                raise self.stored.not_as_scored()
+            self.stored.refuse_change()
+            yield these, block.take(at).records
+
+    def within(self, start: int, stop: int | None) -> Iterator[Block]:
+        while (stop is None or start < stop) and (block := self._reach(start, stop)):
+            first, last = np.searchsorted(block.starts, [start, block.stop if stop is None else stop])
+            yield block.take(np.arange(first, last))
+            self._block, start = replace(block, bad=[]) if block.bad else block, block.stop
+
+    def parsed(self, block: Block) -> Rows:
+        try:
+            texts, failed = block.records.texts()
+            bad = [(int(block.numbers[row]), why, 1) for row, why in failed]
+        except BadRecord as why:
+            texts, failed = Batch.of([]), [(row, why) for row in range(len(block.starts))]
+            bad = [(int(block.numbers[0]), why, len(failed))]
+        bad = sorted(bad + block.bad, key=lambda its: its[0])
+        if bad and not self.reader.skips:
+            raise self.refusal(*bad[0][:2])
+        if failed:
+            block = block.take(np.delete(np.arange(len(block.starts)), [row for row, _ in failed]))
+        return Rows(
+            texts,
+            block.starts,
+            block.records.sizes(texts),
+            block.stop,
+            len(block.lines),
+            [
+                Loss(line - block.lines.start, why.problem, n, isinstance(why, Damaged))
+                for line, why, n in bad
+            ],
+            block.records.take,
+            lambda row: self.where(int(block.numbers[row])),
+        )
+
+    def unreadable(self, line: int, bad: BadRecord) -> DsirError:
+        return DsirError(
+            f"{self.where(line)}: {bad.problem}\nA row is wanted from there. {bad.fix}, or leave it out."
+        )
+
+    def lost(self, stop: int, line: int, damage: Damaged, records: int = 1) -> Block:
+        nothing = np.empty(0, np.int64)
+        none = Lines(Batch.of([]), self.reader)
+        return Block(none, nothing, nothing, stop, range(line, line + records), [(line, damage, records)])
+
+    def _reach(self, start: int, stop: int | None) -> Block | None:
+        """The first block that goes past `start`."""
+        self.wanted = start, stop
+        while self._block is None or self._block.stop <= start:
+            self._block = next(self._blocks, None)
+            if self._block is None:
+                self.stored.refuse_change()
+                break
+            if self._block.bad and not self.reader.skips:
+                self.parsed(self._block)
+        return self._block
+
+
+class Converted(Decoded):
+    """A format whose records become lines of JSON. A row's place is its offset among those."""
+
+    header: Sequence[str] = ()
+
+    @abstractmethod
+    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
+        """Each with the line on which it begins."""
+
+    def blocks(self) -> Iterator[Block]:
+        records, place, last, more = self.records(), 0, 0, True
+        while more:
+            lines: list[bytes] = []
+            starts: list[int] = []
+            numbers: list[int] = []
+            bad: list[tuple[int, BadRecord, int]] = []
+            before, full, more = last, place + min(max(place, _FIRST_BLOCK), stream.BLOCK_BYTES), False
+            for last, record in records:
+                if isinstance(record, bytes):
+                    lines.append(record)
+                    starts.append(place)
+                    numbers.append(last)
+                    place += len(record)
+                else:
+                    bad.append((last, record, 1))
+                    place += _BAD_BYTES
+                if more := place >= full or (bool(bad) and not self.reader.skips):
+                    break
+            self.stored.passed()
+            if lines or bad:
+                found = Lines(Batch.of_bytes(lines), self.reader, self.header)
+                arrays = np.array(starts, np.int64), np.array(numbers, np.int64)
+                yield Block(found, *arrays, place, range(before + 1, last + 1), bad)

@@ -1,0 +1,63 @@
+"""JSON Lines. A row's place is the offset of its line in the unpacked file."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from dsir.batch import Batch, padded
+from dsir.compiled.jit import Integers
+from dsir.corpus.formats.cursor import Cursor, Window
+from dsir.corpus.lines import Lines, parse
+from dsir.corpus.reader import Reader
+from dsir.corpus.rows import Loss, Records, Rows
+from dsir.corpus.stored import Damaged, Stored
+from dsir.corpus.stream import Block, Gap, Stream
+
+
+class JsonLines(Cursor):
+    def __init__(self, stored: Stored, reader: Reader) -> None:
+        super().__init__(stored, reader)
+        self._stream = Stream(stored, wary=not reader.skips)
+
+    def rows(self, start: int | None = None) -> Iterator[Rows]:
+        span = self.stored.span
+        return self._read(span.start if start is None else start, span.stop)
+
+    def sample(self, windows: Iterable[Window], small: float) -> Iterator[Rows]:
+        span = self.stored.span
+        for start, stop in windows:
+            yield from self._read(span.start + start, span.stop if stop is None else span.start + stop)
+            if self._stream.exhausted:
+                return
+
+    def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
+        for these, lines in self._stream.lines(starts, sizes):
+            yield these, Lines(lines, self.reader)
+
+    def _read(self, start: int, stop: int | None) -> Iterator[Rows]:
+        for found in self._stream.blocks(start, stop):
+            yield self._parsed(found) if isinstance(found, Block) else self._lost(found)
+
+    def _parsed(self, block: Block) -> Rows:
+        batch, starts, sizes, lines, bad = parse(self.reader, block.data, block.size)
+        if bad and not self.reader.skips:
+            raise self.refusal(self._stream.line_at(block.offset + bad[0].at), bad[0].why)
+        return Rows(
+            batch,
+            starts + block.offset,
+            sizes,
+            block.offset + block.size,
+            lines,
+            [Loss(its.line, its.why.problem) for its in bad],
+            lambda rows: Lines(Batch.gather(block.data, starts[rows], sizes[rows]), self.reader),
+            lambda row: self.where(self._stream.line_at(block.offset + int(starts[row]))),
+        )
+
+    def _lost(self, gap: Gap) -> Rows:
+        damage = gap.why if isinstance(gap.why, Damaged) else None
+        if not self.reader.skips:
+            raise self.refusal((damage and damage.line) or self._stream.line_at(gap.offset), gap.why)
+        nothing, loss = (
+            self._parsed(Block(gap.offset, padded(0), 0)),
+            Loss(0, gap.why.problem, 1, bool(damage)),
+        )
+        return replace(nothing, stop=gap.offset + 1, lines=1, losses=[loss])

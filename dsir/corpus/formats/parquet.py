@@ -1,0 +1,139 @@
+"""Parquet. A span has the row groups that begin in it, and places count rows on from the span's start."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from dsir.corpus import stream
+from dsir.corpus.formats.cursor import Window
+from dsir.corpus.formats.decoded import Block, Decoded
+from dsir.corpus.reader import Reader
+from dsir.corpus.rows import Rows
+from dsir.corpus.sample import likely_bytes
+from dsir.corpus.stored import Damaged, Stored
+from dsir.corpus.table import Table, column_of, workable
+
+_FIRST_ROWS, _GROWTH = 16, 16  # the footer cannot tell how large rows are: a dictionary may hold them
+_BUFFER = 1 << 20
+
+
+class _Group(NamedTuple):
+    number: int
+    places: range
+    line: int  # of its first row
+    start: float  # about where it lies in the span, from 0 to 1
+    stop: float
+
+
+class Parquet(Decoded):
+    def __init__(self, stored: Stored, reader: Reader, keep: Sequence[str] | None) -> None:
+        super().__init__(stored, reader)
+        self._groups: list[_Group] = []
+        self._damage: Damaged | None = None
+        self._rows = _FIRST_ROWS
+        try:
+            with stored.reading():
+                self._file = open_parquet(stored)
+                names = self._file.schema_arrow.names
+                self._groups = self._own_groups()
+        except Damaged as damage:
+            self._damage = damage
+            return
+        wanted = [column_of(field, names) for field in (*reader.fields, *(keep or ()))]
+        # Where a column is missing, the error lists what there is.
+        everything = keep is None or not all(wanted)
+        self._columns = None if everything else [name for name in dict.fromkeys(wanted) if name]
+
+    def blocks(self) -> Iterator[Block]:
+        span = self.stored.span
+        if self._damage and not (span.start and self.reader.skips):  # the file's first span counts it
+            yield self.lost(span.start + 1, 1, self._damage)
+        for group in self._groups:
+            yield from self._read(group)
+            self.stored.passed(span.start + int(group.stop * span.size))
+
+    def sample(self, windows: Iterable[Window], small: float) -> Iterator[Rows]:
+        if self._damage:
+            yield from self.rows()
+        size = likely_bytes(self.stored.span)
+        bounds = np.array([(start, size if stop is None else stop) for start, stop in windows]) / size
+        for group in self._groups:
+            # A window has the rows whose middles it covers, were they evenly spread.
+            shares = np.clip((bounds - group.start) / (group.stop - group.start), 0, 1)
+            stretches = np.round(shares * len(group.places)).astype(np.int64)
+            if (group.stop - group.start) * size <= small:
+                stretches = np.array([[0, np.diff(stretches).sum()]])
+            for start, stop in (group.places.start + stretches[stretches[:, 0] < stretches[:, 1]]).tolist():
+                yield from map(self.parsed, self.within(start, stop))
+
+    def _own_groups(self) -> list[_Group]:
+        span, metadata = self.stored.span, self._file.metadata
+        groups = [metadata.row_group(k) for k in range(metadata.num_row_groups)]
+        bounds = [0, *accumulate(max(group.total_byte_size, 1) for group in groups)]
+        lines = list(accumulate((group.num_rows for group in groups), initial=1))
+        own = [
+            k
+            for k in range(len(groups))
+            if 0 <= bounds[k] * span.file.size // bounds[-1] - span.start < span.size
+        ]
+        if not own:
+            return []
+        shift, origin, size = span.start - lines[own[0]], bounds[own[0]], bounds[own[-1] + 1] - bounds[own[0]]
+        return [
+            _Group(
+                k,
+                range(shift + lines[k], shift + lines[k + 1]),
+                lines[k],
+                (bounds[k] - origin) / size,
+                (bounds[k + 1] - origin) / size,
+            )
+            for k in own
+        ]
+
+    def _read(self, group: _Group) -> Iterator[Block]:
+        place, end, batches = group.places.start, group.places.stop, None
+        while max(place, self.wanted[0]) < end:
+            line = group.line + place - group.places.start
+            # No further than is wanted: that costs time, and damage may lie just beyond.
+            count = max(min(self._rows, (self.wanted[1] or end) - place), 1)
+            try:
+                with self.stored.reading():
+                    if batches is None:
+                        batches = self._file.iter_batches(
+                            count, [group.number], self._columns, use_threads=False
+                        )
+                        unread = self._unread(group)
+                    self._file.reader.set_batch_size(count)
+                    if (batch := next(batches, None)) is None or batch.num_rows > end - place:
+                        raise Damaged.by("a row group has not as many rows as the footer says")
+            except Damaged as damage:
+                yield self.lost(end, line, damage, end - place)
+                return
+            rows, fitting = (
+                np.arange(batch.num_rows),
+                stream.BLOCK_BYTES * batch.num_rows // (batch.nbytes + 1),
+            )
+            self._rows = min(fitting + 1, _GROWTH * self._rows)
+            table = Table(workable(batch), self.reader, self.stored.file.name, unread)
+            yield Block(table, place + rows, line + rows, place + len(rows), range(line, line + len(rows)))
+            place += len(rows)
+            done = (place - group.places.start) / len(group.places)
+            span = self.stored.span
+            self.stored.passed(
+                span.start + int((group.start + done * (group.stop - group.start)) * span.size)
+            )
+
+    def _unread(self, group: _Group) -> int:
+        if self._columns is None:
+            return 0
+        stored = self._file.metadata.row_group(group.number)
+        chunks = map(stored.column, range(stored.num_columns))
+        left = (chunk for chunk in chunks if not column_of(chunk.path_in_schema, self._columns))
+        return max(int(sum(chunk.total_uncompressed_size for chunk in left)), 0) // len(group.places)
+
+
+def open_parquet(stored: Stored) -> pq.ParquetFile:
+    return pq.ParquetFile(stored.raw, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)

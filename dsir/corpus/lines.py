@@ -1,0 +1,130 @@
+"""Rows that are lines of JSON: the scanner reads them, and Python's parser those that it leaves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial, reduce
+from itertools import groupby
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from dsir.batch import PAD, Batch, padded
+from dsir.compiled.jit import Bytes, Integers
+from dsir.corpus.files import MARK
+from dsir.corpus.reader import Reader
+from dsir.corpus.records import BETWEEN_FIELDS, BadRecord, label_of, text_of, with_pieces
+from dsir.corpus.scanner import scan
+
+_SHORTEST_ROW = len('""\n')
+
+
+class Bad(NamedTuple):
+    line: int  # how many of the block's lines come before it
+    at: int
+    why: BadRecord
+
+
+class Parsed(NamedTuple):
+    batch: Batch
+    starts: Integers
+    sizes: Integers  # with the newline, without a byte-order mark
+    lines: int
+    bad: list[Bad]
+
+
+@dataclass(frozen=True)
+class Lines:
+    batch: Batch
+    reader: Reader
+    header: Sequence[str] = ()  # of the CSV file that they are from, whose letter case does not count
+
+    def __len__(self) -> int:
+        return len(self.batch)
+
+    def take(self, rows: Integers) -> Self:
+        return replace(self, batch=self.batch.take(rows))
+
+    def texts(self) -> tuple[Batch, list[tuple[int, BadRecord]]]:
+        parsed = parse(self.reader, self.batch.data, int(self.batch.offsets[-1]))
+        return parsed.batch, [(bad.line, bad.why) for bad in parsed.bad]
+
+    def labels(self, field: str) -> Batch:
+        field = next(iter(columns_named(field, self.header)), field)
+        size = int(self.batch.offsets[-1])
+        return _parse(self.batch.data, size, field, False, partial(label_of, field=field), True).batch
+
+    def sizes(self, texts: Batch) -> Integers:
+        return self.batch.sizes
+
+    def lines(self) -> Batch:
+        return self.batch
+
+    def with_pieces(self, rows: Integers, pieces: Batch, starts: Integers, ends: Integers) -> Self:
+        stretches = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
+        lines = [
+            line
+            for row, its in groupby(stretches, lambda stretch: stretch[0])
+            for line in with_pieces(self.batch[row], self.reader.fields, (stretch[1:] for stretch in its))
+        ]
+        return replace(self, batch=Batch.of_bytes(lines))
+
+
+def columns_named(field: str, header: Sequence[str]) -> list[str]:
+    """In another letter case only if none has the same."""
+    return [name for name in header if name == field] or [
+        n for n in header if n.casefold() == field.casefold()
+    ]
+
+
+def parse(reader: Reader, block: Bytes, size: int) -> Parsed:
+    """The rows of `block[:size]`. A reader that does not skip gets no further than the first bad line."""
+    each = [
+        _parse(block, size, field, True, read, reader.skips)
+        for field in reader.fields
+        for read in [partial(text_of, field=field, flag=reader.flag, alone=len(reader.fields) == 1)]
+    ]
+    if len(each) == 1:
+        return each[0]
+    bad = {its.line: its for parsed in reversed(each) for its in parsed.bad}
+    starts = reduce(np.intersect1d, (parsed.starts for parsed in each)) if bad else each[0].starts
+    batches = [parsed.batch.take(np.isin(parsed.starts, starts)) if bad else parsed.batch for parsed in each]
+    sizes = each[0].sizes[np.searchsorted(each[0].starts, starts)]
+    text = Batch.side_by_side(batches, BETWEEN_FIELDS)
+    return Parsed(text, starts, sizes, each[0].lines, [bad[line] for line in sorted(bad)])
+
+
+@cache
+def _keys(field: str) -> Batch:
+    return Batch.of(field.split("."))
+
+
+def _parse(
+    block: Bytes, size: int, field: str, lists: bool, read: Callable[[bytes], str], goes_on: bool
+) -> Parsed:
+    if len(block) < size + PAD or (size and block[size - 1] != ord("\n")):
+        raise ValueError("the scanner needs a final newline, and padding after it")
+    keys, text = _keys(field), padded(size)
+    offsets, starts, ends = (np.empty(size // _SHORTEST_ROW + 2, np.int64) for _ in range(3))
+    at = rows = lines = offsets[0] = 0
+    bad: list[Bad] = []
+    raw = b""
+    while goes_on or not bad:
+        at, rows, passed = scan(
+            block, at, size, keys.data, keys.offsets, lists, rows, text, offsets, starts, ends
+        )
+        lines += passed
+        if at == size:
+            break
+        raw = raw or block[:size].tobytes()
+        line = raw[at : raw.index(b"\n", at) + 1]
+        try:
+            found = read(line).encode()
+        except BadRecord as why:
+            bad.append(Bad(lines, at, BadRecord(why.problem, why.fix)))  # without the frames that it holds
+        else:
+            offsets[rows + 1] = offsets[rows] + len(found)
+            text.data[offsets[rows] : offsets[rows + 1]] = found
+            starts[rows], ends[rows] = at + len(MARK) * line.startswith(MARK), at + len(line)
+            rows += 1
+        at, lines = at + len(line), lines + 1
+    return Parsed(Batch(text, offsets[: rows + 1]), starts[:rows], ends[:rows] - starts[:rows], lines, bad)

@@ -1,0 +1,132 @@
+"""How the output is to be stored, and which rows of a selection share a part."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from dsir.batch import Batch
+from dsir.corpus import shards
+from dsir.corpus.files import TABLES, File
+from dsir.corpus.reader import Reader
+from dsir.corpus.schemas import common_schema
+from dsir.corpus.shards import Shard
+from dsir.corpus.table import Table
+from dsir.corpus.writer import COMPRESSIONS, FORMATS, Output
+from dsir.jobs.inputs import Source, in_use, one_of
+from dsir.jobs.passes import shuffling
+from dsir.jobs.passes.choosing import Choice
+from dsir.jobs.passes.reading import blocks_of
+from dsir.jobs.passes.scoring import ScoredPool, ScoredShard
+from dsir.jobs.passes.shuffling import Part
+from dsir.jobs.passes.tables import part_name
+from dsir.runtime.executor import Executor, Tick, in_order
+from dsir.runtime.ledger import Facts
+
+# One worker copies several shards into a part only if they are this little: of the pool, and in bytes.
+_LITTLE_SHARE, _LITTLE_BYTES = 1 / 64, 8 << 30
+_FEWEST_SHUFFLED = 32  # rows for each part on average, so that chance leaves none empty
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive shards, and the parts that their chosen rows fill."""
+
+    shards: tuple[ScoredShard, ...]
+    parts: tuple[Part, ...] = ()
+    documents: int = 0
+    bytes: int = 0
+    direct: bool = False  # or else through a spill for each shard, which lets all the workers read
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self.shards)
+
+
+def check_output(format: str | None, compress: str | None) -> None:
+    if format is not None:
+        one_of("--format", format, FORMATS)
+    if compress is not None:
+        one_of("--compress", compress, COMPRESSIONS)
+
+
+def output_of(pool: Source, format: str | None, compress: str | None) -> tuple[Output, Facts]:
+    """Also as a run's settings."""
+    output = Output.for_pool(pool.files, format, compress, pool.reader.fields[0])
+    return output, {"compress": output.compression} | in_use(
+        format=output.format != "jsonl" and output.format
+    )
+
+
+def with_schema(
+    output: Output, files: Sequence[File], reader: Reader, chunked: bool, executor: Executor
+) -> Output:
+    """Tables that become Parquet keep their columns' types."""
+    if output.format != "parquet" or not all(file.format in TABLES for file in files):
+        return output
+    plan = shards.plan(files, split=False)
+    found = in_order(executor.map(partial(_schemas, reader, chunked), plan, "Reading schemas", brief=True))
+    if not (schemas := [schema for each in found for schema in each]):
+        return output
+    schema, mixed = common_schema(schemas)
+    return replace(output, schema=schema, mixed=mixed)
+
+
+def _schemas(reader: Reader, chunked: bool, shard: Shard, tick: Tick) -> list[pa.Schema]:
+    schemas: list[pa.Schema] = []
+    none = np.empty(0, np.int64)
+    for _, blocks in blocks_of(shard, reader, tick, None):
+        records = next((rows.records(none) for rows in blocks if len(rows.batch)), None)
+        if isinstance(records, Table):
+            schema = (
+                records.with_pieces(none, Batch.of([]), none, none) if chunked else records
+            ).batch.schema
+            schemas += [] if schema in schemas else [schema]
+    return schemas
+
+
+def stretches_of(pool: ScoredPool, choice: Choice, output: Output, shuffle: bool, out: Path) -> list[Stretch]:
+    """They depend on the rows alone. Under `shuffle` there is one."""
+    amounts = np.array([choice.given_by(shard) for shard in pool.shards])
+    bounds, held, left = [0], 0, amounts[:, 1].sum()
+    for k, size in enumerate(amounts[:, 1].tolist()):
+        held, left = held + size, left - size
+        if not shuffle and held >= 0.75 * shuffling.PART_BYTES and left >= 0.5 * shuffling.PART_BYTES:
+            bounds.append(k + 1)
+            held = 0
+    sums = np.add.reduceat(amounts, bounds).tolist()
+    counts = [
+        min(
+            max(round(size / shuffling.PART_BYTES), 1), documents // (_FEWEST_SHUFFLED if shuffle else 1) or 1
+        )
+        * bool(documents)
+        for documents, size in sums
+    ]
+    names, first, stretches = partial(part_name, parts=sum(counts)), 0, []
+    little = _little(sum(shard.size for shard in pool.shards))
+    for start, stop, (documents, size), count in zip(bounds, [*bounds[1:], None], sums, counts, strict=True):
+        parts = tuple(
+            Part(
+                k,
+                (out / "data" / f"{names(k)}{output.suffix}", out / "index" / f"{names(k)}.parquet"),
+                size // count,
+            )
+            for k in range(first, first + count)
+        )
+        first += count
+        stretch = Stretch(tuple(pool.shards[start:stop]), parts, documents, size)
+        direct = not (shuffle or output.infers) and (len(stretch.shards) == 1 or stretch.size <= little)
+        stretches.append(replace(stretch, direct=direct))
+    return stretches
+
+
+def waits_on_disk(selected_bytes: float, stored_bytes: int) -> bool:
+    """Whether the rows of a selection that is spread evenly over its pool may go through spills."""
+    return selected_bytes / shuffling.PART_BYTES < stored_bytes / _little(stored_bytes)
+
+
+def _little(pool_bytes: int) -> float:
+    return min(_LITTLE_SHARE * pool_bytes, _LITTLE_BYTES)

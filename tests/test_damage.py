@@ -1,0 +1,159 @@
+"""A damaged file stops the run, or with --on-error skip costs no more than it must, and is on the record."""
+
+import bz2
+import errno
+import gzip
+import json
+import lzma
+import random
+import zlib
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import zstandard
+from helpers import CONTRACTS, POOL, cli, lines_in, mix, records_in, run, table_in, write
+from storing import read, read_bytes, store, table_bytes
+
+import dsir
+from dsir import DsirError
+
+LINES, RECORDS = lines_in(POOL)[:400], records_in(POOL)[:400]
+TEXTS = [record["text"] for record in RECORDS]
+PACKERS = {
+    "gz": gzip.compress,
+    "zst": zstandard.ZstdCompressor(write_checksum=True).compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+}
+
+
+def test_a_cut_archive_gives_every_whole_line_before_the_cut(tmp_path, tiny_units):
+    packed = gzip.compress(b"".join(LINES))
+    for cut in (5, 3_000, len(packed) // 2, len(packed) - 3):
+        whole = zlib.decompressobj(31).decompress(packed[:cut]).count(b"\n")
+        texts, _, losses = read_bytes(tmp_path, "a.jsonl.gz", packed[:cut], on_error="skip")
+        assert whole - 1 <= len(texts) <= whole
+        assert (texts, losses.count, losses.damaged[0]["line"]) == (TEXTS[: len(texts)], 1, len(texts) + 1)
+        with pytest.raises(DsirError, match=f"a.jsonl.gz, line {len(texts) + 1}: the file is damaged"):
+            read(tmp_path / "a.jsonl.gz")
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_junk_after_an_archive_is_noticed_and_costs_no_row(tmp_path, suffix):
+    data = PACKERS[suffix](b"".join(LINES[:50])) + b"<html>" * 30_000
+    texts, _, losses = read_bytes(tmp_path, f"a.jsonl.{suffix}", data, on_error="skip")
+    assert (texts, [entry["line"] for entry in losses.damaged]) == (TEXTS[:50], [51])
+
+
+def test_frames_long_windows_and_padding_are_no_damage(tmp_path):
+    long = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=31))
+    first, skippable = long.compressobj(), b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"  # as pzstd begins
+    data = skippable + first.compress(LINES[0]) + first.flush() + skippable + zstandard.compress(LINES[1])
+    assert read_bytes(tmp_path, "a.jsonl.zst", data)[0] == TEXTS[:2]
+    assert read_bytes(tmp_path, "a.jsonl.gz", gzip.compress(LINES[0]) + bytes(600_000))[0] == TEXTS[:1]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["a.jsonl.zst", "a.csv.gz", "a.pretty.json.gz", "a.array.json", "a.parquet", "a.arrow", "a.feather"],
+)
+def test_no_cut_or_appended_file_passes_for_whole(tmp_path, tiny_units, name):
+    whole, rng = store(tmp_path / name, RECORDS[:60]).read_bytes(), random.Random(0)
+    cuts = [whole[: rng.randrange(1, len(whole))] for _ in range(8)]
+    for data in (*cuts, whole + b"junk", b"<html><h1>503 Slow Down</h1></html>"):
+        with pytest.raises(DsirError, match=rf"{name}, (line|row) \d+: .*\n.*--on-error skip"):
+            read_bytes(tmp_path, name, data)
+        texts, _, losses = read(tmp_path / name, on_error="skip")
+        assert (texts, losses.count) == (TEXTS[: len(texts)], 1)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "feather"])
+def test_changed_bytes_in_a_table_give_rows_or_a_message(tmp_path, kind):
+    rows = [{"text": f"row {k}", "meta": {"tags": ["a"] * (k % 3)}} for k in range(20)]
+    whole, rng, refused = table_bytes(pa.Table.from_pylist(rows), kind, 8), random.Random(0), 0
+    for _ in range(150):
+        data = bytearray(whole)
+        data[rng.randrange(len(data))] = rng.randrange(256)
+        try:
+            read_bytes(tmp_path, f"a.{kind}", data)
+        except DsirError:
+            refused += 1
+    assert refused > 30
+
+
+def test_a_damaged_row_group_costs_its_own_rows_alone(tmp_path, tiny_units, model):
+    path = write(
+        tmp_path / "a.parquet",
+        table_bytes(pa.Table.from_pylist(RECORDS), "parquet", write_page_checksum=True),
+    )
+    chunk, data = pq.read_metadata(path).row_group(5).column(1), bytearray(path.read_bytes())
+    data[chunk.dictionary_page_offset + chunk.total_compressed_size // 2] ^= 1
+    write(path, bytes(data))
+    with pytest.raises(DsirError, match=r"a\.parquet, row 251: the file is damaged"):
+        run(tmp_path / "out", path, model=model, docs=350)
+    manifest = run(tmp_path / "out", path, model=model, docs=350, on_error="skip").manifest
+    assert table_in(tmp_path / "out/data") == RECORDS[:250] + RECORDS[300:]
+    assert [(entry["line"], entry["records"]) for entry in manifest["damaged"]] == [(251, 50)]
+
+
+@pytest.fixture
+def broken(tmp_path):
+    """A pool of 130 good rows."""
+    write(tmp_path / "pool/a.jsonl", b"".join([*LINES[:50], b"oops\n", *LINES[50:100]]))
+    frames = zstandard.compress(b"".join(LINES[100:130])) + zstandard.compress(LINES[130])[:-5]
+    (tmp_path / "pool/b.jsonl.zst").write_bytes(frames)
+    write(tmp_path / "pool/c.parquet", b"<html>")
+    return tmp_path / "pool"
+
+
+def places(manifest, key="skipped_lines"):
+    return [(entry["path"].rpartition("/")[2], entry["line"]) for entry in manifest[key]]
+
+
+LOST = [("a.jsonl", 51), ("b.jsonl.zst", 31), ("c.parquet", 1)]
+
+
+def test_every_loss_is_in_the_manifest_and_the_summary(tmp_path, tiny_units, broken):
+    flags = "--docs", 130, "--on-error", "skip", "--out", tmp_path / "out"
+    result = cli("select", broken, "--target", broken, *flags)
+    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
+    assert lines_in(tmp_path / "out/data") == LINES[:130]
+    assert places(manifest) == places(manifest["targets"][0]) == LOST
+    assert (manifest["documents"]["skipped"], places(manifest, "damaged")) == (3, LOST[1:])
+    assert "3 bad and skipped, what could not be read of 2 damaged files" in result.stdout
+    assert "less 3 bad and skipped" in result.stdout
+
+
+def test_the_other_commands_list_their_losses_too(tmp_path, tiny_units, model, broken):
+    options = {"on_error": "skip", "quiet": True}
+    weights = write(tmp_path / "w.json", [{"a": 1, "b": 1}])
+    results = [
+        dsir.score(broken, model=model, out=tmp_path / "scores", **options),
+        dsir.report(broken, pool=POOL, target=CONTRACTS, out=tmp_path / "report", **options),
+        mix(tmp_path / "mix", broken, pin={"c": 0}, on_error="skip", steps=1, repeats=1),
+        dsir.blend(broken, weights=weights, tokens=9000, out=tmp_path / "blend", **options),
+    ]
+    assert [places(result.manifest) for result in results] == [LOST] * 4
+
+
+def test_a_failing_disk_is_not_skipped_as_damage(tmp_path, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    path = store(tmp_path / "a.jsonl.bz2", RECORDS[:2])
+    monkeypatch.setattr(bz2.BZ2File, "read", failing)
+    with pytest.raises(OSError, match=r"a\.jsonl\.bz2"):
+        read(path, on_error="skip")
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.jsonl", b'"'), ("a.json", b'["'), ("a.csv", b"text\n"), ("a.csv", b'text\n"\n'), ("a.txt", b"")],
+)
+def test_an_endless_row_is_refused_without_reading_it_all(tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr("dsir.corpus.stream.LONGEST_ROW", 1 << 21)
+    path = tmp_path / f"{name}.zst"
+    path.write_bytes(zstandard.compress(start) + zstandard.compress(b"a" * (1 << 24)) * 10_000)  # 168 GB
+    with pytest.raises(DsirError, match="longer than the limit of 2 MB"):
+        read(path)

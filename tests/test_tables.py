@@ -1,0 +1,114 @@
+"""Parquet and Arrow, held to the same rows as JSON Lines."""
+
+import datetime
+import json
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from storing import read, read_bytes, store, table_bytes
+
+from dsir import DsirError
+from dsir.corpus.lines import Lines
+from dsir.corpus.reader import Reader
+from dsir.corpus.table import Table
+
+TEXT = st.none() | st.text(max_size=8)
+
+
+def lists(items):
+    return st.none() | st.lists(items, max_size=3)
+
+
+PARTS = lists(st.fixed_dictionaries({"type": st.just("text"), "text": TEXT}))
+COLUMNS = {
+    "strings": ("a", TEXT),
+    "nested": ("a.b", st.fixed_dictionaries({"n": st.integers(0, 9), "b": TEXT})),
+    "paragraphs": ("a", lists(TEXT)),
+    "sections": ("a", lists(lists(TEXT))),
+    "messages": ("a", lists(st.fixed_dictionaries({"role": TEXT, "content": TEXT, "value": TEXT}))),
+    "parts": ("a", lists(st.fixed_dictionaries({"content": PARTS}))),
+    "through a list": ("a.b", st.lists(st.fixed_dictionaries({"b": TEXT}), max_size=3)),
+}
+
+
+@pytest.mark.parametrize("column", COLUMNS)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_arrows_kernels_give_the_text_that_json_does(tmp_path, monkeypatch, column, data):
+    monkeypatch.setattr(Table, "_text_at", lambda *_: pytest.fail("a Python object was made for a row"))
+    field, values = COLUMNS[column]
+    rows = data.draw(st.lists(st.fixed_dictionaries({"a": values, "c": TEXT}), min_size=2, max_size=6))
+    table = Table(pa.RecordBatch.from_pylist(rows).slice(1), Reader((field, "c")), "a")
+    texts, bad = table.texts()
+    wanted = read(store(tmp_path / "a.jsonl", rows[1:]), field, "c")[0]
+    assert ([texts[k] for k in range(len(texts))], bad) == (wanted, [])
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "feather"])
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.array(["é", None, "b\n\nc"], pa.large_string()),
+        pa.array(["é", None, "b\n\nc"], pa.string_view()),
+        pa.array(["é", None, "b\n\nc"], pa.binary()),
+        pa.array(["é", None, "b\n\nc"]).dictionary_encode(),
+        pa.array([["é"], None, ["b", "c"]], pa.large_list(pa.string_view())),
+        pa.array(['"é"', None, '[{"content": "b"}, "c"]'], pa.json_()),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_text_may_have_any_string_type(tmp_path, kind, column):
+    texts, records, _ = read_bytes(tmp_path, f"a.{kind}", table_bytes(pa.table({"text": column}), kind, 2))
+    assert texts == read(store(tmp_path / "a.jsonl", records))[0] == ["é", "", "b\n\nc"]
+
+
+@pytest.mark.parametrize("values", [["a", None], [7, None], [True, False], [1.5, None], [["a"], []]])
+def test_a_label_is_the_same_as_in_json(values):
+    table = Table(pa.RecordBatch.from_pylist([{"m": {"d": value}} for value in values]), Reader(), "a")
+    for field in ("m.d", "m.missing", "missing"):
+        ours, theirs = table.labels(field), Lines(table.lines(), Reader()).labels(field)
+        assert [ours[0], ours[1]] == [theirs[0], theirs[1]]
+    assert table.labels("m.d")[0] == (values[0] if values[0] == "a" else json.dumps(values[0]))
+
+
+def test_values_that_json_lacks_are_spelled_out(tmp_path):
+    columns = {
+        "text": ["a"],
+        "time": pa.array([1_700_000_000_000_000_001], pa.timestamp("ns", "UTC")),
+        "day": [datetime.date(2024, 1, 2)],
+        "price": [Decimal("1.10")],
+        "blob": [b"\xff\x00"],
+        "map": pa.array([[(1, 2)]], pa.map_(pa.int8(), pa.int8())),
+        "nan": [float("nan")],
+    }
+    assert list(read(store(tmp_path / "a.parquet", pa.table(columns)))[1][0].values()) == [
+        *("a", "2023-11-14T22:13:20.000000001+00:00", "2024-01-02", "1.10", "/wA=", {"1": 2}, None)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("columns", "phrase", "kept"),
+    [
+        ({"id": [1, 2], "body": ["a", "b"]}, r'row 1: no field "text".*id, body.\nUse --text-field body', 0),
+        ({"text": [None, 5]}, 'row 2: the field "text" is a number', 1),
+        ({"text": pa.array([b"a", b"\xe9"]).view(pa.string())}, "row 2: not UTF-8", 1),
+        ({"text": [b"a", b"\xe9"]}, "row 2: not UTF-8", 1),
+    ],
+)
+def test_a_bad_row_is_named_or_counted(tmp_path, columns, phrase, kept):
+    path = store(tmp_path / "a.parquet", pa.table(columns))
+    with pytest.raises(DsirError, match=f"a.parquet, {phrase}"):
+        read(path)
+    texts, _, losses = read(path, on_error="skip")
+    assert (len(texts), losses.count) == (kept, 2 - kept)
+
+
+def test_rows_that_a_dictionary_holds_still_come_in_small_blocks(tmp_path, tiny_units, monkeypatch):
+    sizes, real = [], Table.texts
+    monkeypatch.setattr(Table, "texts", lambda self: sizes.append(len(self)) or real(self))
+    data = table_bytes(pa.table({"text": ["a" * 1000] * 500}), "parquet", 500)
+    assert len(read_bytes(tmp_path, "a.parquet", data)[0]) == 500
+    assert max(sizes) == 16
