@@ -51,7 +51,7 @@ def store(path, records):
         data = json.dumps(records, indent=2 if "pretty" in kinds else None, ensure_ascii=False).encode()
     else:
         data = "".join(json.dumps(record) + "\n" for record in records).encode()
-    with xopen(path, "wb", threads=0, format={"zstd": "zst"}.get(kinds[-1])) as file:
+    with xopen(path, "wb", threads=0, format={"zstd": "zst", "gz": "gz"}.get(kinds[-1])) as file:
         file.write(data)
     return path
 

@@ -25,24 +25,24 @@ configs:
   - {split: test, path: "tables/test-*"}
 - config_name: lines
   data_files: "lines/*"
-- config_name: odd
-  data_files: "odd/*"
-  sep: "~"
-- config_name: sentences
-  data_files: "sentences/*"
+---
+"""
+ODD_CARD = b"""---
+configs: [{config_name: default, data_files: "*.csv", sep: "~"}]
 ---
 """
 COMMIT = "a" * 40
 
 
 @pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("repository")
-    write(folder / "README.md", CARD)
-    store(folder / "tables/train-0.parquet", RECORDS[:100])
-    store(folder / "tables/train-1.parquet", RECORDS[100:])
-    store(folder / "tables/test-0.parquet", RECORDS[:3])
-    store(folder / "lines/a.json.gz", RECORDS)
+def owner(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("owner")
+    write(folder / "name/README.md", CARD)
+    store(folder / "name/tables/train-0.parquet", RECORDS[:100])
+    store(folder / "name/tables/train-1.parquet", RECORDS[100:])
+    store(folder / "name/tables/test-0.parquet", RECORDS[:3])
+    store(folder / "name/lines/a.json.gz", RECORDS)
+    write(folder / "odd/README.md", ODD_CARD)
     write(folder / "odd/a.csv", delimited(RECORDS[:100], delimiter="~"))
     write(folder / "odd/b.csv", delimited(RECORDS[100:], delimiter="~"))
     write(folder / "sentences/a.txt", b"one\ntwo\n")
@@ -69,31 +69,31 @@ def test_a_saved_dataset_is_its_listed_files(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("which", "records"),
     [
-        ("", RECORDS),
-        ("::test", RECORDS[:3]),
-        (":lines", RECORDS),
-        (":odd:train", RECORDS),
-        (":sentences", [{"text": "one"}, {"text": "two"}]),
+        ("name", RECORDS),
+        ("name::test", RECORDS[:3]),
+        ("name:lines:train", RECORDS),
+        ("odd", RECORDS),
+        ("sentences", [{"text": "one"}, {"text": "two"}]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_config_and_a_split_mean_what_they_do_to_datasets(repository, which, records):
-    assert read(f"hf:{repository}{which}")[1] == records
+def test_a_config_and_a_split_mean_what_they_do_to_datasets(owner, which, records):
+    assert read(f"hf:{owner}/{which}")[1] == records
 
 
 @pytest.mark.parametrize(
     ("which", "phrase"),
     [("::dev", "It has: train, test"), (":en", "tables.*lines"), (":a:b:c", "must be hf:NAME")],
 )
-def test_a_wrong_name_lists_the_right_ones(repository, which, phrase):
+def test_a_wrong_name_lists_the_right_ones(owner, which, phrase):
     with pytest.raises(DsirError, match=phrase):
-        read(f"hf:{repository}{which}")
+        read(f"hf:{owner}/name{which}")
 
 
-def serving(folder):
-    """As much of the Hub's HTTP interface as `datasets` needs for the dataset some/name."""
+def serving(owner):
+    """As much of the Hub's HTTP interface as `datasets` needs for the datasets some/*."""
 
-    def entry(path):
+    def entry(folder, path):
         name, oid = path.relative_to(folder).as_posix(), hashlib.sha1(bytes(path)).hexdigest()
         return {
             "type": "file" if path.is_file() else "directory",
@@ -105,24 +105,27 @@ def serving(folder):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             url = urlsplit(self.path)
-            verb, _, name = [*unquote(url.path).partition("some/name")[2][1:].split("/", 2), "", ""][:3]
+            dataset, verb, _, name = [*unquote(url.path).partition("some/")[2].split("/", 3), "", "", ""][:4]
+            folder = owner / dataset
             path, status, headers = folder / name, 200, {"X-Repo-Commit": COMMIT}
-            if "some/name" not in url.path or not path.exists():
+            if not (dataset and path.exists()):
                 status, body = 404, b""
-                headers["X-Error-Code"] = "EntryNotFound" if verb else "RepoNotFound"
+                headers["X-Error-Code"] = "EntryNotFound" if folder.exists() else "RepoNotFound"
             elif verb == "resolve":
-                body, headers["ETag"] = path.read_bytes(), entry(path)["oid"]
+                body, headers["ETag"] = path.read_bytes(), entry(folder, path)["oid"]
                 if wanted := self.headers["Range"]:
                     start, stop = wanted.removeprefix("bytes=").split("-")
                     status, body = 206, body[int(start) : int(stop or len(body)) + 1]
             elif verb == "tree":
                 deep = parse_qs(url.query.lower()).get("recursive") == ["true"]
-                body = json.dumps([entry(its) for its in path.glob("**/*" if deep else "*")]).encode()
+                body = json.dumps([entry(folder, its) for its in path.glob("**/*" if deep else "*")]).encode()
             elif verb == "paths-info":
                 names = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
-                body = json.dumps([entry(folder / its) for its in names if (folder / its).exists()]).encode()
+                body = json.dumps(
+                    [entry(folder, folder / its) for its in names if (folder / its).exists()]
+                ).encode()
             else:
-                body = json.dumps({"id": "some/name", "sha": COMMIT}).encode()
+                body = json.dumps({"id": f"some/{dataset}", "sha": COMMIT}).encode()
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, str(value))
@@ -140,8 +143,8 @@ def serving(folder):
 FROM_THE_HUB = """
 import sys, datasets, dsir
 datasets.config.USE_PARQUET_EXPORT = False  # which would ask another host
-for config in ("tables", "lines", "odd"):
-    dsir.select(f"hf:some/name:{config}", model=sys.argv[1], docs=40, out=config, quiet=True)
+for name in ("name:tables", "name:lines", "odd"):
+    dsir.select(f"hf:some/{name}", model=sys.argv[1], docs=40, out=name.split(":")[-1], quiet=True)
 dsir.fit("hf:some/name", target="hf:some/name::test=1", out="model.npz", quiet=True)
 try:
     dsir.select("hf:some/other", model=sys.argv[1], docs=40, out="other")
@@ -150,8 +153,8 @@ except dsir.DsirError as error:
 """
 
 
-def test_a_dataset_on_the_hub_is_read_where_it_lies(tmp_path, repository, model):
-    with serving(repository) as server:
+def test_a_dataset_on_the_hub_is_read_where_it_lies(tmp_path, owner, model):
+    with serving(owner) as server:
         threading.Thread(target=server.serve_forever).start()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -167,7 +170,7 @@ def test_a_dataset_on_the_hub_is_read_where_it_lies(tmp_path, repository, model)
             server.shutdown()
     assert done.returncode == 0, done.stderr
     assert "hf:some/other: Dataset 'some/other' doesn't exist" in done.stdout
-    wanted = read(run(tmp_path / "local", repository / "lines", model=model, docs=40).out)[1]
+    wanted = read(run(tmp_path / "local", owner / "name/lines", model=model, docs=40).out)[1]
     assert [read(tmp_path / config)[1] for config in ("tables", "lines", "odd")] == [wanted] * 3
     inputs = json.loads((tmp_path / "tables/manifest.json").read_text())["inputs"]["pool"]
     assert inputs[0]["path"] == f"hf://datasets/some/name@{COMMIT}/tables/train-0.parquet"

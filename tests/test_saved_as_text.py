@@ -85,7 +85,7 @@ def test_corners_of_tables(tmp_path, name, saved, rows):
         ("a.csv", "text,a,b\nx,cut sho", "line 2: this row has 2 cells"),
         ("a.csv", TABLE[:-4], "line 3: not valid CSV"),
         ("a.csv", TABLE.encode("latin-1"), "line 4: not UTF-8 .byte 0xe9"),
-        ("a.csv", TABLE.encode("utf-16"), "line 1: not UTF-8(.|\n)*iconv"),
+        ("a.csv", TABLE.encode("utf-16"), "line 1: not UTF-8.*iconv"),
         ("a.csv", TABLE.encode("utf-16-le").replace(b"\xe9", b"e"), "line 1: not UTF-8"),
         ("a.csv", "id;body;kind\n1;a;text\n", 'line 1: no column "text". The header has: id, body, kind'),
         ("a.csv", ",body,kind\n\n1,a,text\n2,b,image\n", 'no column "text"'),
@@ -116,7 +116,7 @@ def test_corners_of_tables(tmp_path, name, saved, rows):
     ids=lambda value: repr(value)[:30],
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, name, saved, phrase):
-    with pytest.raises(DsirError, match=f"{name}, .*{phrase}"):
+    with pytest.raises(DsirError, match=f"(?s){name}, .*{phrase}"):
         read_bytes(tmp_path, name, saved if isinstance(saved, bytes) else saved.encode())
 
 

@@ -115,7 +115,9 @@ class File:
         if self.format != "json" or self.compression or self.remote:
             return self
         with self.open() as file:
-            return self if is_spread_out(file.read(4096)) else replace(self, kind="jsonl")
+            head = file.read(4096)
+        is_lines = head.removeprefix(MARK).lstrip()[:1] in (b"{", b'"') and not is_spread_out(head)
+        return replace(self, kind="jsonl") if is_lines else self
 
 
 def is_stream(name: str) -> bool:

@@ -239,6 +239,8 @@ def _suggest(record: dict[str, Any], field: str, flag: str) -> str:
                 lengths[path] = len(_text(_find(record, path)[1]) or "")
             except (_NotText, UnicodeDecodeError):
                 continue
+            if path == name:
+                break
     if not any(lengths.values()):
         return f"Name a field that holds a string with {flag}"
     return f"Use {flag} {max(lengths, key=lengths.__getitem__)[:60]}"

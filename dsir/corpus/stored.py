@@ -4,7 +4,7 @@ import errno
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from io import BufferedReader, RawIOBase
+from io import BufferedReader, RawIOBase, TextIOWrapper
 from typing import Any, Self, cast
 
 from xopen import xopen
@@ -56,6 +56,10 @@ class Stored:
                 self._stack.callback(self._data.close)
                 self._data = BufferedReader(_Forward(self._chunks(self._data)), _FIRST_CHUNK)
         return self._data
+
+    def text(self) -> TextIOWrapper:
+        """`data`, with lines ending in LF. A byte that is not UTF-8 is escaped, to fail just its record."""
+        return self._stack.enter_context(TextIOWrapper(self.data, "utf-8-sig", "surrogateescape"))
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -34,6 +34,7 @@ class Gap(NamedTuple):
 
     offset: int
     why: BadRecord
+    start: bytes = b""  # what there is of it before the damage, which may be all but its newline
 
 
 class Stream:
@@ -66,7 +67,8 @@ class Stream:
                 if damage or size - whole + len(rest) - rest.endswith(b"\n") > LONGEST_ROW:
                     if whole:
                         yield Block(offset, block, whole)
-                    yield Gap(offset + whole, damage or TooLong(_ONE_A_LINE))
+                    last = block[whole:size].tobytes() + rest if damage else b""
+                    yield Gap(offset + whole, damage or TooLong(_ONE_A_LINE), last)
                     if not (damage or rest.endswith(b"\n")):
                         yield from self._pass_line(False)
                         if self.exhausted and self._stored.damage:

@@ -135,7 +135,7 @@ def column_of(field: str, names: Sequence[str]) -> str | None:
 
 
 def workable(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """With large strings for string views, from which Arrow cannot take rows."""
+    """With large strings for string views, from which Arrow cannot take rows. Raises for a garbled name."""
     schema = pa.schema(_without_views(pa.struct(batch.schema)), batch.schema.metadata)
     return batch if schema == batch.schema else batch.cast(schema)
 
@@ -155,7 +155,10 @@ def values_of(array: pa.Array) -> list[Any]:
 
 
 def _without_views(kind: pa.DataType) -> pa.DataType:
-    inner = [field.with_type(_without_views(field.type)) for field in map(kind.field, range(kind.num_fields))]
+    inner = [
+        pa.field(its.name, _without_views(its.type), its.nullable, its.metadata)
+        for its in map(kind.field, range(kind.num_fields))
+    ]
     if pa.types.is_struct(kind):
         return pa.struct(inner)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):

@@ -23,11 +23,11 @@ class Arrow(Decoded):
                     if (batch := next(batches, None)) is None:
                         return
                     batch.validate(full=True)  # nothing else checks offsets, which Arrow's kernels trust
+                    batch = workable(batch)
             except Damaged as damage:
                 yield self.lost(place + 1, line, damage)
                 return
             self.stored.passed(place if self.stored.file.format == "dataset" else None)
-            batch = workable(batch)
             width = batch.nbytes // max(batch.num_rows, 1) + 1
             for first in range(0, batch.num_rows, step := stream.BLOCK_BYTES // width + 1):
                 table = Table(batch.slice(first, step), self.reader, self.stored.file.name)

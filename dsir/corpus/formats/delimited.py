@@ -5,7 +5,6 @@ import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from io import TextIOWrapper
 from itertools import islice
 from typing import NamedTuple
 
@@ -118,12 +117,11 @@ class Delimited(Converted):
 
 
 class _Source:
-    """A file's lines, ending in LF however they did, of which those of the current record can be put back."""
+    """A file's lines, of which those of the current record can be put back."""
 
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
-        # A byte that is not UTF-8 comes back as it was, and is then an error of its own record alone.
-        self._text = TextIOWrapper(stored.data, "utf-8-sig", "surrogateescape")
+        self._text = stored.text()
         self._waiting: deque[str] = deque()
         self.taken: list[str] = []
         self.failure: BadRecord | None = None
@@ -171,16 +169,16 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _header_among(lines: Sequence[str], separator: str, reader: Reader) -> _Header | None:
     """The first line that names the fields, if what is above it is a title and not a table of its own."""
-    above: list[int] = []  # how many cells each line fills
+    above: list[list[str]] = []
     for number, line in enumerate(lines):
         names = _cells(line, separator)
-        filled = sum(map(bool, names))
         if all(columns_named(field, names) for field in reader.fields):
-            most, apart = max(above, default=0), above[-1:] == [0]
-            if not most or (most < filled and (apart or most == 1)) or (apart and most == 1):
+            titles = all(sum(map(bool, cells)) <= 1 for cells in above)
+            narrower, apart = all(len(cells) < len(names) for cells in above), above[-1:] == [[]]
+            if titles + narrower + apart >= 2:
                 spaced = line.count(separator) == line.count(separator + " ") > 0
                 return _Header(number, names, separator if separator in line else _NO_SEPARATOR, spaced)
-        above.append(filled)
+        above.append(names)
     return None
 
 

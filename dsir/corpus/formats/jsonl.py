@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from dsir.batch import Batch, padded
+from dsir.batch import Batch
 from dsir.compiled.jit import Integers
 from dsir.corpus.formats.cursor import Cursor, Window
 from dsir.corpus.lines import Lines, parse
@@ -56,8 +56,7 @@ class JsonLines(Cursor):
         damage = gap.why if isinstance(gap.why, Damaged) else None
         if not self.reader.skips:
             raise self.refusal((damage and damage.line) or self._stream.line_at(gap.offset), gap.why)
-        nothing, loss = (
-            self._parsed(Block(gap.offset, padded(0), 0)),
-            Loss(0, gap.why.problem, 1, bool(damage)),
-        )
-        return replace(nothing, stop=gap.offset + 1, lines=1, losses=[loss])
+        line = Batch.of_bytes([gap.start + b"\n"])
+        rows = self._parsed(Block(gap.offset, line.data, len(line.joined)))
+        loss = Loss(len(rows.batch), gap.why.problem, 1, bool(damage))
+        return replace(rows, stop=gap.offset + 1, losses=[loss])

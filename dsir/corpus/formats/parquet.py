@@ -109,6 +109,7 @@ class Parquet(Decoded):
                     self._file.reader.set_batch_size(count)
                     if (batch := next(batches, None)) is None or batch.num_rows > end - place:
                         raise Damaged.by("a row group has not as many rows as the footer says")
+                    batch = workable(batch)
             except Damaged as damage:
                 yield self.lost(end, line, damage, end - place)
                 return
@@ -117,7 +118,7 @@ class Parquet(Decoded):
                 stream.BLOCK_BYTES * batch.num_rows // (batch.nbytes + 1),
             )
             self._rows = min(fitting + 1, _GROWTH * self._rows)
-            table = Table(workable(batch), self.reader, self.stored.file.name, unread)
+            table = Table(batch, self.reader, self.stored.file.name, unread)
             yield Block(table, place + rows, line + rows, place + len(rows), range(line, line + len(rows)))
             place += len(rows)
             done = (place - group.places.start) / len(group.places)
