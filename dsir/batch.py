@@ -57,15 +57,17 @@ class Batch:
         return cls(data, np.concatenate([[0], np.cumsum(sizes)]))
 
     @classmethod
+    def join(cls, batches: Sequence["Batch"]) -> "Batch":
+        return cls.from_sizes([its.joined for its in batches], np.concatenate([its.sizes for its in batches]))
+
+    @classmethod
     def side_by_side(cls, batches: Sequence["Batch"], between: str) -> "Batch":
         """Item k of each batch, joined."""
         if len(batches) == 1:
             return batches[0]
         gaps = cls.of([between] * len(batches[0]))
         parts = [part for batch in batches for part in (gaps, batch)][1:]
-        whole = cls.from_sizes(
-            [part.joined for part in parts], np.concatenate([part.sizes for part in parts])
-        )
+        whole = cls.join(parts)
         mixed = whole.take(np.arange(len(whole)).reshape(len(parts), -1).T.ravel())
         return cls(mixed.data, mixed.offsets[:: len(parts)].copy())
 

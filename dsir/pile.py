@@ -109,5 +109,5 @@ def lowest(keys: Floats, sizes: Integers, room: float) -> Integers:
 
 def _join(columns: Sequence[Any]) -> NDArray[Any] | Batch:
     if isinstance(columns[0], Batch):
-        return Batch.from_sizes([c.joined for c in columns], np.concatenate([c.sizes for c in columns]))
+        return Batch.join(columns)
     return np.concatenate(columns)

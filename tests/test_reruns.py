@@ -32,9 +32,9 @@ def scored(monkeypatch):
     """A function that tells how many rows were scored since it was last asked."""
     sizes, original = [], _Draft.add
 
-    def spy(self, span, rows, *others):
+    def spy(self, rows, *others):
         sizes.append(len(rows.batch))
-        return original(self, span, rows, *others)
+        return original(self, rows, *others)
 
     monkeypatch.setattr(_Draft, "add", spy)
     return lambda: sum(sizes.pop() for _ in range(len(sizes)))

@@ -20,6 +20,8 @@ TABLE = 'id,text\n1,"a, ""b""; c"\n2,"two\nlines é"\n'
 def tiny_reads(monkeypatch):
     monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 7)
     monkeypatch.setattr("dsir.corpus.formats.json_array._FIRST_READ", 1)
+    monkeypatch.setattr("dsir.corpus.formats.delimited._FIRST_READ", 1)
+    monkeypatch.setattr("dsir.corpus.formats.delimited._HEAD_LINES", 4)
 
 
 @given(

@@ -110,6 +110,12 @@ class File:
             return BufferedReader(Remote(self.real, self.name))
         return open(self.real if self.copy else self.path, "rb")
 
+    def not_as_scored(self) -> DsirError:
+        return DsirError(
+            f"{self.name} changed after it was scored, but kept its size and time.\n"
+            "Give it a new time with `touch`, and run again with --overwrite."
+        )
+
     def settled(self) -> "File":
         """Knowing whether a plain .json file is JSON Lines, which several workers can share."""
         if self.format != "json" or self.compression or self.remote:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from dsir.corpus.files import File
@@ -57,7 +57,7 @@ class Losses:
             self.lines[path] = self.lines.get(path, 0) + lines
 
     def stored(self) -> dict[str, Any]:
-        return asdict(self)
+        return vars(self)
 
     def facts(self) -> dict[str, list[Entry]]:
         """For a manifest."""

@@ -89,12 +89,6 @@ class Stored:
                     f"{self.file.name} changed during the run. Run again once nothing writes to it."
                 )
 
-    def not_as_scored(self) -> DsirError:
-        return DsirError(
-            f"{self.file.name} changed after it was scored, but kept its size and time.\n"
-            "Give it a new time with `touch`, and run again with --overwrite."
-        )
-
     def _xopen(self) -> BufferedReader:
         return cast(BufferedReader, xopen(self.raw, "rb", threads=0, format=self.file.compression))
 

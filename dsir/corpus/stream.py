@@ -101,10 +101,10 @@ class Stream:
             for start, begin, end in zip(starts[these][runs].tolist(), bounds, bounds[1:], strict=False):
                 self._seek(start)
                 if self._read_into(block[begin:end]) < end - begin - 1:
-                    raise self._stored.not_as_scored()
+                    raise self._stored.file.not_as_scored()
             self._stored.refuse_change()
             if (block[places + sizes[these] - 1] != _NEWLINE).any():
-                raise self._stored.not_as_scored()
+                raise self._stored.file.not_as_scored()
             yield these, Batch.gather(block, places, sizes[these])
             first = these.stop
 

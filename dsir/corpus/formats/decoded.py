@@ -62,13 +62,13 @@ class Decoded(Cursor):
         done = 0
         while done < len(starts):
             if (block := self._reach(int(starts[done]), int(starts[-1]) + 1)) is None:
-                raise self.stored.not_as_scored()
+                raise self.stored.file.not_as_scored()
             these = slice(done, done := int(np.searchsorted(starts, block.stop)))
-            at = np.flatnonzero(np.isin(block.starts, starts[these]))
-            if len(at) < these.stop - these.start:
+            at = np.searchsorted(block.starts, starts[these])
+            if at[-1] == len(block.starts) or (block.starts[at] != starts[these]).any():
                 for line, bad, _ in block.bad:  # in a column that scoring had no need of
                     raise self.unreadable(line, bad)
-                raise self.stored.not_as_scored()
+                raise self.stored.file.not_as_scored()
             self.stored.refuse_change()
             yield these, block.take(at).records
 

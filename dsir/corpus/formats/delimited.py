@@ -2,9 +2,7 @@
 
 import csv
 import re
-from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,6 +18,7 @@ from dsir.corpus.stored import Damaged, Stored
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\ud800"  # no decoded text has it, so a table of one column may have commas in its cells
+_FIRST_READ = 32 << 10
 _HEAD_LINES, _LONGEST_HEADER = 20, 1 << 20
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE | re.DOTALL)
 _QUOTE_IT = 'Put "quotes" around a cell that has the separator, a line break or a quote, and double its own'
@@ -36,126 +35,114 @@ class _Header(NamedTuple):
     spaced: bool  # a space follows each separator
 
 
+class _Lines:
+    """Some of a file's lines. The parser goes through them without a call into Python for each."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored, self._text, self._read = stored, stored.text(), _FIRST_READ
+        self.held: list[str] = []
+        self.before = 0  # lines no longer held
+        self.failure: BadRecord | None = None  # why there are no more
+
+    def more(self, done: int) -> bool:
+        """Drops the `done` first, and adds some if there are any."""
+        del self.held[:done]
+        self.before += done
+        if self.failure:
+            return False
+        left, self._read = sum(map(len, self.held)), min(2 * self._read, stream.BLOCK_BYTES)
+        room = stream.LONGEST_ROW + 2 - left
+        text = self._text.read(min(max(self._read, left), room))
+        text += "" if text.endswith("\n") else self._text.readline(room)
+        # Joined files have marks inside.
+        *whole, last = text.removeprefix("\ufeff").replace("\n\ufeff", "\n").split("\n")
+        if room < 2 or left * (not whole) + len(last) > stream.LONGEST_ROW:
+            self.failure, whole = stream.TooLong("Split it, or close its quotes"), whole * (room >= 2)
+        elif not text.endswith("\n"):
+            self.failure = self._stored.damage
+        added = [line + "\n" for line in whole] + ([last] if last and not self.failure else [])
+        self.held += added
+        return bool(added)
+
+
 class Delimited(Converted):
     def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
         csv.field_size_limit(max(csv.field_size_limit(), stream.LONGEST_ROW))
-        source = _Source(self.stored)
+        lines = _Lines(self.stored)
         try:
-            if header := self._find_header(source):
-                yield from self._body(source, header)
+            while len(lines.held) < _HEAD_LINES and lines.more(0):
+                pass
+            if any(map(str.strip, lines.held)):
+                header = _find_header(lines.held[:_HEAD_LINES], self.reader)
+                self.header = _keys(header.names, self.reader)
+                yield from self._body(lines, header)
+            if lines.failure:
+                raise lines.failure
         except BadRecord as bad:
-            yield source.number + 1, bad if isinstance(bad, Damaged) else Damaged(bad.problem, bad.fix)
+            yield lines.before + 1, bad if isinstance(bad, Damaged) else Damaged(bad.problem, bad.fix)
 
-    def _find_header(self, source: "_Source") -> _Header | None:
-        head: list[str] = []
-        with suppress(BadRecord):  # which comes again, in its turn
-            head += islice(source, _HEAD_LINES)
-        source.put_back(len(head))
-        if not "".join(head).strip() and not source.failure:
-            return None
-        if not head and source.failure:
-            raise source.failure
-        hint = _EXCELS_HINT.fullmatch(head[0])
-        lines = [""] * bool(hint) + [line[:_LONGEST_HEADER] for line in head[bool(hint) :]]
-        found = [
-            _header_among(lines, separator, self.reader) for separator in (hint[1] if hint else _SEPARATORS)
-        ]
-        if not any(found):
-            raise _no_header(lines, self.reader)
-        header = min(filter(None, found), key=lambda its: (its.line, -len(its.names)))
-        if problem := _undecodable(lines[header.line]):
-            raise problem
-        deque(islice(source, header.line + 1), 0)
-        return header
-
-    def _body(self, source: "_Source", header: _Header) -> Iterator[tuple[int, bytes | BadRecord]]:
-        keys = self.header = _keys(header.names, self.reader)
+    def _body(self, lines: _Lines, header: _Header) -> Iterator[tuple[int, bytes | BadRecord]]:
+        keys = self.header
         texts = [keys.index(field) for field in self.reader.fields]
-        rows = csv.reader(source, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
-        while True:
-            source.begin()
-            number = source.number + 1
-            try:
-                if (cells := next(rows, None)) is None:
-                    return
-                problem = _misfit(cells, len(keys), max(texts), source.taken[-1])
-            except csv.Error as error:
-                problem = (
-                    f"not valid {self.stored.file.format.upper()} ({str(error).replace(_NO_SEPARATOR, '')})."
-                )
-            if problem:
-                source.put_back(len(source.taken) - 1)
-                # Many TSV files know no quoting, and a quote in them is just that.
-                cells = source.taken[0].removesuffix("\n").split("\t")
-                if not (self._may_be_unquoted(header) and len(cells) == len(keys)):
-                    yield number, BadRecord(problem, _QUOTE_IT)
-                    continue
-            assert cells is not None
+        for number, source, cells in self._split(lines, header, max(texts)):
+            if isinstance(cells, BadRecord):
+                yield number, cells
+                continue
             trimmed = [cell.strip() for cell in cells]
-            if (any(trimmed) or source.taken[0].rstrip() == '""') and (
-                len(keys) == 1 or trimmed != header.names
-            ):
-                for at in texts:
-                    trimmed[at : at + 1] = cells[at : at + 1] or [""]
-                trimmed += [""] * (len(keys) - len(trimmed))
-                try:
-                    yield (
-                        number,
-                        orjson.dumps(
-                            dict(zip(keys, trimmed, strict=False)), option=orjson.OPT_APPEND_NEWLINE
-                        ),
-                    )
-                except orjson.JSONEncodeError:
-                    yield next(
-                        (number + k, bad)
-                        for k, line in enumerate(source.taken)
-                        if (bad := _undecodable(line))
-                    )
+            is_blank = not any(trimmed) and source[0].rstrip() != '""'
+            if is_blank or (len(keys) > 1 and trimmed[: len(keys)] == header.names):
+                continue
+            trimmed += [""] * (len(keys) - len(trimmed))
+            for at in texts if any(trimmed) else ():
+                trimmed[at] = cells[at]
+            try:
+                line = orjson.dumps(dict(zip(keys, trimmed, strict=False)), option=orjson.OPT_APPEND_NEWLINE)
+            except orjson.JSONEncodeError:
+                yield next((number + k, bad) for k, its in enumerate(source) if (bad := _undecodable(its)))
+            else:
+                yield number, line
 
-    def _may_be_unquoted(self, header: _Header) -> bool:
-        return header.separator == "\t" or (len(header.names) == 1 and self.stored.file.format == "tsv")
+    def _split(
+        self, lines: _Lines, header: _Header, text: int
+    ) -> Iterator[tuple[int, list[str], list[str] | BadRecord]]:
+        """Each record's line number, lines and cells. A bad record costs its first line alone."""
+        held, at, columns, kind = lines.held, header.line + 1, len(header.names), self.stored.file.format
+        while True:
+            start, rest = at, islice(held, at, None)
+            rows = csv.reader(rest, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+            problem = None
+            try:
+                for cells in rows:
+                    source = held[at : start + rows.line_num]
+                    if problem := _misfit(cells, columns, text, source[-1]):
+                        break
+                    yield lines.before + at + 1, source, cells
+                    at += len(source)
+            except csv.Error as error:
+                problem = f"not valid {kind.upper()} ({str(error).replace(_NO_SEPARATOR, ',')})."
+            if problem is None or "end of data" in problem:
+                more, at = lines.more(at), 0
+                if more:
+                    continue
+                if problem is None or lines.failure:
+                    return
+            # Many TSV files know no quoting, and a quote in them is just that.
+            cells = held[at].removesuffix("\n").split("\t")
+            fits = len(cells) == columns and (header.separator == "\t" or (kind, columns) == ("tsv", 1))
+            yield lines.before + at + 1, [held[at]], cells if fits else BadRecord(problem, _QUOTE_IT)
+            at += 1
 
 
-class _Source:
-    """A file's lines, of which those of the current record can be put back."""
-
-    def __init__(self, stored: Stored) -> None:
-        self._stored = stored
-        self._text = stored.text()
-        self._waiting: deque[str] = deque()
-        self.taken: list[str] = []
-        self.failure: BadRecord | None = None
-        self.number = self._size = 0
-
-    def __iter__(self) -> "_Source":
-        return self
-
-    def __next__(self) -> str:
-        line = self._waiting.popleft() if self._waiting else self._read()
-        if not self.taken:
-            line = line.removeprefix("\ufeff")  # joined files have marks inside
-        self.taken.append(line)
-        self.number, self._size = self.number + 1, self._size + len(line)
-        return line
-
-    def begin(self) -> None:
-        self.taken, self._size = [], 0
-
-    def put_back(self, count: int) -> None:
-        for _ in range(count):
-            self._waiting.appendleft(self.taken.pop())
-        self.number -= count
-
-    def _read(self) -> str:
-        line = "" if self.failure else self._text.readline(max(stream.LONGEST_ROW - self._size, 0) + 2)
-        if self._size + len(line) > stream.LONGEST_ROW + 1:
-            self.failure = stream.TooLong("Split it, or close its quotes")
-        if not line.endswith("\n") and (failure := self.failure or self._stored.damage):
-            self.failure = failure
-            raise failure
-        if not line:
-            raise StopIteration
-        return line
+def _find_header(head: Sequence[str], reader: Reader) -> _Header:
+    hint = _EXCELS_HINT.fullmatch(head[0])
+    lines = [""] * bool(hint) + [line[:_LONGEST_HEADER] for line in head[bool(hint) :]]
+    found = [_header_among(lines, separator, reader) for separator in (hint[1] if hint else _SEPARATORS)]
+    if not any(found):
+        raise _no_header(lines, reader)
+    header = min(filter(None, found), key=lambda its: (its.line, -len(its.names)))
+    if problem := _undecodable(lines[header.line]):
+        raise problem
+    return header
 
 
 def _cells(line: str, separator: str) -> list[str]:

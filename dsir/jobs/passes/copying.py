@@ -1,8 +1,9 @@
 """Fetching the chosen rows from their shards, and gathering the report's evidence on the way."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -10,14 +11,15 @@ import pyarrow as pa
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
 from dsir.corpus.formats import opened
-from dsir.corpus.formats.cursor import Cursor
+from dsir.corpus.lines import Lines
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Records
 from dsir.corpus.writer import Output
 from dsir.features import chunks
 from dsir.jobs.passes.choosing import Choice
 from dsir.jobs.passes.copies import Copies
-from dsir.jobs.passes.scoring import ScoredPool, ScoredShard
+from dsir.jobs.passes.reading import together
+from dsir.jobs.passes.scoring import ScoredPool, ScoredShard, Segment
 from dsir.pile import ROW_BYTES, Pile
 from dsir.reporting import evidence
 from dsir.reporting.evidence import Evidence
@@ -43,6 +45,32 @@ class Copying:
     rates: tuple[float, ...]  # of the samples of the selection, of the pool and of the selection's digests
 
 
+@dataclass(frozen=True)
+class _Wanted:
+    """A segment's documents that are chosen or in the pool's sample, and the rows that they are from."""
+
+    documents: Pile
+    rows: Integers  # for each document, which of these:
+    spans: Integers
+    starts: Integers
+    sizes: Integers
+
+    def by_span(self) -> Iterator[tuple[int, slice]]:
+        spans, firsts, counts = np.unique(self.spans, True, return_counts=True)
+        return zip(spans.tolist(), map(slice, firsts.tolist(), (firsts + counts).tolist()), strict=True)
+
+
+class _Fetched(NamedTuple):
+    wanted: _Wanted
+    rows: slice
+    records: Records
+
+    @property
+    def kind(self) -> object:
+        """The same for records that can be joined."""
+        return self.records.header if isinstance(self.records, Lines) else id(self.records)
+
+
 def sample_rates(pool: ScoredPool, choice: Choice) -> tuple[float, ...]:
     """Rates that fill the report's samples, so that no other row of the pool need be parsed."""
 
@@ -60,29 +88,45 @@ def chosen_rows(
     copying: Copying, shard: ScoredShard, found: Evidence, tick: Tick
 ) -> Iterator[pa.RecordBatch]:
     """Each one's `number` in the pool, `size`, `file`, `row`, further columns of the index, and `record`."""
-    for span, runs in groupby(_wanted(copying, shard), lambda run: run[0]):
+    for group in together(_fetched(copying, shard, tick), lambda its: int(its.wanted.sizes[its.rows].sum())):
+        for _, alike in groupby(group, lambda its: (id(its.wanted), its.kind)):
+            records, rows, wanted = _joined(list(alike))
+            texts = _texts(copying, shard, records, rows, wanted)
+            _sample(copying, records, rows, wanted, texts, found)
+            if (chosen := wanted["target"] != NOT_TAKEN).any():
+                yield _packed(copying, records, rows[chosen], wanted.take(chosen), texts.take(chosen))
+
+
+def _fetched(copying: Copying, shard: ScoredShard, tick: Tick) -> Iterator[_Fetched]:
+    each = (_wanted(copying, shard, segment) for segment in shard.segments)
+    runs = ((span, wanted, rows) for wanted in each for span, rows in wanted.by_span())
+    for span, its in groupby(runs, lambda run: run[0]):
         with opened(shard.shard.spans[span], copying.reader, tick, None) as cursor:
-            for _, wanted in runs:
-                starts, firsts, row_of = np.unique(wanted["line_start"], True, True)
-                bounds = np.append(firsts, len(wanted))
-                for these, records in cursor.fetch(starts, wanted["line_size"][firsts]):
-                    here = slice(bounds[these.start], bounds[these.stop])
-                    its, rows = wanted.take(here), row_of[here] - these.start
-                    texts = _texts(copying, cursor, records, rows, its)
-                    _sample(copying, records, rows, its, texts, found)
-                    if (chosen := its["target"] != NOT_TAKEN).any():
-                        yield _packed(copying, records, rows[chosen], its.take(chosen), texts.take(chosen))
+            for _, wanted, rows in its:
+                for these, records in cursor.fetch(wanted.starts[rows], wanted.sizes[rows]):
+                    yield _Fetched(wanted, slice(rows.start + these.start, rows.start + these.stop), records)
 
 
-def _texts(copying: Copying, cursor: Cursor, records: Records, rows: Integers, wanted: Pile) -> Batch:
+def _joined(parts: Sequence[_Fetched]) -> tuple[Records, Integers, Pile]:
+    """Consecutive rows of a segment; and for each of their wanted documents, its row and its columns."""
+    wanted, records, first = parts[0].wanted, parts[0].records, parts[0].rows.start
+    if len(parts) > 1 and isinstance(records, Lines):
+        records = replace(records, batch=Batch.join([part.records.lines() for part in parts]))
+    documents = slice(*np.searchsorted(wanted.rows, [first, parts[-1].rows.stop]))
+    return records, wanted.rows[documents] - first, wanted.documents.take(documents)
+
+
+def _texts(copying: Copying, shard: ScoredShard, records: Records, rows: Integers, wanted: Pile) -> Batch:
     texts, bad = records.texts()
-    if copying.chunk and not bad:
-        pieces = chunks.cut(texts, copying.chunk)
-        at = np.searchsorted(pieces.rows << 32 | pieces.starts, rows << 32 | wanted["start"])
-        texts = pieces.batch.take(np.minimum(at, len(pieces.rows) - 1))
-    if bad or not np.array_equal(texts.sizes, wanted["bytes"]):
-        raise cursor.stored.not_as_scored()
-    return texts
+    changed = np.isin(rows, [row for row, _ in bad])
+    if len(texts) == rows[-1] + 1:
+        if copying.chunk:
+            pieces = chunks.cut(texts, copying.chunk)
+            at = np.searchsorted(pieces.rows << 32 | pieces.starts, rows << 32 | wanted["start"])
+            texts = pieces.batch.take(np.minimum(at, len(pieces.rows) - 1))
+        if not (changed := texts.sizes != wanted["bytes"]).any():
+            return texts
+    raise shard.shard.spans[wanted["span"][changed.argmax()]].file.not_as_scored()
 
 
 def _packed(copying: Copying, records: Records, rows: Integers, chosen: Pile, texts: Batch) -> pa.RecordBatch:
@@ -111,29 +155,18 @@ def _sample(
             sample.add(pile)
 
 
-def _wanted(copying: Copying, shard: ScoredShard) -> Iterator[tuple[int, Pile]]:
-    """Documents of one span that are chosen or in the pool's sample."""
-    draw = copying.draw
-    for segment in shard.segments:
-        scores = copying.copies.scores(segment)
-        takers, log_weights = draw.takers(scores, copying.cutoffs), scores.log_weights.T / draw.temperature
-        (spans, rows), (starts, sizes) = segment.origins(), segment.lines()
-        lots = np.stack([uniform(scores.numbers, "sample", draw.seed, k) for k in range(2)], axis=1)
-        pile = Pile(
-            line_start=starts, line_size=sizes, lots=lots, log_weights=log_weights, **segment.stretches()
-        )
-        pile.columns |= {
-            "number": scores.numbers,
-            "size": segment.whole_sizes(),
-            "row": rows,
-            "target": takers,
-        }
-        pile.columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
-        pile.columns["verdict"] = draw.verdicts(scores, takers, copying.cutoffs)
-        wanted = np.flatnonzero((takers != NOT_TAKEN) | (lots[:, 1] < copying.rates[1]))
-        for run in np.split(wanted, np.flatnonzero(np.diff(spans[wanted])) + 1):
-            if len(run):
-                span, its = int(spans[run[0]]), pile.take(run)
-                its.columns["file"] = np.full(len(run), shard.files[span])
-                its.columns["log_weight"] = log_weights[run, np.maximum(takers[run], 0)]
-                yield span, its
+def _wanted(copying: Copying, shard: ScoredShard, segment: Segment) -> _Wanted:
+    draw, scores = copying.draw, copying.copies.scores(segment)
+    takers, log_weights = draw.takers(scores, copying.cutoffs), scores.log_weights.T / draw.temperature
+    (spans, rows), (starts, sizes) = segment.origins(), segment.lines()
+    lots = np.stack([uniform(scores.numbers, "sample", draw.seed, k) for k in range(2)], axis=1)
+    pile = Pile(span=spans, row=rows, lots=lots, log_weights=log_weights, **segment.stretches())
+    pile.columns |= {"number": scores.numbers, "size": segment.whole_sizes(), "target": takers}
+    pile.columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
+    pile.columns["verdict"] = draw.verdicts(scores, takers, copying.cutoffs)
+    at = np.flatnonzero((takers != NOT_TAKEN) | (lots[:, 1] < copying.rates[1]))
+    documents, spans = pile.take(at), spans[at]
+    documents.columns["file"] = np.array(shard.files)[spans]
+    documents.columns["log_weight"] = log_weights[at, np.maximum(takers[at], 0)]
+    new = (np.diff(spans, prepend=-1) != 0) | (np.diff(rows[at], prepend=-1) != 0)
+    return _Wanted(documents, np.cumsum(new) - 1, spans[new], starts[at][new], sizes[at][new])

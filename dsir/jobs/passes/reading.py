@@ -1,8 +1,13 @@
 """The rows of a unit of work, whether it is a whole shard or a sample of one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
-from dsir.corpus import sample
+import numpy as np
+
+from dsir.batch import Batch
+from dsir.compiled.jit import Integers
+from dsir.corpus import sample, stream
 from dsir.corpus.files import File
 from dsir.corpus.formats import opened
 from dsir.corpus.reader import Reader
@@ -12,6 +17,39 @@ from dsir.corpus.shards import Shard, Span
 from dsir.runtime.executor import Tick
 
 _PROBES, _PROBE_BYTES = 8, 8 << 20
+_MOST_TOGETHER = 64
+
+T = TypeVar("T")
+
+
+class Joined(NamedTuple):
+    """The rows of several blocks."""
+
+    batch: Batch
+    starts: Integers
+    sizes: Integers
+    skipped: int
+
+    @classmethod
+    def of(cls, blocks: Sequence[Rows]) -> "Joined":
+        batch = blocks[0].batch if len(blocks) == 1 else Batch.join([rows.batch for rows in blocks])
+        starts, sizes = (
+            np.concatenate([getattr(rows, name) for rows in blocks]) for name in ("starts", "sizes")
+        )
+        return cls(batch, starts, sizes, sum(rows.skipped for rows in blocks))
+
+
+def together(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Small items in groups, so that tiny files do not each pay for every step of a pass."""
+    group: list[T] = []
+    held = 0
+    for item in items:
+        group.append(item)
+        if (held := held + size(item)) >= stream.BLOCK_BYTES // 16 or len(group) == _MOST_TOGETHER:
+            yield group
+            group, held = [], 0
+    if group:
+        yield group
 
 
 def blocks_of(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import shards
+from dsir.corpus.files import File
 from dsir.corpus.formats import opened
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
@@ -18,6 +19,7 @@ from dsir.corpus.rows import Rows
 from dsir.corpus.shards import Shard
 from dsir.features.digests import digests
 from dsir.jobs.inputs import Source
+from dsir.jobs.passes.reading import Joined, together
 from dsir.jobs.screen import Documents, Screen
 from dsir.pile import Pile
 from dsir.runtime.executor import Executor, Tick, in_order
@@ -160,10 +162,13 @@ def _score_shard(
         if (place := entry[0]["next"]) is None:
             return entries
     draft = _Draft()
-    for span, rows in _read_from(shard, place[0], place[1], reader, tick):
-        documents = screen.apply(rows.batch)
-        draft.add(span, rows, documents, *documents.score(scorer, tables))
-        draft.losses.note(shard.spans[span].file, rows)
+    blocks = _read_from(shard, place[0], place[1], reader, tick)
+    for group in together(blocks, lambda block: int(block[1].sizes.sum())):
+        for span, rows in group:
+            draft.note(span, shard.spans[span].file, rows)
+        joined = Joined.of([rows for _, rows in group])
+        documents = screen.apply(joined.batch)
+        draft.add(joined, documents, *documents.score(scorer, tables))
         if screen.dedupe:
             draft.attach(digests=digests(documents.batch).T)
         if draft.full:
@@ -189,14 +194,18 @@ class _Draft:
         self._matches: list[Pile] = []
         self._runs: dict[int, Facts] = {}
         self._totals = Counter(dict.fromkeys(UNITS, 0))
-        self.losses = Losses()
+        self._losses = Losses()
         self._read = 0
 
     @property
     def full(self) -> bool:
         return self._read >= SEGMENT_BYTES or self._totals["documents"] >= SEGMENT_ROWS
 
-    def add(self, span: int, rows: Rows, documents: Documents, log_weights: Floats, tokens: Integers) -> None:
+    def note(self, span: int, file: File, rows: Rows) -> None:
+        self._runs.setdefault(span, {"span": span, "rows": 0})["rows"] += len(rows.batch)
+        self._losses.note(file, rows)
+
+    def add(self, rows: Joined, documents: Documents, log_weights: Floats, tokens: Integers) -> None:
         sizes = documents.batch.sizes
         narrow = {"tokens": tokens, "bytes": sizes, "line_sizes": rows.sizes[documents.rows]}
         columns = {name: column.astype(np.uint32) for name, column in (narrow | documents.stretches).items()}
@@ -208,7 +217,6 @@ class _Draft:
         if (found := documents.matches) is not None:
             firsts = self._totals["documents"] + np.searchsorted(documents.rows, found.rows)
             self._matches.append(Pile(document=firsts, words=found.words, owner=found.owners))
-        self._runs.setdefault(span, {"span": span, "rows": 0})["rows"] += len(rows.batch)
         self._totals.update(documents=len(tokens), tokens=int(tokens.sum()), bytes=int(sizes.sum()))
         self._read += int(rows.sizes.sum())
 
@@ -221,7 +229,7 @@ class _Draft:
         arrays = {name: np.concatenate([c[name] for c in self._columns], -1) for name in names}
         arrays |= Pile.join(self._matches).arrays(_MATCHES)
         optional = sorted(arrays.keys() - {"log_weights", "tokens", "bytes", "line_starts", "line_sizes"})
-        facts: Facts = {**self._totals, "runs": list(self._runs.values()), "losses": self.losses.stored()}
+        facts: Facts = {**self._totals, "runs": list(self._runs.values()), "losses": self._losses.stored()}
         facts |= {"next": following, "optional": optional}
         ledger.put(key, facts, **arrays)
         return facts

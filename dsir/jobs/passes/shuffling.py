@@ -21,7 +21,7 @@ from dsir.runtime.files import atomic
 from dsir.runtime.ledger import Ledger, digest
 
 PART_BYTES = 128 << 20  # before compression
-RUN_BYTES = 32 << 20
+RUN_BYTES = 16 << 20
 MOST_GROUPS = 256
 
 Batches = Iterable[pa.RecordBatch]
@@ -121,7 +121,7 @@ def _write_group(
         spill(gathered, sorted_runs(_stretch(files, parts, tick)))
         files = [gathered]
     for part in parts:
-        write(part, _in_order(_stretch(files, [part], tick)))
+        write(part, _in_order(part, _stretch(files, [part], tick)))
         spills.ledger.put_written(keys[part], part.paths, {})
         tick(part.size)
     gathered.unlink(missing_ok=True)
@@ -134,8 +134,11 @@ def _stretch(files: Sequence[Path], parts: Sequence[Part], tick: Tick) -> Iterat
         yield run.take(np.arange(start, stop))
 
 
-def _in_order(batches: Batches) -> Iterator[pa.RecordBatch]:
-    if batches := list(batches):
-        whole, batches = pa.concat_batches(batches), []
-        order = np.argsort(whole["place"].to_numpy(), kind="stable")
-        yield from map(whole.take, np.array_split(order, 8 * whole.nbytes // RUN_BYTES + 1))
+def _in_order(part: Part, batches: Batches) -> Iterator[pa.RecordBatch]:
+    """Slice by slice of the places, so that the part is in memory only once."""
+    runs = list(sorted_runs(batches))
+    edges = np.linspace(part.number, part.number + 1, 8 * len(runs) + 1)
+    bounds = [np.searchsorted(run["place"].to_numpy(), edges).tolist() for run in runs]
+    for k in range(len(edges) - 1):
+        pieces = [run[its[k] : its[k + 1]] for run, its in zip(runs, bounds, strict=True)]
+        yield pa.concat_batches(pieces).sort_by("place")

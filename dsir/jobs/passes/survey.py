@@ -1,9 +1,10 @@
 """Reading a part of the pool, or all of it, to count its n-grams and keep some of its documents in memory."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import groupby
 
 import numpy as np
 
@@ -13,10 +14,10 @@ from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Rows
 from dsir.corpus.sample import Sample
-from dsir.corpus.shards import Shard
+from dsir.corpus.shards import Shard, Span
 from dsir.features.digests import digests, lots
 from dsir.jobs.inputs import Source
-from dsir.jobs.passes.reading import blocks_of, correction
+from dsir.jobs.passes.reading import Joined, blocks_of, correction, together
 from dsir.jobs.screen import Screen
 from dsir.pile import ROW_BYTES, Pile, lowest
 from dsir.runtime.executor import Executor, Tick
@@ -191,11 +192,12 @@ def _read(
         return entry[1]["counts"], entry[1]["sums"], Pile.from_arrays("pile.", entry[1])
     counts, sums = scorer.features.zeros(), np.zeros((2, len(_SUMS)), np.int64)
     piles, limits, held = [], keep.trim([])[1], 0
-    for span, blocks in blocks_of(item, reader, tick):
+    for guess, blocks in _runs(item, reader, tick, most is not None):
         left = most
-        for rows in blocks:
+        for group in together(blocks, lambda rows: int(rows.sizes.sum())):
+            rows = Joined.of(group)
             pile, its_sums, left = _look(rows, scorer, screen, min_tokens, keep.tables, limits, left, counts)
-            sums[int(isinstance(item, Sample) and item.is_guess(span))] += its_sums
+            sums[int(guess)] += its_sums
             piles.append(pile)
             if (held := held + pile.cost) > max(keep.rooms):
                 pile, limits = keep.trim(piles)
@@ -208,8 +210,20 @@ def _read(
     return found, sums, pile
 
 
+def _runs(
+    item: Shard | Sample, reader: Reader, tick: Tick, by_file: bool
+) -> Iterator[tuple[bool, Iterator[Rows]]]:
+    """The blocks of files that can be counted as one, and whether their unpacked size is a guess."""
+
+    def kind(pair: tuple[Span, Iterator[Rows]]) -> tuple[bool, Span | None]:
+        return isinstance(item, Sample) and item.is_guess(pair[0]), pair[0] if by_file else None
+
+    for (guess, _), files in groupby(blocks_of(item, reader, tick), kind):
+        yield guess, (rows for _, blocks in files for rows in blocks)
+
+
 def _look(
-    rows: Rows,
+    rows: Joined,
     scorer: Scorer,
     screen: Screen,
     min_tokens: int,

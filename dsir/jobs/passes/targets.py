@@ -15,7 +15,7 @@ from dsir.corpus.shards import Shard
 from dsir.features.digests import digests, lots
 from dsir.features.ngrams import Features
 from dsir.jobs.inputs import Source
-from dsir.jobs.passes.reading import blocks_of
+from dsir.jobs.passes.reading import Joined, blocks_of, together
 from dsir.jobs.screen import Screen
 from dsir.pile import Lottery, Pile
 from dsir.reporting import kl
@@ -97,24 +97,26 @@ def _read_shard(
     reader: Reader, features: Features, fresh: bool, screen: Screen, shard: Shard, tick: Tick
 ) -> TargetText:
     total = TargetText.empty(features)
-    for span, blocks in blocks_of(shard, reader, tick):
-        for rows in blocks:
-            # Going by the text keeps copies on one side, however the target is cut into files.
-            text, bounds = rows.batch.data.data, pairwise(rows.batch.offsets.tolist())
-            held_out = np.array([zlib.crc32(text[start:stop]) for start, stop in bounds], np.int64) % 10 == 0
-            for side, batch in enumerate((rows.batch.take(~held_out), rows.batch.take(held_out))):
-                documents = screen.apply(batch).batch
-                walked = features.walk(documents, fresh=fresh, counts=total.counts[side])
-                whole = features.walk(batch, fresh=fresh) if screen.chunk else walked
-                total.novel += int(whole.novel.sum())
-                total.grams += int(features.grams(whole.tokens).sum())
-                kl.papers(features).count(batch, total.paper_counts)
-                judged, found = kl.JUDGE.walk(batch).tokens, digests(batch)
-                total.tokens[side] += judged.sum()
-                total.documents += int(np.count_nonzero(judged))
-                total.digests.append(found[judged > 0, 0])
-                if screen.chunk:
-                    total.digests.append(digests(documents)[walked.tokens > 0, 0])
-                total.texts[side].add(Pile(text=batch, lot=lots(found[:, 1])).take(judged > 0))
-            total.losses.note(span.file, rows)
+    blocks = ((span.file, rows) for span, its in blocks_of(shard, reader, tick) for rows in its)
+    for group in together(blocks, lambda block: int(block[1].sizes.sum())):
+        for block in group:
+            total.losses.note(*block)
+        rows = Joined.of([rows for _, rows in group])
+        # Going by the text keeps copies on one side, however the target is cut into files.
+        text, bounds = rows.batch.data.data, pairwise(rows.batch.offsets.tolist())
+        held_out = np.array([zlib.crc32(text[start:stop]) for start, stop in bounds], np.int64) % 10 == 0
+        for side, batch in enumerate((rows.batch.take(~held_out), rows.batch.take(held_out))):
+            documents = screen.apply(batch).batch
+            walked = features.walk(documents, fresh=fresh, counts=total.counts[side])
+            whole = features.walk(batch, fresh=fresh) if screen.chunk else walked
+            total.novel += int(whole.novel.sum())
+            total.grams += int(features.grams(whole.tokens).sum())
+            kl.papers(features).count(batch, total.paper_counts)
+            judged, found = kl.JUDGE.walk(batch).tokens, digests(batch)
+            total.tokens[side] += judged.sum()
+            total.documents += int(np.count_nonzero(judged))
+            total.digests.append(found[judged > 0, 0])
+            if screen.chunk:
+                total.digests.append(digests(documents)[walked.tokens > 0, 0])
+            total.texts[side].add(Pile(text=batch, lot=lots(found[:, 1])).take(judged > 0))
     return total

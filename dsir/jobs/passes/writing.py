@@ -116,7 +116,7 @@ def _cut(stretch: Stretch, batches: Batches) -> Iterator[tuple[int, pa.RecordBat
 def _write_part(output: Output, sources: Sequence[str], part: Part, batches: Batches) -> None:
     data, index = part.paths
     with row_table(index, sources) as add, atomic(data) as file, output.writing(file) as write:
-        for batch in batches:
+        for batch in filter(len, batches):
             write(batch["record"])
             # Copies, since a column of a spill would keep all of that file mapped.
             columns = {name: np.array(batch[name]) for name in ("row", *INDEX) if name in batch.schema.names}
