@@ -66,16 +66,18 @@ def at_path(value, keys):
     return MISSING if items and all(i is MISSING for i in items) else [i for i in items if i is not MISSING]
 
 
-def words(value):
+def words(value, outermost=True):
     """Raises TypeError for what is no text."""
     if not isinstance(value, list):
         return value if value is None else "" + value
-    found = []
+    found, keys = [], {"content", "value", "text"}
+    if outermost and value and not any(not isinstance(item, dict) or item.keys() & keys for item in value):
+        raise TypeError
     for item in value:
-        if isinstance(item, dict) and item.keys() & {"content", "value", "text", "type", "tool_calls"}:
+        if isinstance(item, dict) and item.keys() & {*keys, "type", "tool_calls"}:
             said = [item[key] for key in ("content", "value", "text") if item.get(key) is not None]
             item = said[0] if said else None
-        found.append(words(item))
+        found.append(words(item, False))
     return "\n\n".join(part for part in found if part is not None)
 
 

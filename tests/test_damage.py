@@ -82,14 +82,24 @@ def test_changed_bytes_in_a_table_give_rows_or_a_message(tmp_path, kind):
     assert refused > 30
 
 
-def test_a_damaged_row_group_costs_its_own_rows_alone(tmp_path, tiny_units, model):
-    path = write(
-        tmp_path / "a.parquet",
-        table_bytes(pa.Table.from_pylist(RECORDS), "parquet", write_page_checksum=True),
+def with_rows_251_to_300_damaged(path, column):
+    write(path, table_bytes(pa.Table.from_pylist(RECORDS), "parquet", write_page_checksum=True))
+    chunk, data = pq.read_metadata(path).row_group(5).column(column), bytearray(path.read_bytes())
+    data[(chunk.dictionary_page_offset + chunk.data_page_offset) // 2] ^= 1
+    return write(path, bytes(data))
+
+
+def test_a_blend_counts_damage_beside_the_text(tmp_path):
+    path, weights = (
+        with_rows_251_to_300_damaged(tmp_path / "a.parquet", 0),
+        write(tmp_path / "w.json", [{"a": 1}]),
     )
-    chunk, data = pq.read_metadata(path).row_group(5).column(1), bytearray(path.read_bytes())
-    data[chunk.dictionary_page_offset + chunk.total_compressed_size // 2] ^= 1
-    write(path, bytes(data))
+    result = dsir.blend(path, weights=weights, tokens=9000, out=tmp_path / "out", on_error="skip", quiet=True)
+    assert [(entry["line"], entry["records"]) for entry in result.manifest["damaged"]] == [(251, 50)]
+
+
+def test_a_damaged_row_group_costs_its_own_rows_alone(tmp_path, tiny_units, model):
+    path = with_rows_251_to_300_damaged(tmp_path / "a.parquet", 1)
     with pytest.raises(DsirError, match=r"a\.parquet, row 251: the file is damaged"):
         run(tmp_path / "out", path, model=model, docs=350)
     manifest = run(tmp_path / "out", path, model=model, docs=350, on_error="skip").manifest

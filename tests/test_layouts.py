@@ -136,6 +136,8 @@ def test_a_target_may_come_from_standard_input(tmp_path, monkeypatch, plain, nam
     assert select(records_in(CONTRACTS)) == first
     with pytest.raises(DsirError, match="its target differs"):
         select(records_in(CONTRACTS)[1:])
+    with pytest.raises(DsirError, match="Nothing came from standard input"):
+        run(tmp_path / "other", POOL, target="-", docs=1)
     with pytest.raises(DsirError, match="Standard input can be a target"):
         run(tmp_path / "other", "-", docs=1)
 
@@ -212,7 +214,11 @@ def test_many_files_need_few_handles(tmp_path, model):
             ["README.md", "LICENSE", "b/figure.png", ".DS_Store", "package.json", "index.csv"],
         ),
         (["books/a.txt", "web/a.jsonl"], ["notes.txt", "web/notes.txt"]),
-        (["a.jsonl", "b.parquet", "with_text.csv", "with_text.json"], ["figures.csv", "~$with_text.csv"]),
+        (["a.jsonl", "b_with_text.parquet", "with_text.csv"], ["figures.csv", "~$with_text.csv"]),
+        (["a.jsonl"], ["docs/notes.md", "stats_2024.csv", "embeddings-0.parquet", "files.array.json"]),
+        (["1_with_text.csv", "2.csv", "a.jsonl"], []),
+        (["changelog.jsonl", "license.parquet.jsonl", "readme.ndjson"], ["README.zh-CN.md"]),
+        (["docs/a.md", "license_acme.txt", "notice_001.txt"], ["NOTICE.txt", "metadata.jsonl"]),
         (["part-00000", "part-00001"], ["notes.txt", "_SUCCESS", "__MACOSX/part-00000"]),
         (["a.jsonl", "broken-07.json"], []),
         (["data/part-00000.jsonl"], ["run.json", "index/part-00000.parquet", "report.html", ".work/a.jsonl"]),
@@ -224,6 +230,28 @@ def test_what_lies_beside_the_data_is_passed_over(tmp_path, caplog, data, others
         store(tmp_path / name, [{"text" if "with_text" in name else "id": "a"}])
     assert [file.name for file in Source.find(tmp_path, Reader()).files] == [str(tmp_path / n) for n in data]
     assert ("Passed over" in caplog.text) == bool(others)
+
+
+def test_a_converted_copy_of_a_shard_is_not_read_twice(tmp_path, caplog):
+    for name in ("a/0.parquet", "b/0.jsonl", "b/0.csv"):
+        store(tmp_path / name, RECORDS[:3])
+    store(tmp_path / "c/0.parquet", RECORDS[3:])
+    found = [file.name for file in Source.find(tmp_path, Reader()).files]
+    assert found == [str(tmp_path / "b/0.jsonl"), str(tmp_path / "c/0.parquet")]
+    assert "several formats, and all are read: json, parquet" in caplog.text
+
+
+def test_a_list_of_names_does_not_stand_in_for_a_folder_of_texts(tmp_path):
+    store(tmp_path / "files.array.json", os.listdir(store(tmp_path / "*.txt", RECORDS[:3])))
+    assert len(Source.find(tmp_path, Reader()).files) == 3
+
+
+@pytest.mark.parametrize("name", ["a.array.json", "a.csv", "a.parquet"])
+def test_a_note_does_not_stand_in_for_data_whose_field_is_misnamed(tmp_path, name):
+    store(tmp_path / "in" / name, RECORDS)
+    write(tmp_path / "in/notes.txt", b"words")
+    with pytest.raises(DsirError, match="has: id, text, domain"):
+        run(tmp_path / "out", tmp_path / "in", docs=1, text_field="body", target_field="text")
 
 
 def test_a_readme_is_read_when_it_is_asked_for(tmp_path):

@@ -96,6 +96,17 @@ def test_parquet_keeps_its_schema(tmp_path, tiny_units, select, options):
     assert found.sort_by("id").to_pylist() == table_in(pool)
 
 
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_categories_that_differ_between_files_outgrow_their_codes(tmp_path, select, shuffle, ordered):
+    rows = [{"text": record["text"], "site": f"{k:03d}"} for k, record in enumerate(RECORDS[:300])]
+    schema = pa.schema({"text": pa.string(), "site": pa.dictionary(pa.int8(), pa.string(), ordered)})
+    for k in range(0, 300, 100):
+        store(tmp_path / f"in/{k}.parquet", pa.Table.from_pylist(rows[k : k + 100], schema))
+    found = table_in(select("out", tmp_path / "in", docs=300, shuffle=shuffle) / "data")
+    assert sorted(found, key=lambda row: row["site"]) == rows
+
+
 def test_tables_whose_schemas_differ_get_one_that_holds_them_all(tmp_path, select, caplog):
     store(tmp_path / "in/a.parquet", [{"text": "a", "id": 1, "n": None, "meta": {"x": 1}}])
     store(tmp_path / "in/b.parquet", [{"meta": {"y": "z"}, "text": "b", "id": "two", "n": 2, "url": "u"}])

@@ -7,7 +7,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from storing import delimited, read_bytes
+from storing import delimited, read, read_bytes, store
 
 from dsir import DsirError
 
@@ -51,6 +51,8 @@ def test_what_pythons_csv_writes_is_read_back(tmp_path, texts, delimiter, ending
         "Sales by row\n\n" + TABLE,
         "Exported,\nBy,\n" + TABLE,
         TABLE.replace("\n2", "\n\ufeffid,text\n2"),
+        TABLE.replace("\n2", "\nID,Text\n2"),
+        TABLE.replace("text", "text,"),
     ],
 )
 def test_a_table_reads_the_same_however_it_was_saved(tmp_path, saved):
@@ -70,6 +72,11 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("a.csv", "text,a,b\nx,1\n", [{"text": "x", "a": "1", "b": ""}]),
         ("a.tsv", 'id\ttext\n1\t"Go," I said\n2\t"open\n3\t5" tall\n', None),
         ("a.tsv", 'id\ttext\n1\t"open\n2\tb\n', [{"id": "1", "text": '"open'}, {"id": "2", "text": "b"}]),
+        ("a.tsv", 'id\ttext\n1\t"open\n2\tb\n3\tshut"\n', None),
+        ("a.tsv", 'id\ttext\n1\t"if a:\n\tb"\n', [{"id": "1", "text": "if a:\n\tb"}]),
+        ("a.csv", '"row\nnumber",text\n1,a\n', [{"row\nnumber": "1", "text": "a"}]),
+        ("a.csv", "text,,\na,,\nb,,c\n", [{"text": "a"}, {"text": "b", "column_2": "", "column_3": "c"}]),
+        ("a.csv", "text,id\na,1,\nb,2,\n", [{"text": "a", "id": "1"}, {"text": "b", "id": "2"}]),
         ("a.csv", "", []),
         ("a.csv", "id,text\n", []),
     ],
@@ -84,11 +91,15 @@ def test_corners_of_tables(tmp_path, name, saved, rows):
     [
         ("a.csv", TABLE + "3,one, two\n", "line 5: this row has 3 cells, and the header has 2"),
         ("a.csv", "id,text,url\n1,broken\nline,u\n", "line 2: this row has 2 cells"),
+        ("a.csv", "id,text,note\n1,Hello, world,\n", "line 2: this row has 4 cells"),
+        ("a.csv", "id,text,note\n1,a,\n2,1,000,\n", "line 3: this row has 4 cells"),
+        ("a.csv", "id,text\n1,a\ntext,id\nb,2\n", "line 3: the header comes again in another order"),
+        ("a.csv", '"row\nnumber",body\n1,a\n', "The header has: row\nnumber, body"),
         ("a.csv", "text,a,b\nx,cut sho", "line 2: this row has 2 cells"),
         ("a.csv", TABLE[:-4], "line 3: not valid CSV"),
         ("a.csv", TABLE.encode("latin-1"), "line 4: not UTF-8 .byte 0xe9"),
         ("a.csv", TABLE.encode("utf-16"), "line 1: not UTF-8.*iconv"),
-        ("a.csv", TABLE.encode("utf-16-le").replace(b"\xe9", b"e"), "line 1: not UTF-8"),
+        ("a.csv", TABLE.encode("utf-16-le").replace(b"\xe9", b"e"), "line 1: .*save the file as UTF-8"),
         ("a.csv", "id;body;kind\n1;a;text\n", 'line 1: no column "text". The header has: id, body, kind'),
         ("a.csv", ",body,kind\n\n1,a,text\n2,b,image\n", 'no column "text"'),
         ("a.csv", "text,text\na,b\n", "more than once"),
@@ -105,13 +116,15 @@ def test_corners_of_tables(tmp_path, name, saved, rows):
         ("a.json", '[{"text": "a"},,]', "not valid JSON"),
         ("a.json", '[{"text": "a\nb"}]', "Invalid control character"),
         ("a.json", b'[\n{"text": "\xe9"}]', "line 2: not UTF-8"),
-        ("a.json", '[{"text": "a"}]'.encode("utf-16-le"), "line 1: not UTF-8"),
+        ("a.json", '[{"text": "a"}]'.encode("utf-16-le"), "line 1: not valid JSON"),
         ("a.json", "[" * 100_000, "more than 500 deep"),
         ("a.json", '{\n"data": [{"text": "a"}]}', r"jq -c '.data\[\]'"),
         ("a.jsonl", '[{"text": "a"}]', "end its name in .json"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "--text-field messages,"),
         ("a.jsonl", '{"text": [{"speaker": "a", "said": "b c"}]}', "--text-field text.said,"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("a.jsonl", '{"text": [{"type": "human", "said": "b c d e f"}]}', "--text-field text.said,"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.txt", b"one\ntwo \xe9", "line 2: not UTF-8 .byte 0xe9 at column 5"),
         ("a.txt", "one".encode("utf-16-be"), "not UTF-8"),
     ],
@@ -123,9 +136,20 @@ def test_a_mistake_is_named_with_its_line(tmp_path, name, saved, phrase):
 
 
 def test_a_bad_row_of_a_table_costs_no_other(tmp_path):
-    data = b'id,text\n1,"open\n2,b\n3,"c"\n4,d,e\n5,"f\n\xe9"\n6,g\n'
+    data = b'id,text\n1,"open\n2,b\n3,"c"\n4,d,e\n5,"f\n\xe9"\n6,g\n7,"h\ni,j\nk",l\n'
     texts, _, losses = read_bytes(tmp_path, "a.csv", data, on_error="skip")
-    assert (texts, [entry["line"] for entry in losses.listed]) == (["b", "c", "g"], [2, 5, 7])
+    assert (texts, [entry["line"] for entry in losses.listed]) == (["b", "c", "g"], [2, 5, 7, 9])
+
+
+def test_two_spellings_of_one_column_are_refused(tmp_path):
+    with pytest.raises(DsirError, match="name one column"):
+        read_bytes(tmp_path, "a.csv", TABLE.encode(), "text", "Text")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
+def test_json_lines_are_rows_under_the_name_of_a_text(tmp_path, name):
+    assert read(store(tmp_path / name, ROWS))[1] == ROWS
+    assert read_bytes(tmp_path, "b.txt", b'{"a": 1}\nis JSON')[0] == ['{"a": 1}\nis JSON']
 
 
 VALUES = st.recursive(

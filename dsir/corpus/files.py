@@ -42,9 +42,7 @@ class File:
     kind: str | None = None  # the format, where more is known of it than the name
     dataset: str | None = None  # the hf: name that it is a file of
     digest: str | None = None  # of a stream, which has no time to know it by
-    copy: Any = field(
-        default=None, compare=False, repr=False
-    )  # a stream's bytes stay on disk while this lives
+    copy: Any = field(default=None, compare=False, repr=False)  # keeps a stream's bytes on disk
 
     @classmethod
     def at(cls, name: str) -> "File":
@@ -67,9 +65,11 @@ class File:
                     f"{name} is standard input, but nothing is piped in. Pipe JSON, or name a file."
                 )
             shutil.copyfileobj(source, copy)
+        shown = "standard input" if name == STDIN else name
+        if not copy.tell():
+            raise DsirError(f"Nothing came from {shown}. Check the pipe; to name it twice, save it first.")
         copy.seek(0)
         digest = hashlib.file_digest(cast(BufferedReader, copy), "sha256").hexdigest()
-        shown = "standard input" if name == STDIN else name
         return replace(cls.at(copy.name), name=shown, path=STDIN, kind="json", digest=digest, copy=copy)
 
     @cached_property

@@ -64,7 +64,7 @@ class Dataset:
 
         from datasets.data_files import DataFilesDict, DataFilesList
 
-        with self._asking():
+        with self._asking(file):
             builder = copy.deepcopy(self._builder(self.revision))
             builder.config.data_files = DataFilesDict({USUAL_SPLIT: DataFilesList([file.path], [()])})
             yield from builder.as_streaming_dataset(USUAL_SPLIT).with_format("arrow").iter(batch_size=256)
@@ -87,13 +87,15 @@ class Dataset:
         return replace(file, name=f"{self.given}/{inside}", dataset=self.given, kind=kind)
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _asking(self, file: File | None = None) -> Iterator[None]:
         try:
             yield
         except (DsirError, MemoryError):
             raise
         except Exception as error:  # datasets, the Hub's client and each loader have errors of their own
             reason = str(error).partition("Example of usage")[0].strip()
+            if file:
+                raise DsirError(f"{file.name}: {reason}\nCheck that file, and the connection.") from error
             raise DsirError(
                 f"{self.given}: {reason}\nCheck the name, which is hf:NAME[:CONFIG[:SPLIT]], and the "
                 "connection. A gated dataset needs `hf auth login`."

@@ -3,7 +3,7 @@
 import glob
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 
 
 def find(
-    names: Sequence[str], lacks_text: Callable[[str], bool] = lambda _: False, streams: bool = False
+    names: Sequence[str], glance: sidecars.Glance | None = None, streams: bool = False
 ) -> tuple[list[File], set[str]]:
     """The files that `names` stand for, in the order given, each once; and the real folders searched."""
     files: dict[str, File] = {}
     folders: set[str] = set()
     repeated = []
     for name in names:
-        search = _Search(lacks_text)
+        search = _Search(glance)
         for file in [File.of_stream(name)] if streams and is_stream(name) else search.files(name):
             file = file.settled()
             if files.setdefault(file.real, file) is not file:
@@ -61,7 +61,7 @@ def patterns(files: Sequence[File]) -> list[str]:
 class _Search:
     """For the files of one name."""
 
-    lacks_text: Callable[[str], bool]
+    glance: sidecars.Glance | None
     folders: set[str] = field(default_factory=set)
     hidden: list[str] = field(default_factory=list)
 
@@ -95,7 +95,7 @@ class _Search:
     def _data(self, name: str, matches: list[str]) -> list[File]:
         found = {path for match in sorted(matches) for path in self._walk(match)}
         ordered = sorted(found, key=lambda path: PurePath(path).parts)
-        data = sidecars.data_among(ordered, self.lacks_text)
+        data = sidecars.data_among(ordered, self.glance)
         if not data and found == set(matches):  # a pattern for nothing else, such as **/README.md
             data = ordered
         if not data:
@@ -104,7 +104,12 @@ class _Search:
             log.warning(
                 "Passed over, as not the data itself: %s. Name a file to have it read.", some_of(others)
             )
-        return list(map(File.at, data))
+        files = list(map(File.at, data))
+        if len(formats := {file.format.replace("jsonl", "json") for file in files}) > 1:
+            log.warning(
+                "%s has data in several formats, and all are read: %s.", name, ", ".join(sorted(formats))
+            )
+        return files
 
     def _walk(self, path: str) -> Iterator[str]:
         """The files below `path`. Links are followed, to each folder once."""

@@ -11,8 +11,7 @@ from typing import Any
 from dsir.corpus.paths import some_of
 
 DEEPEST = 500
-_CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"
-UTF_16 = "not UTF-8: it has zero bytes, as UTF-16 and damaged files do.", _CONVERT
+CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"
 BETWEEN_FIELDS, BETWEEN_ITEMS = "\n", "\n\n"
 SAID = ("content", "value", "text")  # where a chat message has its words
 _WORDLESS = (*SAID, "type", "tool_calls", "function_call")  # keys of a message or a part that may have none
@@ -102,7 +101,7 @@ def without_surrogates(text: str) -> str:
 
 def not_utf8(error: UnicodeDecodeError) -> BadRecord:
     column = error.start - error.object.rfind(b"\n", 0, error.start)
-    return BadRecord(f"not UTF-8 (byte 0x{error.object[error.start]:02x} at column {column}).", _CONVERT)
+    return BadRecord(f"not UTF-8 (byte 0x{error.object[error.start]:02x} at column {column}).", CONVERT)
 
 
 def not_a_download(head: bytes) -> BadRecord | None:
@@ -163,18 +162,24 @@ def _find(record: Any, field: str) -> tuple[list[str], Any]:
     return keys, value
 
 
-def _text(value: Any) -> str | None:
+def _text(value: Any, inside: bool = False) -> str | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bytes):
         return value.decode()
     if not isinstance(value, list):
         raise _NotText(value)
+    if (
+        not inside
+        and value
+        and all(isinstance(item, dict) and item.keys().isdisjoint(SAID) for item in value)
+    ):
+        raise _NotText(value[0])  # a message may lack words, but if all do they are under another key
     parts = []
     for item in value:
         if isinstance(item, dict) and any(key in item for key in _WORDLESS):
             item = next((item[key] for key in SAID if item.get(key) is not None), None)
-        if (part := _text(item)) is not None:
+        if (part := _text(item, True)) is not None:
             parts.append(part)
     return BETWEEN_ITEMS.join(parts)
 
@@ -198,11 +203,9 @@ def _parse(line: bytes) -> Any:
 def not_json(error: json.JSONDecodeError, column: int) -> BadRecord:
     reason, near = error.msg.removesuffix(" at"), error.doc[max(error.pos - 20, 0) : error.pos + 20]
     problem = f"not valid JSON ({reason} at column {column}, in {near!r})."
-    if "\0" in error.doc[:2]:
-        return BadRecord(*UTF_16)
     if error.doc.startswith("[") or error.doc.strip() == "{":
         return BadRecord(problem, "If the file is one JSON array or is pretty-printed, end its name in .json")
-    return BadRecord(problem, "Write one whole JSON object on each line, ending in LF or CRLF")
+    return BadRecord(problem, "Write one whole JSON object on each line, in UTF-8 and ending in LF or CRLF")
 
 
 def _depth(record: Any) -> int:

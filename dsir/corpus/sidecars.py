@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from dsir.corpus.files import COMPRESSIONS, FORMATS, format_suffix
+from dsir.corpus.files import COMPRESSIONS, FORMATS, format_suffix, stem
 from dsir.corpus.hub import USUAL_SPLIT
 from dsir.errors import DsirError
 
@@ -18,11 +18,22 @@ _METADATA = re.compile(
     r"|.*\.(signals\.json\.gz|(minhash|duplicates)\.parquet)"  # RedPajama's
 )
 _PAPERWORK = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)([._-]\w+)?(\.md|\.txt)?"
+    r"(readme([._-][a-z-]+)?|licen[cs]e(-mit|-apache)?|copying|notice|changelog|citation"
+    r"|(md5|sha\d+|check)sums?)(\.[a-z]+)?"
 )
+_MANUALS = re.compile("docs?|notes|logs")
+_PREFERRED = ("jsonl", "json", "parquet", "arrow", "csv", "tsv")
 # A folder, and the name beside it which shows that it describes data.
 _ATTACHED = {"attributes": "documents", "index": "run.json", "scores": "run.json"}
 _NEVER_DATA = ("__MACOSX", "_temporary", "_delta_log")
+
+Kinds = dict[str, str | None]
+
+
+class Glance(Protocol):
+    def lacks_text(self, name: str) -> bool: ...
+
+    def first_text(self, name: str) -> str | None: ...
 
 
 def entries_in(folder: str) -> tuple[list[str], list[str]]:
@@ -51,18 +62,70 @@ def saved_files(folder: str) -> list[str] | None:
     )
 
 
-def data_among(paths: Sequence[str], lacks_text: Callable[[str], bool]) -> list[str]:
-    """`lacks_text` looks into a file that could be a note or a table of figures."""
-    paths = [path for path in paths if not _is(_METADATA, path) and not _is(_PAPERWORK, path)]
+def data_among(paths: Sequence[str], glance: Glance | None) -> list[str]:
+    """Only where formats are mixed are files looked into."""
+    paths = [path for path in paths if not _is(_METADATA, path) and not _is_paperwork(path)]
     kinds = {path: _kind(path) for path in paths}
-    if len(set(kinds.values()) - {None}) > 1:
-        kinds |= {path: None for path in paths if _may_be_notes(path, kinds[path]) and lacks_text(path)}
+    if glance and len(set(kinds.values()) - {None}) > 1:
+        kinds |= dict.fromkeys(_textless(kinds, glance))
+        kinds |= dict.fromkeys(_copies(kinds, glance))
     shards = [path for path in paths if kinds[path] not in (None, "text")]
     # `part-00000` may well be JSON Lines.
     shards = shards or [path for path in paths if _numbered(path) and not _names_format(path)]
     beside = set().union(*map(_above, set(map(os.path.dirname, shards))))
-    found = {*shards, *(p for p in paths if kinds[p] == "text" and os.path.dirname(p) not in beside)}
+    texts = [
+        path
+        for path in paths
+        if kinds[path] == "text"
+        and (folder := os.path.dirname(path)) not in beside
+        and not (shards and any(_is(_MANUALS, its) for its in set(_above(folder)) - beside))
+    ]
+    found = {*shards, *texts}
     return [path for path in paths if path in found] or paths
+
+
+def _textless(kinds: Kinds, glance: Glance) -> list[str]:
+    """Listings and tables of figures. In a series of shards, one without text is an error instead."""
+    found: list[str] = []
+    for kind in set(kinds.values()) - {None, "text"}:
+        its = [path for path in kinds if kinds[path] == kind]
+        single = [p for p in its if not _numbered(p) and (kind != "jsonl" or _stem(p) == "metadata")]
+        found += filter(glance.lacks_text, single)
+        series = list(filter(_numbered, its))
+        found += series if kind not in ("json", "jsonl") and all(map(glance.lacks_text, series)) else []
+    rest = [path for path in kinds.keys() - found if kinds[path]]
+    # If they outweigh a few notes, they are the data and the field's name is wrong.
+    is_data = all(kinds[path] == "text" for path in rest) and _size(rest) < _size(found)
+    return [] if is_data else found
+
+
+def _copies(kinds: Kinds, glance: Glance) -> list[str]:
+    """Shards that were converted to another format, and kept their stem and their first row."""
+    namesakes: dict[str, list[str]] = {}
+    for kind in _PREFERRED:
+        for path in (path for path in kinds if kinds[path] == kind):
+            namesakes.setdefault(_stem(path), []).append(path)
+    found = []
+    for paths in (its for its in namesakes.values() if kinds[its[0]] != kinds[its[-1]]):
+        firsts: dict[int, str | None] = {}
+        for path in paths:
+            if (text := glance.first_text(path)) and firsts.setdefault(hash(text), kinds[path]) != kinds[
+                path
+            ]:
+                found.append(path)
+    return found
+
+
+def _is_paperwork(path: str) -> bool:
+    return _is(_PAPERWORK, path) and _kind(path) in (None, "text")
+
+
+def _stem(path: str) -> str:
+    return stem(os.path.basename(path))
+
+
+def _size(paths: Sequence[str]) -> int:
+    return sum(map(os.path.getsize, paths))
 
 
 def _is(pattern: re.Pattern[str], path: str) -> bool:
@@ -83,11 +146,6 @@ def _names_format(path: str) -> bool:
 
 def _numbered(path: str) -> bool:
     return any(map(str.isdigit, os.path.basename(path)))
-
-
-def _may_be_notes(path: str, kind: str | None) -> bool:
-    """A numbered file is one of a series: without text it is broken, which must not go unsaid."""
-    return kind in ("json", "csv", "tsv") and not _numbered(path)
 
 
 def _above(folder: str) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any, Self, cast
 
 from xopen import xopen
 
+from dsir.corpus.files import COMPRESSIONS, TABLES
 from dsir.corpus.records import BadRecord, not_a_download
 from dsir.corpus.shards import Span
 from dsir.errors import DsirError
@@ -74,7 +75,10 @@ class Stored:
             self.refuse_change()
             self.raw.seek(0)
             page = not_a_download(self.raw.read(100))
-            raise Damaged.by(page.problem if page else error) from error
+            damage = Damaged.by(page.problem if page else error)
+            if self.file.format in TABLES and os.path.splitext(self.file.name)[1].lower() in COMPRESSIONS:
+                damage.fix = "Unpack it if the whole table was compressed, or else copy it again"
+            raise damage from error
 
     def passed(self, place: int | None = None) -> None:
         place = self.raw.tell() if place is None else place

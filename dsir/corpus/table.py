@@ -135,8 +135,11 @@ def column_of(field: str, names: Sequence[str]) -> str | None:
 
 
 def workable(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """With large strings for string views, from which Arrow cannot take rows. Raises for a garbled name."""
-    schema = pa.schema(_without_views(pa.struct(batch.schema)), batch.schema.metadata)
+    """In types whose rows can be taken and joined. Raises for a garbled name.
+
+    Arrow takes no rows from string views, and the 8-bit codes of pandas' categories overflow when joined.
+    """
+    schema = pa.schema(_widened(pa.struct(batch.schema)), batch.schema.metadata)
     return batch if schema == batch.schema else batch.cast(schema)
 
 
@@ -154,9 +157,9 @@ def values_of(array: pa.Array) -> list[Any]:
     return [_decoded(value, array.type) for value in values] if "arrow.json" in str(array.type) else values
 
 
-def _without_views(kind: pa.DataType) -> pa.DataType:
+def _widened(kind: pa.DataType) -> pa.DataType:
     inner = [
-        pa.field(its.name, _without_views(its.type), its.nullable, its.metadata)
+        pa.field(its.name, _widened(its.type), its.nullable, its.metadata)
         for its in map(kind.field, range(kind.num_fields))
     ]
     if pa.types.is_struct(kind):
@@ -164,7 +167,8 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(*inner)
     if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+        codes = kind.index_type if kind.index_type.bit_width >= 32 else pa.int32()
+        return pa.dictionary(codes, _widened(kind.value_type), kind.ordered)
     return next((plain for view, plain in _FOR_VIEWS.items() if kind == view), kind)
 
 

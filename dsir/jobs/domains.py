@@ -42,6 +42,7 @@ class Domains:
     of_files: dict[str, str] = field(default_factory=dict)  # by real path
     label: str | None = None  # the field
     clusters: Clusters | None = None
+    whole: bool = False  # every pass reads all of a table's columns, and so meets the same damage
 
     @classmethod
     def find(
@@ -91,7 +92,7 @@ class Domains:
         """All that the domains and the text of a shard's rows depend on."""
         of_files = [self.of_files.get(span.file.real) for span in shard.spans]
         ways = [of_files, self.label, self.clusters and self.clusters.identity]
-        return [shard.identity, self.pool.reader.identity, ways]
+        return [shard.identity, self.pool.reader.identity, ways, *["whole"] * self.whole]
 
     def places(self) -> dict[str, list[str]]:
         """For domains that are files, the patterns that find each one's."""
@@ -104,7 +105,7 @@ class Domains:
         self, shard: Shard, tick: Tick, whole: bool = False
     ) -> Iterator[tuple[File, Rows, list[str], Integers]]:
         """Blocks of rows, with some names and each row's place among them. A skipped row has NO_DOMAIN."""
-        keep = None if whole else [self.label] if self.label else []
+        keep = None if whole or self.whole else [self.label] if self.label else []
         for span, blocks in blocks_of(shard, self.pool.reader, tick, keep):
             for rows in blocks:
                 if self.label:

@@ -5,13 +5,12 @@ import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dsir.corpus import paths
 from dsir.corpus.files import STDIN, File
-from dsir.corpus.formats import lacks_text
+from dsir.corpus.glance import Glance
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
@@ -46,7 +45,7 @@ class Source:
         names = listed(given)
         if not names:
             raise UsageError("Name at least one file, folder or pattern to read.")
-        return cls(names, *paths.find(names, partial(lacks_text, reader), streams), reader, share)
+        return cls(names, *paths.find(names, Glance(reader), streams), reader, share)
 
     @property
     def name(self) -> str:

@@ -1,21 +1,17 @@
 """A cursor for each format."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
-from dsir.corpus.files import File, is_spread_out
+from dsir.corpus.files import is_spread_out
 from dsir.corpus.formats.cursor import Cursor
-from dsir.corpus.formats.delimited import Delimited, NoColumn
+from dsir.corpus.formats.delimited import Delimited
 from dsir.corpus.formats.json_array import JsonArray
 from dsir.corpus.formats.jsonl import JsonLines
-from dsir.corpus.formats.text import Text
+from dsir.corpus.formats.text import Text, holds_records
 from dsir.corpus.reader import Reader
-from dsir.corpus.records import has_field
 from dsir.corpus.shards import Span
 from dsir.corpus.stored import Stored
-
-_LONGEST_NOTE = 16 << 20
 
 
 @contextmanager
@@ -35,20 +31,9 @@ def opened(
                 yield Arrow(stored, reader)
             case "csv" | "tsv":
                 yield Delimited(stored, reader)
-            case "text":
+            case "text" if not holds_records(stored, reader):
                 yield Text(stored, reader)
             case "json" if is_spread_out(stored.data.peek()):
                 yield JsonArray(stored, reader)
             case _:
                 yield JsonLines(stored, reader)
-
-
-def lacks_text(reader: Reader, name: str) -> bool:
-    """Whether a file is a table, or a single JSON object, without the reader's fields."""
-    with Stored(Span(File.at(name))) as stored:
-        if stored.file.format != "json":
-            return isinstance(next(Delimited(stored, reader).records(), (0, b""))[1], NoColumn)
-        with suppress(ValueError, RecursionError):
-            if isinstance(record := json.loads(stored.data.read(_LONGEST_NOTE)), dict):
-                return not all(has_field(record, field) for field in reader.fields)
-        return False

@@ -13,7 +13,7 @@ from dsir.corpus.formats.decoded import Converted
 from dsir.corpus.lines import columns_named
 from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader
-from dsir.corpus.records import UTF_16, BadRecord, not_a_download, not_utf8
+from dsir.corpus.records import BadRecord, not_a_download, not_utf8
 from dsir.corpus.stored import Damaged, Stored
 
 _SEPARATORS = ",;\t|"
@@ -29,10 +29,35 @@ class NoColumn(Damaged):
 
 
 class _Header(NamedTuple):
-    line: int  # from 0
-    names: list[str]
+    lines: range  # from 0
+    names: list[str]  # any at the end may be empty
     separator: str
     spaced: bool  # a space follows each separator
+
+
+class _Shape:
+    """How many cells a row may have. With others, a separator or a line break may have cut the text."""
+
+    def __init__(self, header: _Header, text: int) -> None:
+        self.columns, self._named, self._text = len(header.names), len(_named(header.names)), text
+        self._spaced, self._padded = header.spaced, True  # so far, every row has ended in empty cells
+
+    def misfit(self, cells: Sequence[str], line: str) -> str | None:
+        count, after = len(cells), self._text + 1
+        if count in (self.columns, self._named):
+            self._padded = self._padded and not any(cells)
+            return None
+        if not "".join(cells).strip() or (after < count < self.columns and line.endswith("\n")):
+            return None
+        if count > self.columns and not "".join(cells[self.columns :]).strip():
+            looks_cut = cells[after].startswith(" ") and not self._spaced
+            if after == self.columns or (self._padded and not looks_cut):
+                return None
+        return f"this row has {count} cell{'s' * (count > 1)}, and the header has {self.columns}."
+
+    def is_tabbed_row(self, line: str) -> bool:
+        """A line that begins with a tab is more likely indented text."""
+        return line.count("\t") == self.columns - 1 and not line.startswith("\t")
 
 
 class _Lines:
@@ -82,19 +107,27 @@ class Delimited(Converted):
             yield lines.before + 1, bad if isinstance(bad, Damaged) else Damaged(bad.problem, bad.fix)
 
     def _body(self, lines: _Lines, header: _Header) -> Iterator[tuple[int, bytes | BadRecord]]:
-        keys = self.header
+        keys, named = self.header, len(_named(header.names))
         texts = [keys.index(field) for field in self.reader.fields]
-        for number, source, cells in self._split(lines, header, max(texts)):
+        names, longest = [name.casefold() for name in header.names[:named]], max(map(len, header.names))
+        for number, source, cells in self._split(lines, header, _Shape(header, max(texts))):
             if isinstance(cells, BadRecord):
                 yield number, cells
                 continue
             trimmed = [cell.strip() for cell in cells]
-            is_blank = not any(trimmed) and source[0].rstrip() != '""'
-            if is_blank or (len(keys) > 1 and trimmed[: len(keys)] == header.names):
+            if not any(trimmed) and source[0].rstrip() != '""':
                 continue
-            trimmed += [""] * (len(keys) - len(trimmed))
+            trimmed += [""] * (named - len(trimmed))
+            if named > 1 and len(trimmed[texts[0]]) <= longest:
+                if (folded := [cell.casefold() for cell in trimmed[:named]]) == names:
+                    continue
+                if sorted(folded) == sorted(names):
+                    yield number, Damaged("the header comes again in another order.", "Split the file there")
+                    return
             for at in texts if any(trimmed) else ():
                 trimmed[at] = cells[at]
+            while len(trimmed) > named and not trimmed[-1]:
+                trimmed.pop()
             try:
                 line = orjson.dumps(dict(zip(keys, trimmed, strict=False)), option=orjson.OPT_APPEND_NEWLINE)
             except orjson.JSONEncodeError:
@@ -103,18 +136,23 @@ class Delimited(Converted):
                 yield number, line
 
     def _split(
-        self, lines: _Lines, header: _Header, text: int
+        self, lines: _Lines, header: _Header, shape: _Shape
     ) -> Iterator[tuple[int, list[str], list[str] | BadRecord]]:
-        """Each record's line number, lines and cells. A bad record costs its first line alone."""
-        held, at, columns, kind = lines.held, header.line + 1, len(header.names), self.stored.file.format
+        """Each record's line number, lines and cells. Where its quotes are wrong, its first line is lost."""
+        held, at, kind = lines.held, header.lines.stop, self.stored.file.format
+        tabbed = header.separator == "\t"
         while True:
             start, rest = at, islice(held, at, None)
             rows = csv.reader(rest, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
-            problem = None
+            problem, lost = None, 1
             try:
                 for cells in rows:
                     source = held[at : start + rows.line_num]
-                    if problem := _misfit(cells, columns, text, source[-1]):
+                    if tabbed and len(source) > 1 and all(map(shape.is_tabbed_row, source)):
+                        problem = "a quote that opens one row is closed in another."
+                        break
+                    if problem := shape.misfit(cells, source[-1]):
+                        lost = len(source)
                         break
                     yield lines.before + at + 1, source, cells
                     at += len(source)
@@ -128,9 +166,9 @@ class Delimited(Converted):
                     return
             # Many TSV files know no quoting, and a quote in them is just that.
             cells = held[at].removesuffix("\n").split("\t")
-            fits = len(cells) == columns and (header.separator == "\t" or (kind, columns) == ("tsv", 1))
+            fits = len(cells) == shape.columns and (tabbed or (kind, shape.columns) == ("tsv", 1))
             yield lines.before + at + 1, [held[at]], cells if fits else BadRecord(problem, _QUOTE_IT)
-            at += 1
+            at += 1 if fits else lost
 
 
 def _find_header(head: Sequence[str], reader: Reader) -> _Header:
@@ -139,33 +177,37 @@ def _find_header(head: Sequence[str], reader: Reader) -> _Header:
     found = [_header_among(lines, separator, reader) for separator in (hint[1] if hint else _SEPARATORS)]
     if not any(found):
         raise _no_header(lines, reader)
-    header = min(filter(None, found), key=lambda its: (its.line, -len(its.names)))
-    if problem := _undecodable(lines[header.line]):
+    header = min(filter(None, found), key=lambda its: (its.lines.start, -len(_named(its.names))))
+    if problem := _undecodable("".join(lines[k] for k in header.lines)):
         raise problem
     return header
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    cells = [
-        cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    ]
-    while cells and not cells[-1]:
-        cells.pop()
-    return cells
+def _parsed(lines: Sequence[str], separator: str) -> Iterator[tuple[range, list[str]]]:
+    """The record that would begin at each line, if its quotes close."""
+    for number in range(len(lines)):
+        rows = csv.reader([*lines[number:], ""], delimiter=separator, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(rows)]
+        closes = number + rows.line_num <= len(lines)
+        yield range(number, number + rows.line_num), cells if closes else [lines[number].strip()]
+
+
+def _named(cells: list[str]) -> list[str]:
+    return cells[: max((k + 1 for k, cell in enumerate(cells) if cell), default=0)]
 
 
 def _header_among(lines: Sequence[str], separator: str, reader: Reader) -> _Header | None:
-    """The first line that names the fields, if what is above it is a title and not a table of its own."""
+    """The first record that names the fields, if what is above it is a title and not a table of its own."""
     above: list[list[str]] = []
-    for number, line in enumerate(lines):
-        names = _cells(line, separator)
+    for place, names in _parsed(lines, separator):
         if all(columns_named(field, names) for field in reader.fields):
             titles = all(sum(map(bool, cells)) <= 1 for cells in above)
-            narrower, apart = all(len(cells) < len(names) for cells in above), above[-1:] == [[]]
+            narrower, apart = all(len(cells) < len(_named(names)) for cells in above), above[-1:] == [[]]
             if titles + narrower + apart >= 2:
+                line = "".join(lines[place.start : place.stop])
                 spaced = line.count(separator) == line.count(separator + " ") > 0
-                return _Header(number, names, separator if separator in line else _NO_SEPARATOR, spaced)
-        above.append(names)
+                return _Header(place, names, separator if separator in line else _NO_SEPARATOR, spaced)
+        above.append(_named(names))
     return None
 
 
@@ -173,13 +215,12 @@ def _no_header(lines: Sequence[str], reader: Reader) -> BadRecord:
     first = next((line for line in lines if line.strip()), "")
     if bad := _undecodable(first) or not_a_download(first.encode()):
         return bad
-    if "\0" in first[:2]:
-        return BadRecord(*UTF_16)
-    names = max((_cells(first, separator) for separator in _SEPARATORS), key=len)
+    tables = (_parsed(lines, separator) for separator in _SEPARATORS)
+    names = max((next((_named(cells) for _, cells in its if any(cells)), []) for its in tables), key=len)
     missing = next(field for field in reader.fields if not columns_named(field, names))
     return NoColumn(
         f'no column "{missing}". The header has: {some_of([name[:60] for name in names], 12)}.',
-        f"Name the column with {reader.flag}, or make the first line a header that has it",
+        f"Name the column with {reader.flag}, or save the file as UTF-8 with a header that has it",
     )
 
 
@@ -193,18 +234,11 @@ def _keys(names: Sequence[str], reader: Reader) -> list[str]:
                 f'the header has "{field}" more than once.', "Rename all but one of those columns"
             )
         keys[names.index(first)] = field
+    if lost := [field for field in reader.fields if field not in keys]:
+        raise BadRecord(f'"{lost[0]}" and another field name one column.', f"Give {reader.flag} once for it")
     return [
         key if key and key not in keys[:k] else f"{key or 'column'}_{k + 1}" for k, key in enumerate(keys)
     ]
-
-
-def _misfit(cells: Sequence[str], columns: int, text: int, line: str) -> str | None:
-    """Empty cells may be left off the end of a whole line, as long as one shows where the text ends."""
-    if len(cells) == columns or not "".join(cells[columns * (len(cells) > columns) :]).strip():
-        return None
-    if text + 1 < len(cells) < columns and line.endswith("\n"):
-        return None
-    return f"this row has {len(cells)} cell{'s' * (len(cells) > 1)}, and the header has {columns}."
 
 
 def _undecodable(line: str) -> BadRecord | None:

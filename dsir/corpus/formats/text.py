@@ -2,12 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
 import orjson
 
 from dsir.corpus import stream
+from dsir.corpus.files import MARK
 from dsir.corpus.formats.decoded import Converted
-from dsir.corpus.records import UTF_16, BadRecord, not_utf8
+from dsir.corpus.reader import Reader
+from dsir.corpus.records import CONVERT, BadRecord, not_a_download, not_utf8, text_of
+from dsir.corpus.shards import Span
+from dsir.corpus.stored import Stored
 
 
 class Text(Converted):
@@ -19,18 +24,29 @@ class Text(Converted):
         if len(data) > stream.LONGEST_ROW:
             yield 1, stream.TooLong("A text file is one document; split it")
             return
+        if data.startswith(b"version ") and (pointer := not_a_download(data)):
+            yield 1, pointer
+            return
         try:
             text = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
         except UnicodeDecodeError as error:
             yield error.object.count(b"\n", 0, error.start) + 1, not_utf8(error)
             return
         del data
+        if "\0" in text[:2]:
+            yield 1, BadRecord("not UTF-8 text: it has zero bytes.", CONVERT)
+            return
         first, *others = self.reader.fields
         path = os.fsencode(self.stored.file.path).decode(errors="backslashreplace")
         record = {"path": path, **dict.fromkeys(others, ""), first: text}
-        yield (
-            1,
-            BadRecord(*UTF_16)
-            if "\0" in text[:2]
-            else orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE),
-        )
+        yield 1, orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
+
+
+def holds_records(stored: Stored, reader: Reader) -> bool:
+    """Whether a file with the name of a text is JSON Lines: its first line is an object with the field."""
+    if stored.data.peek().removeprefix(MARK).lstrip().startswith(b"{"):
+        with Stored(Span(stored.file)) as again, suppress(BadRecord):
+            lines = iter(lambda: again.data.readline(stream.LONGEST_ROW), b"")
+            text_of(next(filter(bytes.strip, lines)), reader.fields[0], reader.flag)
+            return True
+    return False
