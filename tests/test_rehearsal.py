@@ -3,10 +3,25 @@
 import os
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
-from helpers import ASTRONOMY, CONTRACTS, POOL, cli, letters_in, lines_in, run, table_in, texts_in, write
+from helpers import (
+    ASTRONOMY,
+    CONTRACTS,
+    POOL,
+    cli,
+    letters_in,
+    lines_in,
+    records_in,
+    run,
+    table_in,
+    texts_in,
+    write,
+)
+from storing import store
 
 import dsir
+from dsir.jobs.screen import Screen
 
 
 @pytest.fixture
@@ -57,6 +72,25 @@ def test_a_dry_run_sizes_a_large_pool_from_its_sample(tmp_path, sampled, files, 
     assert not forecast["pool"]["exact"]
     assert forecast["pool"]["documents"] == pytest.approx(len(lines_in(tmp_path / "pool")), rel=0.2)
     assert forecast["selected"]["documents"] == pytest.approx(100, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+def test_a_dry_run_scales_its_timing_to_the_whole_pool(tmp_path, tiny_units, monkeypatch, name):
+    """By a clock on which a byte takes a microsecond to score, and nothing else takes any time."""
+    now, apply, records = [0.0], Screen.apply, records_in(POOL)
+
+    def timed(self, batch):
+        now[0] += batch.sizes.sum() * 1e-6
+        return apply(self, batch)
+
+    monkeypatch.setattr(Screen, "apply", timed)
+    monkeypatch.setattr("dsir.jobs.forecast.perf_counter", lambda: now[0])
+    monkeypatch.setattr("dsir.jobs.select.perf_counter", lambda: 0.0)
+    pool = store(tmp_path / name, records)
+    if name == "a.parquet":
+        pq.write_table(pq.read_table(pool), pool)  # as one row group
+    forecast = run(tmp_path / "out", pool, docs=1, workers=1, dry_run=True).forecast
+    assert forecast["seconds"] == pytest.approx(forecast["pool"]["bytes"] * 1e-6, rel=0.1)
 
 
 def test_a_dry_run_warns_of_a_budget_that_is_too_large(tmp_path):

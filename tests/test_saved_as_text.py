@@ -74,6 +74,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, saved):
         ("a.tsv", 'id\ttext\n1\t"open\n2\tb\n', [{"id": "1", "text": '"open'}, {"id": "2", "text": "b"}]),
         ("a.tsv", 'id\ttext\n1\t"open\n2\tb\n3\tshut"\n', None),
         ("a.tsv", 'id\ttext\n1\t"if a:\n\tb"\n', [{"id": "1", "text": "if a:\n\tb"}]),
+        ("a.tsv", 'id\ttext\n1\t"a\nb\tc"\n', [{"id": "1", "text": "a\nb\tc"}]),
+        ("a.tsv", '"id"\t"text"\n"x"\t"a\nb\tc"\n', [{"id": "x", "text": "a\nb\tc"}]),
         ("a.csv", '"row\nnumber",text\n1,a\n', [{"row\nnumber": "1", "text": "a"}]),
         ("a.csv", "text,,\na,,\nb,,c\n", [{"text": "a"}, {"text": "b", "column_2": "", "column_3": "c"}]),
         ("a.csv", "text,id\na,1,\nb,2,\n", [{"text": "a", "id": "1"}, {"text": "b", "id": "2"}]),

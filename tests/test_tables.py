@@ -11,8 +11,11 @@ from hypothesis import strategies as st
 from storing import read, read_bytes, store, table_bytes
 
 from dsir import DsirError
+from dsir.corpus.files import File
+from dsir.corpus.formats import opened
 from dsir.corpus.lines import Lines
 from dsir.corpus.reader import Reader
+from dsir.corpus.shards import Span
 from dsir.corpus.table import Table
 
 TEXT = st.none() | st.text(max_size=8)
@@ -104,6 +107,15 @@ def test_a_bad_row_is_named_or_counted(tmp_path, columns, phrase, kept):
         read(path)
     texts, _, losses = read(path, on_error="skip")
     assert (len(texts), losses.count) == (kept, 2 - kept)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow", "feather"])
+def test_progress_counts_a_block_before_it_is_handed_on(tmp_path, kind):
+    """A forecast divides by it, having timed perhaps one block."""
+    path, ticks = store(tmp_path / f"a.{kind}", [{"text": f"{k}" * 1000} for k in range(10)]), []
+    with opened(Span(File.at(str(path))), Reader(), ticks.append) as cursor:
+        assert len(next(cursor.rows()).batch) == 10
+        assert sum(ticks) == pytest.approx(path.stat().st_size, rel=0.05)
 
 
 def test_rows_that_a_dictionary_holds_still_come_in_small_blocks(tmp_path, tiny_units, monkeypatch):

@@ -11,6 +11,7 @@ import pyarrow as pa
 from dsir.corpus import shards
 from dsir.corpus.files import TABLES
 from dsir.corpus.formats import opened
+from dsir.corpus.shards import Span
 from dsir.corpus.table import as_strings
 from dsir.corpus.writer import Output, compressing, parquet_writer
 from dsir.features.digests import lots
@@ -130,7 +131,9 @@ def _timings(surveyor: Surveyor, model: Model) -> tuple[float, float, float, int
         stored: list[int] = []
         left, working, start = _TIMED_BYTES, 0.0, perf_counter()
         for span in plan[pick].spans:
-            with opened(span, reader, stored.append) as cursor:
+            # A range of Parquet may hold no row group, or one that is far larger than itself.
+            timed = Span(span.file) if span.file.format == "parquet" else span
+            with opened(timed, reader, stored.append) as cursor:
                 for rows in cursor.rows():
                     began = perf_counter()
                     surveyor.screen.apply(rows.batch).score(model.scorer, model.tables)

@@ -55,9 +55,14 @@ class _Shape:
                 return None
         return f"this row has {count} cell{'s' * (count > 1)}, and the header has {self.columns}."
 
-    def is_tabbed_row(self, line: str) -> bool:
-        """A line that begins with a tab is more likely indented text."""
-        return line.count("\t") == self.columns - 1 and not line.startswith("\t")
+    def are_rows(self, lines: Sequence[str]) -> bool:
+        """Whether lines of TSV are rows, and not one text with tabs: they begin and end alike, unindented."""
+        if any(line.count("\t") != self.columns - 1 or line.startswith("\t") for line in lines):
+            return False
+        if sum(line.count('"') for line in lines) > 2:  # a writer that quotes has been at work
+            return False
+        other = 0 if self._text else -1
+        return len({line.split("\t")[other].strip().isdigit() for line in lines}) == 1
 
 
 class _Lines:
@@ -148,7 +153,7 @@ class Delimited(Converted):
             try:
                 for cells in rows:
                     source = held[at : start + rows.line_num]
-                    if tabbed and len(source) > 1 and all(map(shape.is_tabbed_row, source)):
+                    if tabbed and len(source) > 1 and shape.are_rows(source):
                         problem = "a quote that opens one row is closed in another."
                         break
                     if problem := shape.misfit(cells, source[-1]):

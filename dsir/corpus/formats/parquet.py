@@ -119,13 +119,13 @@ class Parquet(Decoded):
             )
             self._rows = min(fitting + 1, _GROWTH * self._rows)
             table = Table(batch, self.reader, self.stored.file.name, unread)
-            yield Block(table, place + rows, line + rows, place + len(rows), range(line, line + len(rows)))
-            place += len(rows)
-            done = (place - group.places.start) / len(group.places)
+            done = (place + len(rows) - group.places.start) / len(group.places)
             span = self.stored.span
             self.stored.passed(
                 span.start + int((group.start + done * (group.stop - group.start)) * span.size)
             )
+            yield Block(table, place + rows, line + rows, place + len(rows), range(line, line + len(rows)))
+            place += len(rows)
 
     def _unread(self, group: _Group) -> int:
         if self._columns is None:
