@@ -109,9 +109,8 @@ def _copies(kinds: Kinds, glance: Glance) -> list[str]:
     for paths in (its for its in namesakes.values() if kinds[its[0]] != kinds[its[-1]]):
         firsts: dict[int, str | None] = {}
         for path in paths:
-            if (text := glance.first_text(path)) and firsts.setdefault(hash(text), kinds[path]) != kinds[
-                path
-            ]:
+            text = glance.first_text(path)
+            if text and firsts.setdefault(hash(text), kinds[path]) != kinds[path]:
                 found.append(path)
     return found
 

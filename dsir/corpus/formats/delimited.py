@@ -1,45 +1,27 @@
 """CSV and TSV. Every cell is a string, and the header names the fields."""
 
 import csv
-import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
 
 import orjson
 
 from dsir.corpus import stream
 from dsir.corpus.formats.decoded import Converted
-from dsir.corpus.lines import columns_named
-from dsir.corpus.paths import some_of
-from dsir.corpus.reader import Reader
-from dsir.corpus.records import BadRecord, not_a_download, not_utf8
+from dsir.corpus.formats.header import NO_SEPARATOR, Header, find_header, keys_of, undecodable, unpadded
+from dsir.corpus.records import BadRecord
 from dsir.corpus.stored import Damaged, Stored
 
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\ud800"  # no decoded text has it, so a table of one column may have commas in its cells
 _FIRST_READ = 32 << 10
-_HEAD_LINES, _LONGEST_HEADER = 20, 1 << 20
-_EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE | re.DOTALL)
+_HEAD_LINES = 20
 _QUOTE_IT = 'Put "quotes" around a cell that has the separator, a line break or a quote, and double its own'
-
-
-class NoColumn(Damaged):
-    pass
-
-
-class _Header(NamedTuple):
-    lines: range  # from 0
-    names: list[str]  # any at the end may be empty
-    separator: str
-    spaced: bool  # a space follows each separator
 
 
 class _Shape:
     """How many cells a row may have. With others, a separator or a line break may have cut the text."""
 
-    def __init__(self, header: _Header, text: int) -> None:
-        self.columns, self._named, self._text = len(header.names), len(_named(header.names)), text
+    def __init__(self, header: Header, text: int) -> None:
+        self.columns, self._named, self._text = len(header.names), len(unpadded(header.names)), text
         self._spaced, self._padded = header.spaced, True  # so far, every row has ended in empty cells
 
     def misfit(self, cells: Sequence[str], line: str) -> str | None:
@@ -103,16 +85,16 @@ class Delimited(Converted):
             while len(lines.held) < _HEAD_LINES and lines.more(0):
                 pass
             if any(map(str.strip, lines.held)):
-                header = _find_header(lines.held[:_HEAD_LINES], self.reader)
-                self.header = _keys(header.names, self.reader)
+                header = find_header(lines.held[:_HEAD_LINES], self.reader)
+                self.header = keys_of(header.names, self.reader)
                 yield from self._body(lines, header)
             if lines.failure:
                 raise lines.failure
         except BadRecord as bad:
             yield lines.before + 1, bad if isinstance(bad, Damaged) else Damaged(bad.problem, bad.fix)
 
-    def _body(self, lines: _Lines, header: _Header) -> Iterator[tuple[int, bytes | BadRecord]]:
-        keys, named = self.header, len(_named(header.names))
+    def _body(self, lines: _Lines, header: Header) -> Iterator[tuple[int, bytes | BadRecord]]:
+        keys, named = self.header, len(unpadded(header.names))
         texts = [keys.index(field) for field in self.reader.fields]
         names, longest = [name.casefold() for name in header.names[:named]], max(map(len, header.names))
         for number, source, cells in self._split(lines, header, _Shape(header, max(texts))):
@@ -136,12 +118,12 @@ class Delimited(Converted):
             try:
                 line = orjson.dumps(dict(zip(keys, trimmed, strict=False)), option=orjson.OPT_APPEND_NEWLINE)
             except orjson.JSONEncodeError:
-                yield next((number + k, bad) for k, its in enumerate(source) if (bad := _undecodable(its)))
+                yield next((number + k, bad) for k, its in enumerate(source) if (bad := undecodable(its)))
             else:
                 yield number, line
 
     def _split(
-        self, lines: _Lines, header: _Header, shape: _Shape
+        self, lines: _Lines, header: Header, shape: _Shape
     ) -> Iterator[tuple[int, list[str], list[str] | BadRecord]]:
         """Each record's line number, lines and cells. Where its quotes are wrong, its first line is lost."""
         held, at, kind = lines.held, header.lines.stop, self.stored.file.format
@@ -162,7 +144,7 @@ class Delimited(Converted):
                     yield lines.before + at + 1, source, cells
                     at += len(source)
             except csv.Error as error:
-                problem = f"not valid {kind.upper()} ({str(error).replace(_NO_SEPARATOR, ',')})."
+                problem = f"not valid {kind.upper()} ({str(error).replace(NO_SEPARATOR, ',')})."
             if problem is None or "end of data" in problem:
                 more, at = lines.more(at), 0
                 if more:
@@ -174,81 +156,3 @@ class Delimited(Converted):
             fits = len(cells) == shape.columns and (tabbed or (kind, shape.columns) == ("tsv", 1))
             yield lines.before + at + 1, [held[at]], cells if fits else BadRecord(problem, _QUOTE_IT)
             at += 1 if fits else lost
-
-
-def _find_header(head: Sequence[str], reader: Reader) -> _Header:
-    hint = _EXCELS_HINT.fullmatch(head[0])
-    lines = [""] * bool(hint) + [line[:_LONGEST_HEADER] for line in head[bool(hint) :]]
-    found = [_header_among(lines, separator, reader) for separator in (hint[1] if hint else _SEPARATORS)]
-    if not any(found):
-        raise _no_header(lines, reader)
-    header = min(filter(None, found), key=lambda its: (its.lines.start, -len(_named(its.names))))
-    if problem := _undecodable("".join(lines[k] for k in header.lines)):
-        raise problem
-    return header
-
-
-def _parsed(lines: Sequence[str], separator: str) -> Iterator[tuple[range, list[str]]]:
-    """The record that would begin at each line, if its quotes close."""
-    for number in range(len(lines)):
-        rows = csv.reader([*lines[number:], ""], delimiter=separator, skipinitialspace=True)
-        cells = [cell.strip() for cell in next(rows)]
-        closes = number + rows.line_num <= len(lines)
-        yield range(number, number + rows.line_num), cells if closes else [lines[number].strip()]
-
-
-def _named(cells: list[str]) -> list[str]:
-    return cells[: max((k + 1 for k, cell in enumerate(cells) if cell), default=0)]
-
-
-def _header_among(lines: Sequence[str], separator: str, reader: Reader) -> _Header | None:
-    """The first record that names the fields, if what is above it is a title and not a table of its own."""
-    above: list[list[str]] = []
-    for place, names in _parsed(lines, separator):
-        if all(columns_named(field, names) for field in reader.fields):
-            titles = all(sum(map(bool, cells)) <= 1 for cells in above)
-            narrower, apart = all(len(cells) < len(_named(names)) for cells in above), above[-1:] == [[]]
-            if titles + narrower + apart >= 2:
-                line = "".join(lines[place.start : place.stop])
-                spaced = line.count(separator) == line.count(separator + " ") > 0
-                return _Header(place, names, separator if separator in line else _NO_SEPARATOR, spaced)
-        above.append(_named(names))
-    return None
-
-
-def _no_header(lines: Sequence[str], reader: Reader) -> BadRecord:
-    first = next((line for line in lines if line.strip()), "")
-    if bad := _undecodable(first) or not_a_download(first.encode()):
-        return bad
-    tables = (_parsed(lines, separator) for separator in _SEPARATORS)
-    names = max((next((_named(cells) for _, cells in its if any(cells)), []) for its in tables), key=len)
-    missing = next(field for field in reader.fields if not columns_named(field, names))
-    return NoColumn(
-        f'no column "{missing}". The header has: {some_of([name[:60] for name in names], 12)}.',
-        f"Name the column with {reader.flag}, or save the file as UTF-8 with a header that has it",
-    )
-
-
-def _keys(names: Sequence[str], reader: Reader) -> list[str]:
-    """Distinct, and with the text's columns spelled as they were asked for."""
-    keys = list(names)
-    for field in reader.fields:
-        first, *others = columns_named(field, names)
-        if others:
-            raise BadRecord(
-                f'the header has "{field}" more than once.', "Rename all but one of those columns"
-            )
-        keys[names.index(first)] = field
-    if lost := [field for field in reader.fields if field not in keys]:
-        raise BadRecord(f'"{lost[0]}" and another field name one column.', f"Give {reader.flag} once for it")
-    return [
-        key if key and key not in keys[:k] else f"{key or 'column'}_{k + 1}" for k, key in enumerate(keys)
-    ]
-
-
-def _undecodable(line: str) -> BadRecord | None:
-    try:
-        line.encode(errors="surrogateescape").decode()
-    except UnicodeDecodeError as error:
-        return not_utf8(error)
-    return None
