@@ -79,7 +79,7 @@ class File:
     @cached_property
     def compression(self) -> str | None:
         """A table is compressed inside, which is all that a name such as x.parquet.gzip means."""
-        return None if self.format in TABLES else COMPRESSIONS.get(os.path.splitext(self.name)[1].lower())
+        return None if self.format in TABLES else compression_named(self.name)
 
     @property
     def divisible(self) -> bool:
@@ -133,6 +133,10 @@ def is_stream(name: str) -> bool:
 def is_spread_out(head: bytes) -> bool:
     """Whether JSON that begins so is an array or a pretty-printed object, and so not JSON Lines."""
     return _SPREAD_OUT.match(head.removeprefix(MARK)) is not None
+
+
+def compression_named(name: str) -> str | None:
+    return COMPRESSIONS.get(os.path.splitext(name)[1].lower())
 
 
 def format_suffix(name: str) -> str:

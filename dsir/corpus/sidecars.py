@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from dsir.corpus.files import COMPRESSIONS, FORMATS, format_suffix, stem
+from dsir.corpus.files import FORMATS, compression_named, format_suffix, stem
 from dsir.corpus.hub import USUAL_SPLIT
 from dsir.errors import DsirError
 
@@ -133,7 +133,7 @@ def _is(pattern: re.Pattern[str], path: str) -> bool:
 
 def _kind(path: str) -> str | None:
     # 00.zst and part.07.gz name no format, unlike old.tar.gz.
-    if os.path.splitext(path)[1].lower() in COMPRESSIONS and not _names_format(path):
+    if compression_named(path) and not _names_format(path):
         return "jsonl"
     kind = FORMATS.get(format_suffix(path))
     return "jsonl" if kind == "json" and not path.lower().endswith(".json") else kind

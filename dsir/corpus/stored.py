@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 
 from xopen import xopen
 
-from dsir.corpus.files import COMPRESSIONS, TABLES
+from dsir.corpus.files import TABLES, compression_named
 from dsir.corpus.records import BadRecord, not_a_download
 from dsir.corpus.shards import Span
 from dsir.errors import DsirError
@@ -76,7 +76,7 @@ class Stored:
             self.raw.seek(0)
             page = not_a_download(self.raw.read(100))
             damage = Damaged.by(page.problem if page else error)
-            if self.file.format in TABLES and os.path.splitext(self.file.name)[1].lower() in COMPRESSIONS:
+            if self.file.format in TABLES and compression_named(self.file.name):
                 damage.fix = "Unpack it if the whole table was compressed, or else copy it again"
             raise damage from error
 

@@ -84,7 +84,7 @@ def blend(
     reader = Reader.of(mixture.text_field if text_field is None else text_field, on_error)
     domains = _domains(pool, reader, domain, domain_field, mixture, Path(weights))
     if reader.skips and any(file.format == "parquet" for file in domains.pool.files):
-        domains = replace(domains, whole=True)
+        domains = replace(domains, whole=True)  # so that counting meets the damage that copying will
     output, storing = output_of(domains.pool, format, compress)
     settings |= {"by_domain": bool(by_domain), **storing, "text_field": reader.setting, "on_error": on_error}
     settings |= in_use(domain_field=domains.label)

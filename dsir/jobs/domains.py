@@ -42,7 +42,7 @@ class Domains:
     of_files: dict[str, str] = field(default_factory=dict)  # by real path
     label: str | None = None  # the field
     clusters: Clusters | None = None
-    whole: bool = False  # every pass reads all of a table's columns, and so meets the same damage
+    whole: bool = False  # read all of a table's columns
 
     @classmethod
     def find(
@@ -101,11 +101,9 @@ class Domains:
             files.setdefault(self.of_files[file.real], []).append(file)
         return {name: paths.patterns(its) for name, its in files.items()}
 
-    def read(
-        self, shard: Shard, tick: Tick, whole: bool = False
-    ) -> Iterator[tuple[File, Rows, list[str], Integers]]:
+    def read(self, shard: Shard, tick: Tick) -> Iterator[tuple[File, Rows, list[str], Integers]]:
         """Blocks of rows, with some names and each row's place among them. A skipped row has NO_DOMAIN."""
-        keep = None if whole or self.whole else [self.label] if self.label else []
+        keep = None if self.whole else [self.label] if self.label else []
         for span, blocks in blocks_of(shard, self.pool.reader, tick, keep):
             for rows in blocks:
                 if self.label:

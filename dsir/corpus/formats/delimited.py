@@ -8,7 +8,7 @@ import orjson
 
 from dsir.corpus import stream
 from dsir.corpus.formats.decoded import Converted
-from dsir.corpus.formats.header import NO_SEPARATOR, Header, find_header, keys_of, undecodable, unpadded
+from dsir.corpus.formats.header import NO_SEPARATOR, Header, find_header, keys_of, undecodable
 from dsir.corpus.records import BadRecord
 from dsir.corpus.stored import Damaged, Stored
 
@@ -21,7 +21,7 @@ class _Shape:
     """How many cells a row may have. With others, a separator or a line break may have cut the text."""
 
     def __init__(self, header: Header, text: int) -> None:
-        self.columns, self._named, self._text = len(header.names), len(unpadded(header.names)), text
+        self.columns, self._named, self._text = len(header.names), header.named, text
         self._spaced, self._padded = header.spaced, True  # so far, every row has ended in empty cells
 
     def misfit(self, cells: Sequence[str], line: str) -> str | None:
@@ -94,7 +94,7 @@ class Delimited(Converted):
             yield lines.before + 1, bad if isinstance(bad, Damaged) else Damaged(bad.problem, bad.fix)
 
     def _body(self, lines: _Lines, header: Header) -> Iterator[tuple[int, bytes | BadRecord]]:
-        keys, named = self.header, len(unpadded(header.names))
+        keys, named = self.header, header.named
         texts = [keys.index(field) for field in self.reader.fields]
         names, longest = [name.casefold() for name in header.names[:named]], max(map(len, header.names))
         for number, source, cells in self._split(lines, header, _Shape(header, max(texts))):

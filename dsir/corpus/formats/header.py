@@ -23,6 +23,11 @@ class Header(NamedTuple):
     separator: str
     spaced: bool  # a space follows each separator
 
+    @property
+    def named(self) -> int:
+        """How many columns there are, up to the last that has a name."""
+        return len(_unpadded(self.names))
+
 
 def find_header(head: Sequence[str], reader: Reader) -> Header:
     hint = _EXCELS_HINT.fullmatch(head[0])
@@ -30,7 +35,7 @@ def find_header(head: Sequence[str], reader: Reader) -> Header:
     found = [_header_among(lines, separator, reader) for separator in (hint[1] if hint else _SEPARATORS)]
     if not any(found):
         raise _no_header(lines, reader)
-    header = min(filter(None, found), key=lambda its: (its.lines.start, -len(unpadded(its.names))))
+    header = min(filter(None, found), key=lambda its: (its.lines.start, -its.named))
     if problem := undecodable("".join(lines[k] for k in header.lines)):
         raise problem
     return header
@@ -45,7 +50,7 @@ def _parsed(lines: Sequence[str], separator: str) -> Iterator[tuple[range, list[
         yield range(number, number + rows.line_num), cells if closes else [lines[number].strip()]
 
 
-def unpadded(cells: list[str]) -> list[str]:
+def _unpadded(cells: list[str]) -> list[str]:
     return cells[: max((k + 1 for k, cell in enumerate(cells) if cell), default=0)]
 
 
@@ -55,12 +60,12 @@ def _header_among(lines: Sequence[str], separator: str, reader: Reader) -> Heade
     for place, names in _parsed(lines, separator):
         if all(columns_named(field, names) for field in reader.fields):
             titles = all(sum(map(bool, cells)) <= 1 for cells in above)
-            narrower, apart = all(len(cells) < len(unpadded(names)) for cells in above), above[-1:] == [[]]
+            narrower, apart = all(len(cells) < len(_unpadded(names)) for cells in above), above[-1:] == [[]]
             if titles + narrower + apart >= 2:
                 line = "".join(lines[place.start : place.stop])
                 spaced = line.count(separator) == line.count(separator + " ") > 0
                 return Header(place, names, separator if separator in line else NO_SEPARATOR, spaced)
-        above.append(unpadded(names))
+        above.append(_unpadded(names))
     return None
 
 
@@ -69,7 +74,7 @@ def _no_header(lines: Sequence[str], reader: Reader) -> BadRecord:
     if bad := undecodable(first) or not_a_download(first.encode()):
         return bad
     tables = (_parsed(lines, separator) for separator in _SEPARATORS)
-    names = max((next((unpadded(cells) for _, cells in its if any(cells)), []) for its in tables), key=len)
+    names = max((next((_unpadded(cells) for _, cells in its if any(cells)), []) for its in tables), key=len)
     missing = next(field for field in reader.fields if not columns_named(field, names))
     return Damaged(
         f'no column "{missing}". The header has: {some_of([name[:60] for name in names], 12)}.',

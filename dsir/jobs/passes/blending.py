@@ -104,7 +104,7 @@ def _copies(blending: Blending, shard: Shard, tick: Tick) -> Iterator[tuple[Pile
     ]
     rules = np.array([*table, (0, 0, 0, 0, 0)])
     done, stream = blending.firsts[shard], ("blend", blending.seed)
-    for _, rows, names, places in blending.domains.read(shard, tick, whole=True):
+    for _, rows, names, places in replace(blending.domains, whole=True).read(shard, tick):
         owners = np.array([known.get(name, -1) for name in names], np.int64)[places]
         copies, low, high, first, count = rules[owners].T
         numbers, done = done + np.arange(len(owners)), done + len(owners)
