@@ -293,21 +293,38 @@ def test_other_settings_need_overwrite_and_reuse_nothing_stale(tmp_path, pool, p
     assert snapshot(mix(tmp_path, pool, overwrite=True).out) == snapshot(plain.out)
 
 
-def test_under_torchrun_the_transformer_finds_the_same_weights(tmp_path, pool):
-    pytest.importorskip("torch")
-    alone = mix(tmp_path / "alone", pool, proxy="transformer", device="cpu", steps=10, repeats=1)
+def torchrun(*arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     launch = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    command = "-m dsir_cli mix --proxy transformer --device cpu --steps 10 --json --quiet --out"
-    done = subprocess.run(
-        [sys.executable, *launch.split(), *command.split(), tmp_path / "team", pool],
-        capture_output=True,
-        timeout=300,
-    )
+    done = subprocess.run([sys.executable, *launch.split(), *arguments], capture_output=True, timeout=300)
     assert done.returncode == 0, done.stderr.decode()
+    return done
+
+
+def test_under_torchrun_the_transformer_finds_the_same_weights(tmp_path, pool):
+    pytest.importorskip("torch")
+    alone = mix(tmp_path / "alone", pool, proxy="transformer", device="cpu", steps=10, repeats=1)
+    command = "-m dsir_cli mix --proxy transformer --device cpu --steps 10 --json --quiet --out"
+    done = torchrun(*command.split(), tmp_path / "team", pool)
     assert json.loads(done.stdout)["weights"] == pytest.approx(alone.weights, abs=1e-4)
     assert abs(alone.weights["hard"] - 1 / 3) > 1e-3
+
+
+def test_a_team_lets_go_of_its_process_group(tmp_path):
+    """Or the group's threads run on while Python exits, and now and then abort it."""
+    pytest.importorskip("torch")
+    script = b"""
+import weakref, torch
+from dsir.mixture.team import Team
+with Team("cpu") as team:
+    group = weakref.ref(torch.distributed.group.WORLD)
+    torch.optim.AdamW(torch.nn.Linear(1, 1).parameters())
+    if not team.leads:
+        team.follow()
+print("held" if group() else "freed", end="")
+"""
+    assert torchrun(write(tmp_path / "script.py", script)).stdout == b"freedfreed"
 
 
 def labelled(values):

@@ -6,6 +6,7 @@ proxy, on their own copy and their own part of the batch.
 
 import os
 from datetime import timedelta
+from importlib import import_module
 from itertools import count
 from typing import Any, Self
 from weakref import WeakSet
@@ -41,6 +42,9 @@ class Team:
             on_gpu = self.device.type == "cuda"
             if on_gpu:
                 torch.cuda.set_device(self.device)
+            # Optimizers import this. Once the group exists, it would keep it as a default argument, and the
+            # group's threads would then outlive `destroy_process_group` and may abort Python's exit.
+            import_module("torch.distributed.nn")
             distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo", timeout=_PATIENCE)
         return self
 
