@@ -138,6 +138,16 @@ def test_a_format_that_the_trainer_would_misread_gets_a_warning(tmp_path, caplog
     assert "a is stored as csv, which this config would misread" in caplog.text
 
 
+def test_what_lies_beside_a_domains_shards_is_not_exported(tmp_path, caplog):
+    for name in ("0.jsonl", "1.jsonl", "0.parquet"):
+        store(tmp_path / "a" / name, [{"body": "x"}])
+    store(tmp_path / "a/stats.csv", [{"file": "0.jsonl", "rows": 1}])
+    weights = write(tmp_path / "w.json", [{"weights": {"a": 1}, "text_field": "body"}])
+    config = yaml.safe_load(dsir.export(weights, to="levanter", path={"a": tmp_path / "a"}))
+    assert config["data"]["configs"]["a"]["train_urls"] == [f"{tmp_path}/a/**/*.jsonl"]
+    assert "would misread" not in caplog.text
+
+
 def test_datasets_draws_documents_so_that_tokens_have_their_shares(tmp_path, hf):
     domains = {}
     for k, (name, length) in enumerate(zip(AWKWARD, (1, 10, 1, 1), strict=True)):

@@ -251,6 +251,15 @@ def test_with_a_tokenizer_the_counts_are_of_its_tokens(tmp_path, pool, letters):
         assert row["tokens"] == pytest.approx(letters_in(texts_in(pool / f"{name}.jsonl")), rel=0.01)
 
 
+def test_only_data_is_said_to_be_in_no_domain(tmp_path, pool, caplog):
+    shutil.copytree(pool, folder := tmp_path / "pool")
+    write_texts(folder / "other.jsonl", ["left out"])
+    write(folder / "stats.csv", b"file,rows\neasy.jsonl,1\n")
+    named = {file.stem: folder / file.name for file in pool.iterdir()}
+    mix(tmp_path / "out", folder, domain=named, steps=2)
+    assert f"In no --domain, and left out: {folder}/other.jsonl." in caplog.messages
+
+
 def test_a_domains_name_stays_text(tmp_path, pool):
     name = "<script>\x1b[31m&"
     result = cli(

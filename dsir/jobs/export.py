@@ -9,7 +9,9 @@ from pathlib import Path
 
 from dsir.corpus import hub, paths
 from dsir.corpus.files import File
+from dsir.corpus.glance import Glance
 from dsir.corpus.paths import some_of
+from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
 from dsir.jobs.bounds import refuse_unknown
 from dsir.jobs.inputs import Named, PathLike, named_paths, one_of, plain_os_errors
@@ -44,7 +46,7 @@ def export(
             folder = name if to == "doremi" and not parted and "/" not in name else folders[name]
             its = [(trainer.placeholder or "{}/*.jsonl*").format(folder)]
             guessed += its
-        entries += _entries(trainer, name, share, its)
+        entries += _entries(trainer, name, share, its, found.fields)
     if len(entries) > trainer.most:
         raise DsirError(
             f"{to} takes {trainer.most:,} datasets at most, not {len(entries):,}. "
@@ -75,9 +77,11 @@ def _of_documents(shares: dict[str, float], found: Weights, file: PathLike) -> d
     return {name: rate / sum(rates.values()) for name, rate in rates.items()}
 
 
-def _entries(trainer: Trainer, name: str, share: float, places: list[str]) -> Iterator[Entry]:
+def _entries(
+    trainer: Trainer, name: str, share: float, places: list[str], fields: list[str]
+) -> Iterator[Entry]:
     if trainer.tokens_at is None:
-        yield _text_entry(trainer, name, share, places)
+        yield _text_entry(trainer, name, share, places, Glance(Reader(tuple(fields))))
         return
     if trainer.tokens_at.endswith(".bin"):
         places = [re.sub(r"\.(bin|idx)$", "", place) for place in places]
@@ -98,11 +102,12 @@ def _entries(trainer: Trainer, name: str, share: float, places: list[str]) -> It
         yield Entry(f"{name}/{k}", share * size / sum(sizes), [place])
 
 
-def _text_entry(trainer: Trainer, name: str, share: float, places: list[str]) -> Entry:
+def _text_entry(trainer: Trainer, name: str, share: float, places: list[str], glance: Glance) -> Entry:
     patterns, formats = [], set()
     for place in places:
         # What is not on this machine is known by its name alone.
-        files = paths.find([place])[0] if paths.matches_anything(place) else [File(place, place, place, 0, 0)]
+        here = paths.matches_anything(place)
+        files = paths.find([place], glance)[0] if here else [File(place, place, place, 0, 0)]
         if place.startswith(hub.PREFIX):
             patterns += [file.path for file in files]
         else:
