@@ -15,7 +15,6 @@ import numpy as np
 from dsir.compiled.jit import Integers
 from dsir.corpus import paths
 from dsir.corpus.files import File, stem
-from dsir.corpus.glance import Glance
 from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader, domain_field_of
 from dsir.corpus.records import why_no_label
@@ -60,7 +59,8 @@ class Domains:
             raise UsageError("Give only one of --domain, --domain-field and --clusters.")
         if named:
             found = cls.named({name: Source.find(places, reader) for name, places in named.items()})
-            found.warn_of_others(paths.find(listed(pool or ()), Glance(reader))[0])
+            if given := listed(pool or ()):
+                found.warn_of_others(Source.find(given, reader).files)
             return found
         source = Source.find(pool or (), reader)
         if domain_field is not None or clusters:
