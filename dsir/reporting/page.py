@@ -2,16 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from itertools import pairwise, takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dsir.reporting import words
 from dsir.reporting.text import plain
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 _WIDTH, _HEIGHT = 800, 170  # of a histogram's plotting area
 
 
 def render(report: dict[str, Any], facts: dict[str, Any], template: str) -> str:
+    tools = {"words": words, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
+    return _environment().get_template(template).render(report=report, facts=facts, **tools)
+
+
+@cache
+def _environment() -> "Environment":
+    """It keeps the templates that it has compiled."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     def safe(value: object) -> object:
@@ -26,8 +37,7 @@ def render(report: dict[str, Any], facts: dict[str, Any], template: str) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"number": "{:,.0f}".format, "nats": "{:.3f}".format, "percent": _percent}
-    tools = {"words": words, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
-    return environment.get_template(template).render(report=report, facts=facts, **tools)
+    return environment
 
 
 def _shared_folder(names: list[str]) -> str:
