@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/.base
 	$(BIN)/dsir select sample_data/pool --target sample_data/target/contracts.jsonl --fraction 0.05 --out demo_output --overwrite
 
+# One thread each for BLAS and PyTorch: the test processes fill the cores, and idle threads spin.
 test: .venv/.dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -25,6 +25,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def short_bootstrap(request, monkeypatch):
+    """The report's interval is half the cost of a small run."""
+    if not request.node.get_closest_marker("full_bootstrap"):
+        monkeypatch.setattr("dsir.reporting.kl._REPLICATES", 10)
+
+
 @pytest.fixture
 def tiny_units(monkeypatch):
     """Shrink blocks, shards and segments, so that the sample data crosses every kind of boundary."""

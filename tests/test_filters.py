@@ -116,6 +116,7 @@ def test_the_quality_filter_is_the_papers():
         list("0123456789"),
         ["2023", "...", ","],
     ]
+    kinds = list(map(np.array, kinds))
     for size in (40, 41, 50, 100, 499, 500) * 300:
         counts = rng.multinomial(size, rng.dirichlet([4, 4, 2, 1]))
         texts.append(" ".join(w for kind, n in zip(kinds, counts, strict=True) for w in rng.choice(kind, n)))
@@ -184,7 +185,7 @@ def test_dedupe_takes_each_texts_best_row_and_fills_the_budget(
     monkeypatch.setattr("dsir.jobs.passes.copies.PARTITION_ROWS", 700)
     monkeypatch.setattr("dsir.runtime.spill.BUFFER_BYTES", 2000)
     rng = np.random.default_rng(0)
-    texts = [TEXTS[row] for row in rng.permutation([*range(len(TEXTS)), *rng.zipf(1.3, 3000) % 300])]
+    texts = [TEXTS[row][:200] for row in rng.permutation([*range(len(TEXTS)), *rng.zipf(1.3, 1500) % 300])]
     pool = write_texts(tmp_path / "pool.jsonl", texts)
     out = run(tmp_path / "out", pool, target=target, docs=400, dedupe=True, top_k=top_k).out
     dsir.score(pool, model=out / "model.npz", out=tmp_path / "scored", quiet=True)

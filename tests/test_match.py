@@ -57,15 +57,21 @@ def test_inclusion_is_what_the_draw_does():
     np.testing.assert_allclose(inclusion(logits, sizes, np.ones(400), 500)[0], taken, atol=0.04)
 
 
-@pytest.mark.parametrize("fraction", [0.5, 0.1, 0.01])
-def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, fraction):
-    """Worked out again with dense matrices, from the stored model alone."""
+@pytest.fixture(scope="module")
+def dense():
+    """Each row's counts, tokens and novelty, by the twin."""
     features = Features(buckets=4096)
-    run(tmp_path, target=[CONTRACTS, ASTRONOMY], fraction=fraction, buckets=4096)
-    model = np.load(tmp_path / "model.npz")
     x = np.array([np.bincount(fresh_buckets(text, features), minlength=4096) for text in TEXTS])
     tokens = np.array([len(twin.tokens(text, "fast")) for text in TEXTS])
-    novelty = np.array([novel_ngrams(text, features) for text in TEXTS]) / (2 * tokens - 1)
+    return x, tokens, np.array([novel_ngrams(text, features) for text in TEXTS]) / (2 * tokens - 1)
+
+
+@pytest.mark.parametrize("fraction", [0.5, 0.1, 0.01])
+def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, dense, fraction):
+    """Worked out again with dense matrices, from the stored model alone."""
+    x, tokens, novelty = dense
+    run(tmp_path, target=[CONTRACTS, ASTRONOMY], fraction=fraction, buckets=4096)
+    model = np.load(tmp_path / "model.npz")
     usual = json.loads(str(model["header"]))["usual_novelty"][0]
 
     def log_weights(table):

@@ -65,7 +65,8 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(tmp_path, options):
 
 @pytest.mark.parametrize(("files", "suffix"), [(1, ""), (1, ".zst"), (100, ".gz")])
 def test_a_dry_run_sizes_a_large_pool_from_its_sample(tmp_path, sampled, files, suffix):
-    lines = [lines_in(POOL)[row] for row in np.random.default_rng(0).permutation(1380)]
+    lines = lines_in(POOL)
+    np.random.default_rng(0).shuffle(lines)
     for k in range(files):
         write(tmp_path / f"pool/{k}.jsonl{suffix}", b"".join(lines[k::files] * (1 + 2 * (files > 1))))
     forecast = run(tmp_path / "out", tmp_path / "pool", docs=100, dry_run=True).forecast

@@ -16,6 +16,8 @@ from dsir.reporting import kl
 from dsir.reporting.evidence import Evidence
 from dsir.reporting.text import plain
 
+pytestmark = pytest.mark.full_bootstrap
+
 RECORDS, TEXTS = records_in(POOL), texts_in(POOL)
 
 

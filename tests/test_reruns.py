@@ -20,7 +20,7 @@ from dsir import DsirError
 from dsir.jobs.passes.scoring import _Draft
 from dsir.runtime.folder import OutputFolder
 
-ROWS = len(lines_in(POOL))
+ROWS, FEW = len(lines_in(POOL)), len(lines_in(POOL)[::4])
 
 
 def select(out, pool=POOL, **options):
@@ -120,25 +120,27 @@ def test_a_damaged_work_file_is_never_trusted(tmp_path):
         ({"min_tokens": 200}, 0),
         ({"temperature": 30}, 0),
         ({"domain_field": "meta.domain"}, 0),
-        ({"method": "match"}, ROWS),
-        ({"chunk": 50}, ROWS),
-        ({"exclude": CONTRACTS}, ROWS),
-        ({"quality_filter": True}, ROWS),
+        ({"method": "match"}, FEW),
+        ({"chunk": 50}, FEW),
+        ({"exclude": CONTRACTS}, FEW),
+        ({"quality_filter": True}, FEW),
         ({"compress": "zstd"}, 0),
         ({"top_k": True}, 0),
-        ({"buckets": 99}, ROWS),
-        ({"ngrams": 1}, ROWS),
-        ({"features": "reference"}, ROWS),
-        ({"target": ASTRONOMY}, ROWS),
-        ({"text_field": "id", "target_field": "text", "min_tokens": 0}, ROWS),
+        ({"buckets": 99}, FEW),
+        ({"ngrams": 1}, FEW),
+        ({"features": "reference"}, FEW),
+        ({"target": ASTRONOMY}, FEW),
+        ({"text_field": "id", "target_field": "text", "min_tokens": 0}, FEW),
     ],
 )
 def test_another_run_needs_overwrite_and_reuses_only_what_holds(
     tmp_path, tiny_units, scored, change, rescored
 ):
-    change = {"method": "dsir"} | change
+    pool = write(tmp_path / "pool.jsonl", b"".join(lines_in(POOL)[::4]))
+    first = {"pool": pool, "method": "dsir", "docs": 60}
+    change = first | change
     select(tmp_path / "fresh", **change)
-    select(tmp_path / "out", method="dsir")
+    select(tmp_path / "out", **first)
     before, _ = snapshot(tmp_path / "out"), scored()
     with pytest.raises(DsirError, match=r"(?s)holds another run.*--overwrite"):
         select(tmp_path / "out", **change)

@@ -32,6 +32,11 @@ def twin_counts(place, features):
     return np.array([np.bincount(row, minlength=features.buckets) for row in rows])
 
 
+@cache
+def twin_tokens():
+    return np.array([len(twin.tokens(text, "reference")) for text in TEXTS])
+
+
 @pytest.mark.parametrize("top_k", [False, True])
 @pytest.mark.parametrize(
     "budget", [{"docs": 300}, {"tokens": "50K"}, {"bytes": "200kB"}, {"fraction": 0.3}], ids=str
@@ -40,7 +45,7 @@ def test_the_selection_is_the_papers(tmp_path, tiny_units, budget, top_k):
     features = Features("reference", 3, 500)
     pool, target = twin_counts(POOL, features), twin_counts(CONTRACTS, features)
     weights = pool @ (np.log(target.sum(0) / target.sum() + 1e-8) - np.log(pool.sum(0) / pool.sum() + 1e-8))
-    tokens = np.array([len(twin.tokens(text, "reference")) for text in TEXTS])
+    tokens = twin_tokens()
     sizes, amount = {
         "docs": (np.ones(len(TEXTS)), 300),
         "tokens": (tokens, 50_000),
