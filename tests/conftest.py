@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from tempfile import TemporaryDirectory
@@ -7,6 +8,9 @@ from helpers import CONTRACTS, POOL, write
 from hypothesis import HealthCheck, settings
 
 import dsir
+
+# Numba and PyTorch keep millions of objects, which each full collection walks.
+gc.set_threshold(100_000)
 
 # Or `datasets` would report each load to a server.
 os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
@@ -26,10 +30,11 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def short_bootstrap(request, monkeypatch):
-    """The report's interval is half the cost of a small run."""
-    if not request.node.get_closest_marker("full_bootstrap"):
+def brief_report(request, monkeypatch):
+    """The report's interval and its names of n-grams are over half the cost of a small run."""
+    if not request.node.get_closest_marker("full_report"):
         monkeypatch.setattr("dsir.reporting.kl._REPLICATES", 10)
+        monkeypatch.setattr("dsir.reporting.drivers.NAMING_BYTES", 5_000)
 
 
 @pytest.fixture

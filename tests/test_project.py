@@ -26,7 +26,7 @@ def test_the_documented_help_is_current():
     assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/cli_docs.py"
 
 
-@pytest.mark.full_bootstrap
+@pytest.mark.full_report
 def test_the_readme_shows_what_its_command_prints(checkout):
     command, _, printed = blocks("README.md", "console")[0].partition("\n")
     assert cli(*shlex.split(command.removeprefix("$ dsir"))).stdout == printed

@@ -16,7 +16,7 @@ from dsir.reporting import kl
 from dsir.reporting.evidence import Evidence
 from dsir.reporting.text import plain
 
-pytestmark = pytest.mark.full_bootstrap
+pytestmark = pytest.mark.full_report
 
 RECORDS, TEXTS = records_in(POOL), texts_in(POOL)
 

@@ -313,6 +313,7 @@ dsir.select(sys.argv[2], target=sys.argv[3], out=sys.argv[4], docs=300)
 """
 
 
+@pytest.mark.full_report
 @pytest.mark.parametrize("moment", ["run.json", "ledger", "data/part-00000", "manifest.json"])
 def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, moment):
     command = [sys.executable, "-c", KILLED, moment, POOL, CONTRACTS, tmp_path / "out"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from functools import lru_cache
 
 from dsir.features import characters
 from dsir.features.fast import CHAIN, SPREAD, START, STIR
@@ -18,6 +19,7 @@ def tokens(text: str, kind: str) -> list[str]:
     return [lowered[run.start() : run.end()] for run in re.finditer("[wm]+|p[pm]*|sm*", kinds)]
 
 
+@lru_cache(1 << 14)
 def _token_hash(token: str, seed: int) -> int:
     data, state = token.encode(), START ^ seed
     for at in range(0, len(data), 16):
