@@ -7,6 +7,8 @@ import dsir
 from dsir.features import twin
 from dsir.selection.model import Model
 
+pytestmark = pytest.mark.full_report
+
 FORMAT_1 = ROOT / "tests/stored/model-format-1.npz"
 
 

@@ -194,6 +194,7 @@ def test_selection_follows_the_topic_at_every_length(tmp_path, vocabulary, fewes
     assert all(taken["a", words] > taken[topic, words] for topic, words in kinds if topic != "a")
 
 
+@pytest.mark.full_report
 def test_a_five_row_target_beats_random_and_is_warned_of(tmp_path, caplog):
     rows = texts_in(ASTRONOMY)
     target, heldout = write_texts(tmp_path / "t.jsonl", rows[:5]), write_texts(tmp_path / "h.jsonl", rows[5:])

@@ -20,7 +20,9 @@ from dsir import DsirError
 from dsir.jobs.passes.scoring import _Draft
 from dsir.runtime.folder import OutputFolder
 
-ROWS, FEW = len(lines_in(POOL)), len(lines_in(POOL)[::4])
+LINES = lines_in(POOL)
+QUARTER = LINES[::4]
+ROWS, FEW = len(LINES), len(QUARTER)
 
 
 def select(out, pool=POOL, **options):
@@ -136,7 +138,7 @@ def test_a_damaged_work_file_is_never_trusted(tmp_path):
 def test_another_run_needs_overwrite_and_reuses_only_what_holds(
     tmp_path, tiny_units, scored, change, rescored
 ):
-    pool = write(tmp_path / "pool.jsonl", b"".join(lines_in(POOL)[::4]))
+    pool = write(tmp_path / "pool.jsonl", b"".join(QUARTER))
     first = {"pool": pool, "method": "dsir", "docs": 60}
     change = first | change
     select(tmp_path / "fresh", **change)
