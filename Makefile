@@ -42,6 +42,9 @@ $(BIN)/python:
 	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/.base
 
+# pip takes minutes to pair moto's boto3 with s3fs's botocore, and uv a second. PyTorch comes through pip,
+# whose settings may name a CPU build.
 .venv/.extras: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable ".[$$($(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"], sep=",")')]"
+	$(INSTALL) --no-deps uv $$(grep -o 'torch==[0-9.]*' pyproject.toml)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable . --requirements pyproject.toml --all-extras
 	touch $@ .venv/.dev .venv/.base

@@ -65,6 +65,10 @@ features = click.option(
     help="The tokens and hash; reference is the DSIR paper's.  [default: fast]",
 )
 
+chunk = click.option(
+    "--chunk", type=int, metavar="WORDS", help="Cut rows into pieces, and select among those."
+)
+
 fitting = together(
     click.option(
         "--method",
@@ -85,13 +89,10 @@ fitting = together(
         metavar="T",
         help="Divides the scores; higher is nearer to random.  [default: 0.03; 1 for dsir]",
     ),
-    click.option("--chunk", type=int, metavar="WORDS", help="Cut rows into pieces, and select among those."),
+    chunk,
 )
 
-filters = together(
-    click.option(
-        "--min-tokens", type=int, metavar="N", help="Never select shorter rows.  [default: 0; 100 for dsir]"
-    ),
+screens = together(
     click.option("--quality-filter", is_flag=True, help="The DSIR paper's, for English of 41 to 499 tokens."),
     click.option("--dedupe", is_flag=True, help="Select no text twice, and still fill the budget."),
     click.option(
@@ -103,6 +104,13 @@ filters = together(
         multiple=True,
         help="Its text field; repeat it to join several.  [default: as --text-field, or the target's]",
     ),
+)
+
+filters = together(
+    click.option(
+        "--min-tokens", type=int, metavar="N", help="Never select shorter rows.  [default: 0; 100 for dsir]"
+    ),
+    screens,
 )
 
 domains = once("--domain-field", metavar="FIELD", help="The field that names a row's domain, for the report.")
@@ -138,7 +146,13 @@ running = together(
         type=click.Choice(["fail", "skip"]),
         help="Stop at a bad record or a damaged file, or count it and go on.  [default: fail]",
     ),
-    click.option("--workers", type=int, metavar="N", help="Threads to use.  [default: all cores]"),
+    click.option("--workers", type=int, metavar="N", help="Cores to use.  [default: all]"),
+    click.option(
+        "--executor",
+        type=click.Choice(["local", "ray"]),
+        help="Run on threads, or on Ray.  [default: local; ray with --address]",
+    ),
+    once("--address", metavar="HOST:PORT", help="Of a Ray cluster, or auto.  [default: start a Ray here]"),
     click.option("--work-dir", metavar="DIR", help="Where finished work is kept, to resume or reuse."),
     click.option("--overwrite", is_flag=True, help="Replace what another run of dsir wrote to --out."),
     click.option("--quiet", is_flag=True, help="Show no progress."),

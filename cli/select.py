@@ -13,6 +13,7 @@ from .terminal import counted, run, show, size
 @options.pool
 @options.target(required=False)
 @options.once("--model", metavar="FILE", help="A model from `dsir fit`, instead of --target.")
+@click.option("--scores", metavar="DIR", multiple=True, help="What `dsir score` wrote with that model.")
 @click.option("--out", metavar="DIR", required=True, help="The folder to write.")
 @options.heldout
 @options.budget
@@ -30,9 +31,9 @@ from .terminal import counted, run, show, size
 def select(as_json: bool, **given: Any) -> None:
     """Select the rows of a pool that are most like a target.
 
-    POOL and each target are files, folders, quoted patterns or hf:NAME[:CONFIG[:SPLIT]], of JSON Lines,
-    Parquet, Arrow, JSON, CSV, TSV or text. Give one of the four budgets. The same command again resumes an
-    interrupted run.
+    POOL and each target are files, folders, quoted patterns, URLs such as s3://BUCKET/FOLDER, or
+    hf:NAME[:CONFIG[:SPLIT]], of JSON Lines, Parquet, Arrow, JSON, CSV, TSV or text. Give one of the four
+    budgets. The same command again resumes an interrupted run.
     """
     result = run(dsir.select, given)
     if result.forecast is not None:

@@ -1,11 +1,13 @@
 """The lines that `select` and `report` both print."""
 
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dsir.reporting import words
 
 from .terminal import counted, size
+
+if TYPE_CHECKING:
+    from dsir.stores.url import Place
 
 _INDENT = " " * 14
 _DOMAINS = 4
@@ -28,8 +30,8 @@ def amounts(counts: dict[str, int]) -> str:
     return f"{documents}, {tokens}, {size(counts['bytes'])} of text"
 
 
-def page(out: Path) -> list[str]:
-    return [f"Report        {out / 'report.html'}"] if (out / "report.html").exists() else []
+def page(out: "Place") -> list[str]:
+    return [f"Report        {out / 'report.html'}"] if (out / "report.html").is_file() else []
 
 
 def left_out(manifest: dict[str, Any]) -> list[str]:

@@ -44,8 +44,8 @@ def tiny_units(monkeypatch):
     monkeypatch.setattr("dsir.corpus.stream._SHORT_GAP", 700)
     monkeypatch.setattr("dsir.corpus.shards.SHARD_BYTES", 100_000)
     monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 20_000)
-    monkeypatch.setattr("dsir.jobs.passes.scoring.SEGMENT_BYTES", 30_000)
-    monkeypatch.setattr("dsir.jobs.passes.copies.SEGMENT_ROWS", 500)
+    monkeypatch.setattr("dsir.jobs.passes.legs.LEG_BYTES", 30_000)
+    monkeypatch.setattr("dsir.jobs.passes.copies.BLOCK_ROWS", 500)
 
 
 @pytest.fixture

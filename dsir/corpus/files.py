@@ -1,5 +1,6 @@
 """An input file: what its name says of its format, and how to open it."""
 
+import errno
 import hashlib
 import os
 import re
@@ -14,6 +15,9 @@ from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO, cast
 
 from dsir.errors import DsirError, UsageError
+from dsir.stores.remote import Remote
+from dsir.stores.systems import Object, is_url
+from dsir.stores.url import Url
 
 COMPRESSIONS = {".gz": "gz", ".gzip": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
 FORMATS = {
@@ -42,17 +46,26 @@ class File:
     kind: str | None = None  # the format, where more is known of it than the name
     dataset: str | None = None  # the hf: name that it is a file of
     digest: str | None = None  # of a stream, which has no time to know it by
+    version: str = ""  # of an object in a store: its ETag, or the like
     copy: Any = field(default=None, compare=False, repr=False)  # keeps a stream's bytes on disk
 
     @classmethod
-    def at(cls, name: str) -> "File":
+    def at(cls, name: str, real_folder: str | None = None) -> "File":
+        if is_url(name):
+            if found := Url(name).found():
+                return cls.of_object(name, found)
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
         status = os.stat(name)
         if not stat.S_ISREG(status.st_mode):
             raise DsirError(f"{name} is not a regular file, and dsir reads its inputs twice. Save it first.")
         folder, base = os.path.split(name)
-        path = os.path.join(os.path.realpath(folder), base)
+        path = os.path.join(real_folder or os.path.realpath(folder), base)
         real = os.path.realpath(path) if os.path.islink(path) else path
         return cls(name, path, real, status.st_size, status.st_mtime_ns)
+
+    @classmethod
+    def of_object(cls, url: str, found: Object) -> "File":
+        return cls(url, url, url, found.size, 0, version=found.version)
 
     @classmethod
     def of_stream(cls, name: str) -> "File":
@@ -99,15 +112,16 @@ class File:
     def identity(self) -> dict[str, str | int]:
         if self.digest:
             return {"path": self.path, "size": self.size, "sha256": self.digest}
+        if self.version:
+            return {"path": self.path, "size": self.size, "etag": self.version}
         more = {} if self.real == self.path else {"links_to": self.real}
         more |= {"dataset": self.dataset} if self.dataset else {}
         return {"path": self.path, **more, "size": self.size, "modified_ns": self.modified_ns}
 
-    def open(self) -> BinaryIO:
+    def open(self, stop: int | None = None) -> BinaryIO:
+        """Little is wanted after `stop`."""
         if self.remote:
-            from dsir.corpus.remote import Remote
-
-            return BufferedReader(Remote(self.real, self.name))
+            return BufferedReader(Remote(self.real, self.name, Object(self.size, self.version), stop))
         return open(self.real if self.copy else self.path, "rb")
 
     def not_as_scored(self) -> DsirError:
@@ -118,7 +132,7 @@ class File:
 
     def settled(self) -> "File":
         """Knowing whether a plain .json file is JSON Lines, which several workers can share."""
-        if self.format != "json" or self.compression or self.remote:
+        if self.format != "json" or self.compression or (self.remote and self.dataset):
             return self
         with self.open() as file:
             head = file.read(4096)

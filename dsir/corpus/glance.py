@@ -19,23 +19,23 @@ _LONGEST_NOTE = 16 << 20
 class Glance:
     reader: Reader
 
-    def first_text(self, name: str) -> str | None:
-        rows = self._head(name)
+    def first_text(self, file: File) -> str | None:
+        rows = self._head(file)
         return rows.batch[0] if rows and len(rows.batch) else None
 
-    def lacks_text(self, name: str) -> bool:
+    def lacks_text(self, file: File) -> bool:
         """Whether a file is sound, but without the reader's fields. A broken one must not go unsaid."""
-        if (file := File.at(name)).format == "json":
+        if file.format == "json":
             with Stored(Span(file)) as stored, suppress(ValueError, RecursionError):
                 value = json.loads(stored.data.read(_LONGEST_NOTE))
                 objects = [
                     its for its in (value if isinstance(value, list) else [value]) if type(its) is dict
                 ]
                 return not any(has_field(its, field) for its in objects for field in self.reader.fields)
-        if (rows := self._head(name)) is None or len(rows.batch):
+        if (rows := self._head(file)) is None or len(rows.batch):
             return False
         return any(loss.problem.startswith(("no field", "no column")) for loss in rows.losses[:1])
 
-    def _head(self, name: str) -> Rows | None:
-        with opened(Span(File.at(name)), replace(self.reader, on_error="skip")) as cursor:
+    def _head(self, file: File) -> Rows | None:
+        with opened(Span(file), replace(self.reader, on_error="skip")) as cursor:
             return next(cursor.rows(), None)

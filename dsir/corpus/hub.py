@@ -31,7 +31,7 @@ class Dataset:
     @classmethod
     def parse(cls, given: str) -> "Dataset":
         name, config, split, *more = [*given.removeprefix(PREFIX).split(":"), "", ""]
-        if not name or any(more) or name.startswith("//"):
+        if not name or any(more):
             raise UsageError(
                 f"{given} must be hf:NAME, hf:NAME:CONFIG, hf:NAME:CONFIG:SPLIT or hf:NAME::SPLIT."
             )

@@ -49,6 +49,10 @@ class Sample:
         return self.shard.size
 
     @property
+    def name(self) -> str:
+        return self.shard.name
+
+    @property
     def identity(self) -> list[object]:
         return [self.shard.identity, self.origin, self.stride, self.pool_bytes, WINDOW_BYTES]
 

@@ -40,6 +40,14 @@ class Shard:
         return sum(span.size for span in self.spans)
 
     @property
+    def name(self) -> str:
+        first, *others = self.spans
+        if others:
+            return f"{first.file.name} and the {len(others):,} small files after it"
+        cut = f", bytes {first.start:,} to {first.start + first.size:,}"
+        return first.file.name + cut * (first.size < first.file.size)
+
+    @property
     def identity(self) -> list[object]:
         return [[span.file.identity, span.start, span.stop] for span in self.spans]
 
@@ -62,3 +70,16 @@ def plan(files: Sequence[File], *, split: bool = True) -> list[Shard]:
             groups += ([Span(file, start, stop)] for start, stop in zip(cuts, [*cuts[1:], None], strict=True))
             room = 0
     return [Shard(tuple(group)) for group in groups]
+
+
+def portion(files: Sequence[File], number: int, count: int) -> list[File]:
+    """The files of one of `count` stretches of about equal bytes, from 0.
+
+    No file is cut, so that rows keep their numbers in it, and no bundle, so that the shards are the pool's.
+    """
+    total, before, taken = sum(file.size for file in files) + 1, 0, list[File]()
+    for shard in plan(files, split=False):
+        if (2 * before + shard.size) * count // (2 * total) == number:
+            taken += (span.file for span in shard.spans)
+        before += shard.size
+    return taken

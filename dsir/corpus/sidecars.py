@@ -4,12 +4,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
-from dsir.corpus.files import FORMATS, compression_named, format_suffix, stem
+from dsir.corpus.files import FORMATS, File, compression_named, format_suffix, stem
 from dsir.corpus.hub import USUAL_SPLIT
+from dsir.corpus.trees import Tree
 from dsir.errors import DsirError
+from dsir.stores.url import place_of
 
 # With dsir's own among these, one selection can be the next one's pool.
 _METADATA = re.compile(
@@ -31,16 +32,16 @@ Kinds = dict[str, str | None]
 
 
 class Glance(Protocol):
-    def lacks_text(self, name: str) -> bool: ...
+    def lacks_text(self, file: File) -> bool: ...
 
-    def first_text(self, name: str) -> str | None: ...
+    def first_text(self, file: File) -> str | None: ...
 
 
-def entries_in(folder: str) -> tuple[list[str], list[str]]:
+def entries_in(tree: Tree, folder: str) -> tuple[list[str], list[str]]:
     """The names in a folder that may be data or hold it, in order; and the others."""
-    names = sorted(os.listdir(folder))
-    wanted = saved_files(folder)
-    if wanted is None and USUAL_SPLIT in (saved_splits(folder) or ()):
+    names = sorted(tree.names(folder))
+    wanted = saved_files(tree, folder)
+    if wanted is None and USUAL_SPLIT in (saved_splits(tree, folder) or ()):
         wanted = [USUAL_SPLIT]
     if wanted is None:
         aside = {*_NEVER_DATA, *(name for name, sign in _ATTACHED.items() if sign in names)}
@@ -48,27 +49,29 @@ def entries_in(folder: str) -> tuple[list[str], list[str]]:
     return wanted, sorted(set(names).difference(wanted))
 
 
-def saved_splits(folder: str) -> list[str] | None:
+def saved_splits(tree: Tree, folder: str) -> list[str] | None:
     """Of a DatasetDict from `save_to_disk`."""
-    return _listed(Path(folder, "dataset_dict.json"), lambda state: list(state["splits"]))
+    return _listed(tree, os.path.join(folder, "dataset_dict.json"), lambda state: list(state["splits"]))
 
 
-def saved_files(folder: str) -> list[str] | None:
+def saved_files(tree: Tree, folder: str) -> list[str] | None:
     """Of a Dataset from `save_to_disk`, beside which `map` and `filter` leave Arrow files of their own."""
-    if not os.path.exists(os.path.join(folder, "dataset_info.json")):
+    if not tree.exists(os.path.join(folder, "dataset_info.json")):
         return None
     return _listed(
-        Path(folder, "state.json"), lambda state: [its["filename"] for its in state["_data_files"]]
+        tree,
+        os.path.join(folder, "state.json"),
+        lambda state: [its["filename"] for its in state["_data_files"]],
     )
 
 
-def data_among(paths: Sequence[str], glance: Glance | None) -> list[str]:
+def data_among(tree: Tree, paths: Sequence[str], glance: Glance | None) -> list[str]:
     """Only where formats are mixed are files looked into."""
     paths = [path for path in paths if not _is(_METADATA, path) and not _is_paperwork(path)]
     kinds = {path: _kind(path) for path in paths}
     if glance and len(set(kinds.values()) - {None}) > 1:
-        kinds |= dict.fromkeys(_textless(kinds, glance))
-        kinds |= dict.fromkeys(_copies(kinds, glance))
+        kinds |= dict.fromkeys(_textless(tree, kinds, glance))
+        kinds |= dict.fromkeys(_copies(tree, kinds, glance))
     shards = [path for path in paths if kinds[path] not in (None, "text")]
     # `part-00000` may well be JSON Lines.
     shards = shards or [path for path in paths if _numbered(path) and not _names_format(path)]
@@ -84,22 +87,29 @@ def data_among(paths: Sequence[str], glance: Glance | None) -> list[str]:
     return [path for path in paths if path in found] or paths
 
 
-def _textless(kinds: Kinds, glance: Glance) -> list[str]:
+def _textless(tree: Tree, kinds: Kinds, glance: Glance) -> list[str]:
     """Listings and tables of figures. In a series of shards, one without text is an error instead."""
+
+    def lacks_text(path: str) -> bool:
+        return glance.lacks_text(tree.file(path))
+
+    def size(paths: Sequence[str]) -> int:
+        return sum(tree.file(path).size for path in paths)
+
     found: list[str] = []
     for kind in set(kinds.values()) - {None, "text"}:
         its = [path for path in kinds if kinds[path] == kind]
         single = [p for p in its if not _numbered(p) and (kind != "jsonl" or _stem(p) == "metadata")]
-        found += filter(glance.lacks_text, single)
+        found += filter(lacks_text, single)
         series = list(filter(_numbered, its))
-        found += series if kind not in ("json", "jsonl") and all(map(glance.lacks_text, series)) else []
+        found += series if kind not in ("json", "jsonl") and all(map(lacks_text, series)) else []
     rest = [path for path in kinds.keys() - found if kinds[path]]
     # If they outweigh a few notes, they are the data and the field's name is wrong.
-    is_data = all(kinds[path] == "text" for path in rest) and _size(rest) < _size(found)
+    is_data = all(kinds[path] == "text" for path in rest) and size(rest) < size(found)
     return [] if is_data else found
 
 
-def _copies(kinds: Kinds, glance: Glance) -> list[str]:
+def _copies(tree: Tree, kinds: Kinds, glance: Glance) -> list[str]:
     """Shards that were converted to another format, and kept their stem and their first row."""
     namesakes: dict[str, list[str]] = {}
     for kind in _PREFERRED:
@@ -109,7 +119,7 @@ def _copies(kinds: Kinds, glance: Glance) -> list[str]:
     for paths in (its for its in namesakes.values() if kinds[its[0]] != kinds[its[-1]]):
         firsts: dict[int, str | None] = {}
         for path in paths:
-            text = glance.first_text(path)
+            text = glance.first_text(tree.file(path))
             if text and firsts.setdefault(hash(text), kinds[path]) != kinds[path]:
                 found.append(path)
     return found
@@ -121,10 +131,6 @@ def _is_paperwork(path: str) -> bool:
 
 def _stem(path: str) -> str:
     return stem(os.path.basename(path))
-
-
-def _size(paths: Sequence[str]) -> int:
-    return sum(map(os.path.getsize, paths))
 
 
 def _is(pattern: re.Pattern[str], path: str) -> bool:
@@ -152,11 +158,11 @@ def _above(folder: str) -> list[str]:
     return [folder, *(_above(parent) if parent != folder else ())]
 
 
-def _listed(path: Path, read: Callable[[Any], list[str]]) -> list[str] | None:
-    try:
-        return read(json.loads(path.read_bytes()))
-    except FileNotFoundError:
+def _listed(tree: Tree, path: str, read: Callable[[Any], list[str]]) -> list[str] | None:
+    if not tree.exists(path):
         return None
+    try:
+        return read(json.loads(place_of(path).read_bytes()))
     except (ValueError, KeyError, TypeError):
         raise DsirError(
             f"{path} is not as `save_to_disk` writes it. Save or copy the dataset again."

@@ -40,7 +40,7 @@ class Stored:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self.raw = stack.enter_context(self.file.open())
+            self.raw = stack.enter_context(self.file.open(self.span.stop))
             self.refuse_change()
             self._stack = stack.pop_all()
         return self

@@ -115,7 +115,7 @@ class Stream:
             again = Stream(stored)
             while size := again._read_into(block[: offset - again._position]):
                 line += int(np.count_nonzero(block[:size] == _NEWLINE))
-                self._stored.passed()
+                self._stored.passed(0)
         return line
 
     def _pass_line(self, wary: bool) -> Iterator[Gap]:

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from dsir.runtime.files import atomic, write_json
 from dsir.runtime.ledger import Facts
 from dsir.selection.draw import NOT_TAKEN, REASONS
 from dsir.selection.model import Model, Yardstick
+from dsir.stores.url import Place
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _NGRAMS = 15
 _NO_FIGURES = dict.fromkeys(("kl_random", "kl_selected", "kl_reduction", "interval", "paper", "verdict"))
 
 
-def write_report(folder: Path, report: Facts, facts: Facts, template: str = PAGE) -> None:
+def write_report(folder: Place, report: Facts, facts: Facts, template: str = PAGE) -> None:
     """`facts` are what the manifest will say."""
     write_json(folder / REPORT, report)
     with atomic(folder / PAGE) as file:

@@ -33,15 +33,17 @@ from dsir.jobs.passes.layout import check_output, output_of, with_schema
 from dsir.jobs.passes.shuffling import Part, Spills
 from dsir.jobs.passes.tables import part_name
 from dsir.jobs.places import folder_places
+from dsir.jobs.running import executor_of
 from dsir.mixture.clusters import Clusters
 from dsir.mixture.quota import Quota
 from dsir.mixture.weights import CLUSTERS, WEIGHTS, Domain, Weights, folder_names
 from dsir.reporting.mixture import MANY_EPOCHS
-from dsir.runtime.executor import Executor, Threads
+from dsir.runtime.executor import Executor
 from dsir.runtime.files import write_json
 from dsir.runtime.folder import OutputFolder
 from dsir.runtime.ledger import Facts, Ledger
 from dsir.selection.budget import Amount, amount_of
+from dsir.stores.url import Place, place_of
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ _TOLERANCE = 0.01  # of a domain's tokens
 
 @dataclass(frozen=True)
 class BlendResult:
-    out: Path
+    out: Place
     manifest: dict[str, Any]
 
 
@@ -70,6 +72,8 @@ def blend(
     text_field: Fields | None = None,
     on_error: str = "fail",
     workers: int | None = None,
+    executor: str | None = None,
+    address: str | None = None,
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
@@ -80,9 +84,9 @@ def blend(
         "seed": whole_number("--seed", seed),
     }
     check_output(format, compress)
-    threads, mixture = Threads(workers, quiet), Weights.load(Path(weights))
+    runner, mixture = executor_of(executor, address, workers, quiet), Weights.load(place_of(weights))
     reader = Reader.of(mixture.text_field if text_field is None else text_field, on_error)
-    domains = _domains(pool, reader, domain, domain_field, mixture, Path(weights))
+    domains = _domains(pool, reader, domain, domain_field, mixture, place_of(weights))
     if reader.skips and any(file.format == "parquet" for file in domains.pool.files):
         domains = replace(domains, whole=True)  # so that counting meets the damage that copying will
     output, storing = output_of(domains.pool, format, compress)
@@ -92,20 +96,20 @@ def blend(
     shares = {name: [share, mixture.domain(name).rate] for name, share in sorted(mixture.weights.items())}
     files = domains.inputs | in_use(weights=shares, clusters=domains.clusters and domains.clusters.identity)
     run = {"command": "blend", "settings": settings, "inputs": files}
-    with OutputFolder(path, work, run, overwrite, True, [WEIGHTS]) as folder, threads:
+    with OutputFolder(path, work, run, overwrite, True, [WEIGHTS]) as folder, runner.sharing(path, work):
         spills = Spills.of(work, path, folder.identity)
         if (manifest := folder.finished()) is None:
-            census = _count(domains, mixture, os.fspath(weights), Ledger(work), threads)
-            output = with_schema(output, domains.pool.files, reader, False, threads)
+            census = _count(domains, mixture, os.fspath(weights), Ledger(work), runner)
+            output = with_schema(output, domains.pool.files, reader, False, runner)
             plan = _plan(settings, domains, mixture, census, output, spills)
-            manifest = _write(folder, plan, settings, mixture, census, threads)
+            manifest = _write(folder, plan, settings, mixture, census, runner)
         spills.clear()
     _warn(manifest)
     return BlendResult(path, manifest)
 
 
 def _domains(
-    pool: Paths | None, reader: Reader, domain: Named | None, field: str | None, mixture: Weights, file: Path
+    pool: Paths | None, reader: Reader, domain: Named | None, field: str | None, mixture: Weights, file: Place
 ) -> Domains:
     """Unless they are given, as they were for the weights."""
     if domain or field is not None:
@@ -200,7 +204,7 @@ def _write(
     }
     folder.begin([*names.values(), *([WEIGHTS] if folders else [])])
     size = sum(its.bytes for its in found.values()) // len(names)
-    parts = [Part(number, (folder.path / name,), size) for number, name in names.items()]
+    parts = [Part(number, (folder.path.absolute() / name,), size) for number, name in names.items()]
     blending.write(plan, chosen, parts, executor)
     shares = {name: its.tokens / total for name, its in found.items()}
     if folders:

@@ -23,6 +23,7 @@ from dsir.corpus.shards import Shard
 from dsir.errors import DsirError, UsageError
 from dsir.features.digests import digests
 from dsir.jobs.inputs import Named, Paths, Source, listed, named_paths
+from dsir.jobs.passes.legs import Mark, Step
 from dsir.jobs.passes.reading import blocks_of
 from dsir.mixture.clusters import Clusters
 from dsir.runtime.executor import Tick
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 MOST = 1_000
 WAYS = "Name the domains with --domain-field or --domain NAME=PATH, or find some with --clusters K."
 NO_DOMAIN = ""
+# Rows, with some names and each row's place among them. A skipped row has NO_DOMAIN.
+Block = tuple[File, Rows, list[str], Integers]
 
 
 @dataclass(frozen=True)
@@ -102,22 +105,19 @@ class Domains:
             files.setdefault(self.of_files[file.real], []).append(file)
         return {name: paths.patterns(its) for name, its in files.items()}
 
-    def read(self, shard: Shard, tick: Tick) -> Iterator[tuple[File, Rows, list[str], Integers]]:
-        """Blocks of rows, with some names and each row's place among them. A skipped row has NO_DOMAIN."""
+    def read(self, shard: Shard, tick: Tick, start: Mark) -> Iterator[Step[Block]]:
         keep = None if self.whole else [self.label] if self.label else []
-        for span, blocks in blocks_of(shard, self.pool.reader, tick, keep):
+        for index, (span, blocks) in enumerate(
+            blocks_of(shard, self.pool.reader, tick, keep, start), start[0]
+        ):
             for rows in blocks:
                 if self.label:
-                    yield span.file, rows, *self._labelled(self.label, rows)
+                    names, owners = self._labelled(self.label, rows)
                 elif self.clusters:
-                    yield span.file, rows, self.clusters.names, self.clusters.assign(rows.batch)
+                    names, owners = self.clusters.names, self.clusters.assign(rows.batch)
                 else:
-                    yield (
-                        span.file,
-                        rows,
-                        [self.of_files[span.file.real]],
-                        np.zeros(len(rows.batch), np.int64),
-                    )
+                    names, owners = [self.of_files[span.file.real]], np.zeros(len(rows.batch), np.int64)
+                yield Step((span.file, rows, names, owners), [index, rows.stop], int(rows.sizes.sum()))
 
     def warn_of_others(self, files: Sequence[File]) -> None:
         if left := [file.name for file in files if file.real not in self.of_files]:

@@ -17,6 +17,8 @@ from dsir.jobs.bounds import refuse_unknown
 from dsir.jobs.inputs import Named, PathLike, named_paths, one_of, plain_os_errors
 from dsir.mixture.exports import TRAINERS, Entry, Trainer
 from dsir.mixture.weights import Weights, folder_names
+from dsir.stores.systems import is_url
+from dsir.stores.url import place_of
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ def export(
     trainer = TRAINERS[one_of("--to", to, TRAINERS)]
     if unit not in (None, *trainer.units):
         raise UsageError(f"--unit must be {' or '.join(trainer.units)} for --to {to}, not {unit!r}.")
-    found = Weights.load(Path(weights))
+    found = Weights.load(place_of(weights))
     given = named_paths("--path", path, found.weights)
     refuse_unknown("--path", given, list(found.weights))
     shares = {name: share for name, share in found.weights.items() if share or trainer.keeps_zeros}
@@ -106,9 +108,9 @@ def _text_entry(trainer: Trainer, name: str, share: float, places: list[str], gl
     patterns, formats = [], set()
     for place in places:
         # What is not on this machine is known by its name alone.
-        here = paths.matches_anything(place)
+        here = not is_url(place) and paths.matches_anything(place)
         files = paths.find([place], glance)[0] if here else [File(place, place, place, 0, 0)]
-        if place.startswith(hub.PREFIX):
+        if here and place.startswith(hub.PREFIX):
             patterns += [file.path for file in files]
         else:
             patterns += paths.patterns(files) if os.path.isdir(place) else [place]

@@ -10,16 +10,18 @@ from dsir.errors import DsirError
 from dsir.jobs import inputs
 from dsir.jobs.goal import Goal
 from dsir.jobs.inputs import Fields, PathLike, Paths, Source, plain_os_errors
-from dsir.jobs.places import checked, work_folder
+from dsir.jobs.places import checked
 from dsir.jobs.recipe import Fitting, Rule
+from dsir.jobs.running import executor_of
 from dsir.jobs.screen import Filters
 from dsir.jobs.targets import Targets, warn_of_small
 from dsir.jobs.tokenizer import Tokenizer
-from dsir.runtime.executor import Threads
-from dsir.runtime.files import atomic
+from dsir.runtime.files import atomic, remove_folder
+from dsir.runtime.folder import WORK
 from dsir.runtime.ledger import Ledger
 from dsir.selection.budget import Amount, Budget
 from dsir.selection.model import Model
+from dsir.stores.url import Place
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ _USUAL = 0.1
 
 @dataclass(frozen=True)
 class FitResult:
-    out: Path
+    out: Place
     settings: dict[str, Any]
     targets: list[dict[str, Any]]
 
@@ -60,6 +62,8 @@ def fit(
     exclude_field: Fields | None = None,
     on_error: str = "fail",
     workers: int | None = None,
+    executor: str | None = None,
+    address: str | None = None,
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
@@ -70,7 +74,7 @@ def fit(
     """
     unsaid = all(amount is None for amount in (docs, tokens, bytes, fraction))
     budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=_USUAL if unsaid else fraction)
-    reader, threads = Reader.of(text_field, on_error), Threads(workers, quiet)
+    reader, runner = Reader.of(text_field, on_error), executor_of(executor, address, workers, quiet)
     shape = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
     rule = Rule.of(min_tokens=min_tokens, temperature=temperature, chunk=chunk, **shape)
     fitting = Fitting(rule, Targets.find(target, heldout, reader, target_field))
@@ -79,25 +83,28 @@ def fit(
     goal = Goal(budget, None if tokenizer is None else Tokenizer(tokenizer), filters)
     sources = [source, *fitting.sources, *filters.sources]
     path = checked("--out", out, sources)
-    work = None if work_dir is None else checked("--work-dir", work_dir, sources)
     model = _earlier_model(path, fitting.identity(source, goal), overwrite)
+    beside = path.absolute().with_name(f".{path.name}{WORK}")  # until the model is written
+    work = beside if work_dir is None else checked("--work-dir", work_dir, sources).absolute()
     if model is None:
         if unsaid and rule.method == "match":
             log.info("No budget was given, so the model is fitted for --fraction %s.", _USUAL)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with work_folder(work, path.parent) as scratch, threads:
-            model = fitting.model(source, goal, filters.screen(rule.chunk, threads), Ledger(scratch), threads)
-        with atomic(path) as file:
-            model.save(file)
+        if isinstance(path, Path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with runner.sharing(work):
+            model = fitting.model(source, goal, filters.screen(rule.chunk, runner), Ledger(work), runner)
+            with atomic(path) as file:
+                model.save(file)
+    remove_folder(beside)
     warn_of_small(model.targets)
     if model.pool_skipped:
         log.warning("Bad records skipped in the pool's sample: %d.", model.pool_skipped)
     return FitResult(path, fitting.settings, [asdict(target) for target in model.targets])
 
 
-def _earlier_model(path: Path, identity: str, overwrite: bool) -> Model | None:
+def _earlier_model(path: Place, identity: str, overwrite: bool) -> Model | None:
     """The model at `path` if it is the one asked for; None if the place is free to write."""
-    if not path.exists():
+    if not (path.exists() if isinstance(path, Path) else path.is_file()):
         return None
     try:
         model = Model.load(path)

@@ -18,7 +18,7 @@ from dsir.features.digests import lots
 from dsir.jobs import rounds
 from dsir.jobs.goal import Goal
 from dsir.jobs.passes.layout import waits_on_disk
-from dsir.jobs.passes.scoring import UNITS
+from dsir.jobs.passes.scored import UNITS
 from dsir.jobs.passes.survey import Surveyor
 from dsir.jobs.rehearsal import Rehearsal
 from dsir.pile import lowest

@@ -14,6 +14,7 @@ from dsir.corpus.glance import Glance
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
+from dsir.stores.url import plain
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
@@ -35,7 +36,7 @@ class Source:
     @classmethod
     def of_file(cls, name: PathLike, reader: Reader) -> "Source":
         """An input that has no rows, so that it is not written over."""
-        return cls([os.fspath(name)], [File.at(os.fspath(name))], set(), reader)
+        return cls(names := listed(name), [File.at(names[0])], set(), reader)
 
     @classmethod
     def find(
@@ -143,7 +144,7 @@ def plain_os_errors() -> Iterator[None]:
 
 
 def listed(given: Paths) -> list[str]:
-    return [os.fspath(name) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
+    return [plain(os.fspath(name)) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
 def _number(given: object) -> float:

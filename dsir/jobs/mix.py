@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from dsir.corpus.reader import Reader
@@ -27,6 +26,7 @@ from dsir.jobs.inputs import (
 from dsir.jobs.method import Method
 from dsir.jobs.passes.gathering import sample_pool
 from dsir.jobs.places import folder_places
+from dsir.jobs.running import executor_of
 from dsir.jobs.study import Study
 from dsir.jobs.survey import survey_pool, survey_targets
 from dsir.jobs.tokenizer import Tokenizer
@@ -34,11 +34,12 @@ from dsir.mixture.clusters import Clusters
 from dsir.mixture.ngram import Ngrams
 from dsir.mixture.proxy import Proxy, Shape
 from dsir.mixture.weights import CLUSTERS, WEIGHTS, Weights
-from dsir.runtime.executor import Threads
+from dsir.runtime.executor import Executor, Threads
 from dsir.runtime.files import atomic, read_json, write_json
 from dsir.runtime.folder import OutputFolder
 from dsir.runtime.ledger import Facts, Ledger
 from dsir.selection.budget import Amount
+from dsir.stores.url import Place, place_of
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ log = logging.getLogger(__name__)
 class MixResult:
     """Under torchrun, all but `out` are empty in every process but the first."""
 
-    out: Path
+    out: Place
     weights: dict[str, float]
     manifest: dict[str, Any]
     report: dict[str, Any]
@@ -85,6 +86,8 @@ def mix(
     text_field: Fields = "text",
     on_error: str = "fail",
     workers: int | None = None,
+    executor: str | None = None,
+    address: str | None = None,
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
@@ -112,17 +115,18 @@ def mix(
         raise UsageError(f"--clusters must be {MOST:,} at most.")
     reader, bounds = Reader.of(text_field, on_error), Bounds.of(pin, train_tokens, max_epochs)
     with ExitStack() as stack:
-        threads = trainers = stack.enter_context(Threads(workers, quiet))
+        runner = executor_of(executor, address, workers, quiet)
+        trainers = runner.local  # the sample and the proxies are on this machine
         new_proxy: Callable[[Shape, int, int], Proxy] = _ngrams
         if how.proxy == "transformer":
             team = stack.enter_context(_team(device))
             if not team.leads:
                 team.follow()
-                return MixResult(Path(out), {}, {}, {})
+                return MixResult(place_of(out), {}, {}, {})
             new_proxy, trainers = team.proxy, Threads(1, quiet)  # PyTorch has threads of its own
         domains = Domains.find(pool, reader, domain, domain_field, clusters is not None)
         targets = find_targets(target, reader.on(target_field, "--target-field")) if target else []
-        others = {name: Weights.load(Path(name)).weights for name in listed(compare or ())}
+        others = {name: Weights.load(place_of(name)).weights for name in listed(compare or ())}
         theirs = None if tokenizer is None else Tokenizer(tokenizer)
         path, work = folder_places(
             out, work_dir, [domains.pool, *targets, *(Source.of_file(name, reader) for name in others)]
@@ -137,8 +141,9 @@ def mix(
         run = {"command": "mix", "settings": settings, "inputs": files}
         folder = stack.enter_context(OutputFolder(path, work, run, overwrite, True, (WEIGHTS, CLUSTERS)))
         # Left before the folder is, so that no thread writes to it once it is unlocked.
-        stack.enter_context(threads)
-        stack.enter_context(trainers)
+        stack.enter_context(runner.sharing(path, work))
+        if trainers is not runner.local:
+            stack.enter_context(trainers)
         report = read_json(path / REPORT)
         edited = report is not None and _is_edited(path / WEIGHTS, report)
         if edited and not overwrite:
@@ -149,10 +154,10 @@ def mix(
         manifest = None if edited else folder.finished()
         if manifest is None or report is None:
             ledger = Ledger(work)
-            wanted = survey_targets(targets, ledger, threads)
+            wanted = survey_targets(targets, ledger, runner.local)
             if clusters is not None:
-                domains = replace(domains, clusters=_clusters(domains.pool, int(clusters), threads))
-            survey = survey_pool(domains, bounds, theirs, how.sample_bytes, ledger, threads)
+                domains = replace(domains, clusters=_clusters(domains.pool, int(clusters), runner))
+            survey = survey_pool(domains, bounds, theirs, how.sample_bytes, ledger, runner)
             study = Study(how, bounds, survey, wanted)
             report = study.report(study.trials(theirs, new_proxy, ledger, trainers), others)
             split_by = (
@@ -164,10 +169,10 @@ def mix(
             )
             folder.begin([WEIGHTS, REPORT, PAGE, *([CLUSTERS] if clusters else [])])
             if domains.clusters:
-                with atomic(path / CLUSTERS) as file:
+                with atomic(folder.path / CLUSTERS) as file:
                     domains.clusters.write(file)
-            write_json(path / WEIGHTS, weights.stored())
-            write_report(path, report, run, "mixture.html")
+            write_json(folder.path / WEIGHTS, weights.stored())
+            write_report(folder.path, report, run, "mixture.html")
             manifest = folder.finish(**survey.totals)
     for warning in report["warnings"]:
         log.warning(warning)
@@ -178,8 +183,8 @@ def _column(report: Facts, key: str) -> dict[str, float]:
     return {row["name"]: row[key] for row in report["domains"]}
 
 
-def _is_edited(weights: Path, report: Facts) -> bool:
-    if not (weights.exists() and "domains" in report and "check" in report):
+def _is_edited(weights: Place, report: Facts) -> bool:
+    if not (weights.is_file() and "domains" in report and "check" in report):
         return False
     return (read_json(weights) or {}).get("weights") != _column(report, "weight")
 
@@ -198,7 +203,7 @@ def _team(device: str | None) -> Any:
     return Team(device)
 
 
-def _clusters(pool: Source, count: int, threads: Threads) -> Clusters:
-    rows = sample_pool(pool, None, threads)[0].drawn().texts
+def _clusters(pool: Source, count: int, runner: Executor) -> Clusters:
+    rows = sample_pool(pool, None, runner)[0].drawn().texts
     log.info("Clustering %s rows.", f"{len(rows):,}")
     return Clusters.fit(rows, count)

@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +27,7 @@ from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Ledger, digest
 from dsir.selection import match
 from dsir.selection.model import METHODS, Model, Scorer, log_ratio
+from dsir.stores.url import place_of, plain
 
 log = logging.getLogger(__name__)
 
@@ -116,6 +116,7 @@ class Fitting:
     def model(self, pool: Source, goal: Goal, screen: Screen, ledger: Ledger, executor: Executor) -> Model:
         key = digest("model", self.identity(pool, goal), [source.name for source in self.sources])
         if entry := ledger.get(key, "file"):
+            log.info("The model that was fitted before still holds.")
             return Model.read(io.BytesIO(entry[1][0].tobytes()), key)
         model, file = self._fit(pool, goal, screen, ledger, executor), io.BytesIO()
         model.save(file)
@@ -169,16 +170,17 @@ class Stored:
     loaded: Model
     rule: Rule
     file: Source
-    heldout: Sequence[Source] = ()
+    heldout: Sequence[Source]
+    fitted_chunk: int | None
 
     @classmethod
     def load(
         cls, path: PathLike, heldout: Sequence[Source] = (), label: str = "--model", **options: Any
     ) -> "Stored":
-        name = os.fspath(path)
-        if not os.path.isfile(name):
+        name = plain(os.fspath(path))
+        if not place_of(name).is_file():
             raise DsirError(f"{label} {name}: no such file. Check the path; `dsir fit` writes a model.")
-        source, model = Source([name], [File.at(name)], set(), Reader()), Model.load(Path(name))
+        source, model = Source([name], [File.at(name)], set(), Reader()), Model.load(place_of(name))
         rule = Rule(model.method, model.features, model.min_tokens, model.temperature, model.chunk).adjusted(
             options
         )
@@ -188,7 +190,7 @@ class Stored:
         changes: dict[str, Any] = {
             name: getattr(rule, name) for name in ("min_tokens", "temperature", "chunk")
         }
-        return cls(replace(model, **changes), rule, source, heldout)
+        return cls(replace(model, **changes), rule, source, heldout, model.chunk)
 
     @property
     def sources(self) -> list[Source]:

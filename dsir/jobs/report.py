@@ -1,7 +1,6 @@
 """`dsir report`: how close any selection is to a target, whatever made it."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,22 +13,24 @@ from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
 from dsir.jobs.inputs import Fields, PathLike, Paths, Source, in_use, plain_os_errors
 from dsir.jobs.passes.gathering import gather
 from dsir.jobs.places import folder_places
+from dsir.jobs.running import executor_of
 from dsir.jobs.targets import Targets, TargetSet, warn_of_small
+from dsir.reporting.evidence import Evidence
 from dsir.reporting.kl import JUDGE
-from dsir.runtime.executor import Executor, Threads
 from dsir.runtime.files import read_json
 from dsir.runtime.folder import OutputFolder
-from dsir.runtime.ledger import Facts
+from dsir.runtime.ledger import Facts, Ledger
 from dsir.selection import match
 from dsir.selection.draw import NOT_TAKEN
 from dsir.selection.model import Model
+from dsir.stores.url import Place
 
 _BUCKETS = 1 << 16
 
 
 @dataclass(frozen=True)
 class ReportResult:
-    out: Path
+    out: Place
     manifest: dict[str, Any]
     report: dict[str, Any]
 
@@ -49,12 +50,14 @@ def report(
     domain_field: str | None = None,
     on_error: str = "fail",
     workers: int | None = None,
+    executor: str | None = None,
+    address: str | None = None,
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> ReportResult:
     """Write report.json and report.html on `selected` to `out`. The keywords are `dsir report`'s options."""
-    reader, threads = Reader.of(text_field, on_error), Threads(workers, quiet)
+    reader, runner = Reader.of(text_field, on_error), executor_of(executor, address, workers, quiet)
     domain_field, shape = domain_field_of(domain_field), Features(features, buckets=_BUCKETS)
     targets = Targets.find(target, heldout, reader, target_field)
     chosen, source = (
@@ -66,28 +69,22 @@ def report(
     files = {"selected": chosen.identity, "pool": source.identity, **targets.inputs}
     settings |= in_use(selected_field=selected_field and chosen.reader.setting, domain_field=domain_field)
     run = {"command": "report", "settings": settings, "inputs": files}
-    with OutputFolder(path, work, run, overwrite, only_its_kind=True) as folder, threads:
+    with OutputFolder(path, work, run, overwrite, only_its_kind=True) as folder, runner.sharing(path, work):
         manifest, found = folder.finished(), read_json(path / REPORT)
         if manifest is None or found is None:
-            found, facts = _report(
-                chosen, source, targets.read(shape, True, None, threads), shape, domain_field, threads
+            wanted = targets.read(shape, True, None, runner)
+            gathered = gather(
+                chosen, source, domain_field, wanted.digests, folder.identity, Ledger(work), runner
             )
+            found, facts = _report(*gathered, wanted, shape)
             folder.begin([REPORT, PAGE])
-            write_report(path, found, facts | run)
+            write_report(folder.path, found, facts | run)
             manifest = folder.finish(**facts)
     Losses.in_manifest(manifest).warn("the selection and the pool")
     return ReportResult(path, manifest, found)
 
 
-def _report(
-    chosen: Source,
-    pool: Source,
-    targets: TargetSet,
-    features: Features,
-    domain_field: str | None,
-    executor: Executor,
-) -> tuple[Facts, Facts]:
-    evidence, sums = gather(chosen, pool, domain_field, targets.digests, executor)
+def _report(evidence: Evidence, sums: Facts, targets: TargetSet, features: Features) -> tuple[Facts, Facts]:
     selected, random = evidence.selected.drawn(), evidence.pool.drawn()
     counts = features.zeros()
     features.walk(random.texts, fresh=True, counts=counts)

@@ -1,33 +1,47 @@
 """`dsir score`: every row's scores, as Parquet."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
+from dsir.corpus import shards
 from dsir.corpus.losses import Losses
+from dsir.corpus.paths import folder_of
 from dsir.corpus.reader import Reader
-from dsir.jobs.inputs import Fields, PathLike, Paths, Source, plain_os_errors
-from dsir.jobs.passes.scoring import ScoredShard, score_pool
+from dsir.errors import UsageError
+from dsir.jobs.inputs import Fields, PathLike, Paths, Source, in_use, listed, plain_os_errors
+from dsir.jobs.parts import ArrayPart
+from dsir.jobs.passes.scored import ScoredPool, ScoredShard
+from dsir.jobs.passes.scoring import Scoring, score_pool
 from dsir.jobs.passes.tables import part_name, row_table
 from dsir.jobs.places import folder_places
 from dsir.jobs.recipe import Stored
-from dsir.jobs.screen import Screen
-from dsir.runtime.executor import Threads, Tick, in_order
+from dsir.jobs.running import executor_of
+from dsir.jobs.screen import Filters
+from dsir.mixture.weights import folder_names
+from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.folder import OutputFolder
-from dsir.runtime.ledger import Ledger
+from dsir.runtime.ledger import Facts, Ledger, digest
+from dsir.selection.draw import REASONS
+from dsir.stores.url import Place
 
 
 @dataclass(frozen=True)
 class ScoreResult:
-    out: Path
+    """With `part`, `out` is that part's own folder."""
+
+    out: Place
     manifest: dict[str, Any]
 
 
 @dataclass(frozen=True)
-class _Part:
+class _Table:
     shard: ScoredShard
     name: str
+    temperature: float
 
     @property
     def size(self) -> int:
@@ -38,45 +52,104 @@ class _Part:
 def score(
     pool: Paths,
     *,
-    model: PathLike,
+    model: Paths,
     out: PathLike,
+    part: str | None = None,
+    chunk: int | None = None,
+    quality_filter: bool = False,
+    dedupe: bool = False,
+    exclude: Paths | None = None,
     text_field: Fields = "text",
+    exclude_field: Fields | None = None,
     on_error: str = "fail",
     workers: int | None = None,
+    executor: str | None = None,
+    address: str | None = None,
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
 ) -> ScoreResult:
     """Write every row's log-weights and sizes to `out`/scores. The keywords are `dsir score`'s options."""
-    reader, threads = Reader.of(text_field, on_error), Threads(workers, quiet)
-    stored, source = Stored.load(model), Source.find(pool, reader)
-    path, work = folder_places(out, work_dir, [source, *stored.sources])
-    settings = {"text_field": reader.setting, "on_error": on_error}
-    run = {"command": "score", "settings": settings, "inputs": {"pool": source.identity, **stored.inputs}}
-    with OutputFolder(path, work, run, overwrite) as folder, threads:
-        manifest = folder.finished()
-        if manifest is None:
-            scored = score_pool(source, stored.loaded, Screen(stored.rule.chunk), Ledger(work), threads)
-            names = [f"scores/{part_name(k, len(scored.shards))}.parquet" for k in range(len(scored.shards))]
-            folder.begin(names)
-            parts = [_Part(shard, name) for shard, name in zip(scored.shards, names, strict=True)]
-            in_order(
-                threads.map(partial(_export, path, stored.rule.temperature), parts, "Writing", brief=True)
-            )
-            targets = [{"name": target.name, "share": target.share} for target in stored.loaded.targets]
-            manifest = folder.finish(**scored.facts(), targets=targets)
+    reader, runner = Reader.of(text_field, on_error), executor_of(executor, address, workers, quiet)
+    portion = None if part is None else ArrayPart.parse(part)
+    if not (models := [Stored.load(name, chunk=chunk) for name in dict.fromkeys(listed(model))]):
+        raise UsageError("Give at least one --model.")
+    filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, [])
+    source = Source.find(pool, reader)
+    path, work = folder_places(
+        out,
+        work_dir,
+        [source, *(its.file for its in models), *filters.sources],
+        portion.folder if portion else None,
+    )
+    if portion:
+        source = replace(source, files=shards.portion(source.files, portion.number - 1, portion.count))
+    settings = {"text_field": reader.setting, "on_error": on_error, **filters.settings}
+    settings |= in_use(part=portion and str(portion), chunk=chunk and models[0].rule.chunk)
+    each = [its.inputs["model"] for its in models]
+    inputs = {"pool": source.identity, **filters.inputs}
+    inputs |= {"models": each} if len(models) > 1 else {"model": each[0]}
+    run = {"command": "score", "settings": settings, "inputs": inputs}
+    with OutputFolder(path, work, run, overwrite) as folder, runner.sharing(path, work):
+        if (manifest := folder.finished()) is None:
+            screen, ledger = filters.screen(None, runner), Ledger(work)
+            scorings = [Scoring.of(its.loaded, replace(screen, chunk=its.rule.chunk)) for its in models]
+            scored = score_pool(source, scorings, ledger, runner, expected=folder.was_used)
+            if not (portion or scored[0].totals["tokens"]):
+                raise source.no_text("pool", scored[0].losses)
+            facts = _write(folder, models, scored, ledger, runner)
+            manifest = folder.finish(**facts, **in_use(work_dir=work_dir and str(work)))
     Losses.in_manifest(manifest).warn("the pool")
     return ScoreResult(path, manifest)
 
 
-def _export(out: Path, temperature: float, part: _Part, tick: Tick) -> None:
-    with row_table(out / part.name, [span.file.path for span in part.shard.shard.spans]) as add:
-        for segment in part.shard.segments:
+def _write(
+    folder: OutputFolder,
+    models: Sequence[Stored],
+    pools: Sequence[ScoredPool],
+    ledger: Ledger,
+    executor: Executor,
+) -> Facts:
+    """Returns what the manifest says: of the first model, and of each if there are several."""
+    tables, each = [], []
+    for stored, scored, place in zip(models, pools, _folders(models), strict=True):
+        for k, shard in enumerate(scored.shards):
+            name = f"{place}/{part_name(k, len(scored.shards))}.parquet"
+            tables.append(_Table(shard, name, stored.rule.temperature))
+        targets = [{"name": target.name, "share": target.share} for target in stored.loaded.targets]
+        totals = {unit: {"read": total} for unit, total in scored.totals.items()}
+        each.append({"path": stored.file.files[0].path, "scores": place, **totals, "targets": targets})
+    folder.begin([table.name for table in tables])
+    task = partial(_export, folder.path.absolute(), folder.identity, ledger)
+    in_order(executor.map(task, tables, "Writing", brief=True))
+    return pools[0].facts() | {"targets": each[0]["targets"]} | in_use(models=len(each) > 1 and each)
+
+
+def _folders(models: Sequence[Stored]) -> list[str]:
+    """Of several models, each is known by what sets its path apart."""
+    if len(models) == 1:
+        return ["scores"]
+    paths = [its.file.files[0].path.removesuffix(".npz") for its in models]
+    shared = len(folder_of(paths)) + 1
+    names = [f"{path[shared:].removesuffix('/model')}{' ' * k}" for k, path in enumerate(paths)]  # all differ
+    return [f"scores/{folder_names(names)[name]}" for name in names]
+
+
+def _export(out: Place, run: str, ledger: Ledger, table: _Table, tick: Tick) -> None:
+    path, key = out / table.name, digest("scores", run, str(out.resolve()), table.name)
+    if ledger.load_written(key, [path]):
+        return
+    with row_table(path, [span.file.path for span in table.shard.shard.spans]) as add:
+        for segment in table.shard.segments:
             scores = segment.scores()
             several = len(scores.log_weights) > 1
-            each = enumerate(scores.log_weights / temperature)
+            each = enumerate(scores.log_weights / table.temperature)
             columns = segment.stretches() | {
                 f"log_weight_{k}" if several else "log_weight": w for k, w in each
             }
-            add(*segment.origins(), {**columns, "tokens": scores.tokens, "bytes": scores.bytes})
+            columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
+            if scores.screened is not None:
+                columns["filtered"] = pa.array([None, *REASONS]).take(scores.screened)
+            add(*segment.origins(), columns)
             tick(0)
+    ledger.put_written(key, [path], {})

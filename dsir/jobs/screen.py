@@ -144,7 +144,9 @@ def _read_exclusion(sources: Sequence[Source], executor: Executor) -> Exclusion:
     counts: list[Integers] = []
     for source in sources:
         plan, before = shards.plan(source.files, split=False), len(counts)
-        found = executor.map(partial(_runs_by_file, source.reader), plan, "Reading --exclude", brief=True)
+        found = executor.local.map(
+            partial(_runs_by_file, source.reader), plan, "Reading --exclude", brief=True
+        )
         losses, short = Losses(), 0
         for path, its_hashes, its_counts, its_short, bad in (
             file for files in in_order(found) for file in files

@@ -1,11 +1,11 @@
 """`dsir select`: fit, score, find the cut-off, write."""
 
 import logging
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
+from dsir.corpus.files import File
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader, domain_field_of
 from dsir.corpus.writer import Output
@@ -14,29 +14,43 @@ from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
 from dsir.jobs.forecast import forecast
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import Fields, PathLike, Paths, Source, find_each, in_use, plain_os_errors, whole_number
+from dsir.jobs.inputs import (
+    Fields,
+    PathLike,
+    Paths,
+    Source,
+    find_each,
+    in_use,
+    listed,
+    plain_os_errors,
+    whole_number,
+)
+from dsir.jobs.parts import lenders_in
 from dsir.jobs.passes.choosing import Choice, choose
 from dsir.jobs.passes.copying import Copying, sample_rates
 from dsir.jobs.passes.excluded import write_log
 from dsir.jobs.passes.layout import check_output, output_of, stretches_of, with_schema
-from dsir.jobs.passes.scoring import UNITS, ScoredPool, score_pool
+from dsir.jobs.passes.scored import UNITS, ScoredPool
+from dsir.jobs.passes.scoring import Lender, Scoring, score_pool
 from dsir.jobs.passes.shuffling import Spills
 from dsir.jobs.passes.survey import Surveyor
 from dsir.jobs.passes.writing import Writing, write_parts
 from dsir.jobs.places import folder_places, work_folder
 from dsir.jobs.recipe import Fitting, Rule, Stored
 from dsir.jobs.rehearsal import rehearse
+from dsir.jobs.running import executor_of
 from dsir.jobs.screen import Filters, Screen
 from dsir.jobs.targets import Targets, parts_of, warn_of_small
 from dsir.jobs.tokenizer import Tokenizer
 from dsir.reporting.words import left_out
-from dsir.runtime.executor import Threads
+from dsir.runtime.executor import Executor
 from dsir.runtime.files import atomic, read_json
 from dsir.runtime.folder import OutputFolder
 from dsir.runtime.ledger import Facts, Ledger
 from dsir.selection.budget import Amount, Budget
 from dsir.selection.draw import Draw
 from dsir.selection.model import Model
+from dsir.stores.url import Place, place_of
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +63,7 @@ _FAR = 4  # times the budget that a model was fitted for
 class SelectResult:
     """A dry run writes nothing: its `manifest` and `report` are empty, and it has a `forecast`."""
 
-    out: Path
+    out: Place
     manifest: dict[str, Any]
     report: dict[str, Any]
     forecast: dict[str, Any] | None = None
@@ -62,6 +76,7 @@ def select(
     out: PathLike,
     target: inputs.Targets | None = None,
     model: PathLike | None = None,
+    scores: Paths | None = None,
     heldout: Paths | None = None,
     docs: Amount | None = None,
     tokens: Amount | None = None,
@@ -90,6 +105,8 @@ def select(
     domain_field: str | None = None,
     on_error: str = "fail",
     workers: int | None = None,
+    executor: str | None = None,
+    address: str | None = None,
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
@@ -100,7 +117,7 @@ def select(
     again with the same arguments resumes the run, or returns its result if it has finished.
     """
     budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=fraction)
-    reader, threads = Reader.of(text_field, on_error), Threads(workers, quiet)
+    reader, runner = Reader.of(text_field, on_error), executor_of(executor, address, workers, quiet)
     seed, domain_field = whole_number("--seed", seed), domain_field_of(domain_field)
     check_output(format, compress)
     rule: dict[str, Any] = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
@@ -114,17 +131,23 @@ def select(
         recipe = Stored.load(model, find_each(heldout, reader.on(target_field, "--target-field")), **rule)
     else:
         raise UsageError("Give either --target or --model.")
+    if scores is not None and model is None:
+        raise UsageError("--scores needs the --model that made them.")
     filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, recipe.sources)
     source = Source.find(pool, reader)
     goal = Goal(budget, None if tokenizer is None else Tokenizer(tokenizer), filters)
     sources = [source, *recipe.sources, *filters.sources]
     path, work = folder_places(out, work_dir, sources)
+    scored = [place_of(name) for name in listed(scores or ())]
+    if any(place.resolve() == path.resolve() for place in scored):
+        raise UsageError("--out is the folder of --scores, which would be lost. Choose another --out.")
     draw = Draw(budget.unit, seed, bool(top_k), recipe.rule.min_tokens, recipe.rule.temperature)
     output, storing = output_of(source, format, compress)
-    job = _Job(source, recipe, goal, draw, domain_field, output, bool(shuffle), threads)
+    job = _Job(source, recipe, goal, draw, domain_field, output, bool(shuffle), runner)
     if dry_run:
-        with work_folder(None if work_dir is None else work) as scratch, threads:
-            return SelectResult(path, {}, {}, job.try_out(Ledger(scratch)))
+        with work_folder(None if work_dir is None else work) as scratch, runner:
+            trial = replace(job, executor=runner.local)  # it reads only samples
+            return SelectResult(path, {}, {}, trial.try_out(Ledger(scratch), runner.workers))
     settings = {**goal.settings, **recipe.settings, "seed": seed, "top_k": draw.top_k, **storing}
     settings |= {"text_field": reader.setting, "on_error": on_error}
     settings |= in_use(domain_field=domain_field, shuffle=job.shuffle)
@@ -133,11 +156,14 @@ def select(
         "settings": settings,
         "inputs": {"pool": source.identity, **recipe.inputs, **goal.inputs},
     }
-    with OutputFolder(path, work, run, overwrite) as folder, threads:
+    with OutputFolder(path, work, run, overwrite) as folder, runner.sharing(path, work):
         manifest, report = folder.finished(), read_json(path / REPORT)
         spills = Spills.of(work, path, folder.identity)
         if manifest is None or report is None:
-            manifest, report = job.run(folder, run, spills)
+            lenders = {}
+            if scored and isinstance(recipe, Stored):
+                lenders = lenders_in(scored, source, run, recipe.fitted_chunk)
+            manifest, report = job.run(folder, run, spills, lenders)
         spills.clear()
     Losses.in_manifest(manifest).warn("the pool")
     _warn_of_shortfall(manifest)
@@ -153,22 +179,25 @@ class _Job:
     domain_field: str | None
     output: Output
     shuffle: bool
-    executor: Threads
+    executor: Executor
 
-    def try_out(self, ledger: Ledger) -> Facts:
+    def try_out(self, ledger: Ledger, workers: int) -> Facts:
         start = perf_counter()
         screen, model, warnings = self._prepare(ledger)
         fitting, surveyor = perf_counter() - start, self._surveyor(model, screen, ledger)
         tried = rehearse(surveyor, model, self.goal, self.draw)
-        found = forecast(
-            surveyor, model, self.goal, tried, self.output, self.shuffle, self.executor.workers, fitting
-        )
+        found = forecast(surveyor, model, self.goal, tried, self.output, self.shuffle, workers, fitting)
         return found | {"warnings": warnings}
 
-    def run(self, folder: OutputFolder, run: Facts, spills: Spills) -> tuple[Facts, Facts]:
+    def run(
+        self, folder: OutputFolder, run: Facts, spills: Spills, lenders: dict[File, Lender]
+    ) -> tuple[Facts, Facts]:
         goal, executor, ledger = self.goal, self.executor, spills.ledger
         screen, model, warnings = self._prepare(ledger)
-        scored = score_pool(self.pool, model, screen, ledger, executor)
+        reuses = folder.was_used or bool(lenders)
+        (scored,) = score_pool(self.pool, [Scoring.of(model, screen)], ledger, executor, lenders, reuses)
+        if not scored.totals["tokens"]:
+            raise self.pool.no_text("pool", scored.losses)
         if goal.tokenizer and goal.budget.unit == "tokens":
             tried = rehearse(self._surveyor(model, screen, ledger), model, goal, self.draw)
             amount, shares = tried.in_our_tokens(goal, scored.totals["tokens"], parts_of(model.targets))
@@ -180,14 +209,14 @@ class _Job:
         giving = (shard.files for shard in scored.shards if choice.given_by(shard).any())
         files = [self.pool.files[k] for k in sorted(set().union(*giving))]
         output = with_schema(self.output, files, self.pool.reader, bool(screen.chunk), executor)
-        stretches = stretches_of(scored, choice, output, self.shuffle, folder.path)
+        stretches = stretches_of(scored, choice, output, self.shuffle, folder.path.absolute())
         parts = [part for stretch in stretches for part in stretch.parts]
-        names = [path.relative_to(folder.path).as_posix() for part in parts for path in part.paths]
+        names = ["/".join(str(path).split("/")[-2:]) for part in parts for path in part.paths]
         folder.begin([*names, _MODEL, REPORT, PAGE, *([_EXCLUDED] if screen.exclusion else [])])
         with atomic(folder.path / _MODEL) as file:
             model.save(file)
         if screen.exclusion:
-            write_log(folder.path / _EXCLUDED, scored, screen.exclusion)
+            write_log(folder.path / _EXCLUDED, scored, screen.exclusion, executor)
         copying = Copying(
             reader=self.pool.reader,
             domain_field=self.domain_field,

@@ -34,6 +34,7 @@ class Trial:
     seed: tuple[int, int, int]  # --seed, the purpose, and the repeat
     mixture: Floats  # of the reference, of the batches, or to check
     size: int  # steps
+    name: str = "a training run"
 
 
 class _Keeper:

@@ -9,7 +9,6 @@ import zipfile
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -19,6 +18,7 @@ from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DsirError
 from dsir.features import spelling
 from dsir.features.ngrams import Features
+from dsir.stores.url import Place
 
 FORMAT_VERSION = 1
 FEATURES = Features(ngrams=1, buckets=1 << 16)
@@ -75,9 +75,9 @@ class Clusters:
         np.savez_compressed(file, format_version=FORMAT_VERSION, tables=self.tables.astype(np.float32))
 
     @classmethod
-    def load(cls, path: Path) -> "Clusters":
+    def load(cls, path: Place) -> "Clusters":
         try:
-            with open(path, "rb") as file, np.load(file, allow_pickle=False) as stored:
+            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
                 if int(stored["format_version"]) > FORMAT_VERSION:
                     raise DsirError(f"{path} was written by a later version of dsir. Upgrade to use it.")
                 return cls(stored["tables"].astype(np.float64).reshape(-1, FEATURES.buckets))

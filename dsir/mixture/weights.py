@@ -7,10 +7,10 @@ import re
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
-from pathlib import Path
 from typing import Any
 
 from dsir.errors import DsirError
+from dsir.stores.url import Place
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +63,10 @@ class Weights:
         return self.domains.get(name, Domain())
 
     @classmethod
-    def load(cls, path: Path) -> "Weights":
+    def load(cls, path: Place) -> "Weights":
         """The shares are scaled to add up to 1."""
         try:
-            stored = json.loads(path.read_text("utf-8-sig"))
+            stored = json.loads(path.read_bytes().decode("utf-8-sig"))
         except UnicodeDecodeError:
             raise DsirError(
                 f"{path} is not UTF-8. Convert it, as with `iconv -f ITS-ENCODING -t UTF-8`."
@@ -119,7 +119,7 @@ def _is_amount(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= sys.maxsize
 
 
-def _shares(path: Path, given: object) -> dict[str, float]:
+def _shares(path: Place, given: object) -> dict[str, float]:
     if not isinstance(given, dict) or "format_version" in given:
         raise DsirError(f"{path} holds no weights.\n{_EXAMPLE}")
     for name, share in given.items():

@@ -21,12 +21,18 @@ class Evidence:
     Copies are counted for the texts whose digest's lot is under `rate`, which falls as more texts come.
     """
 
-    def __init__(self, rate: float = 1.0) -> None:
+    def __init__(self, rate: float = 1.0, lot: float = 1.0) -> None:
         self.selected, self.pool = Lottery(SAMPLE_BYTES), Lottery(SAMPLE_BYTES)
+        self.selected.limit = lot
         self.documents = self.equal_to_target = 0
         self._rate = rate
         self._texts = [np.empty((2, 0))]  # lots, and how often each came
         self._held = 0
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """For a part that is yet to be gathered: what lies above them cannot count."""
+        return {"rate": self._rate, "lot": float(self.selected.limit)}
 
     def count(self, selected: Batch, target_digests: Integers) -> Integers:
         """Returns the texts' digests."""

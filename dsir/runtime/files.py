@@ -3,16 +3,39 @@
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from tempfile import NamedTemporaryFile, TemporaryFile
+from typing import Any, BinaryIO, cast
+
+from dsir.stores.url import Place, Url
 
 UNFINISHED = ".dsir-partial"
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[BinaryIO]:
+def atomic(path: Place) -> Iterator[BinaryIO]:
+    with _uploaded(path) if isinstance(path, Url) else _renamed(path) as file:
+        yield file
+
+
+@contextmanager
+def _uploaded(url: Url) -> Iterator[BinaryIO]:
+    """From a file on this machine, so that a failed upload can begin again."""
+    with NamedTemporaryFile(suffix=UNFINISHED) as aside:
+        try:
+            yield cast(BinaryIO, aside.file)
+            aside.flush()
+        except OSError as error:
+            error.filename = error.filename or aside.name
+            raise
+        url.upload(aside.name)
+
+
+@contextmanager
+def _renamed(path: Path) -> Iterator[BinaryIO]:
     """Write aside, under a hidden name; flush to the disk; rename."""
     path.parent.mkdir(parents=True, exist_ok=True)
     aside = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
@@ -29,12 +52,31 @@ def atomic(path: Path) -> Iterator[BinaryIO]:
         aside.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def scratch(folder: Place) -> BinaryIO:
+    """A file without a name, so that a crash leaves nothing behind: in the folder, if that is on a disk."""
+    if isinstance(folder, Url):
+        return cast(BinaryIO, TemporaryFile())
+    folder.mkdir(parents=True, exist_ok=True)
+    return cast(BinaryIO, TemporaryFile(dir=folder))
+
+
+def remove_folder(folder: Place) -> None:
+    if isinstance(folder, Url):
+        folder.clear()
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def as_json(value: Any) -> bytes:
+    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+
+
+def write_json(path: Place, value: Any) -> None:
     with atomic(path) as file:
-        file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+        file.write(as_json(value))
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
+def read_json(path: Place) -> dict[str, Any] | None:
     """A JSON object that dsir wrote, or None if the file is missing or is something else."""
     try:
         value = json.loads(path.read_bytes())

@@ -8,11 +8,12 @@ It is not an .npz file because workers read entries at the same time: `np.load` 
 """
 
 import hashlib
+import io
 import json
+import threading
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,14 @@ from numpy.typing import NDArray
 
 from dsir.errors import DsirError
 from dsir.runtime.files import atomic
+from dsir.stores.url import Place, Url, size_of
 
 FORMAT_VERSION = 1
 # Raise this with any change that gives other rows, buckets, scores or draws for the same input.
 KERNELS_VERSION = 1
 
 _HEADER = "header.json"
+_LAST = threading.local()
 
 Facts = dict[str, Any]
 
@@ -37,7 +40,7 @@ def digest(*ingredients: object) -> str:
 
 @dataclass(frozen=True)
 class Ledger:
-    folder: Path
+    folder: Place
 
     def put(self, key: str, facts: Facts, **arrays: NDArray[Any]) -> None:
         layout = {name: [array.dtype.str, array.shape] for name, array in arrays.items()}
@@ -56,8 +59,14 @@ class Ledger:
         self, key: str, names: Sequence[str] | None = None
     ) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
         """The same, with the arrays by name; by default all of them."""
+        return self._load(key, names, lambda url: io.BytesIO(url.read_bytes()))
+
+    def _load(
+        self, key: str, names: Sequence[str] | None, fetch: Callable[[Url], io.BytesIO]
+    ) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
+        path = self._path(key)
         try:
-            with zipfile.ZipFile(self._path(key)) as entry:
+            with zipfile.ZipFile(fetch(path) if isinstance(path, Url) else path) as entry:
                 header = json.loads(entry.read(_HEADER))
                 arrays = {}
                 for name in header["arrays"] if names is None else names:
@@ -67,29 +76,37 @@ class Ledger:
         except FileNotFoundError:
             return None
         except (EOFError, KeyError, ValueError, zipfile.BadZipFile):
+            vars(_LAST).clear()
             self.drop(key)
             return None
 
     def arrays(self, key: str, *names: str) -> list[NDArray[Any]]:
         """Arrays of an entry that this run has already counted on."""
-        if entry := self.get(key, *names):
-            return entry[1]
+        if entry := self._load(key, names, _fetched_once):
+            return [entry[1][name] for name in names]
         raise DsirError(f"The work file {self._path(key)} was lost or damaged. Run again to redo that part.")
 
-    def put_written(self, key: str, paths: Sequence[Path], facts: Facts, **arrays: NDArray[Any]) -> None:
+    def put_written(self, key: str, paths: Sequence[Place], facts: Facts, **arrays: NDArray[Any]) -> None:
         """An entry for work that left files."""
-        self.put(key, facts | {"sizes": [path.stat().st_size for path in paths]}, **arrays)
+        self.put(key, facts | {"sizes": list(map(size_of, paths))}, **arrays)
 
-    def load_written(self, key: str, paths: Sequence[Path]) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
+    def load_written(self, key: str, paths: Sequence[Place]) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
         """Such an entry, if its files are still there."""
-        entry, sizes = self.load(key), [path.stat().st_size for path in paths if path.exists()]
-        return entry if entry and entry[0].get("sizes") == sizes else None
+        entry = self.load(key)
+        return entry if entry and entry[0].get("sizes") == list(map(size_of, paths)) else None
 
     def drop(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
 
-    def _path(self, key: str) -> Path:
+    def _path(self, key: str) -> Place:
         return self.folder / "ledger" / key[:2] / f"{key}.zip"
+
+
+def _fetched_once(url: Url) -> io.BytesIO:
+    """A task asks for an entry's arrays a few at a time, and a store is asked for all at once."""
+    if getattr(_LAST, "url", None) != url:
+        _LAST.data, _LAST.url = url.read_bytes(), url
+    return io.BytesIO(_LAST.data)
 
 
 def sparse(counts: NDArray[np.int64]) -> NDArray[np.int64]:

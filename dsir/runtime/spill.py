@@ -1,28 +1,26 @@
 """Sorting more records than fit in memory into partitions that do."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dsir.runtime.files import scratch
+from dsir.stores.url import Place
+
 BUFFER_BYTES = 32 << 20
 
 
 class Spill:
-    """Records go to a file without a name, so a crash leaves nothing behind."""
-
-    def __init__(self, folder: Path, dtype: np.dtype[Any], partitions: int) -> None:
+    def __init__(self, folder: Place, dtype: np.dtype[Any], partitions: int) -> None:
         self._folder, self._dtype, self._partitions = folder, dtype, partitions
         self._waiting: list[tuple[NDArray[Any], NDArray[np.int64]]] = []
         self._held = 0
         self._bounds: list[NDArray[np.int64]] = []  # for each flush, where each partition's records begin
 
     def __enter__(self) -> Self:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._file = TemporaryFile(dir=self._folder)
+        self._file = scratch(self._folder)
         return self
 
     def __exit__(self, *_: object) -> None:

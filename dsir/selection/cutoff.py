@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dsir.compiled.jit import Floats, Integers
 
 _BITS = 16
-_BINS = 1 << _BITS
+BINS = 1 << _BITS
 _DIGITS = 128 // _BITS
 
 Prefix = tuple[int, ...]
@@ -64,7 +64,7 @@ def histogram(keys: Floats, numbers: Integers, sizes: Integers, prefix: Prefix) 
     for k, wanted in enumerate(prefix):
         rows = rows[digit(k, rows) == wanted]
     digits = digit(len(prefix), rows)
-    return np.array([np.bincount(digits, weights, _BINS) for weights in (None, sizes[rows])], np.int64)
+    return np.array([np.bincount(digits, weights, BINS) for weights in (None, sizes[rows])], np.int64)
 
 
 def find_cutoff(merged_histogram: Callable[[Prefix], Integers], budget: int) -> Cutoff:
@@ -75,7 +75,7 @@ def find_cutoff(merged_histogram: Callable[[Prefix], Integers], budget: int) -> 
         counts, sizes = merged_histogram(prefix)
         digit = int(np.searchsorted(np.cumsum(sizes), budget - taken, "right"))
         taken += int(sizes[:digit].sum())
-        if digit == _BINS:
+        if digit == BINS:
             return Cutoff((), taken)
         prefix += (digit,)
         if counts[digit] == 1:

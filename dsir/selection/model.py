@@ -6,7 +6,6 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -17,6 +16,7 @@ from dsir.errors import DsirError
 from dsir.features.ngrams import Features, Walked
 from dsir.runtime.ledger import sparse
 from dsir.selection import match
+from dsir.stores.url import Place
 
 FORMAT_VERSION = 2
 METHODS = ("match", "dsir")
@@ -130,9 +130,9 @@ class Model:
         np.savez_compressed(file, format_version=FORMAT_VERSION, header=text, **arrays)
 
     @classmethod
-    def load(cls, path: Path) -> "Model":
+    def load(cls, path: Place) -> "Model":
         try:
-            with open(path, "rb") as file:
+            with path.open("rb") as file:
                 return cls.read(file, str(path))
         except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise DsirError(f"{path} is not a dsir model, or is damaged. `dsir fit` writes one.") from error

@@ -1,7 +1,9 @@
 """What every format offers: one pass forward through a span, in one of three ways."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from dsir.compiled.jit import Integers
 from dsir.corpus.reader import Reader
@@ -13,6 +15,13 @@ from dsir.errors import DsirError
 Window = tuple[int, int | None]
 
 
+class Unparsed(NamedTuple):
+    """A block that has been read. Any thread may finish it, even once the file is closed."""
+
+    size: int
+    rows: Callable[[], Rows]
+
+
 class Cursor(ABC):
     def __init__(self, stored: Stored, reader: Reader) -> None:
         self.stored, self.reader = stored, reader
@@ -20,6 +29,11 @@ class Cursor(ABC):
     @abstractmethod
     def rows(self, start: int | None = None) -> Iterator[Rows]:
         """All of the span, or from where an earlier block stopped."""
+
+    def unparsed(self, start: int | None = None) -> Iterator[Unparsed]:
+        """The same, with what need not be done in order left to do."""
+        for rows in self.rows(start):
+            yield Unparsed(int(rows.sizes.sum()), partial(lambda done: done, rows))
 
     @abstractmethod
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[Rows]:

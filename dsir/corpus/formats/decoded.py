@@ -50,7 +50,9 @@ class Decoded(Cursor):
         """With rising places."""
 
     def rows(self, start: int | None = None) -> Iterator[Rows]:
-        return map(self.parsed, self.within(self.stored.span.start if start is None else start, None))
+        # From the head even so, since where blocks end depends on those before, and rows' sizes on that.
+        blocks = self.within(self.stored.span.start, None)
+        return (self.parsed(block) for block in blocks if start is None or block.stop > start)
 
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[Rows]:
         for window in windows:

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
-from dsir.corpus.formats.cursor import Cursor, Window
+from dsir.corpus.formats.cursor import Cursor, Unparsed, Window
 from dsir.corpus.lines import Lines, parse
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Loss, Records, Rows
 from dsir.corpus.stored import Damaged, Stored
-from dsir.corpus.stream import Block, Gap, Stream
+from dsir.corpus.stream import BLOCK_BYTES, Block, Gap, Stream
 
 
 class JsonLines(Cursor):
@@ -19,13 +20,17 @@ class JsonLines(Cursor):
         self._stream = Stream(stored, wary=not reader.skips)
 
     def rows(self, start: int | None = None) -> Iterator[Rows]:
+        return (block.rows() for block in self.unparsed(start))
+
+    def unparsed(self, start: int | None = None) -> Iterator[Unparsed]:
         span = self.stored.span
         return self._read(span.start if start is None else start, span.stop)
 
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[Rows]:
         span = self.stored.span
         for start, stop in windows:
-            yield from self._read(span.start + start, span.stop if stop is None else span.start + stop)
+            for block in self._read(span.start + start, span.stop if stop is None else span.start + stop):
+                yield block.rows()
             if self._stream.exhausted:
                 return
 
@@ -33,9 +38,12 @@ class JsonLines(Cursor):
         for these, lines in self._stream.lines(starts, sizes):
             yield these, Lines(lines, self.reader)
 
-    def _read(self, start: int, stop: int | None) -> Iterator[Rows]:
+    def _read(self, start: int, stop: int | None) -> Iterator[Unparsed]:
         for found in self._stream.blocks(start, stop):
-            yield self._parsed(found) if isinstance(found, Block) else self._lost(found)
+            if isinstance(found, Block):
+                yield Unparsed(found.size, partial(self._parsed, found))
+            else:  # as a full block, so that nothing more is read before it is refused
+                yield Unparsed(BLOCK_BYTES, partial(self._lost, found))
 
     def _parsed(self, block: Block) -> Rows:
         batch, starts, sizes, lines, bad = parse(self.reader, block.data, block.size)

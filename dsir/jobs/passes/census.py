@@ -20,16 +20,19 @@ from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import shards
 from dsir.corpus.losses import Losses
 from dsir.corpus.rows import Rows
-from dsir.corpus.shards import Shard
 from dsir.features.digests import digests
 from dsir.features.ngrams import token_counts
 from dsir.jobs.domains import NO_DOMAIN, Domains
+from dsir.jobs.passes.legs import Mark, finished, head_of, legs
+from dsir.jobs.passes.reading import Bounded
 from dsir.pile import Lottery, Pile
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Facts, Ledger, digest
 from dsir.selection.noise import uniform
 
 PIECE_BYTES = 4096
+
+_Entry = tuple[Facts, dict[str, NDArray[Any]]]
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ class Census:
             for k in np.unique(owners[whose]).tolist():
                 self._samples[names[k]].add(pieces.take(owners[whose] == k))
 
-    def stored(self) -> tuple[Facts, dict[str, NDArray[Any]]]:
+    def stored(self) -> _Entry:
         arrays: dict[str, NDArray[Any]] = {}
         for k, name in enumerate(self.complete):
             arrays |= self._samples[name].drawn().arrays(f"{k}.")
@@ -127,12 +130,12 @@ def take_census(
     needed: dict[str, float] = {}
     while True:
         total, limits, losses = Census(domains.names, room), dict(needed), []
-        task = partial(_count_shard, domains, room, ledger, needed, limits)
-        for index, part in executor.map(task, shards.plan(domains.pool.files), label):
+        plan = [Bounded(shard, limits) for shard in shards.plan(domains.pool.files)]
+        for index, part in executor.map(partial(_count_shard, domains, room, ledger, needed), plan, label):
             total.add(index, *part)
             losses.append((index, Losses(**part[0].get("losses", {}))))
             domains.refuse_many(list(total.sizes))
-            limits.update(total.limits)  # tasks that are under way see it too
+            limits.update(total.limits)
         needed = total.limits
         if all(complete >= needed[name] for name, complete in total.complete.items()):
             break
@@ -142,26 +145,36 @@ def take_census(
 
 
 def _count_shard(
-    domains: Domains,
-    room: int,
-    ledger: Ledger,
-    needed: Mapping[str, float],
-    limits: Mapping[str, float],
-    shard: Shard,
-    tick: Tick,
-) -> tuple[Facts, dict[str, NDArray[Any]]]:
-    key = digest("census", domains.identity(shard), room, PIECE_BYTES)
-    entry = ledger.load(key)
-    if entry and all(complete >= needed.get(name, 0) for name, _, complete in entry[0]["domains"]):
-        return entry
-    census = Census(domains.names, room)
-    for file, rows, names, owners in domains.read(shard, tick):
-        census.losses.note(file, rows)
-        domains.refuse_many(list(dict.fromkeys([*census.sizes, *names])))
-        census.count(rows, names, owners, limits)
-    facts, arrays = census.stored()
-    ledger.put(key, facts, **arrays)
-    return facts, arrays
+    domains: Domains, room: int, ledger: Ledger, needed: Mapping[str, float], item: Bounded, tick: Tick
+) -> _Entry:
+    shard, total = item.shard, Census(domains.names, room)
+    work = digest("census", domains.identity(shard), room, PIECE_BYTES)
+
+    def key(mark: Mark) -> str:
+        return work if mark == head_of(shard) else digest(work, mark)
+
+    def add(facts: Facts, arrays: dict[str, NDArray[Any]]) -> None:
+        total.add(0, facts, arrays)
+        total.rows += facts["rows"]
+        total.losses.add(Losses(**facts.get("losses", {})))
+
+    def entry_at(mark: Mark) -> tuple[Facts, None] | None:
+        entry = ledger.load(key(mark))
+        if not entry or any(complete < needed.get(name, 0) for name, _, complete in entry[0]["domains"]):
+            return None
+        add(*entry)
+        return entry[0], None
+
+    for leg in legs(finished(shard, entry_at)[1], partial(domains.read, shard, tick)):
+        census, own = Census(domains.names, room), total.limits
+        for file, rows, names, owners in leg:
+            census.losses.note(file, rows)
+            domains.refuse_many(list(dict.fromkeys([*census.sizes, *names])))
+            census.count(rows, names, owners, {n: min(own.get(n, 1), item.limits.get(n, 1)) for n in names})
+        facts, arrays = census.stored()
+        ledger.put(key(leg.start), facts | {"next": leg.next}, **arrays)
+        add(facts, arrays)
+    return total.stored()
 
 
 def _pieces(batch: Batch, limits: Floats) -> tuple[Pile, Integers]:

@@ -1,6 +1,6 @@
 """Passes over the stored scores alone: finding the cut-offs, and counting what they take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,10 +8,10 @@ import numpy as np
 
 from dsir.compiled.jit import Integers
 from dsir.jobs.passes.copies import Copies, Group, find_copies, groups_of
-from dsir.jobs.passes.scoring import UNITS, ScoredPool, ScoredShard
+from dsir.jobs.passes.scored import UNITS, ScoredPool, ScoredShard
 from dsir.runtime.executor import Executor, Tick
-from dsir.runtime.ledger import Ledger, digest
-from dsir.selection.cutoff import Cutoff, Prefix, find_cutoff
+from dsir.runtime.ledger import Facts, Ledger, digest, sparse
+from dsir.selection.cutoff import BINS, Cutoff, Prefix, find_cutoff
 from dsir.selection.draw import NOT_TAKEN, REASONS, Draw, find_cutoffs
 
 _HEADROOM = 1.25
@@ -24,7 +24,7 @@ class Choice:
     copies: Copies
     by_target: list[dict[str, int]]  # what each takes, in each unit
     filtered: dict[str, int]  # by reason
-    giving: dict[str, tuple[int, int]]  # by segment's key: the documents chosen, and their whole size
+    giving: dict[str, Sequence[int]]  # by segment's key: the documents chosen, and their whole size
 
     def total(self, unit: str) -> int:
         return sum(taken[unit] for taken in self.by_target)
@@ -44,14 +44,25 @@ def choose(
     ledger: Ledger,
     executor: Executor,
 ) -> Choice:
+    """The outcome of each pass goes in the ledger, so a resumed run repeats none that had ended."""
     groups, copies = groups_of(pool), Copies(ledger)
+    drawn = digest([segment.key for group in groups for segment in group.segments], repr(draw))
 
     def cutoff_at(cutoffs: Sequence[Cutoff], size: int, copies: Copies) -> Cutoff:
         def merged_histogram(prefix: Prefix) -> Integers:
-            task = partial(_histogram, draw, copies, cutoffs, prefix)
-            return np.asarray(
-                sum(part for _, part in executor.map(task, groups, "Finding the cut-off", brief=True))
-            )
+            if entry := ledger.get(
+                key := digest("histogram", drawn, repr(cutoffs), copies.keys, prefix), "bins"
+            ):
+                parts: Iterable[Integers] = entry[1]
+            else:
+                task = partial(_histogram, draw, copies, cutoffs, prefix)
+                parts = (part for _, part in executor.map(task, groups, "Finding the cut-off", brief=True))
+            merged = np.zeros(2 * BINS, np.int64)
+            for bins, counts in parts:
+                merged[bins] += counts
+            if not entry:
+                ledger.put(key, {}, bins=sparse(merged))
+            return merged.reshape(2, BINS)
 
         return find_cutoff(merged_histogram, size)
 
@@ -60,9 +71,7 @@ def choose(
         reach = int(_HEADROOM * quota) + 1
         while dedupe:  # look ever further down, until more than the quota is left without the copies
             wide = [*cutoffs, cutoff_at(cutoffs, reach, copies)]
-            key = digest(
-                "copies", [s.key for g in groups for s in g.segments], repr(draw), repr(wide), copies.keys
-            )
+            key = digest("copies", drawn, repr(wide), copies.keys)
             left = find_copies(groups, draw, copies, wide, key, executor)
             if left > quota or wide[-1].exhausted:
                 copies = Copies(ledger, (*copies.keys, key))
@@ -71,22 +80,24 @@ def choose(
         return cutoff_at(cutoffs, quota, copies)
 
     cutoffs = find_cutoffs(cutoff_after, budget, shares)
+    if entry := ledger.get(key := digest("tally", drawn, repr(cutoffs), copies.keys)):
+        return Choice(draw, cutoffs, copies, **entry[0])
     taken, filtered = np.zeros((len(shares), len(UNITS)), np.int64), np.zeros(len(REASONS), np.int64)
-    giving: dict[str, tuple[int, int]] = {}
+    facts: Facts = {"giving": {}}
     for _, part in executor.map(partial(_tally, draw, copies, cutoffs), groups, "Counting", brief=True):
         taken, filtered = taken + part[0], filtered + part[1]
-        giving.update(part[2])
-    by_target = [dict(zip(UNITS, sizes, strict=True)) for sizes in taken.tolist()]
-    return Choice(
-        draw, cutoffs, copies, by_target, dict(zip(REASONS, filtered.tolist(), strict=True)), giving
-    )
+        facts["giving"].update(part[2])
+    facts["by_target"] = [dict(zip(UNITS, sizes, strict=True)) for sizes in taken.tolist()]
+    facts["filtered"] = dict(zip(REASONS, filtered.tolist(), strict=True))
+    ledger.put(key, facts)
+    return Choice(draw, cutoffs, copies, **facts)
 
 
 def _histogram(
     draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], prefix: Prefix, group: Group, _: Tick
 ) -> Integers:
-    return np.asarray(
-        sum(draw.histogram(copies.scores(segment), cutoffs, prefix) for segment in group.segments)
+    return sparse(
+        np.ravel(sum(draw.histogram(copies.scores(its), cutoffs, prefix) for its in group.segments))
     )
 
 

@@ -1,27 +1,32 @@
 """--dedupe: among the rows above a cut-off, those that a better row with the same text displaces.
 
-Digests are partitioned on disk, so that each text's rows meet. The losers are then partitioned by
-their number, into a mask for each block of rows.
+Three passes exchange records through the ledger, and the driver sees only their counts. The first sorts
+each text's best rows into partitions by digest, the second finds the losers in each and sorts them by their
+number, and the third makes those into a mask for each block of rows.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dsir.compiled.jit import Integers
-from dsir.jobs.passes.scoring import SEGMENT_ROWS, ScoredPool, Segment
-from dsir.runtime.executor import Executor, Tick
+from dsir.jobs.passes.scored import ScoredPool, Segment
+from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Ledger, digest
 from dsir.runtime.spill import Spill
 from dsir.selection.cutoff import Cutoff
 from dsir.selection.draw import NOT_TAKEN, Draw, Scores
 
-PARTITION_ROWS = 1 << 21
+BLOCK_ROWS = 1 << 19
+PARTITION_ROWS = 1 << 21  # records that a worker holds at once
+MOST_GROUPS = 4096  # each sends the driver a histogram
+WIDTH = 256  # the most tasks on either side of an exchange, which has a file for each pair
 _STORED_BYTES_PER_ROW = 16
+_NUMBER = np.dtype("i8")
 _RECORD = np.dtype([("high", "i8"), ("low", "i8"), ("key", "f8"), ("number", "i8"), ("size", "i8")])
 
 
@@ -30,6 +35,7 @@ class Group:
     """Enough segments to be worth a task of their own."""
 
     segments: list[Segment]
+    name: str
 
     @property
     def size(self) -> int:
@@ -38,9 +44,12 @@ class Group:
 
 def groups_of(pool: ScoredPool) -> list[Group]:
     grouped: dict[int, Group] = {}
+    rows = max(BLOCK_ROWS, pool.totals["documents"] // MOST_GROUPS + 1)
     for shard in pool.shards:
         for segment in shard.segments:
-            grouped.setdefault(segment.first // SEGMENT_ROWS, Group([])).segments.append(segment)
+            if (number := segment.first // rows) not in grouped:
+                grouped[number] = Group([], f"the scores from {shard.name} on")
+            grouped[number].segments.append(segment)
     return list(grouped.values())
 
 
@@ -50,16 +59,62 @@ class Copies:
 
     ledger: Ledger
     keys: tuple[str, ...] = ()
+    rows: int = field(default_factory=lambda: BLOCK_ROWS)  # of a block
 
     def scores(self, segment: Segment) -> Scores:
-        block, skip = divmod(segment.first, SEGMENT_ROWS)
-        blocks = range(block, (segment.first + segment.documents - 1) // SEGMENT_ROWS + 1)
+        block, skip = divmod(segment.first, self.rows)
+        blocks = range(block, (segment.first + segment.documents - 1) // self.rows + 1)
         masks = []
         for key in self.keys:
             packed = [self.ledger.arrays(digest(key, block), "mask")[0] for block in blocks]
-            bits = np.concatenate([np.unpackbits(part, count=SEGMENT_ROWS) for part in packed])
+            bits = np.concatenate([np.unpackbits(part, count=self.rows) for part in packed])
             masks.append(bits[skip : skip + segment.documents].view(bool))
         return replace(segment.scores(), copies=masks)
+
+
+class _Share(NamedTuple):
+    """A task's part in an exchange."""
+
+    number: int
+    name: str
+    size: int
+    segments: Sequence[Segment] = ()
+    senders: Sequence[int] = ()  # the tasks that have records for it
+
+
+@dataclass(frozen=True)
+class _Exchange:
+    copies: Copies
+    key: str
+    width: int
+    blocks: int
+
+    def entry(self, kind: str, sender: int, receiver: int) -> str:
+        return digest(self.key, kind, sender, receiver)
+
+    def blocks_of(self, share: int) -> range:
+        each = -(-self.blocks // self.width)
+        return range(share * each, min((share + 1) * each, self.blocks))
+
+    def outbox(self, dtype: np.dtype[Any]) -> Spill:
+        return Spill(self.copies.ledger.folder, dtype, self.width)
+
+    def add_losers(self, outbox: Spill, numbers: Integers) -> None:
+        outbox.add(numbers, numbers // self.copies.rows // len(self.blocks_of(0)))
+
+    def send(self, kind: str, sender: int, outbox: Spill) -> list[int]:
+        """Returns how many records each receiver has been sent."""
+        counts = []
+        for receiver, records in enumerate(outbox):
+            counts.append(len(records))
+            if len(records):
+                self.copies.ledger.put(self.entry(kind, sender, receiver), {}, records=records.view(np.uint8))
+        return counts
+
+    def received(self, kind: str, share: _Share, dtype: np.dtype[Any], tick: Tick) -> Iterator[NDArray[Any]]:
+        for sender in share.senders:
+            yield self.copies.ledger.arrays(self.entry(kind, sender, share.number), "records")[0].view(dtype)
+            tick(0)
 
 
 def find_copies(
@@ -73,40 +128,95 @@ def find_copies(
     """Store the last target's masks under `key`, and return the size of what its cut-off takes besides."""
     ledger, last = copies.ledger, groups[-1].segments[-1]
     documents = last.first + last.documents
-    partitions, blocks = documents // PARTITION_ROWS + 1, (documents - 1) // SEGMENT_ROWS + 1
-    left = 0
+    width = min(documents // PARTITION_ROWS + 1, WIDTH)
+    exchange = _Exchange(copies, key, width, (documents - 1) // copies.rows + 1)
+    run = partial(executor.map, label="Finding copies", brief=True, unit="row")
+    if entry := ledger.get(key):
+        shares = [_Share(k, "the masks of copies", 1) for k in range(width)]
+        if all(in_order(run(partial(_has_masks, exchange), shares))):
+            return int(entry[0]["left"])
+    shares = []
+    for k in range(width):
+        its = groups[len(groups) * k // width : len(groups) * (k + 1) // width]
+        own = [segment for group in its for segment in group.segments]
+        shares.append(_Share(k, its[0].name if its else "", sum(segment.documents for segment in own), own))
+    rivals, early = zip(*in_order(run(partial(_send_rivals, exchange, draw, cutoffs), shares)), strict=True)
+    contests = _receivers(rivals)
+    sizes, late = zip(*in_order(run(partial(_send_losers, exchange, PARTITION_ROWS), contests)), strict=True)
+    maskers = _receivers([*early, *late])
+    in_order(run(partial(_store_masks, exchange), maskers))
+    ledger.put(key, {"left": sum(sizes)})
+    for kind, receivers in (("rivals", contests), ("losers", maskers)):
+        in_order(run(partial(_drop, exchange, kind), receivers))
+    return int(sum(sizes))
+
+
+def _receivers(counts: Sequence[Sequence[int]]) -> list[_Share]:
+    return [
+        _Share(k, f"partition {k} of the digests", int(its.sum()), senders=np.flatnonzero(its).tolist())
+        for k, its in enumerate(np.array(counts).T)
+    ]
+
+
+def _send_rivals(
+    exchange: _Exchange, draw: Draw, cutoffs: Sequence[Cutoff], share: _Share, tick: Tick
+) -> tuple[list[int], list[int]]:
+    """Copies within a segment are settled here, so that no text can fill a partition."""
+    with exchange.outbox(_RECORD) as rivals, exchange.outbox(_NUMBER) as losers:
+        for segment in share.segments:
+            best, lost = _contest(_records(draw, exchange.copies, cutoffs, segment))
+            rivals.add(best, best["low"] % exchange.width)
+            exchange.add_losers(losers, lost)
+            tick(segment.documents)
+        return exchange.send("rivals", share.number, rivals), exchange.send("losers", share.number, losers)
+
+
+def _send_losers(exchange: _Exchange, room: int, share: _Share, tick: Tick) -> tuple[int, list[int]]:
+    partitions, left = share.size // room + 1, 0
     with (
-        Spill(ledger.folder, _RECORD, partitions) as rivals,
-        Spill(ledger.folder, np.dtype("i8"), blocks) as losers,
+        Spill(exchange.copies.ledger.folder, _RECORD, partitions) as rivals,
+        exchange.outbox(_NUMBER) as losers,
     ):
-        task = partial(_rivals, draw, copies, cutoffs)
-        for _, (best, lost) in executor.map(task, groups, "Finding copies", brief=True):
-            rivals.add(best, best["low"] % partitions)
-            losers.add(lost, lost // SEGMENT_ROWS)
+        for records in exchange.received("rivals", share, _RECORD, tick):
+            rivals.add(records, records["high"] % partitions)
         for best, lost in map(_contest, rivals):
             left += int(best["size"].sum())
-            losers.add(lost, lost // SEGMENT_ROWS)
-        for block, lost in enumerate(losers):
-            mask = np.zeros(SEGMENT_ROWS, bool)
-            mask[lost % SEGMENT_ROWS] = True
-            ledger.put(digest(key, block), {}, mask=np.packbits(mask))
-    return left
+            exchange.add_losers(losers, lost)
+            tick(len(best) + len(lost))
+        return left, exchange.send("losers", exchange.width + share.number, losers)
 
 
-def _rivals(
-    draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], group: Group, _: Tick
-) -> tuple[NDArray[Any], Integers]:
-    parts = []
-    for segment in group.segments:
-        scores = copies.scores(segment)
-        takers = draw.takers(scores, cutoffs[:-1])
-        rows, keys = draw.candidates(scores, takers, len(cutoffs) - 1)
-        records = np.zeros(segment.documents, _RECORD)
-        records["high"], records["low"] = segment.digests().T
-        records["number"], records["key"] = scores.numbers, np.inf  # what an earlier target took always wins
-        records["key"][rows], records["size"][rows] = keys, scores.sizes(draw.unit)[rows]
-        parts += [records[takers != NOT_TAKEN], records[rows[cutoffs[-1].takes(keys, scores.numbers[rows])]]]
-    return _contest(np.concatenate(parts))
+def _store_masks(exchange: _Exchange, share: _Share, tick: Tick) -> None:
+    ledger, rows, blocks = exchange.copies.ledger, exchange.copies.rows, exchange.blocks_of(share.number)
+    with Spill(ledger.folder, _NUMBER, len(blocks)) as losers:
+        for lost in exchange.received("losers", share, _NUMBER, tick):
+            losers.add(lost, lost // rows - blocks.start)
+        for block, lost in zip(blocks, losers, strict=True):
+            mask = np.zeros(rows, bool)
+            mask[lost % rows] = True
+            ledger.put(digest(exchange.key, block), {}, mask=np.packbits(mask))
+
+
+def _has_masks(exchange: _Exchange, share: _Share, _: Tick) -> bool:
+    return all(exchange.copies.ledger.load(digest(exchange.key, k)) for k in exchange.blocks_of(share.number))
+
+
+def _drop(exchange: _Exchange, kind: str, share: _Share, _: Tick) -> None:
+    for sender in share.senders:
+        exchange.copies.ledger.drop(exchange.entry(kind, sender, share.number))
+
+
+def _records(draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], segment: Segment) -> NDArray[Any]:
+    """Of the rows that an earlier target took, or that the last cut-off would."""
+    scores = copies.scores(segment)
+    takers = draw.takers(scores, cutoffs[:-1])
+    rows, keys = draw.candidates(scores, takers, len(cutoffs) - 1)
+    records = np.zeros(segment.documents, _RECORD)
+    records["high"], records["low"] = segment.digests().T
+    records["number"], records["key"] = scores.numbers, np.inf  # what an earlier target took always wins
+    records["key"][rows], records["size"][rows] = keys, scores.sizes(draw.unit)[rows]
+    above = rows[cutoffs[-1].takes(keys, scores.numbers[rows])]
+    return np.concatenate([records[takers != NOT_TAKEN], records[above]])
 
 
 def _contest(records: NDArray[Any]) -> tuple[NDArray[Any], Integers]:

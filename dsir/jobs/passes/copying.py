@@ -1,9 +1,10 @@
 """Fetching the chosen rows from their shards, and gathering the report's evidence on the way."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,18 +12,21 @@ import pyarrow as pa
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
 from dsir.corpus.formats import opened
+from dsir.corpus.formats.cursor import Cursor
 from dsir.corpus.lines import Lines
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Records
+from dsir.corpus.shards import Span
 from dsir.corpus.writer import Output
 from dsir.features import chunks
 from dsir.jobs.passes.choosing import Choice
 from dsir.jobs.passes.copies import Copies
 from dsir.jobs.passes.reading import together
-from dsir.jobs.passes.scoring import ScoredPool, ScoredShard, Segment
+from dsir.jobs.passes.scored import ScoredPool, ScoredShard, Segment
 from dsir.pile import ROW_BYTES, Pile
 from dsir.reporting import evidence
 from dsir.reporting.evidence import Evidence
+from dsir.runtime.crew import ahead
 from dsir.runtime.executor import Tick
 from dsir.selection.cutoff import Cutoff
 from dsir.selection.draw import NOT_TAKEN, Draw
@@ -84,27 +88,46 @@ def sample_rates(pool: ScoredPool, choice: Choice) -> tuple[float, ...]:
     return tuple(min(rate, 1.0) for rate in (*rates, evidence.DIGESTS / max(chosen, 1)))
 
 
-def chosen_rows(
-    copying: Copying, shard: ScoredShard, found: Evidence, tick: Tick
-) -> Iterator[pa.RecordBatch]:
-    """Each one's `number` in the pool, `size`, `file`, `row`, further columns of the index, and `record`."""
-    for group in together(_fetched(copying, shard, tick), lambda its: int(its.wanted.sizes[its.rows].sum())):
-        for _, alike in groupby(group, lambda its: (id(its.wanted), its.kind)):
-            records, rows, wanted = _joined(list(alike))
-            texts = _texts(copying, shard, records, rows, wanted)
-            _sample(copying, records, rows, wanted, texts, found)
-            if (chosen := wanted["target"] != NOT_TAKEN).any():
-                yield _packed(copying, records, rows[chosen], wanted.take(chosen), texts.take(chosen))
+class Fetcher:
+    """It keeps its file open from one call to the next, which may go on where that one ended."""
 
+    def __init__(self, copying: Copying, tick: Tick) -> None:
+        self._copying, self._tick = copying, tick
+        self._file, self._reading = ExitStack(), ExitStack()
+        self._open: tuple[Span, Cursor] | None = None
 
-def _fetched(copying: Copying, shard: ScoredShard, tick: Tick) -> Iterator[_Fetched]:
-    each = (_wanted(copying, shard, segment) for segment in shard.segments)
-    runs = ((span, wanted, rows) for wanted in each for span, rows in wanted.by_span())
-    for span, its in groupby(runs, lambda run: run[0]):
-        with opened(shard.shard.spans[span], copying.reader, tick, None) as cursor:
-            for _, wanted, rows in its:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._file:
+            self._reading.close()
+
+    def chosen_rows(self, shard: ScoredShard, found: Evidence) -> Iterator[pa.RecordBatch]:
+        """Each one's `number` in the pool, `size`, `file`, `row`, the rest of the index, and `record`."""
+        copying = self._copying
+        groups = together(self._fetched(shard), lambda its: int(its.wanted.sizes[its.rows].sum()))
+        for group in self._reading.enter_context(closing(ahead(groups))):
+            for _, alike in groupby(group, lambda its: (id(its.wanted), its.kind)):
+                records, rows, wanted = _joined(list(alike))
+                texts = _texts(copying, shard, records, rows, wanted)
+                _sample(copying, records, rows, wanted, texts, found)
+                if (chosen := wanted["target"] != NOT_TAKEN).any():
+                    yield _packed(copying, records, rows[chosen], wanted.take(chosen), texts.take(chosen))
+
+    def _fetched(self, shard: ScoredShard) -> Iterator[_Fetched]:
+        for segment in shard.segments:
+            wanted = _wanted(self._copying, shard, segment)
+            for span, rows in wanted.by_span():
+                cursor = self._cursor(shard.shard.spans[span])
                 for these, records in cursor.fetch(wanted.starts[rows], wanted.sizes[rows]):
                     yield _Fetched(wanted, slice(rows.start + these.start, rows.start + these.stop), records)
+
+    def _cursor(self, span: Span) -> Cursor:
+        if self._open is None or self._open[0] != span:
+            self._file.close()
+            self._open = span, self._file.enter_context(opened(span, self._copying.reader, self._tick, None))
+        return self._open[1]
 
 
 def _joined(parts: Sequence[_Fetched]) -> tuple[Records, Integers, Pile]:

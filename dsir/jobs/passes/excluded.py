@@ -2,31 +2,36 @@
 
 import json
 import logging
-from pathlib import Path
+from typing import Any
 
-from dsir.jobs.passes.scoring import ScoredPool
+from dsir.jobs.passes.scored import ScoredPool, ScoredShard
 from dsir.jobs.screen import Exclusion
+from dsir.runtime.executor import Executor, Tick, ordered
 from dsir.runtime.files import atomic
+from dsir.stores.url import Place
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
 
-def write_log(path: Path, pool: ScoredPool, exclusion: Exclusion) -> None:
+def write_log(path: Place, pool: ScoredPool, exclusion: Exclusion, executor: Executor) -> None:
     count, first = 0, ""
     with atomic(path) as file:
-        for shard, segment in ((each.shard, part) for each in pool.shards for part in each.segments):
-            matches, (spans, rows) = segment.matches(), segment.origins()
-            for k, at in enumerate(matches["document"]):
-                entry = {
-                    "format_version": FORMAT_VERSION,
-                    "source": shard.spans[spans[at]].file.path,
-                    "row": int(rows[at]),
-                    "words": " ".join(matches["words"][k].split()),
-                    "shared_with": exclusion.origin(int(matches["owner"][k])),
-                }
+        for matches in ordered(executor.map(_matches, pool.shards, "Listing matches", brief=True)):
+            for match, owner in matches:
+                entry = {"format_version": FORMAT_VERSION, **match, "shared_with": exclusion.origin(owner)}
                 file.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
                 count, first = count + 1, first or '{source}, row {row}: "{words}"'.format(**entry)
     if count:
         log.info("Rows that match --exclude: %d, all in %s. The first is %s", count, path, first)
+
+
+def _matches(shard: ScoredShard, _: Tick) -> list[tuple[dict[str, Any], int]]:
+    found = []
+    for segment in shard.segments:
+        matches, (spans, rows) = segment.matches(), segment.origins()
+        for k, at in enumerate(matches["document"]):
+            source, words = shard.shard.spans[spans[at]].file.path, " ".join(matches["words"][k].split())
+            found.append(({"source": source, "row": int(rows[at]), "words": words}, int(matches["owner"][k])))
+    return found

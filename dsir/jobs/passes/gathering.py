@@ -17,16 +17,22 @@ from dsir.features.digests import digests, places_in
 from dsir.features.ngrams import token_counts
 from dsir.jobs.inputs import Source
 from dsir.jobs.passes import survey
-from dsir.jobs.passes.reading import blocks_of
+from dsir.jobs.passes.reading import Bounded, blocks_of
 from dsir.pile import Lottery, Pile
 from dsir.reporting.evidence import SAMPLE_BYTES, Evidence
 from dsir.runtime.executor import Executor, Tick, in_order
-from dsir.runtime.ledger import Facts
+from dsir.runtime.ledger import Facts, Ledger, digest
 from dsir.selection.noise import uniform
 
 
 def gather(
-    selected: Source, pool: Source, domain_field: str | None, target_digests: Integers, executor: Executor
+    selected: Source,
+    pool: Source,
+    domain_field: str | None,
+    target_digests: Integers,
+    run: str,
+    ledger: Ledger,
+    executor: Executor,
 ) -> tuple[Evidence, Facts]:
     """The evidence, and the manifest's counts. The pool's sample has the column `unselected`."""
     evidence = Evidence()
@@ -34,12 +40,13 @@ def gather(
     random = evidence.pool.drawn()
     its_digests = digests(random.texts)[:, 0]
     distinct = np.unique(its_digests)
-    task = partial(_read_selected, selected.reader, domain_field, target_digests, distinct)
+    task = partial(_read_selected, selected.reader, domain_field, target_digests, distinct, run, ledger)
     sums, taken, parts = np.zeros(2, np.int64), np.zeros(len(distinct), bool), []
-    for index, (part, its, found, losses) in executor.map(
-        task, shards.plan(selected.files), "Reading the selection"
-    ):
+    limits = evidence.limits
+    plan = [Bounded(shard, limits) for shard in shards.plan(selected.files)]
+    for index, (part, its, found, losses) in executor.map(task, plan, "Reading the selection"):
         evidence.add(part)
+        limits.update(evidence.limits)
         sums += its
         taken[found] = True
         parts.append((index, losses))
@@ -88,16 +95,22 @@ def _read_selected(
     domain_field: str | None,
     target_digests: Integers,
     sampled: Integers,
-    shard: Shard,
+    run: str,
+    ledger: Ledger,
+    item: Bounded,
     tick: Tick,
 ) -> tuple[Evidence, Integers, Integers, Losses]:
     """Also sums the tokens and bytes, and tells which `sampled` digests of the pool it has."""
-    evidence, sums, taken = Evidence(), np.zeros(2, np.int64), np.zeros(len(sampled), bool)
+    if entry := ledger.load(key := digest("selected", run, item.shard.identity)):
+        facts, arrays = entry
+        return Evidence.from_arrays(arrays), arrays["sums"], arrays["taken"], Losses(**facts["losses"])
+    evidence, sums, taken = Evidence(**item.limits), np.zeros(2, np.int64), np.zeros(len(sampled), bool)
     losses = Losses()
-    for rows in _sampled("selected", reader, domain_field, shard, tick, evidence.selected, losses):
+    for rows in _sampled("selected", reader, domain_field, item.shard, tick, evidence.selected, losses):
         found = evidence.count(rows.batch, target_digests)
         taken[places_in(sampled, found[:, 0])] = True
         sums += token_counts(rows.batch).sum(), len(rows.batch.joined)
+    ledger.put(key, {"losses": losses.stored()}, sums=sums, taken=np.flatnonzero(taken), **evidence.arrays())
     return evidence, sums, np.flatnonzero(taken), losses
 
 

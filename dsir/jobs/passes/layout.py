@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -20,11 +19,12 @@ from dsir.jobs.inputs import Source, in_use, one_of
 from dsir.jobs.passes import shuffling
 from dsir.jobs.passes.choosing import Choice
 from dsir.jobs.passes.reading import blocks_of
-from dsir.jobs.passes.scoring import ScoredPool, ScoredShard
+from dsir.jobs.passes.scored import ScoredPool, ScoredShard
 from dsir.jobs.passes.shuffling import Part
 from dsir.jobs.passes.tables import part_name
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Facts
+from dsir.stores.url import Place
 
 # One worker copies several shards into a part only if they are this little: of the pool, and in bytes.
 _LITTLE_SHARE, _LITTLE_BYTES = 1 / 64, 8 << 30
@@ -33,7 +33,7 @@ _FEWEST_SHUFFLED = 32  # rows for each part on average, so that chance leaves no
 
 @dataclass(frozen=True)
 class Stretch:
-    """Consecutive shards, and the parts that their chosen rows fill."""
+    """Consecutive shards or segments of one, and the parts that their chosen rows fill."""
 
     shards: tuple[ScoredShard, ...]
     parts: tuple[Part, ...] = ()
@@ -44,6 +44,13 @@ class Stretch:
     @property
     def size(self) -> int:
         return sum(shard.size for shard in self.shards)
+
+    @property
+    def name(self) -> str:
+        first, *others = self.shards
+        return first.name + (
+            f" or the {len(others):,} shards after it" if others and first.share == 1 else ""
+        )
 
 
 def check_output(format: str | None, compress: str | None) -> None:
@@ -88,9 +95,13 @@ def _schemas(reader: Reader, chunked: bool, shard: Shard, tick: Tick) -> list[pa
     return schemas
 
 
-def stretches_of(pool: ScoredPool, choice: Choice, output: Output, shuffle: bool, out: Path) -> list[Stretch]:
+def stretches_of(
+    pool: ScoredPool, choice: Choice, output: Output, shuffle: bool, out: Place
+) -> list[Stretch]:
     """They depend on the rows alone. Under `shuffle` there is one."""
-    amounts = np.array([choice.given_by(shard) for shard in pool.shards])
+    little = _little(sum(shard.size for shard in pool.shards))
+    pieces = [piece for shard in pool.shards for piece in _pieces(shard, little)]
+    amounts = np.array([choice.given_by(piece) for piece in pieces])
     bounds, held, left = [0], 0, amounts[:, 1].sum()
     for k, size in enumerate(amounts[:, 1].tolist()):
         held, left = held + size, left - size
@@ -106,7 +117,6 @@ def stretches_of(pool: ScoredPool, choice: Choice, output: Output, shuffle: bool
         for documents, size in sums
     ]
     names, first, stretches = partial(part_name, parts=sum(counts)), 0, []
-    little = _little(sum(shard.size for shard in pool.shards))
     for start, stop, (documents, size), count in zip(bounds, [*bounds[1:], None], sums, counts, strict=True):
         parts = tuple(
             Part(
@@ -117,10 +127,18 @@ def stretches_of(pool: ScoredPool, choice: Choice, output: Output, shuffle: bool
             for k in range(first, first + count)
         )
         first += count
-        stretch = Stretch(tuple(pool.shards[start:stop]), parts, documents, size)
-        direct = not (shuffle or output.infers) and (len(stretch.shards) == 1 or stretch.size <= little)
+        stretch = Stretch(tuple(pieces[start:stop]), parts, documents, size)
+        head, tail = stretch.shards[0], stretch.shards[-1]
+        quick = head.shard is tail.shard or (stretch.size <= little and head.share == tail.share == 1)
+        direct = quick and not (shuffle or output.infers)
         stretches.append(replace(stretch, direct=direct))
     return stretches
+
+
+def _pieces(shard: ScoredShard, little: float) -> list[ScoredShard]:
+    """A file that is much of the pool is written by segments, so that a crash does not cost all of it."""
+    first, *others = shard.shard.spans
+    return [shard] if others or first.file.divisible or shard.size <= little else shard.by_segment()
 
 
 def waits_on_disk(selected_bytes: float, stored_bytes: int) -> bool:

@@ -1,25 +1,45 @@
 """The rows of a unit of work, whether it is a whole shard or a sample of one."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
-from dsir.corpus import sample, stream
+from dsir.corpus import sample, shards, stream
 from dsir.corpus.files import File
 from dsir.corpus.formats import opened
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Rows
 from dsir.corpus.sample import Sample
 from dsir.corpus.shards import Shard, Span
+from dsir.jobs.passes.legs import Mark, head_of
+from dsir.runtime.crew import ahead
 from dsir.runtime.executor import Tick
 
 _PROBES, _PROBE_BYTES = 8, 8 << 20
 _MOST_TOGETHER = 64
 
 T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Bounded:
+    """A shard to sample. The caller lowers `limits` as results come, and a task gets the latest."""
+
+    shard: Shard
+    limits: Mapping[str, float]
+
+    @property
+    def size(self) -> int:
+        return self.shard.size
+
+    @property
+    def name(self) -> str:
+        return self.shard.name
 
 
 class Joined(NamedTuple):
@@ -53,17 +73,27 @@ def together(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 
 
 def blocks_of(
-    item: Shard | Sample, reader: Reader, tick: Tick, keep: Sequence[str] | None = ()
+    item: Shard | Sample,
+    reader: Reader,
+    tick: Tick,
+    keep: Sequence[str] | None = (),
+    start: Mark | None = None,
 ) -> Iterator[tuple[Span, Iterator[Rows]]]:
-    """Each of the item's spans in turn, with its rows. `keep` is as for `opened`."""
+    """Each of the item's spans, with its rows; of a shard, from `start`. `keep` is as for `opened`."""
     if isinstance(item, Sample):
         for span, windows in item.stretches():
             with opened(span, reader, tick, keep) as cursor:
                 yield span, cursor.sample(windows, item.small)
         return
-    for span in item.spans:
+    first, place = start or head_of(item)
+    for index, span in enumerate(item.spans[first:], first):
         with opened(span, reader, tick, keep) as cursor:
-            yield span, cursor.rows()
+            blocks = cursor.rows(place if index == first else None)
+            if span.size < shards.SMALL_BYTES:
+                yield span, blocks
+            else:
+                with closing(ahead(blocks)) as blocks:
+                    yield span, blocks
 
 
 def correction(files: Sequence[File], reader: Reader) -> float:

@@ -1,189 +1,188 @@
 """The one whole pass: every row's log-weights, sizes and place, into the ledger."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import shards
 from dsir.corpus.files import File
 from dsir.corpus.formats import opened
+from dsir.corpus.formats.cursor import Unparsed
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Rows
 from dsir.corpus.shards import Shard
 from dsir.features.digests import digests
 from dsir.jobs.inputs import Source
+from dsir.jobs.passes.legs import Mark, Step, finished, legs
 from dsir.jobs.passes.reading import Joined, together
+from dsir.jobs.passes.scored import MATCHES, UNITS, ScoredPool
 from dsir.jobs.screen import Documents, Screen
 from dsir.pile import Pile
-from dsir.runtime.executor import Executor, Tick, in_order
+from dsir.runtime.crew import helped
+from dsir.runtime.executor import Executor, Tick, ordered
 from dsir.runtime.ledger import Facts, Ledger, digest
-from dsir.selection.draw import Scores
 from dsir.selection.model import Model, Scorer
 
-# A segment is what a crash can cost a worker, and what any later pass holds in memory.
-SEGMENT_BYTES = 256 << 20
-SEGMENT_ROWS = 1 << 19
-UNITS = ("documents", "tokens", "bytes")
-_MATCHES = "matches."
+log = logging.getLogger(__name__)
+
+_Entries = list[tuple[Facts, str]]  # of a shard's legs, with their keys
+_Columns = tuple[Documents, Floats, Integers, Integers | None]  # with log-weights, tokens and digests
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Consecutive rows of a shard, whose scores are one ledger entry."""
+class Scoring:
+    """A model and a screen, with no more than a worker needs."""
+
+    scorer: Scorer
+    tables: Floats
+    screen: Screen
+    model: list[object]
+
+    @classmethod
+    def of(cls, model: Model, screen: Screen) -> "Scoring":
+        return cls(model.scorer, model.tables, screen, model.identity)
+
+    def key(self, shard: Shard, reader: Reader) -> str:
+        return digest("score", shard.identity, reader.identity, [*self.model, *self.screen.identity])
+
+
+class Lender(NamedTuple):
+    """Another run's ledger. Scores that have digests also serve a run that needs none."""
 
     ledger: Ledger
-    key: str
-    first: int  # its first document's number in the pool
-    documents: int
-    runs: list[tuple[int, int, int]]  # a span of the shard, the first row's number in its file, how many rows
-    optional: frozenset[str]  # the arrays that a screen added
-
-    def scores(self) -> Scores:
-        names = ["log_weights", "tokens", "bytes", *self.optional & {"screened"}]
-        log_weights, tokens, sizes, *screened = self.ledger.arrays(self.key, *names)
-        numbers = np.arange(self.first, self.first + len(tokens))
-        return Scores(
-            numbers, log_weights, tokens.astype(np.int64), sizes.astype(np.int64), next(iter(screened), None)
-        )
-
-    def origins(self) -> tuple[Integers, Integers]:
-        """Each document's span, and its row's number in that span's file."""
-        spans = np.concatenate([np.full(rows, span) for span, _, rows in self.runs])
-        rows = np.concatenate([np.arange(first, first + rows) for _, first, rows in self.runs])
-        which = np.cumsum(self.stretches()["start"] == 0) - 1 if "start" in self.optional else slice(None)
-        return spans[which], rows[which]
-
-    def stretches(self) -> dict[str, Integers]:
-        """If the documents are chunks, the `start` and `end` of each in its row's characters."""
-        names = ("start", "end") if "start" in self.optional else ()
-        return dict(zip(names, self._integers(*names), strict=True))
-
-    def lines(self) -> list[Integers]:
-        """The place of each document's row in its span, and that row's size."""
-        return self._integers("line_starts", "line_sizes")
-
-    def whole_sizes(self) -> Integers:
-        """About how many bytes each document takes when it is written, with its row's other fields."""
-        whole, texts = self._integers("line_sizes", "bytes")
-        if "start" not in self.optional:
-            return whole
-        rows = np.cumsum(self.stretches()["start"] == 0) - 1
-        others: Integers = whole - np.bincount(rows, texts).astype(np.int64)[rows]
-        return texts + np.maximum(others, 1)
-
-    def digests(self) -> Integers:
-        return self._integers("digests")[0].T
-
-    def matches(self) -> Pile:
-        """For each excluded row: its first `document` here, the `words` that it shares, and their `owner`."""
-        names = [name for name in self.optional if name.startswith(_MATCHES)]
-        return Pile.from_arrays(_MATCHES, dict(zip(names, self.ledger.arrays(self.key, *names), strict=True)))
-
-    def _integers(self, *names: str) -> list[Integers]:
-        return [array.astype(np.int64) for array in self.ledger.arrays(self.key, *names)] if names else []
+    dedupe: bool
 
 
 @dataclass(frozen=True)
-class ScoredShard:
+class _Work:
     shard: Shard
-    segments: list[Segment]
-    files: list[int]  # each span's number among the pool's files
+    lender: Lender | None
 
     @property
     def size(self) -> int:
         return self.shard.size
 
-
-@dataclass
-class ScoredPool:
-    shards: list[ScoredShard] = field(default_factory=list)  # those that have rows
-    totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(UNITS, 0))
-    losses: Losses = field(default_factory=Losses)
-
-    def facts(self) -> Facts:
-        """What a manifest says of the pool."""
-        facts: Facts = {unit: {"read": total} for unit, total in self.totals.items()}
-        facts["documents"]["skipped"] = self.losses.count
-        return facts | self.losses.facts()
+    @property
+    def name(self) -> str:
+        return self.shard.name
 
 
-def score_pool(pool: Source, model: Model, screen: Screen, ledger: Ledger, executor: Executor) -> ScoredPool:
-    """Score what is not yet in the ledger; then, with all counts known, number the rows."""
-    plan = shards.plan(pool.files)
-    identity = [*model.identity, *screen.identity]
-    task = partial(_score_shard, pool.reader, screen, model.scorer, model.tables, identity, ledger)
-    scored = ScoredPool()
-    rows_before: Counter[str] = Counter()
+def score_pool(
+    pool: Source,
+    scorings: Sequence[Scoring],
+    ledger: Ledger,
+    executor: Executor,
+    lenders: Mapping[File, Lender] | None = None,
+    expected: bool = False,
+) -> list[ScoredPool]:
+    """Score what no ledger has yet, reading it once for all `scorings`.
+
+    Says how much was reused, if any was or was `expected` to be.
+    """
+    plan = [_Work(shard, (lenders or {}).get(shard.spans[0].file)) for shard in shards.plan(pool.files)]
+    found, reused = [ScoredPool() for _ in scorings], 0
     numbers = {file: k for k, file in enumerate(pool.files)}
-    for shard, entries in zip(plan, in_order(executor.map(task, plan, "Scoring")), strict=True):
-        segments = []
-        for key, facts in entries:
-            runs = []
-            for run in facts["runs"]:
-                path = shard.spans[run["span"]].file.path
-                runs.append((run["span"], rows_before[path], run["rows"]))
-                rows_before[path] += run["rows"]
-            if facts["documents"]:
-                first, optional = scored.totals["documents"], frozenset(facts.get("optional", ()))
-                segments.append(Segment(ledger, key, first, facts["documents"], runs, optional))
-            scored.losses.add(Losses(**facts.get("losses", {})))
-            for unit in UNITS:
-                scored.totals[unit] += facts[unit]
-        if segments:
-            scored.shards.append(ScoredShard(shard, segments, [numbers[span.file] for span in shard.spans]))
-    if not scored.totals["tokens"]:
-        raise pool.no_text("pool", scored.losses)
-    return scored
+    results = executor.map(partial(_score_shard, pool.reader, scorings, ledger), plan, "Scoring")
+    for work, (each, its_reused) in zip(plan, ordered(results), strict=True):
+        files, reused = [numbers[span.file] for span in work.shard.spans], reused + its_reused
+        for scored, (its_ledger, entries) in zip(found, each, strict=True):
+            scored.add(work.shard, files, its_ledger, entries)
+    if reused or expected:
+        fresh = sum(scored.totals["documents"] for scored in found) - reused
+        log.info(f"Scores reused: {reused:,}. Scored now: {fresh:,}.")
+    return found
 
 
 def _score_shard(
-    reader: Reader,
-    screen: Screen,
-    scorer: Scorer,
-    tables: Floats,
-    identity: list[object],
-    ledger: Ledger,
-    shard: Shard,
-    tick: Tick,
-) -> list[tuple[str, Facts]]:
-    """The shard's ledger entries. Each names the place where the next begins, which is in that one's key."""
-    work = digest("score", shard.identity, reader.identity, identity)
-    entries: list[tuple[str, Facts]] = []
-    place = [0, shard.spans[0].start]
-    while entry := ledger.get(key := digest(work, place)):
-        entries.append((key, entry[0]))
-        if (place := entry[0]["next"]) is None:
-            return entries
-    draft = _Draft()
-    blocks = _read_from(shard, place[0], place[1], reader, tick)
-    for group in together(blocks, lambda block: int(block[1].sizes.sum())):
-        for span, rows in group:
-            draft.note(span, shard.spans[span].file, rows)
-        joined = Joined.of([rows for _, rows in group])
-        documents = screen.apply(joined.batch)
-        draft.add(joined, documents, *documents.score(scorer, tables))
-        if screen.dedupe:
-            draft.attach(digests=digests(documents.batch).T)
-        if draft.full:
-            entries.append((key, draft.file(ledger, key, [span, rows.stop])))
-            key, draft = digest(work, [span, rows.stop]), _Draft()
-    return [*entries, (key, draft.file(ledger, key, None))]
+    reader: Reader, scorings: Sequence[Scoring], ledger: Ledger, work: _Work, tick: Tick
+) -> tuple[list[tuple[Ledger, _Entries]], int]:
+    """For each scoring, the shard's entries and where they are; and how many documents were reused."""
+    shard, found = work.shard, list[tuple[Ledger, _Entries]]()
+    waiting: dict[tuple[int, ...], list[int]] = {}  # a crash may leave some scorings a leg behind
+    for k, scoring in enumerate(scorings):
+        if lender := work.lender:
+            theirs = replace(scoring, screen=replace(scoring.screen, dedupe=lender.dedupe))
+            entries, mark = finished(shard, partial(_entry, lender.ledger, theirs.key(shard, reader)))
+            if mark is None:
+                found.append((lender.ledger, entries))
+                continue
+        entries, mark = finished(shard, partial(_entry, ledger, scoring.key(shard, reader)))
+        found.append((ledger, entries))
+        if mark is not None:
+            waiting.setdefault(tuple(mark), []).append(k)
+    reused = sum(facts["documents"] for _, entries in found for facts, _ in entries)
+    for start, which in waiting.items():
+        these = [scorings[k] for k in which]
+        for leg in legs(list(start), partial(_steps, shard, reader, these, tick)):
+            drafts = [_Draft() for _ in these]
+            for blocks, rows, each in leg:
+                for draft, columns in zip(drafts, each, strict=True):
+                    for span, its in blocks:
+                        draft.note(span, shard.spans[span].file, its)
+                    draft.add(rows, *columns)
+            for k, draft in zip(which, drafts, strict=True):
+                key = digest(scorings[k].key(shard, reader), leg.start)
+                found[k][1].append((draft.file(ledger, key, leg.next), key))
+    return found, reused
 
 
-def _read_from(
-    shard: Shard, first: int, offset: int, reader: Reader, tick: Tick
-) -> Iterator[tuple[int, Rows]]:
-    for index, span in enumerate(shard.spans[first:], first):
-        with opened(span, reader, tick) as cursor:
-            for rows in cursor.rows(offset if index == first else None):
-                yield index, rows
+def _entry(ledger: Ledger, work: str, mark: Mark) -> tuple[Facts, str] | None:
+    entry = ledger.get(key := digest(work, mark))
+    return entry and (entry[0], key)
+
+
+_Scored = tuple[list[tuple[int, Rows]], Joined, list[_Columns]]
+
+
+def _steps(
+    shard: Shard, reader: Reader, scorings: Sequence[Scoring], tick: Tick, start: Mark
+) -> Iterator[Step[_Scored]]:
+    """This thread reads and unpacks, and any idle ones parse and score."""
+
+    def blocks() -> Iterator[tuple[int, Unparsed]]:
+        for index, span in enumerate(shard.spans[start[0] :], start[0]):
+            with opened(span, reader, tick) as cursor:
+                yield from ((index, its) for its in cursor.unparsed(start[1] if index == start[0] else None))
+
+    def step(group: list[tuple[int, Unparsed]]) -> Step[_Scored]:
+        parsed = [(span, block.rows()) for span, block in group]
+        rows, (span, last) = Joined.of([its for _, its in parsed]), parsed[-1]
+        each = _score(scorings, rows.batch)
+        most = max(len(documents.rows) for documents, *_ in each)
+        return Step((parsed, rows, each), [span, last.stop], int(rows.sizes.sum()), most)
+
+    return helped(partial(step, group) for group in together(blocks(), lambda block: block[1].size))
+
+
+def _score(scorings: Sequence[Scoring], batch: Batch) -> list[_Columns]:
+    """Models that see text alike share the hashing, the bulk of the work. Screens differ only in chunks."""
+    alike: dict[object, list[int]] = {}
+    for k, its in enumerate(scorings):
+        alike.setdefault((its.scorer.features, its.scorer.usual is None, its.screen.chunk), []).append(k)
+    found: dict[int, _Columns] = {}
+    for which in alike.values():
+        these = [scorings[k] for k in which]
+        scorer, tables, screen = these[0].scorer, these[0].tables, these[0].screen
+        if len(these) > 1:
+            scorer = replace(
+                scorer, usual=scorer.usual and [u for its in these for u in its.scorer.usual or ()]
+            )
+            tables = np.concatenate([its.tables for its in these])
+        documents = screen.apply(batch)
+        log_weights, tokens = documents.score(scorer, tables)
+        its_digests = digests(documents.batch).T if screen.dedupe else None
+        parts = np.split(log_weights, np.cumsum([len(its.tables) for its in these])[:-1])
+        found |= {k: (documents, part, tokens, its_digests) for k, part in zip(which, parts, strict=True)}
+    return [found[k] for k in range(len(scorings))]
 
 
 class _Draft:
@@ -195,39 +194,36 @@ class _Draft:
         self._runs: dict[int, Facts] = {}
         self._totals = Counter(dict.fromkeys(UNITS, 0))
         self._losses = Losses()
-        self._read = 0
-
-    @property
-    def full(self) -> bool:
-        return self._read >= SEGMENT_BYTES or self._totals["documents"] >= SEGMENT_ROWS
 
     def note(self, span: int, file: File, rows: Rows) -> None:
         self._runs.setdefault(span, {"span": span, "rows": 0})["rows"] += len(rows.batch)
         self._losses.note(file, rows)
 
-    def add(self, rows: Joined, documents: Documents, log_weights: Floats, tokens: Integers) -> None:
+    def add(
+        self,
+        rows: Joined,
+        documents: Documents,
+        log_weights: Floats,
+        tokens: Integers,
+        its_digests: Integers | None,
+    ) -> None:
         sizes = documents.batch.sizes
         narrow = {"tokens": tokens, "bytes": sizes, "line_sizes": rows.sizes[documents.rows]}
         columns = {name: column.astype(np.uint32) for name, column in (narrow | documents.stretches).items()}
         self._columns.append(
             {"log_weights": log_weights, "line_starts": rows.starts[documents.rows], **columns}
         )
-        if documents.screened is not None:
-            self.attach(screened=documents.screened)
+        optional = {"screened": documents.screened, "digests": its_digests}
+        self._columns[-1] |= {name: column for name, column in optional.items() if column is not None}
         if (found := documents.matches) is not None:
             firsts = self._totals["documents"] + np.searchsorted(documents.rows, found.rows)
             self._matches.append(Pile(document=firsts, words=found.words, owner=found.owners))
         self._totals.update(documents=len(tokens), tokens=int(tokens.sum()), bytes=int(sizes.sum()))
-        self._read += int(rows.sizes.sum())
 
-    def attach(self, **columns: NDArray[Any]) -> None:
-        """More columns for the documents that were added last."""
-        self._columns[-1].update(columns)
-
-    def file(self, ledger: Ledger, key: str, following: list[int] | None) -> Facts:
+    def file(self, ledger: Ledger, key: str, following: Mark | None) -> Facts:
         names = self._columns[0] if self._columns else ()
         arrays = {name: np.concatenate([c[name] for c in self._columns], -1) for name in names}
-        arrays |= Pile.join(self._matches).arrays(_MATCHES)
+        arrays |= Pile.join(self._matches).arrays(MATCHES)
         optional = sorted(arrays.keys() - {"log_weights", "tokens", "bytes", "line_starts", "line_sizes"})
         facts: Facts = {**self._totals, "runs": list(self._runs.values()), "losses": self._losses.stored()}
         facts |= {"next": following, "optional": optional}

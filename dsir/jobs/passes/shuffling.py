@@ -1,24 +1,26 @@
 """Holding rows on disk between their shard and their output part, and shuffling them there.
 
-Each row has a `place`, whose whole part is the number of its part. A shard's rows go to an Arrow file in
-sorted runs. A part is then its stretch of every run, sorted once more. Where there are many parts, a group
-of them gathers its stretch first, which bounds how often a run is visited.
+Each row has a `place`, whose whole part is the number of its part. The parts are in at most MOST_GROUPS
+groups. A shard's rows go to a file in sorted runs, each cut into an Arrow stream for each group, with the
+cuts listed at the end of the file. So a group reads its own rows alone, in a store too. It deals them once
+more if it has several parts.
 """
 
 import math
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from itertools import groupby, pairwise
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from dsir.runtime.executor import Executor, Tick, in_order
-from dsir.runtime.files import atomic
+from dsir.runtime.files import atomic, remove_folder, scratch
 from dsir.runtime.ledger import Ledger, digest
+from dsir.stores.url import Place
 
 PART_BYTES = 128 << 20  # before compression
 RUN_BYTES = 16 << 20
@@ -30,7 +32,7 @@ Batches = Iterable[pa.RecordBatch]
 @dataclass(frozen=True)
 class Part:
     number: int
-    paths: tuple[Path, ...]  # its data, and any index
+    paths: tuple[Place, ...]  # its data, and any index
     size: int  # about
 
 
@@ -38,46 +40,86 @@ class Part:
 class Spills:
     """A run's files between passes."""
 
-    folder: Path
+    folder: Place
     ledger: Ledger
     run: str = ""
 
     @classmethod
-    def of(cls, work: Path, out: Path, run: str) -> "Spills":
-        return cls(
-            work / "spills" / digest(os.fspath(out.resolve())), Ledger(work), run
-        )  # runs may share `work`
+    def of(cls, work: Place, out: Place, run: str) -> "Spills":
+        return cls(work / "spills" / digest(str(out.resolve())), Ledger(work), run)  # runs may share `work`
 
     def clear(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_folder(self.folder)
 
 
 @dataclass(frozen=True)
 class _Group:
+    number: int
     parts: Sequence[Part]
 
     @property
     def size(self) -> int:
         return sum(part.size for part in self.parts)
 
+    @property
+    def name(self) -> str:
+        return str(self.parts[0].paths[0])
 
-def spill(path: Path, batches: Batches) -> None:
-    """As a stream, whose batches may each have dictionaries of their own."""
+
+def spill(path: Place, batches: Batches) -> None:
+    """In order."""
     with atomic(path) as file:
-        writer = None
-        for batch in batches:
-            writer = writer or pa.ipc.new_stream(file, batch.schema)
-            writer.write_batch(batch)
-        if writer:
-            writer.close()
+        _write_stream(file, batches)
 
 
-def spilled(files: Sequence[Path], tick: Tick) -> Iterator[pa.RecordBatch]:
+def spilled(files: Sequence[Place], tick: Tick) -> Iterator[pa.RecordBatch]:
     for path in files:
-        with pa.memory_map(bytes(path)) as file:
-            for batch in pa.ipc.open_stream(file) if file.size() else ():
+        with path.open("rb") as file:
+            for batch in pa.ipc.open_stream(file) if file.read(1) and not file.seek(0) else ():
                 yield batch
                 tick(0)
+
+
+def spill_shuffled(path: Place, batches: Batches, parts: int) -> None:
+    with atomic(path) as file:
+        _write_runs(file, batches, range(0, parts + _each(parts), _each(parts)))
+
+
+def _each(parts: int) -> int:
+    return math.ceil(parts / MOST_GROUPS)
+
+
+def _write_stream(file: BinaryIO, batches: Batches) -> None:
+    """In a stream, each batch may have dictionaries of its own."""
+    writer = None
+    for batch in batches:
+        writer = writer or pa.ipc.new_stream(file, batch.schema)
+        writer.write_batch(batch)
+    if writer:
+        writer.close()
+
+
+def _write_runs(file: BinaryIO, batches: Batches, edges: Sequence[int]) -> None:
+    """After the runs come the offsets of each one's cuts, and then how many runs and cuts there are."""
+    offsets = []
+    for run in sorted_runs(batches):
+        offsets.append(file.tell())
+        for start, stop in pairwise(np.searchsorted(run["place"].to_numpy(), edges).tolist()):
+            _write_stream(file, [run[start:stop]] if start < stop else [])
+            offsets.append(file.tell())
+    file.write(np.array([*offsets, len(offsets) // len(edges), len(edges)], "<i8").tobytes())
+
+
+def _read_runs(file: BinaryIO, piece: int, tick: Tick) -> Iterator[pa.RecordBatch]:
+    end = file.seek(-16, os.SEEK_END)
+    runs, cuts = np.frombuffer(file.read(16), "<i8").tolist()
+    file.seek(end - 8 * runs * cuts)
+    offsets = np.frombuffer(file.read(8 * runs * cuts), "<i8").reshape(runs, cuts)
+    for start, stop in offsets[:, piece : piece + 2].tolist():
+        if start < stop:
+            file.seek(start)
+            yield from pa.ipc.open_stream(file.read(stop - start))
+        tick(0)
 
 
 def sorted_runs(batches: Batches) -> Iterator[pa.RecordBatch]:
@@ -94,44 +136,44 @@ def sorted_runs(batches: Batches) -> Iterator[pa.RecordBatch]:
 
 def deal(
     spills: Spills,
-    files: Sequence[Path],
+    files: Sequence[Place],
     parts: Sequence[Part],
+    count: int,
     write: Callable[[Part, Batches], None],
     executor: Executor,
 ) -> None:
-    """Write each part from files of sorted runs."""
-    each = math.ceil(len(parts) / MOST_GROUPS) or 1
-    groups = [_Group(parts[at : at + each]) for at in range(0, len(parts), each)]
+    """Write each part from files that were shuffled for `count` parts."""
+    groups = [_Group(k, list(its)) for k, its in groupby(parts, lambda part: part.number // _each(count))]
     inputs = digest(spills.run, [file.name for file in files])
     in_order(executor.map(partial(_write_group, spills, files, inputs, write), groups, "Shuffling"))
 
 
 def _write_group(
     spills: Spills,
-    files: Sequence[Path],
+    files: Sequence[Place],
     inputs: str,
     write: Callable[[Part, Batches], None],
     group: _Group,
     tick: Tick,
 ) -> None:
+    def rows() -> Iterator[pa.RecordBatch]:
+        for path in files:
+            with path.open("rb") as file:
+                yield from _read_runs(file, group.number, tick)
+
     keys = {part: digest("shuffled", inputs, part.number) for part in group.parts}
-    parts = [part for part in group.parts if not spills.ledger.load_written(keys[part], part.paths)]
-    gathered = spills.folder / keys[group.parts[0]]
-    if len(parts) > 1:
-        spill(gathered, sorted_runs(_stretch(files, parts, tick)))
-        files = [gathered]
-    for part in parts:
-        write(part, _in_order(part, _stretch(files, [part], tick)))
-        spills.ledger.put_written(keys[part], part.paths, {})
-        tick(part.size)
-    gathered.unlink(missing_ok=True)
-
-
-def _stretch(files: Sequence[Path], parts: Sequence[Part], tick: Tick) -> Iterator[pa.RecordBatch]:
-    """From the first of the parts to the last; copied, so that no file stays mapped."""
-    for run in spilled(files, tick):
-        start, stop = np.searchsorted(run["place"].to_numpy(), [parts[0].number, parts[-1].number + 1])
-        yield run.take(np.arange(start, stop))
+    left = [part for part in group.parts if not spills.ledger.load_written(keys[part], part.paths)]
+    first, last = group.parts[0].number, group.parts[-1].number
+    with scratch(spills.folder) as gathered:
+        if left and first < last:
+            _write_runs(gathered, rows(), range(first, last + 2))
+        for part in left:
+            write(
+                part,
+                _in_order(part, _read_runs(gathered, part.number - first, tick) if first < last else rows()),
+            )
+            spills.ledger.put_written(keys[part], part.paths, {})
+            tick(part.size)
 
 
 def _in_order(part: Part, batches: Batches) -> Iterator[pa.RecordBatch]:

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +11,7 @@ import pyarrow as pa
 from dsir.compiled.jit import Integers
 from dsir.corpus.writer import parquet_writer
 from dsir.runtime.files import atomic
+from dsir.stores.url import Place
 
 FORMAT_VERSION = 1
 
@@ -26,7 +26,7 @@ def part_name(number: int, parts: int) -> str:
 
 
 @contextmanager
-def row_table(path: Path, sources: Sequence[str]) -> Iterator[AddRows]:
+def row_table(path: Place, sources: Sequence[str]) -> Iterator[AddRows]:
     """A table of `source`, `row` and further columns, to be filled in pieces."""
     options = {"compression": "zstd", "use_dictionary": ["source"], "store_schema": False}
     with (

@@ -83,7 +83,7 @@ def read_target(
     total = TargetText.empty(features)
     task = partial(_read_shard, target.reader, features, fresh, Screen(chunk))
     losses = []
-    for index, part in executor.map(task, shards.plan(target.files), f"Reading the {role}", brief=True):
+    for index, part in executor.local.map(task, shards.plan(target.files), f"Reading the {role}", brief=True):
         total.add(part)
         losses.append((index, part.losses))
     total.losses = Losses.of(in_order(losses))

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import groupby
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ from dsir.corpus import schemas
 from dsir.corpus.schemas import Shape
 from dsir.corpus.writer import Output
 from dsir.jobs.passes import shuffling
-from dsir.jobs.passes.copying import INDEX, Copying, chosen_rows
+from dsir.jobs.passes.copying import INDEX, Copying, Fetcher
 from dsir.jobs.passes.layout import Stretch
 from dsir.jobs.passes.shuffling import Batches, Part, Spills
 from dsir.jobs.passes.tables import row_table
@@ -22,6 +21,7 @@ from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.files import atomic
 from dsir.runtime.ledger import digest
 from dsir.selection.noise import uniform
+from dsir.stores.url import Place
 
 
 @dataclass(frozen=True)
@@ -34,31 +34,66 @@ class Writing:
     def key(self, stretch: Stretch) -> str:
         segments = [segment.key for shard in stretch.shards for segment in shard.segments]
         names = [path.name for part in stretch.parts for path in part.paths]
-        return digest("stretch", self.spills.run, self.copying.rates, self.shuffled_parts, segments, names)
+        return digest("written", self.spills.run, self.copying.rates, self.shuffled_parts, segments, names)
 
-    def spills_of(self, stretch: Stretch) -> list[Path]:
+    def spills_of(self, stretch: Stretch) -> list[Place]:
         return [self.spills.folder / self.key(Stretch((shard,))) for shard in stretch.shards]
 
 
+@dataclass(frozen=True)
+class _Trip:
+    """One task's stretches. Each begins in the shard in which the last one ended."""
+
+    stretches: list[Stretch]
+
+    @property
+    def size(self) -> int:
+        return sum(stretch.size for stretch in self.stretches)
+
+    @property
+    def name(self) -> str:
+        return self.stretches[0].name
+
+
 def write_parts(writing: Writing, stretches: Sequence[Stretch], executor: Executor) -> Evidence:
+    trips: list[_Trip] = []
+    for stretch in stretches:
+        for step in [stretch] if stretch.direct else [Stretch((shard,)) for shard in stretch.shards]:
+            if not trips or trips[-1].stretches[-1].shards[-1].shard is not step.shards[0].shard:
+                trips.append(_Trip([]))
+            trips[-1].stretches.append(step)
     staged = [stretch for stretch in stretches if not stretch.direct]
-    tasks = [stretch for stretch in stretches if stretch.direct]
-    tasks += [Stretch((shard,)) for stretch in staged for shard in stretch.shards]
     total, shapes = Evidence(writing.copying.rates[2]), []
-    for index, (found, shape) in executor.map(partial(_copy, writing), tasks, "Writing"):
+    for index, (found, shape) in executor.map(partial(_travel, writing), trips, "Writing"):
         total.add(found)
         shapes.append((index, shape))
     output = replace(writing.copying.output, shape=reduce(schemas.merged, in_order(shapes), {}))
     schemas.warn_of_mixed(output.shape)
     if writing.shuffled_parts:
         write = partial(_write_part, output, writing.sources)
-        shuffling.deal(writing.spills, writing.spills_of(staged[0]), staged[0].parts, write, executor)
+        shuffling.deal(
+            writing.spills,
+            writing.spills_of(staged[0]),
+            staged[0].parts,
+            writing.shuffled_parts,
+            write,
+            executor,
+        )
     else:
         in_order(executor.map(partial(_join, writing, output), staged, "Joining", brief=True))
     return total
 
 
-def _copy(writing: Writing, stretch: Stretch, tick: Tick) -> tuple[Evidence, dict[str, Shape]]:
+def _travel(writing: Writing, trip: _Trip, tick: Tick) -> tuple[Evidence, dict[str, Shape]]:
+    with Fetcher(writing.copying, tick) as fetcher:
+        total, shape = _copy(writing, trip.stretches[0], fetcher)
+        for found, its_shape in (_copy(writing, stretch, fetcher) for stretch in trip.stretches[1:]):
+            total.add(found)
+            shape = schemas.merged(shape, its_shape)
+    return total, shape
+
+
+def _copy(writing: Writing, stretch: Stretch, fetcher: Fetcher) -> tuple[Evidence, dict[str, Shape]]:
     """Into the stretch's parts, or into its one shard's spill."""
     copying, ledger, key = writing.copying, writing.spills.ledger, writing.key(stretch)
     paths = _paths(stretch) if stretch.direct else writing.spills_of(stretch)
@@ -69,7 +104,7 @@ def _copy(writing: Writing, stretch: Stretch, tick: Tick) -> tuple[Evidence, dic
 
     def batches() -> Iterator[pa.RecordBatch]:
         nonlocal shape
-        for batch in (its for shard in stretch.shards for its in chosen_rows(copying, shard, found, tick)):
+        for batch in (its for shard in stretch.shards for its in fetcher.chosen_rows(shard, found)):
             shape = schemas.merged(shape, copying.output.shape_of(batch["record"]))
             if parts := writing.shuffled_parts:
                 places = parts * uniform(batch["number"].to_numpy(), "shuffle", copying.draw.seed)
@@ -78,8 +113,10 @@ def _copy(writing: Writing, stretch: Stretch, tick: Tick) -> tuple[Evidence, dic
 
     if stretch.direct:
         _write_in_order(copying.output, writing.sources, stretch, batches())
+    elif writing.shuffled_parts:
+        shuffling.spill_shuffled(paths[0], batches(), writing.shuffled_parts)
     else:
-        shuffling.spill(paths[0], shuffling.sorted_runs(batches()) if writing.shuffled_parts else batches())
+        shuffling.spill(paths[0], batches())
     ledger.put_written(key, paths, {"shape": shape}, **found.arrays())
     return found, shape
 
@@ -91,7 +128,7 @@ def _join(writing: Writing, output: Output, stretch: Stretch, tick: Tick) -> Non
         ledger.put_written(key, _paths(stretch), {})
 
 
-def _paths(stretch: Stretch) -> list[Path]:
+def _paths(stretch: Stretch) -> list[Place]:
     return [path for part in stretch.parts for path in part.paths]
 
 
@@ -118,6 +155,6 @@ def _write_part(output: Output, sources: Sequence[str], part: Part, batches: Bat
     with row_table(index, sources) as add, atomic(data) as file, output.writing(file) as write:
         for batch in filter(len, batches):
             write(batch["record"])
-            # Copies, since a column of a spill would keep all of that file mapped.
+            # Copies, since a column of a spill would keep all of its batch in memory.
             columns = {name: np.array(batch[name]) for name in ("row", *INDEX) if name in batch.schema.names}
             add(batch["file"].to_numpy(), columns.pop("row"), columns)

@@ -1,0 +1,38 @@
+"""From a URL to the file system that serves it."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from dsir.errors import DsirError
+
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
+_VERSIONS = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime", "created")
+
+
+class Object(NamedTuple):
+    size: int
+    version: str  # changes with the contents; empty if the store tells nothing of the kind
+
+    @classmethod
+    def of(cls, info: Mapping[str, Any]) -> "Object":
+        version = next((info[key] for key in _VERSIONS if info.get(key)), "")
+        return cls(info["size"] or 0, str(version).strip('"'))
+
+
+def is_url(name: str) -> bool:
+    return _URL.match(name) is not None
+
+
+def system_of(url: str) -> tuple[Any, str]:
+    """The file system, and its own name for the URL."""
+    import fsspec
+
+    try:
+        system, path = fsspec.url_to_fs(url)
+    except ImportError as error:
+        fix = "In dsir's folder, run: pip install '.[s3]'" if url.startswith("s3") else f"{error}."
+        raise DsirError(f"{url} needs a package that is not installed. {fix}") from None
+    except ValueError as error:
+        raise DsirError(f"{url}: {error}. Check the address.") from None
+    return system, path
