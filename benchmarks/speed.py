@@ -42,6 +42,10 @@ def lines_of(name, most):
     return [row + b"\n" for row in rows if row and json.loads(row)["text"]]
 
 
+def pool_in(corpus):
+    return next((place for place in (corpus / "raw", corpus / "pool") if place.is_dir()), corpus)
+
+
 def write_repeated(path, lines, size):
     written = 0
     with open(path, "wb") as file:
@@ -57,10 +61,7 @@ def prepare(options, folder):
     from dsir.selection.budget import Budget
 
     size, peer_size = (int(Budget.one_of(bytes=given).amount) for given in (options.size, options.peer_size))
-    corpus = next(
-        (p for p in (options.corpus / "raw", options.corpus / "pool") if p.is_dir()), options.corpus
-    )
-    lines = lines_of(corpus, MOST_LOADED)
+    lines = lines_of(pool_in(options.corpus), MOST_LOADED)
     target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
     (folder / "target.jsonl").write_bytes(b"".join(target))
     random.Random(0).shuffle(lines)

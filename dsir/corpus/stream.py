@@ -98,12 +98,13 @@ class Stream:
             block[size - 1] = _NEWLINE  # which the file's last line may lack
             runs = np.append(0, np.flatnonzero(jumps[these][1:]) + 1)
             bounds = np.append(places[runs], size).tolist()
+            seek, read, view, short = self._data.seek, self._data.readinto, block.data, False
             for start, begin, end in zip(starts[these][runs].tolist(), bounds, bounds[1:], strict=False):
-                self._seek(start)
-                if self._read_into(block[begin:end]) < end - begin - 1:
-                    raise self._stored.file.not_as_scored()
+                self._position = seek(start) + read(view[begin:end])
+                short = short or self._position < start + end - begin - 1
+            self._stored.passed()
             self._stored.refuse_change()
-            if (block[places + sizes[these] - 1] != _NEWLINE).any():
+            if short or (block[places + sizes[these] - 1] != _NEWLINE).any():
                 raise self._stored.file.not_as_scored()
             yield these, Batch.gather(block, places, sizes[these])
             first = these.stop

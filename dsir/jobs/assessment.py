@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dsir.batch import Batch
 from dsir.compiled.jit import Integers
+from dsir.features.ngrams import token_counts
 from dsir.jobs.targets import parts_of
-from dsir.pile import Pile
+from dsir.pile import Lottery, Pile
 from dsir.reporting import kl, profile
 from dsir.reporting.drivers import drivers
 from dsir.reporting.evidence import Evidence
 from dsir.reporting.kl import Comparison, Measure
 from dsir.reporting.page import render
+from dsir.runtime.executor import Threads
 from dsir.runtime.files import atomic, write_json
 from dsir.runtime.ledger import Facts
 from dsir.selection.draw import NOT_TAKEN, REASONS
@@ -35,14 +39,17 @@ def write_report(folder: Place, report: Facts, facts: Facts, template: str = PAG
         file.write(render(report, facts, template).encode())
 
 
-def assess(model: Model, evidence: Evidence, cutoffs: Sequence[float | None], warnings: list[str]) -> Facts:
+def assess(
+    model: Model, evidence: Evidence, cutoffs: Sequence[float | None], warnings: list[str], threads: Threads
+) -> Facts:
     """Both samples need the columns `log_weights`, `taker` and `verdict`."""
-    selected, pool = evidence.selected.drawn(), evidence.pool.drawn()
-    for pile in (selected, pool):
+    selected, pool = threads.each(Lottery.drawn, (evidence.selected, evidence.pool))
+    whole = [selected.texts, pool.texts]
+    for pile, tokens in zip((selected, pool), threads.each(token_counts, whole), strict=True):
         if len(pile):
-            pile.columns["tokens"] = model.judge.walk(pile.texts).tokens
-    evened = kl.evened([selected.texts, pool.texts])
-    grams = min(int(model.judge.walk(texts).bounds[-1]) for texts in evened)
+            pile.columns["tokens"] = tokens
+    evened = kl.evened(whole)
+    grams = min(int(model.judge.grams(tokens).sum()) for tokens in threads.each(token_counts, evened))
     heldout = any(yardstick.target is None for yardstick in model.yardsticks)
     in_sample = not heldout and any(target.in_sample for target in model.targets)
     duplicates, exact = evidence.duplicate_share()
@@ -61,18 +68,19 @@ def assess(model: Model, evidence: Evidence, cutoffs: Sequence[float | None], wa
     report["targets"] = [{"name": t.name, **_NO_FIGURES, "in_sample": t.in_sample} for t in model.targets]
     if not grams:
         return report
-    comparison = Comparison(*(kl.grouped(texts, model.judge, grams) for texts in evened))
-    _add_closeness(report, model, comparison, selected, pool)
+    comparison = Comparison(*threads.each(partial(kl.grouped, judge=model.judge, most=grams), evened))
+    _add_closeness(report, model, comparison, whole, threads)
     report["lengths"] = profile.lengths(selected["tokens"], pool["tokens"])
     if "domain" in pool.columns:
         report["domains"] = profile.domains(selected, pool)
         if not any(domain["name"] for domain in report["domains"]):
             log.warning("No sampled row has a value in --domain-field. Check the field's name.")
-    pool_counts = _counts(model, pool)
+    taken = [selected.take(selected["taker"] == k) for k in range(len(model.tables))]
+    pool_counts, *counts = threads.each(partial(_counts, model), [pool, *taken])
     rejected = pool.take((pool["taker"] == NOT_TAKEN) & (pool["tokens"] > 0))
     for k, (entry, table, cutoff) in enumerate(zip(report["targets"], model.tables, cutoffs, strict=True)):
-        if len(its := selected.take(selected["taker"] == k)):
-            samples = (_counts(model, its), its.texts), (pool_counts, pool.texts)
+        if len(its := taken[k]):
+            samples = (counts[k], its.texts), (pool_counts, pool.texts)
             entry["scores"] = profile.scores(its["log_weights"][:, k], pool["log_weights"][:, k], cutoff)
             entry["ngrams"] = drivers(table, model.features, model.method == "match", *samples, _NGRAMS)
             entry["examples"] = profile.examples(its, rejected, k, REASONS)
@@ -85,12 +93,13 @@ def _counts(model: Model, pile: Pile) -> Integers:
     return counts
 
 
-def _add_closeness(report: Facts, model: Model, comparison: Comparison, selected: Pile, pool: Pile) -> None:
+def _add_closeness(
+    report: Facts, model: Model, comparison: Comparison, samples: list[Batch], threads: Threads
+) -> None:
     # A model of format 1 has the target's counts in its own buckets only.
     features = kl.papers(model.features, len(model.yardsticks[0].paper_counts))
     counts = np.zeros((2, features.buckets), np.int64)
-    for pile, into in zip((pool, selected), counts, strict=True):
-        features.count(pile.texts, into)
+    threads.each(lambda k: features.count(samples[k], counts[k]), range(2))
     measures = {id(yardstick): comparison.measure(_dense(yardstick, model)) for yardstick in model.yardsticks}
 
     def pooled(yardsticks: Sequence[Yardstick]) -> Measure:
@@ -99,7 +108,7 @@ def _add_closeness(report: Facts, model: Model, comparison: Comparison, selected
     def figures(measure: Measure, yardsticks: Sequence[Yardstick]) -> dict[str, Any]:
         found = comparison.figures(measure)
         low, high = found["interval"]
-        paper = float(np.mean([kl.papers_reduction(one.paper_counts, *counts) for one in yardsticks]))
+        paper = float(np.mean([kl.papers_reduction(one.paper_counts, *counts[::-1]) for one in yardsticks]))
         return found | {
             "paper": paper,
             "verdict": "closer" if low > 0 else "further" if high < 0 else "no better",

@@ -76,7 +76,11 @@ def forecast(
     samples = sum(min(size, evidence.SAMPLE_BYTES) for size in (pool["cost"], selected["bytes"]))
     spilled = 50 * selected["documents"] * goal.filters.dedupe
     converts = storing.format == "parquet" and not all(file.format in TABLES for file in surveyor.pool.files)
-    if shuffle or converts or waits_on_disk(unpacked, sum(file.size for file in surveyor.pool.files)):
+    if (
+        shuffle
+        or converts
+        or waits_on_disk(unpacked, sum(file.size for file in surveyor.pool.files), storing, workers)
+    ):
         spilled += unpacked + _WAITING_BYTES * selected["documents"]
     return {
         "format_version": FORMAT_VERSION,

@@ -17,6 +17,7 @@ from dsir.jobs.running import executor_of
 from dsir.jobs.targets import Targets, TargetSet, warn_of_small
 from dsir.reporting.evidence import Evidence
 from dsir.reporting.kl import JUDGE
+from dsir.runtime.executor import Threads
 from dsir.runtime.files import read_json
 from dsir.runtime.folder import OutputFolder
 from dsir.runtime.ledger import Facts, Ledger
@@ -76,7 +77,7 @@ def report(
             gathered = gather(
                 chosen, source, domain_field, wanted.digests, folder.identity, Ledger(work), runner
             )
-            found, facts = _report(*gathered, wanted, shape)
+            found, facts = _report(*gathered, wanted, shape, runner.local)
             folder.begin([REPORT, PAGE])
             write_report(folder.path, found, facts | run)
             manifest = folder.finish(**facts)
@@ -84,7 +85,9 @@ def report(
     return ReportResult(path, manifest, found)
 
 
-def _report(evidence: Evidence, sums: Facts, targets: TargetSet, features: Features) -> tuple[Facts, Facts]:
+def _report(
+    evidence: Evidence, sums: Facts, targets: TargetSet, features: Features, threads: Threads
+) -> tuple[Facts, Facts]:
     selected, random = evidence.selected.drawn(), evidence.pool.drawn()
     counts = features.zeros()
     features.walk(random.texts, fresh=True, counts=counts)
@@ -110,5 +113,5 @@ def _report(evidence: Evidence, sums: Facts, targets: TargetSet, features: Featu
         pile.columns |= {"log_weights": log_weights, "taker": log_weights.argmax(axis=1)}
         pile.columns["verdict"] = np.zeros(len(pile), np.uint8)
     random["taker"][random["unselected"]] = NOT_TAKEN
-    found = assess(model, evidence, [None] * len(model.targets), warn_of_small(model.targets))
+    found = assess(model, evidence, [None] * len(model.targets), warn_of_small(model.targets), threads)
     return found, sums | {"targets": [target.facts() for target in model.targets]}

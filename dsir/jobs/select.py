@@ -209,7 +209,9 @@ class _Job:
         giving = (shard.files for shard in scored.shards if choice.given_by(shard).any())
         files = [self.pool.files[k] for k in sorted(set().union(*giving))]
         output = with_schema(self.output, files, self.pool.reader, bool(screen.chunk), executor)
-        stretches = stretches_of(scored, choice, output, self.shuffle, folder.path.absolute())
+        stretches = stretches_of(
+            scored, choice, output, self.shuffle, folder.path.absolute(), executor.workers
+        )
         parts = [part for stretch in stretches for part in stretch.parts]
         names = ["/".join(str(path).split("/")[-2:]) for part in parts for path in part.paths]
         folder.begin([*names, _MODEL, REPORT, PAGE, *([_EXCLUDED] if screen.exclusion else [])])
@@ -236,7 +238,7 @@ class _Job:
                 "name": goal.tokenizer.name,
                 "selected": round(ratio * choice.total("tokens")),
             }
-        report = assess(model, evidence, [cutoff.key for cutoff in choice.cutoffs], warnings)
+        report = assess(model, evidence, [cutoff.key for cutoff in choice.cutoffs], warnings, executor.local)
         write_report(folder.path, report, facts | run)
         return folder.finish(**facts), report
 

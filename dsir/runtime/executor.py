@@ -33,6 +33,7 @@ class Item(Protocol):
 
 
 T = TypeVar("T", bound=Item)
+A = TypeVar("A")
 R = TypeVar("R")
 # A task reports the bytes that it has passed. The call raises if the run has been given up.
 Tick = Callable[[int], None]
@@ -123,6 +124,10 @@ class Threads(Executor):
     def __exit__(self, *_: object) -> None:
         STOPPED.reset(self._before)
         self._crew.stop()
+
+    def each(self, function: Callable[[A], R], arguments: Iterable[A]) -> list[R]:
+        """For a few brief steps on what is in memory."""
+        return list(self._crew.pool.map(function, arguments))
 
     def _results(
         self, task: Callable[[T, Tick], R], items: Sequence[T], label: str, progress: Callable[[int], Any]

@@ -26,7 +26,7 @@ from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Facts
 from dsir.stores.url import Place
 
-# One worker copies several shards into a part only if they are this little: of the pool, and in bytes.
+# What one worker may do alone, or do again after a crash: of the pool, and in bytes.
 _LITTLE_SHARE, _LITTLE_BYTES = 1 / 64, 8 << 30
 _FEWEST_SHUFFLED = 32  # rows for each part on average, so that chance leaves none empty
 
@@ -96,10 +96,11 @@ def _schemas(reader: Reader, chunked: bool, shard: Shard, tick: Tick) -> list[pa
 
 
 def stretches_of(
-    pool: ScoredPool, choice: Choice, output: Output, shuffle: bool, out: Place
+    pool: ScoredPool, choice: Choice, output: Output, shuffle: bool, out: Place, workers: int
 ) -> list[Stretch]:
-    """They depend on the rows alone. Under `shuffle` there is one."""
-    little = _little(sum(shard.size for shard in pool.shards))
+    """The parts depend on the rows alone. Under `shuffle` there is one stretch."""
+    little = _little(whole := sum(shard.size for shard in pool.shards))
+    brief = _brief(whole, output, workers)
     pieces = [piece for shard in pool.shards for piece in _pieces(shard, little)]
     amounts = np.array([choice.given_by(piece) for piece in pieces])
     bounds, held, left = [0], 0, amounts[:, 1].sum()
@@ -128,8 +129,8 @@ def stretches_of(
         )
         first += count
         stretch = Stretch(tuple(pieces[start:stop]), parts, documents, size)
-        head, tail = stretch.shards[0], stretch.shards[-1]
-        quick = head.shard is tail.shard or (stretch.size <= little and head.share == tail.share == 1)
+        uncut = all(piece.share == 1 for piece in stretch.shards)
+        quick = stretch.shards[0].shard is stretch.shards[-1].shard or (uncut and stretch.size <= brief)
         direct = quick and not (shuffle or output.infers)
         stretches.append(replace(stretch, direct=direct))
     return stretches
@@ -141,10 +142,15 @@ def _pieces(shard: ScoredShard, little: float) -> list[ScoredShard]:
     return [shard] if others or first.file.divisible or shard.size <= little else shard.by_segment()
 
 
-def waits_on_disk(selected_bytes: float, stored_bytes: int) -> bool:
+def waits_on_disk(selected_bytes: float, stored_bytes: int, output: Output, workers: int) -> bool:
     """Whether the rows of a selection that is spread evenly over its pool may go through spills."""
-    return selected_bytes / shuffling.PART_BYTES < stored_bytes / _little(stored_bytes)
+    return selected_bytes / shuffling.PART_BYTES < stored_bytes / _brief(stored_bytes, output, workers)
 
 
 def _little(pool_bytes: int) -> float:
     return min(_LITTLE_SHARE * pool_bytes, _LITTLE_BYTES)
+
+
+def _brief(pool_bytes: int, output: Output, workers: int) -> float:
+    """How much one worker may read for a part. Only JSON Lines is sure to have the same bytes by a spill."""
+    return max(_little(pool_bytes), min(pool_bytes / workers, _LITTLE_BYTES) * (output.format == "jsonl"))

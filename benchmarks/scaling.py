@@ -1,0 +1,148 @@
+"""How time and memory grow with the pool, the workers and the models. Needs Linux, and 12 GB of disk.
+
+    python benchmarks/scaling.py CORPUS [--target PATH] [--size 5GB] [--rows 50M] [--repeats 3] [--only TEXT]
+
+CORPUS is as for speed.py. Its rows are shuffled and repeated up to --size, and cut into --rows short rows.
+Each round runs every command once; the table shows medians.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from itertools import cycle, islice
+from pathlib import Path
+
+from speed import HERE, MOST_LOADED, lines_of, pool_in, run, write_repeated
+
+SHORT_WORDS = 12
+MODELS = 5
+RATIOS = [
+    ("select, the whole size", "select, a tenth of the size"),
+    ("select, all the short rows", "select, a tenth of the short rows"),
+    ("select --dedupe, all the short rows", "select --dedupe, a tenth of the short rows"),
+    ("select, the whole size, one worker", "select, the whole size"),
+    ("select on a local Ray, the whole size", "select, the whole size"),
+    ("score, one zstd file, one worker", "score, one zstd file"),
+    ("score, one zstd file", "unpacking the zstd file"),
+    ("score, one gzip file, one worker", "score, one gzip file"),
+    ("score, one gzip file", "unpacking the gzip file"),
+    ("score, one xz file", "unpacking the xz file"),
+    (f"score, one zstd file, {MODELS} models", "score, one zstd file"),
+]
+
+
+def prepare(options, folder):
+    from xopen import xopen
+
+    import dsir
+    from dsir.selection.budget import Budget
+
+    size, rows = int(Budget.one_of(bytes=options.size).amount), int(Budget.one_of(docs=options.rows).amount)
+    lines = lines_of(pool_in(options.corpus), MOST_LOADED)
+    target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
+    (folder / "target.jsonl").write_bytes(b"".join(target))
+    random.Random(0).shuffle(lines)
+    write_repeated(folder / "large.jsonl", lines, size)
+    write_repeated(folder / "tenth.jsonl", lines, size // 10)
+    # Streams may be joined, so a large archive is a small one many times.
+    for suffix, share in (("zst", 1), ("gz", 1), ("xz", 0.2)):
+        with xopen(one := folder / f"one.{suffix}", "wb", compresslevel=1, threads=0) as file:
+            plain = file.write(b"".join(lines))
+        with open(folder / f"huge.jsonl.{suffix}", "wb") as file:
+            file.writelines([one.read_bytes()] * max(round(share * size / plain), 1))
+    words = [word for line in lines for word in json.loads(line)["text"].split()]
+    short = [" ".join(words[at : at + SHORT_WORDS]) for at in range(0, len(words), SHORT_WORDS)]
+    short = [json.dumps(text[:200]).encode()[1:] for text in short]
+    for name, count in (("short", rows), ("short_tenth", rows // 10)):
+        with open(folder / f"{name}.jsonl", "wb") as file:
+            numbered = enumerate(islice(cycle(short), count))
+            file.writelines(b'{"text": "%d %s}\n' % (k // len(short), text) for k, text in numbered)
+    for k in range(MODELS):
+        (own := folder / f"target{k}.jsonl").write_bytes(b"".join(target[k::MODELS]))
+        dsir.fit(folder / "tenth.jsonl", target=own, out=folder / f"{k}.npz", quiet=True)
+    dsir.select(own, target=own, fraction=1, dedupe=True, out=folder / "compiled", quiet=True)
+    os.sync()
+
+
+def commands(folder):
+    """Name → the arguments to Python, and how many cores they get."""
+
+    def ours(job, pool, *flags, workers=2):
+        tail = ["--out", folder / "out", "--workers", workers]
+        return ["-m", "dsir_cli", job, folder / pool, *flags, *tail], workers
+
+    def select(pool, *flags, workers=2):
+        return ours(
+            "select", pool, "--target", folder / "target.jsonl", "--fraction", 0.1, *flags, workers=workers
+        )
+
+    def score(pool, models=1, workers=2):
+        return ours("score", pool, *(f"--model={folder}/{k}.npz" for k in range(models)), workers=workers)
+
+    found = {
+        "select, a tenth of the size": select("tenth.jsonl"),
+        "select, the whole size": select("large.jsonl"),
+        "select, the whole size, one worker": select("large.jsonl", workers=1),
+        "select on a local Ray, the whole size": select("large.jsonl", "--executor", "ray"),
+    }
+    for flags in ([], ["--dedupe"]):
+        found[" ".join(["select", *flags]) + ", a tenth of the short rows"] = select(
+            "short_tenth.jsonl", *flags
+        )
+        found[" ".join(["select", *flags]) + ", all the short rows"] = select("short.jsonl", *flags)
+    for name, suffix in (("zstd", "zst"), ("gzip", "gz"), ("xz", "xz")):
+        pool = f"huge.jsonl.{suffix}"
+        found[f"unpacking the {name} file"] = (
+            [HERE / "contenders.py", "decompression", folder / pool, "", ""],
+            1,
+        )
+        found[f"score, one {name} file"] = score(pool)
+        if name != "xz":
+            found[f"score, one {name} file, one worker"] = score(pool, workers=1)
+    found[f"score, one zstd file, {MODELS} models"] = score("huge.jsonl.zst", MODELS)
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--target", type=Path, help="default: the corpus's first 100 rows")
+    parser.add_argument("--size", default="5GB")
+    parser.add_argument("--rows", default="50M")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", default="", help="run the commands with this in their name")
+    options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory(prefix="dsir-scaling-") as name:
+        folder = Path(name)
+        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
+            helper.submit(prepare, options, folder).result()
+        wanted = {name: its for name, its in commands(folder).items() if options.only in name}
+        results = {name: [] for name in wanted}
+        for _ in range(options.repeats):
+            for name, (command, workers) in wanted.items():
+                seconds, memory, _ = run(command, cores[:workers])
+                work = sum(path.stat().st_size for path in folder.glob("out/.work/**/*.zip"))
+                results[name].append((seconds, memory, work))
+                shutil.rmtree(folder / "out", ignore_errors=True)
+                print(f"{name}: {seconds:.1f} s, {memory / 1e6:.0f} MB", file=sys.stderr)
+    medians = {name: list(map(statistics.median, zip(*runs, strict=True))) for name, runs in results.items()}
+    print(f"{options.size} and {options.rows} short rows, two workers unless stated\n")
+    print("| Command | Seconds | Peak memory, MB | Ledger, MB |\n|---|--:|--:|--:|")
+    for name, (seconds, memory, work) in medians.items():
+        print(f"| {name} | {seconds:.1f} | {memory / 1e6:,.0f} | {work / 1e6:,.0f} |")
+    print("\n| This | Over this | Time | Memory |\n|---|---|--:|--:|")
+    for top, bottom in (pair for pair in RATIOS if medians.keys() >= set(pair)):
+        time, memory = (medians[top][k] / medians[bottom][k] for k in range(2))
+        print(f"| {top} | {bottom} | {time:.2f} | {memory:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
