@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint extras trainers
+.PHONY: demo test lint extras trainers store
 
 demo: .venv/.base
 	$(BIN)/dsir select sample_data/pool --target sample_data/target/contracts.jsonl --fraction 0.05 --out demo_output --overwrite
@@ -25,6 +25,10 @@ extras: .venv/.extras
 # The exports, read by trainers that cannot be installed beside the extras. Takes about 7 GB.
 trainers: .venv-trainers/.installed
 	.venv-trainers/bin/python -m pytest tests/trainers.py
+
+# Object stores and Ray against a real S3 server, which the tests start, kill and start again on loopback.
+store: .venv/.extras .seaweedfs/bin/weed
+	WEED=$(CURDIR)/.seaweedfs/bin/weed $(BIN)/python -m pytest tests/real_store.py
 
 .venv-trainers/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-trainers
@@ -48,3 +52,6 @@ $(BIN)/python:
 	$(INSTALL) --no-deps uv $$(grep -o 'torch==[0-9.]*' pyproject.toml)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable . --requirements pyproject.toml --all-extras
 	touch $@ .venv/.dev .venv/.base
+
+.seaweedfs/bin/weed:
+	micromamba create --yes --quiet --prefix ./.seaweedfs --channel conda-forge seaweedfs

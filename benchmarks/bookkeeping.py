@@ -1,0 +1,131 @@
+"""What the driver does for a pool too large to store here: the cut-off, and the plan. Needs Linux.
+
+    python benchmarks/bookkeeping.py [--scores 1B] [--shards 100K]
+
+The scores are simulated, and go through the passes that `dsir select` uses. Each cut-off is then checked by
+counting, without histograms. The shards are sparse files, which are never read.
+"""
+
+import argparse
+import json
+import os
+import resource
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from dsir.corpus import shards
+from dsir.corpus.files import File
+from dsir.corpus.reader import Reader
+from dsir.jobs.inputs import Source
+from dsir.jobs.passes.choosing import choose
+from dsir.jobs.passes.legs import LEG_ROWS
+from dsir.jobs.passes.scored import ScoredPool
+from dsir.jobs.places import folder_places
+from dsir.runtime.executor import Threads
+from dsir.runtime.folder import OutputFolder
+from dsir.runtime.ledger import Ledger
+from dsir.selection.budget import Budget
+from dsir.selection.draw import Draw
+from dsir.selection.noise import gumbel
+
+LEVELS = 1_000
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """Stands in for the ledger. Scores have few distinct values, so that without noise millions tie."""
+
+    def arrays(self, key, *names):
+        number, rows = json.loads(key)
+        draws = np.random.default_rng(number).integers(0, LEVELS, (2, rows), np.uint32)
+        return [draws[:1] / 64 - 8 if name == "log_weights" else draws[1] + 1 for name in names]
+
+
+def simulated_pool(scores):
+    pool, shard = ScoredPool(), shards.Shard((shards.Span(File("", "", "", 1, 0)),))
+    for number, first in enumerate(range(0, scores, LEG_ROWS)):
+        rows = min(LEG_ROWS, scores - first)
+        facts = {"documents": rows, "tokens": 0, "bytes": 0, "runs": []}
+        pool.add(shard, [0], Simulated(), [(facts, json.dumps([number, rows]))])
+    return pool
+
+
+def cutoff(scores, top_k):
+    pool, draw, budget = simulated_pool(scores), Draw("tokens", top_k=top_k), scores * LEVELS // 20 + 7
+    start = time.perf_counter()
+    with tempfile.TemporaryDirectory() as work, Threads(2, quiet=True) as threads:
+        choice = choose(pool, draw, budget, [1.0], False, Ledger(Path(work)), threads)
+    seconds, memory = time.perf_counter() - start, peak()
+
+    def extremes(shard):
+        """The tokens taken; the last row that is, and the first that is not, with its tokens."""
+        its = shard.segments[0].scores()
+        keys = its.log_weights[0] + (0 if top_k else gumbel(its.numbers, draw.seed, 0))
+        taken = choice.cutoffs[0].takes(keys, its.numbers)
+        worst, best = keys[taken].min(initial=np.inf), keys[~taken].max(initial=-np.inf)
+        last, first = its.numbers[taken & (keys == worst)], np.flatnonzero(~taken & (keys == best))
+        after = [(-best, its.numbers[row], its.tokens[row]) for row in first[:1]]
+        return (
+            its.tokens[taken].sum(),
+            (-worst, last.max(initial=0)),
+            after,
+            (keys == choice.cutoffs[0].key).sum(),
+        )
+
+    with Threads(2) as threads:
+        sums, lasts, firsts, ties = zip(*threads.each(extremes, pool.shards), strict=True)
+    first = min(row for rows in firsts for row in rows)
+    if not (max(lasts) < first[:2] and choice.total("tokens") == sum(sums) <= budget < sum(sums) + first[2]):
+        raise AssertionError("the cut-off is wrong")
+    draw_name = f"--top-k, with {sum(ties):,} rows tied at it" if top_k else "a draw"
+    return f"The cut-off of {draw_name}, exact on {scores:,} scores", seconds, memory
+
+
+def plan(count):
+    """From the pool's name to the first task, and then from the tasks' results to the manifest."""
+    with tempfile.TemporaryDirectory() as name:
+        for k in range(count):
+            path = Path(name, "pool", f"{k // 1000:03d}", f"{k:06d}.jsonl.zst")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+            os.truncate(path, 1 << 28)
+        start = time.perf_counter()
+        source = Source.find(Path(name, "pool"), Reader())
+        out, work = folder_places(Path(name, "out"), None, [source])
+        run = {"command": "select", "settings": {}, "inputs": {"pool": source.identity}}
+        with OutputFolder(out, work, run, False) as folder:
+            planned, pool = shards.plan(source.files), ScoredPool()
+            seconds = time.perf_counter() - start
+            for k, shard in enumerate(planned):
+                facts = {"documents": 1, "tokens": 1, "bytes": 1, "runs": [{"span": 0, "rows": 1}]}
+                pool.add(shard, [k], Ledger(work), [(facts, f"{k:024d}{leg:08d}") for leg in range(4)])
+            folder.finish(**pool.facts())
+    return f"Planning {len(planned):,} shards (memory: with four legs of scores each)", seconds, peak()
+
+
+def peak():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--scores", default="1B")
+    parser.add_argument("--shards", default="100K")
+    options = parser.parse_args()
+    scores, count = (int(Budget.one_of(docs=given).amount) for given in (options.scores, options.shards))
+    print("Two workers\n\n| Work | Seconds | Peak memory, MB |\n|---|--:|--:|")
+    for work in ((plan, count // 100), (plan, count), (cutoff, scores, False), (cutoff, scores, True)):
+        with ProcessPoolExecutor(1) as process:
+            name, seconds, memory = process.submit(*work).result()
+        print(f"| {name} | {seconds:.1f} | {memory / 1e6:,.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

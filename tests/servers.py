@@ -1,0 +1,146 @@
+"""S3 servers and Ray clusters for the tests. All listen on loopback and contact no other host."""
+
+import json
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+
+KEY = "dummy"
+
+
+def point_at(monkeypatch, port):
+    """Returns a client."""
+    import s3fs
+
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {"ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": KEY, "DEFAULT_REGION": "us-east-1"}
+    settings |= {
+        "CONFIG_FILE": os.devnull,
+        "SHARED_CREDENTIALS_FILE": os.devnull,
+        "EC2_METADATA_DISABLED": "true",
+    }
+    # botocore's own retries would hide dsir's.
+    for name, value in (settings | {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "MAX_ATTEMPTS": "1"}).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    s3fs.S3FileSystem.clear_instance_cache()
+    return s3fs.S3FileSystem(use_listings_cache=False)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [its.getsockname()[1] for its in held]
+
+
+def until(condition, seconds=90):
+    end = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < end, "waited in vain"
+        time.sleep(0.02)
+    return found
+
+
+def alive(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return found
+
+
+class Moto:
+    """`fault` may answer a request with a 503: "before" it is carried out, or "after"."""
+
+    def __init__(self):
+        from moto.server import create_backend_app
+        from werkzeug.serving import make_server
+
+        logging.getLogger("werkzeug").setLevel(logging.ERROR)
+        self.fault, self._app, self._lock = None, create_backend_app("s3"), threading.Lock()
+        self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
+        self.port = self._server.server_port
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+
+    def stop(self):
+        self._server.shutdown()
+
+    def _answer(self, environ, start_response):
+        when = self.fault and self.fault(environ["REQUEST_METHOD"], environ["PATH_INFO"])
+        with self._lock:  # moto's conditional writes are not atomic
+            if not when:
+                return list(self._app(environ, start_response))
+            if when == "after":
+                list(self._app(environ, lambda *_: None))
+        start_response("503 Service Unavailable", [("Content-Length", "0")])
+        return []
+
+
+class Seaweed:
+    def __init__(self, program, folder):
+        identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": KEY}], "actions": ["Admin"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        services = [
+            f"{name}.port{kind}" for name in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+        ]
+        ports = dict(zip(services, free_ports(len(services)), strict=True))
+        options = ports | {
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "master.telemetry": "false",
+            "dir": folder,
+        }
+        options |= {"s3.config": folder / "s3.json", "s3.port.iceberg": 0, "master.volumeSizeLimitMB": 1024}
+        options |= {"volume.max": 64, "volume.preStopSeconds": 0}
+        self._command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
+        self.port, self._folder = ports["s3.port"], folder
+
+    def start(self):
+        with open(self._folder / "log", "ab") as log:
+            self.process = subprocess.Popen(self._command, cwd=self._folder, stdout=log, stderr=log)
+
+    def answers(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+_CLUSTER = """
+import sys
+from ray.cluster_utils import Cluster
+from dsir.runtime.cluster import private
+
+with private():
+    cluster, small = Cluster(), {"object_store_memory": 100 << 20, "num_cpus": 1}
+    checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+    cluster.add_node(include_dashboard=False, no_monitor=True, _system_config=checks, **small)
+    second = cluster.add_node(**small)
+print("ready", cluster.address, second.all_processes["raylet"][0].process.pid, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+@contextmanager
+def two_nodes():
+    """A Ray cluster's address, and the process that is its second node."""
+    with subprocess.Popen([sys.executable, "-c", _CLUSTER], stdin=-1, stdout=-1, text=True) as owner:
+        _, address, pid = next(line for line in owner.stdout if line.startswith("ready")).split()
+        yield address, psutil.Process(int(pid))
+
+
+def kill_node(raylet):
+    """As a power cut would: with its workers, and without a word to the others."""
+    for process in [raylet, *raylet.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
