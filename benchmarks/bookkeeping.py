@@ -97,13 +97,14 @@ def plan(count):
         start = time.perf_counter()
         source = Source.find(Path(name, "pool"), Reader())
         out, work = folder_places(Path(name, "out"), None, [source])
+        ledger = Ledger(work)
         run = {"command": "select", "settings": {}, "inputs": {"pool": source.identity}}
         with OutputFolder(out, work, run, False) as folder:
             planned, pool = shards.plan(source.files), ScoredPool()
             seconds = time.perf_counter() - start
             for k, shard in enumerate(planned):
                 facts = {"documents": 1, "tokens": 1, "bytes": 1, "runs": [{"span": 0, "rows": 1}]}
-                pool.add(shard, [k], Ledger(work), [(facts, f"{k:024d}{leg:08d}") for leg in range(4)])
+                pool.add(shard, [k], ledger, [(facts, f"{k:024d}{leg:08d}") for leg in range(4)])
             folder.finish(**pool.facts())
     return f"Planning {len(planned):,} shards (memory: with four legs of scores each)", seconds, peak()
 

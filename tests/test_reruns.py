@@ -4,15 +4,14 @@ import ast
 import errno
 import json
 import os
+import random
+import runpy
 import shutil
-import signal
-import subprocess
-import sys
 import threading
 import zipfile
 
 import pytest
-from helpers import ASTRONOMY, CONTRACTS, POOL, lines_in, snapshot, write
+from helpers import ASTRONOMY, CONTRACTS, POOL, ROOT, lines_in, snapshot, write
 from storing import store
 
 import dsir
@@ -303,25 +302,40 @@ def test_a_disk_that_fills_at_any_write_loses_no_finished_work(
     assert scored() < 3 * 800
 
 
-KILLED = """
-import os, signal, sys, dsir
-real = os.replace
-def replace(source, destination):
-    if sys.argv[1] in str(destination):
-        os.kill(os.getpid(), signal.SIGKILL)
-    real(source, destination)
-os.replace = replace
-dsir.select(sys.argv[2], target=sys.argv[3], out=sys.argv[4], docs=300)
-"""
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    "scenario", ["select --dedupe --exclude", "select --shuffle --format parquet", "blend"]
+)
+def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(tmp_path, tiny_units, tiny_parts, scenario):
+    faults = runpy.run_path(ROOT / "benchmarks/faults.py")
+    job = faults["scenarios"](tmp_path, LINES[::2], CONTRACTS)[scenario]
+    assert faults["torment"](job, tmp_path, random.Random(0), most=2).total() >= 1
 
 
-@pytest.mark.full_report
-@pytest.mark.parametrize("moment", ["run.json", "ledger", "data/part-00000", "manifest.json"])
-def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, moment):
-    command = [sys.executable, "-c", KILLED, moment, POOL, CONTRACTS, tmp_path / "out"]
-    assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
-    assert not (tmp_path / "out/manifest.json").exists()
-    select(tmp_path / "out")
-    select(tmp_path / "unbroken")
-    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "unbroken")
-    assert not list(tmp_path.rglob("*.dsir-partial"))
+def test_a_resumed_run_keeps_its_cutoff_and_copies_and_clears_leftovers(tmp_path, monkeypatch):
+    select(tmp_path, dedupe=True)
+    wanted = snapshot(tmp_path)
+    (tmp_path / "manifest.json").unlink()
+    write(tmp_path / "data/.left.dsir-partial", b"half")
+    for task in ("choosing._histogram", "choosing._tally", "copies._send_rivals"):
+        monkeypatch.setattr(f"dsir.jobs.passes.{task}", None)
+    select(tmp_path, dedupe=True)
+    assert snapshot(tmp_path) == wanted
+
+
+def test_a_fit_that_is_cut_short_keeps_its_work_until_it_is_done(tmp_path, monkeypatch):
+    def fit():
+        return dsir.fit(POOL, target=CONTRACTS, method="dsir", out=tmp_path / "m.npz", quiet=True)
+
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("dsir.jobs.fit.atomic", None) or fit()
+    monkeypatch.setattr("dsir.jobs.recipe.Fitting._fit", None)
+    assert os.listdir(fit().out.parent) == ["m.npz"]
+
+
+def test_a_report_reads_a_shard_of_the_selection_once(tmp_path, monkeypatch):
+    options = {"pool": POOL, "target": CONTRACTS, "out": tmp_path, "quiet": True}
+    first = dsir.report(POOL / "code.jsonl", **options)
+    (tmp_path / "manifest.json").unlink()
+    monkeypatch.setattr("dsir.reporting.evidence.Evidence.count", None)
+    assert dsir.report(POOL / "code.jsonl", **options) == first

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dsir import UsageError
 from dsir.selection.budget import Budget
-from dsir.selection.cutoff import find_cutoff, histogram
+from dsir.selection.cutoff import find_cutoff, histogram, next_digits
 from dsir.selection.draw import Draw, Scores, find_cutoffs
 from dsir.selection.model import log_ratio
 from dsir.selection.noise import gumbel
@@ -69,9 +69,12 @@ def test_the_cutoff_equals_sorting_however_rows_are_sharded(rows, budget, spacin
     keys, sizes = np.array([key for key, _ in rows], float), np.array([size for _, size in rows], np.int64)
     numbers = np.arange(len(rows)) * spacing
     shards = [slice(0, None, 2), slice(1, None, 2)]
-    cutoff = find_cutoff(
-        lambda prefix: sum(histogram(keys[s], numbers[s], sizes[s], prefix) for s in shards), budget
-    )
+
+    def part(shard, prefix):
+        rows, digits = next_digits(keys[shard], numbers[shard], prefix)
+        return histogram(digits, sizes[shard][rows])
+
+    cutoff = find_cutoff(lambda prefix: sum(part(s, prefix) for s in shards), budget)
     order = np.argsort(-keys, kind="stable")
     wanted = order[np.cumsum(sizes[order]) <= budget]
     assert np.flatnonzero(cutoff.takes(keys, numbers)).tolist() == sorted(wanted)

@@ -55,12 +55,13 @@ class File:
             if found := Url(name).found():
                 return cls.of_object(name, found)
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
-        status = os.stat(name)
+        status = os.lstat(name)
+        status = os.stat(name) if (linked := stat.S_ISLNK(status.st_mode)) else status
         if not stat.S_ISREG(status.st_mode):
             raise DsirError(f"{name} is not a regular file, and dsir reads its inputs twice. Save it first.")
         folder, base = os.path.split(name)
         path = os.path.join(real_folder or os.path.realpath(folder), base)
-        real = os.path.realpath(path) if os.path.islink(path) else path
+        real = os.path.realpath(path) if linked else path
         return cls(name, path, real, status.st_size, status.st_mtime_ns)
 
     @classmethod

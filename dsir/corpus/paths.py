@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import takewhile
-from pathlib import PurePath
 
 from dsir.corpus import hub, sidecars
 from dsir.corpus.files import File, is_stream, stem
@@ -118,7 +117,7 @@ class _Search:
 
     def _data(self, name: str, matches: list[str]) -> list[File]:
         found = {path for match in sorted(matches) for path in self._walk(match)}
-        ordered = sorted(found, key=lambda path: PurePath(path).parts)
+        ordered = sorted(found, key=lambda path: path.split("/"))
         data = sidecars.data_among(self.tree, ordered, self.glance)
         if not data and found == set(matches):  # a pattern for nothing else, such as **/README.md
             data = ordered

@@ -15,7 +15,7 @@ BUNDLE_BYTES = 16 << 20
 BUNDLE_FILES = 2_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Span:
     """The lines or row groups of a file that begin in `[start, stop)` of its bytes. None is its end."""
 
@@ -29,7 +29,7 @@ class Span:
         return (self.file.size if self.stop is None else self.stop) - self.start
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Shard:
     """A file, a range of plain JSON Lines or of Parquet, or a bundle of small files."""
 

@@ -4,10 +4,14 @@ import logging
 import os
 import pickle
 import secrets
+import signal
 import socket
+import subprocess
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -41,7 +45,7 @@ class Ray(Executor):
         self._address, self._most = address, workers
         self._folders: list[Path] = []
         self._running: dict[Any, int] = {}
-        self._joined = False
+        self._leaving = ExitStack()
 
     @property
     def workers(self) -> int:
@@ -57,16 +61,13 @@ class Ray(Executor):
 
     def __exit__(self, *_: object) -> None:
         self.local.__exit__()
-        if self._running or self._joined:
-            import ray
+        with self._leaving:
+            if running := list(self._running):
+                import ray
 
-            try:
-                for reference in self._running:
+                for reference in running:
                     ray.cancel(reference, force=True)
-                ray.wait(list(self._running), num_returns=len(self._running) or 1, timeout=_CANCEL_SECONDS)
-            finally:
-                if self._joined:
-                    ray.shutdown()
+                ray.wait(running, num_returns=len(running), timeout=_CANCEL_SECONDS)
 
     def _results(
         self, task: Callable[[T, Tick], R], items: Sequence[T], label: str, progress: Callable[[int], Any]
@@ -112,12 +113,13 @@ class Ray(Executor):
     def _join(self) -> None:
         import ray
 
-        self._joined = True
+        before = signal.getsignal(signal.SIGTERM)
         options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         try:
             if self._address is None:
                 with private():
                     ray.init("local", num_cpus=self.local.workers, include_dashboard=False, **options)
+                self._leaving.enter_context(_watchdog())
             else:
                 ray.init(self._address, **options)
         except Exception as error:  # Ray raises plain Exception, among others
@@ -125,6 +127,10 @@ class Ray(Executor):
                 f"Ray could not be {f'joined at {self._address}' if self._address else 'started'}: {error}\n"
                 "Check --address, and that this machine is a node of the cluster, with its Ray and Python."
             ) from error
+        finally:
+            self._leaving.callback(ray.shutdown)
+        if before is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, before)  # Ray's prints a stack trace, and may abort
 
 
 @contextmanager
@@ -143,6 +149,15 @@ def private() -> Iterator[None]:
         patch.object(node.Node, "start_api_server", create=True),
     ):
         yield
+
+
+def _watchdog() -> "subprocess.Popen[bytes]":
+    import ray
+
+    started = ray._private.worker.global_worker.node.all_processes.values()
+    numbers = [str(its.process.pid) for kind in started for its in kind]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py")), *numbers]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def _knock(address: str) -> None:

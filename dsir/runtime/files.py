@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, cast
 from dsir.stores.url import Place, Url
 
 UNFINISHED = ".dsir-partial"
+_READABLE = 1 << 20
 
 
 @contextmanager
@@ -68,7 +69,9 @@ def remove_folder(folder: Place) -> None:
 
 
 def as_json(value: Any) -> bytes:
-    return json.dumps(value, indent=2, allow_nan=False).encode() + b"\n"
+    """Indented, unless it is too long to read: that takes many times as long."""
+    text = json.dumps(value, allow_nan=False)
+    return (text if len(text) > _READABLE else json.dumps(value, indent=2)).encode() + b"\n"
 
 
 def write_json(path: Place, value: Any) -> None:

@@ -52,19 +52,25 @@ class Cutoff:
         return taken
 
 
-def histogram(keys: Floats, numbers: Integers, sizes: Integers, prefix: Prefix) -> Integers:
-    """For each next digit after `prefix`, how many rows have it and their total size."""
+def next_digits(
+    keys: Floats, numbers: Integers, prefix: Prefix
+) -> tuple[NDArray[np.intp], NDArray[np.uint16]]:
+    """The rows whose places begin with `prefix`, and the digit that follows in each."""
     halves = _ranks(keys), numbers.astype(np.uint64)
 
-    def digit(k: int, rows: NDArray[np.intp]) -> NDArray[np.uint16]:
+    def digit(k: int, rows: NDArray[np.intp] | slice) -> NDArray[np.uint16]:
         half, shift = divmod(_BITS * k, 64)
         return (halves[half][rows] >> np.uint64(64 - _BITS - shift)).astype(np.uint16)
 
-    rows = np.arange(len(keys))
-    for k, wanted in enumerate(prefix):
+    rows = np.flatnonzero(digit(0, slice(None)) == prefix[0]) if prefix else np.arange(len(keys))
+    for k, wanted in enumerate(prefix[1:], 1):
         rows = rows[digit(k, rows) == wanted]
-    digits = digit(len(prefix), rows)
-    return np.array([np.bincount(digits, weights, BINS) for weights in (None, sizes[rows])], np.int64)
+    return rows, digit(len(prefix), rows)
+
+
+def histogram(digits: NDArray[np.uint16], sizes: Integers) -> Integers:
+    """For each digit, how many rows have it and their total size."""
+    return np.array([np.bincount(digits, weights, BINS) for weights in (None, sizes)], np.int64)
 
 
 def find_cutoff(merged_histogram: Callable[[Prefix], Integers], budget: int) -> Cutoff:

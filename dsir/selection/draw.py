@@ -1,6 +1,6 @@
 """Gumbel top-k: sampling rows without replacement, in proportion to their importance weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.compiled.jit import Bytes, Floats, Integers
-from dsir.selection.cutoff import Cutoff, Prefix, histogram
+from dsir.selection.cutoff import Cutoff, Prefix, histogram, next_digits
 from dsir.selection.noise import gumbel
 
 NOT_TAKEN = -1
 # Why a document is left out; the first reason that holds is counted. A verdict is its place here, plus 1.
 REASONS = ("empty", "excluded", "min_tokens", "quality_filter", "duplicate")
 PASSED, EMPTY, EXCLUDED, TOO_SHORT, LOW_QUALITY, DUPLICATE = range(6)
+_AT_ONCE = 1 << 16  # rows, so that the steps from a score to a digit stay in the cache
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,24 @@ class Scores:
     def sizes(self, unit: str) -> Integers:
         return np.ones_like(self.tokens) if unit == "documents" else getattr(self, unit)
 
+    def slices(self) -> Iterator[tuple[slice, "Scores"]]:
+        for at in (slice(first, first + _AT_ONCE) for first in range(0, len(self.numbers) or 1, _AT_ONCE)):
+            screened, copies = (
+                None if self.screened is None else self.screened[at],
+                [c[at] for c in self.copies],
+            )
+            yield (
+                at,
+                Scores(
+                    self.numbers[at],
+                    self.log_weights[:, at],
+                    self.tokens[at],
+                    self.bytes[at],
+                    screened,
+                    copies,
+                ),
+            )
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -45,15 +64,20 @@ class Draw:
     def takers(self, scores: Scores, cutoffs: Sequence[Cutoff]) -> Integers:
         """The target that takes each row, or NOT_TAKEN."""
         takers = np.full(len(scores.numbers), NOT_TAKEN, np.int64)
-        for target, cutoff in enumerate(cutoffs):
-            rows, keys = self.candidates(scores, takers, target)
-            takers[rows[cutoff.takes(keys, scores.numbers[rows])]] = target
+        for at, part in scores.slices():
+            for target, cutoff in enumerate(cutoffs):
+                rows, keys = self.candidates(part, takers[at], target)
+                takers[at][rows[cutoff.takes(keys, part.numbers[rows])]] = target
         return takers
 
     def histogram(self, scores: Scores, cutoffs: Sequence[Cutoff], prefix: Prefix) -> Integers:
         """These rows' part in the search for the cut-off that comes after `cutoffs`."""
-        rows, keys = self.candidates(scores, self.takers(scores, cutoffs), len(cutoffs))
-        return histogram(keys, scores.numbers[rows], scores.sizes(self.unit)[rows], prefix)
+        found = []
+        for _, part in scores.slices():
+            rows, keys = self.candidates(part, self.takers(part, cutoffs), len(cutoffs))
+            near, digits = next_digits(keys, part.numbers[rows], prefix)
+            found.append((digits, part.sizes(self.unit)[rows[near]]))
+        return histogram(*map(np.concatenate, zip(*found, strict=True)))
 
     def verdicts(self, scores: Scores, takers: Integers, cutoffs: Sequence[Cutoff]) -> Bytes:
         """A copy counts as left out only if its key would have had it taken."""
@@ -71,7 +95,7 @@ class Draw:
         return rows, self._keys(scores, rows, target)
 
     def _keys(self, scores: Scores, rows: NDArray[np.intp], target: int) -> Floats:
-        keys: Floats = scores.log_weights[target, rows] / self.temperature
+        keys: Floats = scores.log_weights[target][rows] / self.temperature
         return keys if self.top_k else keys + gumbel(scores.numbers[rows], self.seed, target)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
@@ -16,7 +17,7 @@ UNITS = ("documents", "tokens", "bytes")
 MATCHES = "matches."
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Segment:
     """The scores of one leg of a shard."""
 
@@ -72,7 +73,7 @@ class Segment:
         return [array.astype(np.int64) for array in self.ledger.arrays(self.key, *names)] if names else []
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class ScoredShard:
     shard: Shard
     segments: list[Segment]
@@ -89,6 +90,12 @@ class ScoredShard:
 
     def by_segment(self) -> list["ScoredShard"]:
         return [replace(self, segments=[its], share=1 / len(self.segments)) for its in self.segments]
+
+
+@cache
+def _names(*names: str) -> frozenset[str]:
+    """One set for all the segments, of which the driver may hold a million."""
+    return frozenset(names)
 
 
 @dataclass
@@ -108,7 +115,7 @@ class ScoredPool:
                 runs.append((run["span"], self._rows[path], run["rows"]))
                 self._rows[path] += run["rows"]
             if facts["documents"]:
-                first, optional = self.totals["documents"], frozenset(facts.get("optional", ()))
+                first, optional = self.totals["documents"], _names(*facts.get("optional", ()))
                 segments.append(Segment(ledger, key, first, facts["documents"], runs, optional))
             self.losses.add(Losses(**facts.get("losses", {})))
             for unit in UNITS:

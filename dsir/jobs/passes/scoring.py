@@ -94,8 +94,8 @@ def score_pool(
     results = executor.map(partial(_score_shard, pool.reader, scorings, ledger), plan, "Scoring")
     for work, (each, its_reused) in zip(plan, ordered(results), strict=True):
         files, reused = [numbers[span.file] for span in work.shard.spans], reused + its_reused
-        for scored, (its_ledger, entries) in zip(found, each, strict=True):
-            scored.add(work.shard, files, its_ledger, entries)
+        for scored, (lent, entries) in zip(found, each, strict=True):
+            scored.add(work.shard, files, work.lender.ledger if lent and work.lender else ledger, entries)
     if reused or expected:
         fresh = sum(scored.totals["documents"] for scored in found) - reused
         log.info(f"Scores reused: {reused:,}. Scored now: {fresh:,}.")
@@ -104,19 +104,19 @@ def score_pool(
 
 def _score_shard(
     reader: Reader, scorings: Sequence[Scoring], ledger: Ledger, work: _Work, tick: Tick
-) -> tuple[list[tuple[Ledger, _Entries]], int]:
-    """For each scoring, the shard's entries and where they are; and how many documents were reused."""
-    shard, found = work.shard, list[tuple[Ledger, _Entries]]()
+) -> tuple[list[tuple[bool, _Entries]], int]:
+    """For each scoring, whether its entries are lent, and those; and how many documents were reused."""
+    shard, found = work.shard, list[tuple[bool, _Entries]]()
     waiting: dict[tuple[int, ...], list[int]] = {}  # a crash may leave some scorings a leg behind
     for k, scoring in enumerate(scorings):
         if lender := work.lender:
             theirs = replace(scoring, screen=replace(scoring.screen, dedupe=lender.dedupe))
             entries, mark = finished(shard, partial(_entry, lender.ledger, theirs.key(shard, reader)))
             if mark is None:
-                found.append((lender.ledger, entries))
+                found.append((True, entries))
                 continue
         entries, mark = finished(shard, partial(_entry, ledger, scoring.key(shard, reader)))
-        found.append((ledger, entries))
+        found.append((False, entries))
         if mark is not None:
             waiting.setdefault(tuple(mark), []).append(k)
     reused = sum(facts["documents"] for _, entries in found for facts, _ in entries)

@@ -1,0 +1,115 @@
+"""One file that is all of the pool: idle workers help with it, and a crash costs only a leg of it."""
+
+import errno
+import json
+import os
+import threading
+import time
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+from helpers import POOL, lines_in, snapshot, write
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dsir
+from dsir import DsirError
+from dsir.jobs.passes import blending, census, copying, scoring
+from dsir.runtime.crew import ahead, helped
+from dsir.runtime.executor import Threads, in_order
+
+LINES = lines_in(POOL)[::2]
+
+
+def as_a_task(work, workers):
+    with Threads(workers, quiet=True) as threads:
+        return in_order(threads.map(lambda *_: work(), [SimpleNamespace(size=1)], ""))[0]
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.sampled_from([0, 0.001]), st.sampled_from([0] * 9 + [1])), max_size=30),
+    st.integers(1, 4),
+)
+def test_help_changes_neither_the_order_of_results_nor_which_error_comes(jobs, workers):
+    def job(k):
+        time.sleep(jobs[k][0])
+        if jobs[k][1]:
+            raise ValueError(k)
+        return k
+
+    def gathered(results):
+        found = []
+        try:
+            found.extend(results)
+        except ValueError as error:
+            found.append(str(error))
+        return found
+
+    numbers = range(len(jobs))
+    wanted = gathered(map(job, numbers))
+    assert as_a_task(lambda: gathered(helped(partial(job, k) for k in numbers)), workers) == wanted
+    assert as_a_task(lambda: gathered(ahead(map(job, numbers))), workers) == wanted
+
+
+def test_idle_workers_score_while_one_unpacks(tmp_path, model, tiny_units, monkeypatch):
+    pool, real = write(tmp_path / "pool.jsonl.zst", b"".join(LINES)), scoring._score
+    dsir.score(pool, model=model, out=tmp_path / "one", workers=1, quiet=True)
+    meeting, first = threading.Barrier(3, timeout=30), iter(range(3))
+
+    def score(*arguments):
+        if next(first, None) is not None:
+            meeting.wait()
+        return real(*arguments)
+
+    monkeypatch.setattr(scoring, "_score", score)
+    dsir.score(pool, model=model, out=tmp_path / "three", workers=3, quiet=True)
+    assert next(first, None) is None
+    assert snapshot(tmp_path / "three") == snapshot(tmp_path / "one")
+
+
+def test_helpers_report_the_first_bad_line(tmp_path, model, tiny_units):
+    pool = write(
+        tmp_path / "pool.jsonl.zst", b"".join([*LINES[:300], *(b"{\n" + line for line in LINES[300:])])
+    )
+    with pytest.raises(DsirError, match="line 301:"):
+        dsir.score(pool, model=model, out=tmp_path / "out", workers=4, quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("job", "owner", "step"),
+    [
+        ("select", scoring, "_score"),
+        ("select", copying, "_texts"),
+        ("shuffle", copying, "_texts"),
+        ("blend", census.Census, "count"),
+        ("blend", blending, "_copies"),
+    ],
+    ids=["scoring", "writing", "spilling", "counting", "drawing"],
+)
+def test_a_pass_resumes_in_the_middle_of_a_file(
+    tmp_path, model, tiny_units, tiny_parts, monkeypatch, job, owner, step
+):
+    pool = write(tmp_path / "pool.jsonl.zst", b"".join(LINES))
+    weights = write(tmp_path / "weights.json", json.dumps({"pool": 1}).encode())
+    select = partial(dsir.select, pool, model=model, fraction=0.8, shuffle=job == "shuffle")
+    run = partial(dsir.blend, pool, weights=weights, tokens="90K") if job == "blend" else select
+    steps, real, most = [], getattr(owner, step), None
+
+    def counted(*arguments):
+        if len(steps) == most:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        steps.append(1)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, step, counted)
+    run(out=tmp_path / "unbroken", workers=1, quiet=True)
+    whole, most = len(steps), len(steps) * 9 // 10
+    steps.clear()
+    with pytest.raises(DsirError, match="No space left"):
+        run(out=tmp_path / "out", workers=1, quiet=True)
+    steps, most = [], None
+    run(out=tmp_path / "out", workers=2, quiet=True)
+    assert 0 < len(steps) < 0.3 * whole
+    assert snapshot(tmp_path / "out") == snapshot(tmp_path / "unbroken")

@@ -1,0 +1,306 @@
+"""Input, output and work in an object store: moto's S3. tests/real_store.py has a real server."""
+
+import json
+import logging
+import random
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import CONTRACTS, POOL, cli, lines_in, records_in, snapshot, table_in, write, write_domains
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from servers import Moto, free_ports, point_at
+from storing import store
+
+import dsir
+from dsir import DsirError
+from dsir.corpus import paths
+from dsir.corpus.glance import Glance
+from dsir.corpus.reader import Reader
+from dsir.runtime.executor import Threads
+from dsir.runtime.files import atomic
+from dsir.runtime.folder import OutputFolder
+from dsir.stores.url import Url
+
+pytest.importorskip("s3fs")
+LINES = lines_in(POOL)[::3]
+
+
+@pytest.fixture(scope="module")
+def server():
+    server = Moto()
+    with pytest.MonkeyPatch.context() as patch:
+        server.client = point_at(patch, server.port)
+        yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(server, monkeypatch):
+    monkeypatch.setattr("tenacity.wait_random_exponential.__call__", lambda *_: 0.01)
+    server.fault = None
+    server.client.mkdir(name := f"b{secrets.token_hex(6)}")
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def s3(server):
+    return server.client
+
+
+@pytest.fixture
+def pool(tmp_path, s3, bucket):
+    """The same files on the disk and at `bucket`/pool."""
+    write(tmp_path / "pool/a.jsonl.zst", b"".join(LINES[:150]))
+    write(tmp_path / "pool/b/1.json", b"".join(LINES[150:380]))
+    store(tmp_path / "pool/b/2.parquet", list(map(json.loads, LINES[380:])))
+    s3.put(str(tmp_path / "pool"), f"{bucket}/pool", recursive=True)
+    return tmp_path / "pool"
+
+
+def rows_of(out):
+    index = [row | {"source": row["source"].rpartition("/pool/")[2]} for row in table_in(out / "index")]
+    return snapshot(out / "data"), index
+
+
+def fetched(s3, url, folder):
+    for name in s3.find(url):
+        if "/.work/" not in name:
+            write(folder / name.removeprefix(url.removeprefix("s3://") + "/"), s3.cat_file(name))
+    return folder
+
+
+def folder_at(url, seed, overwrite=False):
+    run = {"command": "select", "settings": {"seed": seed}, "inputs": {}}
+    return OutputFolder(Url(url), Url(url) / ".work", run, overwrite)
+
+
+@pytest.mark.parametrize("options", [{}, {"shuffle": True, "dedupe": True}], ids=["in order", "shuffled"])
+def test_a_store_that_keeps_failing_gives_the_rows_of_a_disk(
+    tmp_path, server, s3, bucket, pool, model, tiny_parts, monkeypatch, caplog, options
+):
+    monkeypatch.setattr("dsir.corpus.shards.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 20_000)
+    options = options | {"docs": 90, "quiet": True}
+    dsir.select(pool, model=model, out=tmp_path / "disk", **options)
+    s3.put_file(str(model), f"{bucket}/model.npz")
+    rng, enter = random.Random(0), Threads.__enter__
+
+    def fail_from_now_on(self):
+        server.fault = lambda *_: rng.choices([None, "before", "after"], [8, 1, 1])[0]
+        return enter(self)
+
+    monkeypatch.setattr(Threads, "__enter__", fail_from_now_on)
+    result = dsir.select(f"{bucket}/pool", model=f"{bucket}/model.npz", out=f"{bucket}/out/", **options)
+    server.fault = None
+    assert rows_of(fetched(s3, f"{bucket}/out", tmp_path / "store")) == rows_of(tmp_path / "disk")
+    assert "Trying again" in caplog.text
+    assert str(result.out / "data") == f"{bucket}/out/data"
+    assert not s3.find(f"{bucket}/out/.work/spills")
+
+
+def test_an_outage_ends_a_run_in_bounded_time_and_it_then_resumes(
+    tmp_path, server, s3, bucket, pool, model, monkeypatch, caplog
+):
+    def away_from_the_first_part_on(method, path):
+        if "/data/" in path:
+            server.fault = lambda *_: "before"
+
+    monkeypatch.setattr("dsir.stores.retries.PATIENCE_SECONDS", 0.2)
+    command = ["select", f"{bucket}/pool", "--model", model, "--docs", 50, "--out", f"{bucket}/out"]
+    server.fault = away_from_the_first_part_on
+    failed = cli(*command)
+    assert failed.exit_code == 1
+    assert f"Error: {bucket}/out/" in failed.stderr
+    assert "again to carry on" in failed.stderr
+    server.fault = None
+    assert not s3.exists(f"{bucket}/out/manifest.json")
+    resumed = cli(*command)
+    assert f"Scores reused: {len(LINES)}. Scored now: 0." in resumed.stderr
+    assert f"Report        {bucket}/out/report.html" in resumed.stdout
+    assert "already holds this run" in cli(*command).stderr
+    dsir.select(pool, model=model, docs=50, out=tmp_path / "disk", quiet=True)
+    assert rows_of(fetched(s3, f"{bucket}/out", tmp_path / "store")) == rows_of(tmp_path / "disk")
+
+
+def test_an_object_is_known_by_its_etag(tmp_path, s3, bucket, model, monkeypatch, caplog):
+    monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 100)
+    caplog.set_level(logging.INFO, "dsir")
+    options = {"model": model, "out": tmp_path / "out", "work_dir": f"{bucket}/work", "quiet": True}
+    s3.pipe(
+        {f"{bucket}/pool/a.jsonl": b"".join(LINES[:30]), f"{bucket}/pool/b.jsonl": b"".join(LINES[30:50])}
+    )
+    dsir.score(f"{bucket}/pool", **options)
+    s3.pipe_file(f"{bucket}/pool/b.jsonl", b"".join(LINES[30:50][::-1]))
+    dsir.score(f"{bucket}/pool", overwrite=True, **options)
+    assert f"its pool differs in {bucket}/pool/b.jsonl." in caplog.text
+    assert "Scores reused: 30. Scored now: 20." in caplog.text
+
+
+def test_an_object_that_changes_while_it_is_read_is_refused(s3, bucket):
+    s3.pipe_file(name := f"{bucket}/a.jsonl", b"a" * 400_000)
+    with Threads(1), paths.find([name])[0][0].open() as file:
+        assert file.read(3) == b"aaa"
+        s3.pipe_file(name, b"b" * 400_000)
+        with pytest.raises(DsirError, match="changed during the run"):
+            file.read()
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.tuples(st.integers(0, 70_000), st.integers(0, 30_000)), max_size=6), st.integers(0, 60_000)
+)
+def test_an_object_reads_as_a_file_does(reads, stop):
+    data, url = random.Random(0).randbytes(60_000), Url("memory://ranges/object")
+    url.write_bytes(data)
+    with pytest.MonkeyPatch.context() as patch, paths.find([url.text])[0][0].open(stop) as file:
+        patch.setattr("dsir.stores.remote._LEAST", 100)
+        for start, size in reads:
+            assert (file.seek(start), file.read(size)) == (start, data[start : start + size])
+
+
+@pytest.mark.parametrize("name", ["", "/", "/en", "/en/0.jsonl", "/*", "/**/*.jsonl", "/e?/[01].*", "/saved"])
+def test_a_name_finds_the_same_files_as_on_a_disk(tmp_path, s3, bucket, name):
+    for file in (
+        "en/0.jsonl",
+        "en/1.jsonl.zst",
+        "en-2/0.jsonl",
+        "en/README.md",
+        ".cache/9.jsonl",
+        "e s+.jsonl",
+    ):
+        write(tmp_path / file, LINES[0])
+    write(tmp_path / "en/stats.json", b'{"rows": 2}')
+    write(tmp_path / "saved/dataset_info.json", b"{}")
+    write(tmp_path / "saved/state.json", b'{"_data_files": [{"filename": "data-0.arrow"}]}')
+    for file in ("saved/data-0.arrow", "saved/cache-0.arrow"):
+        store(tmp_path / file, [json.loads(LINES[1])])
+    s3.put(str(tmp_path), f"{bucket}/pool", recursive=True)
+    s3.call_s3("put_object", Bucket=bucket[5:], Key="pool/en/")  # as a console makes for a folder
+    s3.pipe_file(f"{bucket}/pool-old/0.jsonl", LINES[0])
+
+    def found(root):
+        return [
+            (its.name.removeprefix(root), its.size) for its in paths.find([root + name], Glance(Reader()))[0]
+        ]
+
+    assert found(f"{bucket}/pool") == found(str(tmp_path))
+
+
+def test_every_command_reads_and_writes_a_store(tmp_path, s3, bucket):
+    s3.put(str(write_domains(tmp_path / "pool", web=300, code=900)), pool := f"{bucket}/pool", recursive=True)
+    target = f"{pool}/code.jsonl"
+    model = dsir.fit(pool, target={target: 1}, method="dsir", out=f"{bucket}/m.npz", quiet=True).out
+    assert s3.ls(bucket) == [f"{bucket[5:]}/m.npz", f"{bucket[5:]}/pool"]
+    assert dsir.explain(model).targets[0]["raising"][0]["ngram"].startswith("code")
+    for part in ("1/2", "2/2"):
+        dsir.score(pool, model=model, part=part, out=f"{bucket}/scores", quiet=True)
+    dsir.select(pool, model=model, scores=f"{bucket}/scores", docs=40, out=tmp_path / "out", quiet=True)
+    assert {row["meta"]["domain"] for row in records_in(tmp_path / "out/data")} == {"code"}
+    found = dsir.report(
+        tmp_path / "out/data", pool=pool, target=f"{target}=1", out=f"{bucket}/report", quiet=True
+    )
+    assert (
+        json.loads(s3.cat_file(f"{bucket}/report/report.json"))["kl_reduction"]
+        == found.report["kl_reduction"]
+    )
+    weights = dsir.mix(pool, steps=10, repeats=1, out=f"{bucket}/mix", quiet=True).out / "weights.json"
+    dsir.blend(pool, weights=weights, tokens="5K", by_domain=True, out=f"{bucket}/blend", quiet=True)
+    assert f"{bucket}/blend/data/web/" in dsir.export(f"{bucket}/blend/weights.json", to="levanter")
+    assert set(lines_in(fetched(s3, f"{bucket}/blend", tmp_path / "blend") / "data/web")) < set(
+        lines_in(tmp_path / "pool/web.jsonl")
+    )
+
+
+@pytest.mark.parametrize(
+    ("pool_name", "out", "message"),
+    [
+        ("{}/none", "{}/out", "none: no such file or folder"),
+        ("{}/pool/*.csv", "{}/out", "matches nothing"),
+        ("{}/pool", "{}/pool/out", "overlaps the input"),
+        ("{}/pool/*.jsonl", "{}", "overlaps the input"),
+        ("{}/*/*/*.jsonl", "{}/out", "overlaps the input"),
+        ("{}/pool", "{}/other", "not empty: it holds deep"),
+        ("{}/pool", "{}/other/deep/b.jsonl", "is a file"),
+        ("{}/pool", "s3://no-such-bucket/out", "in no bucket that exists"),
+        ("s4://pool", "{}/out", "Protocol not known"),
+    ],
+)
+def test_a_wrong_place_is_refused_and_nothing_is_written(s3, bucket, model, pool_name, out, message):
+    s3.pipe({f"{bucket}/pool/a.jsonl": LINES[0], f"{bucket}/other/deep/b.jsonl": LINES[0]})
+    done = cli("select", pool_name.format(bucket), "--model", model, "--docs", 1, "--out", out.format(bucket))
+    assert (done.exit_code, len(s3.find(bucket))) == (1, 2)
+    assert message in done.stderr
+
+
+def test_a_store_that_does_not_answer_is_not_waited_for_at_the_start(tmp_path, server, model, monkeypatch):
+    point_at(monkeypatch, free_ports(1)[0])
+    with pytest.raises(DsirError, match=r"(?s)s3://some/pool could not be read.*Check the address"):
+        dsir.score("s3://some/pool", model=model, out=tmp_path)
+    point_at(monkeypatch, server.port)
+
+
+def test_a_failed_write_leaves_no_object(s3, bucket):
+    def write_half():
+        with atomic(Url(f"{bucket}/part")) as file:
+            file.write(b"half")
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write_half()
+    assert not s3.find(bucket)
+
+
+@pytest.fixture
+def short_lease(monkeypatch):
+    monkeypatch.setattr("dsir.runtime.locks.BEAT_SECONDS", 0.03)
+    monkeypatch.setattr("dsir.runtime.locks.LEASE_SECONDS", 5)
+
+
+def test_a_live_run_keeps_others_out_but_not_its_copies(bucket, short_lease):
+    with folder_at(bucket, 0), folder_at(bucket, 0):
+        with pytest.raises(DsirError, match="holds another run"), folder_at(bucket, 1):
+            pass
+        with pytest.raises(DsirError, match="Another run is writing"), folder_at(bucket, 1, overwrite=True):
+            pass
+    with folder_at(bucket, 1, overwrite=True) as folder:
+        assert folder.finish()["settings"] == {"seed": 1}
+
+
+def test_a_run_that_slept_through_a_takeover_can_change_nothing(s3, bucket, short_lease, monkeypatch):
+    monkeypatch.setattr("dsir.runtime.locks.LEASE_SECONDS", 0.1)
+    with monkeypatch.context() as patch:
+        patch.setattr("dsir.runtime.locks.Lease._beat", lambda _: None)
+        (asleep := folder_at(bucket, 0).__enter__()).begin(["data/part"])
+    with folder_at(bucket, 1, overwrite=True) as folder:
+        folder.begin(["data/part"])
+        (folder.path / "data/part").write_bytes(b"new")
+        folder.finish()
+    before = s3.cat(s3.find(bucket))
+    for change in (
+        lambda: (asleep.path / "data/part").write_bytes(b"old"),
+        lambda: asleep.begin([]),
+        asleep.finish,
+    ):
+        with pytest.raises(DsirError, match="taken over"):
+            change()
+    assert s3.cat(s3.find(bucket)) == before
+
+
+def test_of_runs_that_start_together_one_gets_the_folder(s3, bucket, short_lease):
+    def claim(seed):
+        try:
+            return folder_at(bucket, seed).__enter__()
+        except DsirError:
+            return None
+
+    with ThreadPoolExecutor(4) as threads:
+        (winner,) = filter(None, threads.map(claim, range(4)))
+    assert winner.finish()["settings"] == json.loads(s3.cat_file(f"{bucket}/run.json"))["settings"]
+    winner.__exit__(None, None, None)
+
+
+def test_a_file_url_is_a_path(tmp_path, model):
+    result = dsir.score(f"file://{CONTRACTS}", model=f"file://{model}", out=f"file://{tmp_path}", quiet=True)
+    assert (result.out, result.manifest["inputs"]["pool"][0]["path"]) == (tmp_path, str(CONTRACTS))
