@@ -14,6 +14,8 @@ gc.set_threshold(100_000)
 
 # Or `datasets` would report each load to a server.
 os.environ.update(HF_HUB_OFFLINE="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+# Without a token, Ray stores one in the home folder.
+os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN="dummy")
 _CACHE = TemporaryDirectory()
 os.environ["HF_HOME"] = _CACHE.name
 

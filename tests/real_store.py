@@ -47,10 +47,9 @@ def s3(server, pool):
         def made():
             with suppress(OSError):
                 client.mkdirs("bucket", exist_ok=True)
-                return client.pipe_file("bucket/ready", b"1")
+                return client.put(f"{pool}/", "bucket/pool", recursive=True)
 
-        until(made)
-        client.put(str(pool), "bucket/pool", recursive=True)
+        until(made)  # the server fails requests for its first seconds
         yield client
 
 

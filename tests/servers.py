@@ -121,7 +121,7 @@ from ray.cluster_utils import Cluster
 from dsir.runtime.cluster import private
 
 with private():
-    cluster, small = Cluster(enable_token_auth=False), {"object_store_memory": 100 << 20, "num_cpus": 1}
+    cluster, small = Cluster(), {"object_store_memory": 100 << 20, "num_cpus": 1}
     checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     cluster.add_node(include_dashboard=False, no_monitor=True, _system_config=checks, **small)
     second = cluster.add_node(**small)

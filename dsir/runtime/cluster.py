@@ -154,8 +154,8 @@ def private() -> Iterator[None]:
 def _watchdog() -> "subprocess.Popen[bytes]":
     import ray
 
-    started = ray._private.worker.global_worker.node.all_processes.values()
-    numbers = [str(its.process.pid) for kind in started for its in kind]
+    node: Any = ray._private.worker.global_worker.node
+    numbers = [str(its.process.pid) for kind in node.all_processes.values() for its in kind]
     command = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py")), *numbers]
     return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
