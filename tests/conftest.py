@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 import pytest
@@ -8,6 +9,9 @@ from helpers import CONTRACTS, POOL, write
 from hypothesis import HealthCheck, settings
 
 import dsir
+from dsir.reporting.kl import JUDGE
+
+SMALL_JUDGE = replace(JUDGE, buckets=2048)
 
 # Numba and PyTorch keep millions of objects, which each full collection walks.
 gc.set_threshold(100_000)
@@ -33,10 +37,17 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def brief_report(request, monkeypatch):
-    """The report's interval and its names of n-grams are over half the cost of a small run."""
+    """The report's judge, its interval and its names of n-grams are over half the cost of a small run."""
     if not request.node.get_closest_marker("full_report"):
+        monkeypatch.setattr("dsir.reporting.kl.JUDGE", SMALL_JUDGE)
         monkeypatch.setattr("dsir.reporting.kl._REPLICATES", 10)
         monkeypatch.setattr("dsir.reporting.drivers.NAMING_BYTES", 5_000)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 @pytest.fixture
@@ -60,7 +71,9 @@ def tiny_parts(monkeypatch):
 def model(tmp_path_factory):
     """For tests of reading and writing, which need not wait for a fit."""
     out = tmp_path_factory.mktemp("model") / "model.npz"
-    return dsir.fit(POOL, target=CONTRACTS, out=out, method="dsir", min_tokens=0, quiet=True).out
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dsir.reporting.kl.JUDGE", SMALL_JUDGE)
+        return dsir.fit(POOL, target=CONTRACTS, out=out, method="dsir", min_tokens=0, quiet=True).out
 
 
 @pytest.fixture

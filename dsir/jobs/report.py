@@ -15,8 +15,8 @@ from dsir.jobs.passes.gathering import gather
 from dsir.jobs.places import folder_places
 from dsir.jobs.running import executor_of
 from dsir.jobs.targets import Targets, TargetSet, warn_of_small
+from dsir.reporting import kl
 from dsir.reporting.evidence import Evidence
-from dsir.reporting.kl import JUDGE
 from dsir.runtime.executor import Threads
 from dsir.runtime.files import read_json
 from dsir.runtime.folder import OutputFolder
@@ -101,7 +101,7 @@ def _report(
         target_counts=targets.counts,
         pool_counts=counts,
         pool_skipped=0,
-        judge=JUDGE,
+        judge=kl.JUDGE,
         heldout_counts=targets.judged,
         fitted_on="",
         yardsticks=targets.yardsticks,

@@ -17,8 +17,8 @@ from dsir.jobs import inputs
 from dsir.jobs.inputs import Fields, Paths, Source, find_each, find_targets, in_use
 from dsir.jobs.passes.targets import read_target
 from dsir.pile import Pile
+from dsir.reporting import kl
 from dsir.reporting.drivers import thinned
-from dsir.reporting.kl import JUDGE
 from dsir.runtime.executor import Executor
 from dsir.selection.model import Target, Yardstick
 
@@ -75,7 +75,7 @@ class Targets:
     def read(self, features: Features, fresh: bool, chunk: int | None, executor: Executor) -> TargetSet:
         groups = [self.sources] if self.sources[0].share is None else [[source] for source in self.sources]
         targets, counts, texts, yardsticks, digests, novelties = [], [], [], [], [], []
-        judged = np.zeros((len(groups), JUDGE.buckets), np.int64)
+        judged = np.zeros((len(groups), kl.JUDGE.buckets), np.int64)
         for k, group in enumerate(groups):
             parts = [read_target(source, "target", features, fresh, chunk, executor) for source in group]
             # The paper's package fits on the whole target, and `reference` is there to agree with it.
@@ -95,7 +95,7 @@ class Targets:
             novelties.append(sum(part.novel for part in parts) / sum(part.grams for part in parts))
             for source, part in zip(group, parts, strict=True):
                 yardsticks.append(part.yardstick(source.name, k, tenth))
-                np.add.at(judged[k], yardsticks[-1].groups[0] % JUDGE.buckets, yardsticks[-1].groups[1])
+                np.add.at(judged[k], yardsticks[-1].groups[0] % kl.JUDGE.buckets, yardsticks[-1].groups[1])
                 digests += part.digests
         others, their_digests = read_heldout(self.heldout, features, chunk, executor)
         everything = np.unique(np.concatenate([*digests, their_digests]))

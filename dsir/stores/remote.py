@@ -39,7 +39,7 @@ class Remote(RawIOBase):
             return 0
         if not 0 <= self._position - self._start < len(self._held):
             near = self._held and 0 <= self._position - self._start - len(self._held) < _NEAR
-            self._ahead = min(4 * self._ahead, _MOST) if near else _LEAST
+            self._ahead = min(8 * self._ahead, _MOST) if near else _LEAST
             size = max(len(buffer), min(self._ahead, max(self._stop - self._position, 0) + _LEAST))
             size = min(size, self._size - self._position)
             self._held = memoryview(asked(self._name, "fetched", lambda: self._fetch(size)))
