@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint extras trainers store
+.PHONY: demo test slow lint extras trainers store
 
 demo: .venv/.base
 	$(BIN)/dsir select sample_data/pool --target sample_data/target/contracts.jsonl --fraction 0.05 --out demo_output --overwrite
@@ -12,6 +12,9 @@ demo: .venv/.base
 # One thread each for BLAS and PyTorch: the test processes fill the cores, and idle threads spin.
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+slow: .venv/.extras
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

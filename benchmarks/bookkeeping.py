@@ -57,10 +57,10 @@ def simulated_pool(scores):
 
 def cutoff(scores, top_k):
     pool, draw, budget = simulated_pool(scores), Draw("tokens", top_k=top_k), scores * LEVELS // 20 + 7
-    start = time.perf_counter()
+    start = time.process_time()
     with tempfile.TemporaryDirectory() as work, Threads(2, quiet=True) as threads:
         choice = choose(pool, draw, budget, [1.0], False, Ledger(Path(work)), threads)
-    seconds, memory = time.perf_counter() - start, peak()
+    seconds, memory = time.process_time() - start, peak()
 
     def extremes(shard):
         """The tokens taken; the last row that is, and the first that is not, with its tokens."""
@@ -94,14 +94,14 @@ def plan(count):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
             os.truncate(path, 1 << 28)
-        start = time.perf_counter()
+        start = time.process_time()
         source = Source.find(Path(name, "pool"), Reader())
         out, work = folder_places(Path(name, "out"), None, [source])
         ledger = Ledger(work)
         run = {"command": "select", "settings": {}, "inputs": {"pool": source.identity}}
         with OutputFolder(out, work, run, False) as folder:
             planned, pool = shards.plan(source.files), ScoredPool()
-            seconds = time.perf_counter() - start
+            seconds = time.process_time() - start
             for k, shard in enumerate(planned):
                 facts = {"documents": 1, "tokens": 1, "bytes": 1, "runs": [{"span": 0, "rows": 1}]}
                 pool.add(shard, [k], ledger, [(facts, f"{k:024d}{leg:08d}") for leg in range(4)])
@@ -121,7 +121,7 @@ def main():
     parser.add_argument("--shards", default="100K")
     options = parser.parse_args()
     scores, count = (int(Budget.one_of(docs=given).amount) for given in (options.scores, options.shards))
-    print("Two workers\n\n| Work | Seconds | Peak memory, MB |\n|---|--:|--:|")
+    print("Two workers\n\n| Work | CPU seconds | Peak memory, MB |\n|---|--:|--:|")
     for work in ((plan, count // 100), (plan, count), (cutoff, scores, False), (cutoff, scores, True)):
         with ProcessPoolExecutor(1) as process:
             name, seconds, memory = process.submit(*work).result()

@@ -1,8 +1,9 @@
-"""How time and memory grow with the pool, the workers and the models. Needs Linux, and 12 GB of disk.
+"""How time and memory grow with the pool, the workers and the models. Needs Linux, and 15 GB of disk.
 
     python benchmarks/scaling.py CORPUS [--target PATH] [--size 5GB] [--rows 50M] [--repeats 3] [--only TEXT]
 
 CORPUS is as for speed.py. Its rows are shuffled and repeated up to --size, and cut into --rows short rows.
+The zstd and gzip files unpack to 0.4 of --size, and the xz file to 0.1.
 Each round runs every command once; the table shows medians.
 """
 
@@ -30,7 +31,6 @@ RATIOS = [
     ("select on a local Ray, the whole size", "select, the whole size"),
     ("score, one zstd file, one worker", "score, one zstd file"),
     ("score, one zstd file", "unpacking the zstd file"),
-    ("score, one gzip file, one worker", "score, one gzip file"),
     ("score, one gzip file", "unpacking the gzip file"),
     ("score, one xz file", "unpacking the xz file"),
     (f"score, one zstd file, {MODELS} models", "score, one zstd file"),
@@ -51,7 +51,7 @@ def prepare(options, folder):
     write_repeated(folder / "large.jsonl", lines, size)
     write_repeated(folder / "tenth.jsonl", lines, size // 10)
     # Streams may be joined, so a large archive is a small one many times.
-    for suffix, share in (("zst", 1), ("gz", 1), ("xz", 0.2)):
+    for suffix, share in (("zst", 0.4), ("gz", 0.4), ("xz", 0.1)):
         with xopen(one := folder / f"one.{suffix}", "wb", compresslevel=1, threads=0) as file:
             plain = file.write(b"".join(lines))
         with open(folder / f"huge.jsonl.{suffix}", "wb") as file:
@@ -103,7 +103,7 @@ def commands(folder):
             1,
         )
         found[f"score, one {name} file"] = score(pool)
-        if name != "xz":
+        if name == "zstd":
             found[f"score, one {name} file, one worker"] = score(pool, workers=1)
     found[f"score, one zstd file, {MODELS} models"] = score("huge.jsonl.zst", MODELS)
     return found

@@ -1,17 +1,14 @@
 import gc
 import json
 import os
-from dataclasses import replace
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 import pytest
-from helpers import CONTRACTS, POOL, write
+from helpers import CONTRACTS, POOL, SMALL_JUDGE, write
 from hypothesis import HealthCheck, settings
 
 import dsir
-from dsir.reporting.kl import JUDGE
-
-SMALL_JUDGE = replace(JUDGE, buckets=2048)
 
 # Numba and PyTorch keep millions of objects, which each full collection walks.
 gc.set_threshold(100_000)
@@ -71,8 +68,7 @@ def tiny_parts(monkeypatch):
 def model(tmp_path_factory):
     """For tests of reading and writing, which need not wait for a fit."""
     out = tmp_path_factory.mktemp("model") / "model.npz"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("dsir.reporting.kl.JUDGE", SMALL_JUDGE)
+    with patch("dsir.reporting.kl.JUDGE", SMALL_JUDGE):
         return dsir.fit(POOL, target=CONTRACTS, out=out, method="dsir", min_tokens=0, quiet=True).out
 
 

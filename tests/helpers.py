@@ -1,5 +1,6 @@
 import gzip
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,12 +10,14 @@ from click.testing import CliRunner
 from dsir_cli.main import main
 
 import dsir
+from dsir.reporting.kl import JUDGE
 
 ROOT = Path(__file__).parent.parent
 POOL = ROOT / "sample_data" / "pool"
 CONTRACTS = ROOT / "sample_data" / "target" / "contracts.jsonl"
 ASTRONOMY = ROOT / "sample_data" / "target" / "astronomy.jsonl"
 AWKWARD = {"no": 0.7, "Wikipedia (en)": 0.29999, "off": 0, "rare": 0.00001}  # as weights
+SMALL_JUDGE = replace(JUDGE, buckets=2048)
 PACKERS = {"": bytes, ".gz": gzip.compress, ".zst": zstandard.compress}
 
 

@@ -31,8 +31,8 @@ def test_bounds_checks_cover_the_whole_width_of_a_vector():
 @pytest.mark.parametrize(
     ("environment", "which"),
     [
-        ({"NUMBA_BOUNDSCHECK": "1"}, "not frozen_table"),
-        ({"NUMBA_CPU_NAME": "generic"}, "twin or never or mutated"),
+        ({"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1"}, "not frozen_table"),
+        pytest.param({"NUMBA_CPU_NAME": "generic"}, "twin or never or mutated", marks=pytest.mark.slow),
     ],
     ids=["bounds checks", "no vector extensions"],
 )

@@ -6,11 +6,12 @@ import os
 import resource
 import sys
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import CONTRACTS, POOL, cli, mix, records_in, run, table_in, texts_in, write
+from helpers import CONTRACTS, POOL, SMALL_JUDGE, cli, mix, records_in, run, table_in, texts_in, write
 from storing import read, store
 
 import dsir
@@ -89,7 +90,8 @@ def drawn(out):
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
-    return run(folder / "out", store(folder / "a.jsonl", RECORDS), docs=60, domain_field="domain")
+    with patch("dsir.reporting.kl.JUDGE", SMALL_JUDGE):
+        return run(folder / "out", store(folder / "a.jsonl", RECORDS), docs=60, domain_field="domain")
 
 
 @pytest.mark.parametrize("name", FORMATS)

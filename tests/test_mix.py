@@ -311,6 +311,7 @@ def torchrun(*arguments):
     return done
 
 
+@pytest.mark.slow
 def test_under_torchrun_the_transformer_finds_the_same_weights(tmp_path, pool):
     pytest.importorskip("torch")
     alone = mix(tmp_path / "alone", pool, proxy="transformer", device="cpu", steps=10, repeats=1)
@@ -320,6 +321,7 @@ def test_under_torchrun_the_transformer_finds_the_same_weights(tmp_path, pool):
     assert abs(alone.weights["hard"] - 1 / 3) > 1e-3
 
 
+@pytest.mark.slow
 def test_a_team_lets_go_of_its_process_group(tmp_path):
     """Or the group's threads run on while Python exits, and now and then abort it."""
     pytest.importorskip("torch")

@@ -117,9 +117,8 @@ class Ray(Executor):
         options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
         try:
             if self._address is None:
-                with private():
+                with private(), patch.dict(os.environ, self._watch()):
                     ray.init("local", num_cpus=self.local.workers, include_dashboard=False, **options)
-                self._leaving.enter_context(_watchdog())
             else:
                 ray.init(self._address, **options)
         except Exception as error:  # Ray raises plain Exception, among others
@@ -131,6 +130,13 @@ class Ray(Executor):
             self._leaving.callback(ray.shutdown)
         if before is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)  # Ray's prints a stack trace, and may abort
+
+    def _watch(self) -> dict[str, str]:
+        """Processes that start with these variables end with this executor, or with this process."""
+        mark = f"DSIR_RUN_{secrets.token_hex(16)}"
+        command = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py")), mark]
+        self._leaving.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
+        return {mark: "1", "SPT_NOENV": "1"}  # or a process that sets its title hides its variables
 
 
 @contextmanager
@@ -149,15 +155,6 @@ def private() -> Iterator[None]:
         patch.object(node.Node, "start_api_server", create=True),
     ):
         yield
-
-
-def _watchdog() -> "subprocess.Popen[bytes]":
-    import ray
-
-    node: Any = ray._private.worker.global_worker.node
-    numbers = [str(its.process.pid) for kind in node.all_processes.values() for its in kind]
-    command = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py")), *numbers]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
 
 
 def _knock(address: str) -> None:
