@@ -9,7 +9,6 @@ of its passes. The run that resumes is killed too, anywhere, and the third is le
 Then the real command, on --size bytes, is killed at nine tenths of its time, and timed as it finishes.
 """
 
-import argparse
 import gzip
 import json
 import multiprocessing
@@ -165,15 +164,11 @@ def near_the_end(pool, target, out):
 
 
 def main():
-    from speed import MOST_LOADED, lines_of, pool_in, write_repeated
+    from speed import MOST_LOADED, corpus_parser, lines_of, pool_in, write_repeated
 
     from dsir.selection.budget import Budget
 
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("--target", type=Path, help="default: the corpus's first 100 rows")
+    parser = corpus_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--size", default="2GB")
     parser.add_argument("--seed", type=int, default=0)

@@ -7,7 +7,6 @@ The zstd and gzip files unpack to 0.4 of --size, and the xz file to 0.1.
 Each round runs every command once; the table shows medians.
 """
 
-import argparse
 import json
 import os
 import random
@@ -19,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 
-from speed import HERE, MOST_LOADED, lines_of, pool_in, run, write_repeated
+from speed import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, run, write_repeated
 
 SHORT_WORDS = 12
 MODELS = 5
@@ -110,11 +109,7 @@ def commands(folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("corpus", type=Path)
-    parser.add_argument("--target", type=Path, help="default: the corpus's first 100 rows")
+    parser = corpus_parser(__doc__)
     parser.add_argument("--size", default="5GB")
     parser.add_argument("--rows", default="50M")
     parser.add_argument("--repeats", type=int, default=3)

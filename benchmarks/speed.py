@@ -143,12 +143,17 @@ def rounded(figure):
     return f"{float(f'{figure:.3g}'):,g}"
 
 
-def main():
+def corpus_parser(description):
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--target", type=Path, help="default: the corpus's first 100 rows")
+    return parser
+
+
+def main():
+    parser = corpus_parser(__doc__)
     parser.add_argument("--size", default="2GB")
     parser.add_argument("--peer-size", default="20MB")
     parser.add_argument("--repeats", type=int, default=3)

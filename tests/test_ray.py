@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 
 import psutil
 import pytest
@@ -51,6 +52,18 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
                 dsir.select(POOL, out="threads", **options)
                 assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "threads")
                 assert not alive([node])
+            with subtests.test("the other commands"):
+                write(tmp_path / "weights.json", b'{"code": 0.5, "astronomy": 0.5}')
+                for job in (
+                    partial(dsir.report, "ray/data", pool=POOL, target=CONTRACTS),
+                    partial(dsir.blend, POOL, weights="weights.json", tokens="20K"),
+                    partial(dsir.mix, POOL, steps=5, repeats=1),
+                ):
+                    outs = [
+                        job(out=f"{job.func.__name__}_{its}", executor=its, quiet=True).out
+                        for its in ("ray", "local")
+                    ]
+                    assert snapshot(outs[0]) == snapshot(outs[1])
             with subtests.test("bad input"):
                 bad = write(tmp_path / "bad.jsonl", lines_in(POOL)[0] + b"{\n")
                 with pytest.raises(DsirError, match=r"(?s)^bad\.jsonl, line 2: .*--on-error skip"):

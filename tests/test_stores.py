@@ -304,3 +304,18 @@ def test_of_runs_that_start_together_one_gets_the_folder(s3, bucket, short_lease
 def test_a_file_url_is_a_path(tmp_path, model):
     result = dsir.score(f"file://{CONTRACTS}", model=f"file://{model}", out=f"file://{tmp_path}", quiet=True)
     assert (result.out, result.manifest["inputs"]["pool"][0]["path"]) == (tmp_path, str(CONTRACTS))
+
+
+def test_an_object_of_unknown_size_is_not_taken_for_an_empty_one(monkeypatch):
+    info = {"name": "stream.jsonl", "type": "file", "size": None}
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.info", lambda *_: info)
+    with pytest.raises(DsirError, match="has no size"):
+        paths.find(["memory://stream.jsonl"])
+
+
+def test_a_copy_that_fails_leaves_the_record_of_one_that_got_further(s3, bucket, short_lease):
+    with folder_at(bucket, 0) as first:
+        late = folder_at(bucket, 0).__enter__()
+        first.begin(["data/part"])
+        late.__exit__(None, DsirError(), None)
+    assert json.loads(s3.cat_file(f"{bucket}/run.json"))["outputs"] == ["data/part"]

@@ -21,7 +21,7 @@ from typing import Any, Self
 from unittest.mock import patch
 
 from dsir.errors import DsirError
-from dsir.runtime.executor import Executor, R, T, Threads, Tick, in_order
+from dsir.runtime.executor import Executor, R, T, Threads, Tick, in_order, usable_cores
 from dsir.runtime.ledger import KERNELS_VERSION
 from dsir.stores.url import Place
 
@@ -45,11 +45,11 @@ class Ray(Executor):
         self._address, self._most = address, workers
         self._folders: list[Path] = []
         self._running: dict[Any, int] = {}
-        self._leaving = ExitStack()
+        self._leaving, self._starved = ExitStack(), False
 
     @property
     def workers(self) -> int:
-        return max(self._cores()[0], 1)
+        return max(self._cores(), 1)
 
     def sharing(self, *folders: Place) -> Self:
         self._folders += [folder.absolute() for folder in folders if isinstance(folder, Path)]
@@ -74,18 +74,18 @@ class Ray(Executor):
     ) -> Iterator[tuple[int, R]]:
         import ray
 
-        (cores, largest), looked = self._cores(), time.monotonic()
-        if not cores:
-            log.warning("The cluster has no CPUs yet. Waiting for a node to join.")
+        cores, looked = self._cores(), time.monotonic()
         for folder in self._folders:
             folder.mkdir(parents=True, exist_ok=True)
-        threads = max(min(cores // len(items), largest, _MOST_THREADS), 1)
-        remote: Any = ray.remote(num_cpus=threads, max_retries=RETRIES)(_run)
+        # A task reserves one core however many it may use, so that it fits on any node that is left.
+        threads = max(min(cores // len(items), _MOST_THREADS), 1)
+        placing = "SPREAD" if threads > 1 else "DEFAULT"
+        remote = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy=placing)(_run)
         job = _Job(secrets.token_hex(8), _version(), self._folders, threads)
         stored, waiting, running = [ray.put(pickle.dumps(task))], enumerate(items), self._running
         while True:
             if time.monotonic() > looked + _LOOK_SECONDS:
-                cores, looked = self._cores()[0], time.monotonic()
+                cores, looked = self._cores(), time.monotonic()
             # Tasks beyond the cores keep them busy, and tell an autoscaler that more are wanted.
             room = max((self._most or 2 * cores) // threads, 1) - len(running)
             for index, item in islice(waiting, max(room, 0)):
@@ -101,14 +101,17 @@ class Ray(Executor):
                     progress(item.size)
                     yield index, result
 
-    def _cores(self) -> tuple[int, int]:
-        """Of the cluster, up to --workers, and of its largest node."""
+    def _cores(self) -> int:
+        """Of the cluster, up to --workers."""
         import ray
 
         if not ray.is_initialized():
             self._join()
-        cores = [int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]]
-        return min(sum(cores), self._most or sum(cores)), max(cores, default=0)
+        cores = sum(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
+        if not cores and not self._starved:
+            log.warning("The cluster has no CPUs. Waiting for a node to join.")
+        self._starved = not cores
+        return min(cores, self._most or cores)
 
     def _join(self) -> None:
         import ray
@@ -207,7 +210,7 @@ def _run(job: _Job, stored: list[Any], item: Any) -> Any:
         _check_node(job)
         _TASKS.clear()
         _TASKS[job.key] = pickle.loads(ray.get(stored[0]))
-    with Threads(job.threads, quiet=True) as threads:
+    with Threads(min(job.threads, usable_cores()), quiet=True) as threads:
         return in_order(threads.map(_TASKS[job.key], [item], ""))[0]
 
 

@@ -103,14 +103,17 @@ def in_order(results: Iterable[tuple[int, R]]) -> list[R]:
     return list(ordered(results))
 
 
+def usable_cores() -> int:
+    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
+
+
 class Threads(Executor):
     """Runs tasks on this machine. The kernels and decompressors release the GIL."""
 
     def __init__(self, workers: int | None = None, quiet: bool = False) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise UsageError(f"--workers must be 1 or more, not {workers!r}.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        self._workers, self.quiet, self.local = workers or cores or 1, quiet, self
+        self._workers, self.quiet, self.local = workers or usable_cores(), quiet, self
         self._crew = Crew(self._workers)
 
     @property

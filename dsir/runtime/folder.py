@@ -85,7 +85,8 @@ class OutputFolder:
             # The user must now change an input or a flag, and should not need --overwrite for it.
             if isinstance(error, DsirError) and self._same and not self._owned:
                 with suppress(DsirError):  # the error may be that the store is away
-                    (self.path / _RUN).unlink(missing_ok=True)
+                    if not (read_json(self.path / _RUN) or {}).get("outputs"):  # a copy may have got further
+                        (self.path / _RUN).unlink(missing_ok=True)
         finally:
             self._lock.release()
 

@@ -16,8 +16,10 @@ class Object(NamedTuple):
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "Object":
+        if info["size"] is None:
+            raise DsirError(f"{info['name']} has no size that its server will tell. Download it first.")
         version = next((info[key] for key in _VERSIONS if info.get(key)), "")
-        return cls(info["size"] or 0, str(version).strip('"'))
+        return cls(info["size"], str(version).strip('"'))
 
 
 def is_url(name: str) -> bool:

@@ -27,11 +27,10 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Bounded:
-    """A shard to sample. The caller lowers `limits` as results come, and a task gets the latest."""
+class OnShard:
+    """A base for items that are a shard, and something for its task alone."""
 
     shard: Shard
-    limits: Mapping[str, float]
 
     @property
     def size(self) -> int:
@@ -40,6 +39,13 @@ class Bounded:
     @property
     def name(self) -> str:
         return self.shard.name
+
+
+@dataclass(frozen=True)
+class Bounded(OnShard):
+    """A shard to sample. The caller lowers `limits` as results come, and a task gets the latest."""
+
+    limits: Mapping[str, float]
 
 
 class Joined(NamedTuple):

@@ -23,7 +23,7 @@ from dsir.corpus.shards import Shard
 from dsir.features.digests import digests
 from dsir.jobs.inputs import Source
 from dsir.jobs.passes.legs import Mark, Step, finished, legs
-from dsir.jobs.passes.reading import Joined, together
+from dsir.jobs.passes.reading import Joined, OnShard, together
 from dsir.jobs.passes.scored import MATCHES, UNITS, ScoredPool
 from dsir.jobs.screen import Documents, Screen
 from dsir.pile import Pile
@@ -63,17 +63,8 @@ class Lender(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Work:
-    shard: Shard
+class _Work(OnShard):
     lender: Lender | None
-
-    @property
-    def size(self) -> int:
-        return self.shard.size
-
-    @property
-    def name(self) -> str:
-        return self.shard.name
 
 
 def score_pool(
