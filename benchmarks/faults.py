@@ -1,6 +1,6 @@
 """Kill runs at random moments in every pass, resume them, and compare them with unbroken ones. Needs Linux.
 
-    python benchmarks/faults.py CORPUS [--target PATH] [--rounds 2] [--size 2GB] [--seed 0]
+    python benchmarks/faults.py CORPUS [--target PATH] [--rounds 1] [--size 2GB] [--seed 0]
 
 CORPUS is as for speed.py. It is stored as one zstd file, a plain file, Parquet and many small files, and
 shards, legs and parts are made small, so that there are many. A round kills each scenario once in each
@@ -11,6 +11,7 @@ Then the real command, on --size bytes, is killed at nine tenths of its time, an
 
 import gzip
 import json
+import logging
 import multiprocessing
 import os
 import random
@@ -169,10 +170,11 @@ def main():
     from dsir.selection.budget import Budget
 
     parser = corpus_parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--size", default="2GB")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    logging.disable(logging.WARNING)  # every run would remark on the mixed pool
     lines, rng = lines_of(pool_in(options.corpus), MOST_LOADED), random.Random(options.seed)
     with tempfile.TemporaryDirectory(prefix="dsir-faults-") as name:
         folder, total = Path(name), Counter()

@@ -27,6 +27,8 @@ RATIOS = [
     ("select, all the short rows", "select, a tenth of the short rows"),
     ("select --dedupe, all the short rows", "select --dedupe, a tenth of the short rows"),
     ("select, the whole size, one worker", "select, the whole size"),
+    ("select, all the short rows, one worker", "select, all the short rows"),
+    ("score, the whole size, one worker", "score, the whole size"),
     ("select on a local Ray, the whole size", "select, the whole size"),
     ("score, one zstd file, one worker", "score, one zstd file"),
     ("score, one zstd file", "unpacking the zstd file"),
@@ -89,6 +91,9 @@ def commands(folder):
         "select, the whole size": select("large.jsonl"),
         "select, the whole size, one worker": select("large.jsonl", workers=1),
         "select on a local Ray, the whole size": select("large.jsonl", "--executor", "ray"),
+        "score, the whole size": score("large.jsonl"),
+        "score, the whole size, one worker": score("large.jsonl", workers=1),
+        "select, all the short rows, one worker": select("short.jsonl", workers=1),
     }
     for flags in ([], ["--dedupe"]):
         found[" ".join(["select", *flags]) + ", a tenth of the short rows"] = select(
