@@ -26,6 +26,7 @@ RATIOS = [
     ("select, the whole size", "select, a tenth of the size"),
     ("select, all the short rows", "select, a tenth of the short rows"),
     ("select --dedupe, all the short rows", "select --dedupe, a tenth of the short rows"),
+    ("select, a tenth of the size, one worker", "select, a tenth of the size"),
     ("select, the whole size, one worker", "select, the whole size"),
     ("select, all the short rows, one worker", "select, all the short rows"),
     ("score, the whole size, one worker", "score, the whole size"),
@@ -88,6 +89,7 @@ def commands(folder):
 
     found = {
         "select, a tenth of the size": select("tenth.jsonl"),
+        "select, a tenth of the size, one worker": select("tenth.jsonl", workers=1),
         "select, the whole size": select("large.jsonl"),
         "select, the whole size, one worker": select("large.jsonl", workers=1),
         "select on a local Ray, the whole size": select("large.jsonl", "--executor", "ray"),
@@ -113,6 +115,14 @@ def commands(folder):
     return found
 
 
+def warm(command):
+    """Read its files, or the first command on a pool would pay for what left the page cache."""
+    for path in (its for its in command if isinstance(its, Path) and its.is_file()):
+        with open(path, "rb") as file:
+            while file.read(1 << 20):
+                pass
+
+
 def main():
     parser = corpus_parser(__doc__)
     parser.add_argument("--size", default="5GB")
@@ -128,6 +138,7 @@ def main():
         results = {name: [] for name in wanted}
         for _ in range(options.repeats):
             for name, (command, workers) in wanted.items():
+                warm(command)
                 seconds, memory, _ = run(command, cores[:workers])
                 work = sum(path.stat().st_size for path in folder.glob("out/.work/**/*.zip"))
                 results[name].append((seconds, memory, work))
