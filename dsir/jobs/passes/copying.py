@@ -106,13 +106,14 @@ class Fetcher:
     def chosen_rows(self, shard: ScoredShard, found: Evidence) -> Iterator[pa.RecordBatch]:
         """Each one's `number` in the pool, `size`, `file`, `row`, the rest of the index, and `record`."""
         copying = self._copying
-        groups = together(self._fetched(shard), lambda its: int(its.wanted.sizes[its.rows].sum()))
+        # In smaller groups, threads spend their time handing each other the GIL.
+        groups = together(self._fetched(shard), lambda its: int(its.wanted.sizes[its.rows].sum()), blocks=1)
         for group in self._reading.enter_context(closing(ahead(groups))):
             for _, alike in groupby(group, lambda its: (id(its.wanted), its.kind)):
                 records, rows, wanted = _joined(list(alike))
                 texts = _texts(copying, shard, records, rows, wanted)
                 _sample(copying, records, rows, wanted, texts, found)
-                if (chosen := wanted["target"] != NOT_TAKEN).any():
+                if len(chosen := np.flatnonzero(wanted["target"] != NOT_TAKEN)):
                     yield _packed(copying, records, rows[chosen], wanted.take(chosen), texts.take(chosen))
 
     def _fetched(self, shard: ScoredShard) -> Iterator[_Fetched]:
@@ -182,13 +183,15 @@ def _wanted(copying: Copying, shard: ScoredShard, segment: Segment) -> _Wanted:
     draw, scores = copying.draw, copying.copies.scores(segment)
     takers, log_weights = draw.takers(scores, copying.cutoffs), scores.log_weights.T / draw.temperature
     (spans, rows), (starts, sizes) = segment.origins(), segment.lines()
-    lots = np.stack([uniform(scores.numbers, "sample", draw.seed, k) for k in range(2)], axis=1)
-    pile = Pile(span=spans, row=rows, lots=lots, log_weights=log_weights, **segment.stretches())
+    pool_lots = uniform(scores.numbers, "sample", draw.seed, 1)
+    pile = Pile(span=spans, row=rows, log_weights=log_weights, **segment.stretches())
     pile.columns |= {"number": scores.numbers, "size": segment.whole_sizes(), "target": takers}
     pile.columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
     pile.columns["verdict"] = draw.verdicts(scores, takers, copying.cutoffs)
-    at = np.flatnonzero((takers != NOT_TAKEN) | (lots[:, 1] < copying.rates[1]))
+    at = np.flatnonzero((takers != NOT_TAKEN) | (pool_lots < copying.rates[1]))
     documents, spans = pile.take(at), spans[at]
+    lots = uniform(documents["number"], "sample", draw.seed, 0)
+    documents.columns["lots"] = np.stack([lots, pool_lots[at]], axis=1)
     documents.columns["file"] = np.array(shard.files)[spans]
     documents.columns["log_weight"] = log_weights[at, np.maximum(takers[at], 0)]
     new = (np.diff(spans, prepend=-1) != 0) | (np.diff(rows[at], prepend=-1) != 0)

@@ -65,13 +65,13 @@ class Joined(NamedTuple):
         return cls(batch, starts, sizes, sum(rows.skipped for rows in blocks))
 
 
-def together(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
-    """Small items in groups, so that tiny files do not each pay for every step of a pass."""
+def together(items: Iterable[T], size: Callable[[T], int], blocks: float = 1 / 16) -> Iterator[list[T]]:
+    """Small items in groups of so many blocks, so that they do not each pay for every step of a pass."""
     group: list[T] = []
     held = 0
     for item in items:
         group.append(item)
-        if (held := held + size(item)) >= stream.BLOCK_BYTES // 16 or len(group) == _MOST_TOGETHER:
+        if (held := held + size(item)) >= blocks * stream.BLOCK_BYTES or len(group) == _MOST_TOGETHER:
             yield group
             group, held = [], 0
     if group:
