@@ -3,7 +3,7 @@
 import gzip
 import os
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsir import DsirError
+from dsir.compiled.reads import read_stretches
 from dsir.corpus import paths, shards
 from dsir.corpus.files import File
 from dsir.corpus.shards import Span
@@ -75,6 +76,31 @@ def test_known_lines_are_fetched_exactly(tmp_path, tiny_blocks, suffix, lines, p
             batch.joined for _, batch in stream.lines((np.cumsum(sizes) - sizes)[picks], sizes[picks])
         )
     assert fetched == b"".join(lines[pick] + b"\n" for pick in picks)
+
+
+@settings(max_examples=80)
+@given(stretches=st.lists(st.tuples(st.integers(0, 260), st.integers(1, 30)), max_size=8))
+def test_stretches_are_read_up_to_the_first_that_the_file_lacks(tmp_path, stretches):
+    data = bytes(range(256))
+    starts, sizes = np.array(stretches, np.int64).reshape(-1, 2).T.copy()
+    bounds, out = np.append(0, np.cumsum(sizes)), np.zeros(sizes.sum(), np.uint8)
+    there = list(takewhile(lambda its: sum(its) <= len(data), stretches))
+    with open(write(tmp_path / "a.jsonl", data), "rb") as file:
+        assert read_stretches(file.fileno(), starts, bounds, out) == len(there)
+        with pytest.raises(ValueError, match="outside the buffer"):
+            read_stretches(file.fileno(), starts, bounds + 1, out)
+    assert out[: bounds[len(there)]].tobytes() == b"".join(data[at : at + size] for at, size in there)
+
+
+def test_lines_are_fetched_as_usual_after_a_read_that_was_cut_short(tmp_path, tiny_blocks, monkeypatch):
+    def only_one(descriptor, starts, bounds, out):
+        return read_stretches(descriptor, starts[:1], bounds[:2], out)
+
+    monkeypatch.setattr("dsir.corpus.stream.read_stretches", only_one)
+    file = File.at(str(write(tmp_path / "a.jsonl", b"".join(b"%03d\n" % k for k in range(100)))))
+    with opened(file) as stream:
+        ((_, lines),) = stream.lines(np.arange(40, 400, 80), np.full(5, 4))
+    assert bytes(lines.joined) == b"010\n030\n050\n070\n090\n"
 
 
 @pytest.mark.parametrize(

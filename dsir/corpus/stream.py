@@ -1,12 +1,14 @@
 """One pass forward through a file, in blocks of whole lines."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from dsir.batch import Batch, padded
 from dsir.compiled.jit import Bytes, Integers
+from dsir.compiled.reads import read_stretches
 from dsir.corpus.records import BadRecord
 from dsir.corpus.shards import Span
 from dsir.corpus.stored import Stored
@@ -97,14 +99,10 @@ class Stream:
             block = padded(size)
             block[size - 1] = _NEWLINE  # which the file's last line may lack
             runs = np.append(0, np.flatnonzero(jumps[these][1:]) + 1)
-            bounds = np.append(places[runs], size).tolist()
-            seek, read, view, short = self._data.seek, self._data.readinto, block.data, False
-            for start, begin, end in zip(starts[these][runs].tolist(), bounds, bounds[1:], strict=False):
-                self._position = seek(start) + read(view[begin:end])
-                short = short or self._position < start + end - begin - 1
+            whole = self._read_runs(starts[these][runs], np.append(places[runs], size), block)
             self._stored.passed()
             self._stored.refuse_change()
-            if short or (block[places + sizes[these] - 1] != _NEWLINE).any():
+            if not whole or (block[places + sizes[these] - 1] != _NEWLINE).any():
                 raise self._stored.file.not_as_scored()
             yield these, Batch.gather(block, places, sizes[these])
             first = these.stop
@@ -118,6 +116,16 @@ class Stream:
                 line += int(np.count_nonzero(block[:size] == _NEWLINE))
                 self._stored.passed(0)
         return line
+
+    def _read_runs(self, starts: Integers, bounds: Integers, block: Bytes) -> bool:
+        """Whether each run was there, but for its last byte."""
+        data, done, whole = self._data, 0, True
+        if data is self._stored.raw and not self._stored.file.remote:
+            done = read_stretches(data.fileno(), starts[:-1], bounds[:-1], block)  # the last moves `data` on
+        for start, (begin, end) in zip(starts[done:].tolist(), pairwise(bounds[done:].tolist()), strict=True):
+            self._position = data.seek(start) + data.readinto(block.data[begin:end])
+            whole = whole and self._position >= start + end - begin - 1
+        return whole
 
     def _pass_line(self, wary: bool) -> Iterator[Gap]:
         start = self._position
