@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from dsir.corpus.files import File
-from dsir.corpus.shards import Shard, Span
+from dsir.corpus.shards import OnShard, Shard, Span
 
 WINDOW_BYTES = 64 << 10
 # Compressed text unpacks to about this many times its size. A wrong guess changes the sample's size.
@@ -36,21 +36,12 @@ def _head_only(span: Span, pool_bytes: int) -> bool:
 
 
 @dataclass(frozen=True)
-class Sample:
+class Sample(OnShard):
     """The pool is laid end to end, and one window is placed at random in each `stride` bytes of it."""
 
-    shard: Shard
     origin: int  # the shard's place in the pool
     stride: int
     pool_bytes: int
-
-    @property
-    def size(self) -> int:
-        return self.shard.size
-
-    @property
-    def name(self) -> str:
-        return self.shard.name
 
     @property
     def identity(self) -> list[object]:

@@ -52,6 +52,21 @@ class Shard:
         return [[span.file.identity, span.start, span.stop] for span in self.spans]
 
 
+@dataclass(frozen=True)
+class OnShard:
+    """A base for items that are a shard, and something for its task alone."""
+
+    shard: Shard
+
+    @property
+    def size(self) -> int:
+        return self.shard.size
+
+    @property
+    def name(self) -> str:
+        return self.shard.name
+
+
 def plan(files: Sequence[File], *, split: bool = True) -> list[Shard]:
     """Shards that cover the files in order. Without `split`, no file is cut."""
     groups: list[list[Span]] = []

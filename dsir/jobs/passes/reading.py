@@ -15,7 +15,7 @@ from dsir.corpus.formats import opened
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Rows
 from dsir.corpus.sample import Sample
-from dsir.corpus.shards import Shard, Span
+from dsir.corpus.shards import OnShard, Shard, Span
 from dsir.jobs.passes.legs import Mark, head_of
 from dsir.runtime.crew import ahead
 from dsir.runtime.executor import Tick
@@ -24,21 +24,6 @@ _PROBES, _PROBE_BYTES = 8, 8 << 20
 _MOST_TOGETHER = 64
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class OnShard:
-    """A base for items that are a shard, and something for its task alone."""
-
-    shard: Shard
-
-    @property
-    def size(self) -> int:
-        return self.shard.size
-
-    @property
-    def name(self) -> str:
-        return self.shard.name
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,11 @@ from dsir.corpus.formats.cursor import Unparsed
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Rows
-from dsir.corpus.shards import Shard
+from dsir.corpus.shards import OnShard, Shard
 from dsir.features.digests import digests
 from dsir.jobs.inputs import Source
 from dsir.jobs.passes.legs import Mark, Step, finished, legs
-from dsir.jobs.passes.reading import Joined, OnShard, together
+from dsir.jobs.passes.reading import Joined, together
 from dsir.jobs.passes.scored import MATCHES, UNITS, ScoredPool
 from dsir.jobs.screen import Documents, Screen
 from dsir.pile import Pile
