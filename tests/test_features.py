@@ -98,6 +98,21 @@ def test_sha256_at_every_message_length():
     assert buckets_of(text, features) == sorted(twin.buckets(text, features))
 
 
+def test_ngrams_that_differ_in_one_byte_are_not_taken_for_each_other():
+    """They come twice, so that the second is recalled: at every place, either side of the memo's longest."""
+    words = ["\0" * size for size in range(1, 26)]
+    words += ["x" * at + "y" + "x" * (size - at - 1) for size in range(1, 26) for at in range(size)]
+    features, texts = (
+        Features("reference", 2, 1 << 24),
+        [f"{word} {word}" for word in words for _ in range(2)],
+    )
+    wanted = [bucket for text in texts for bucket in twin.buckets(text, features)]
+    assert features.walk(Batch.of(texts), listing=True).listed.tolist() == wanted
+    for at in range(0, len(texts) - 4, 2):  # in a memo of few slots
+        listed = features.walk(Batch.of(texts[at : at + 4]), listing=True).listed
+        assert listed.tolist() == wanted[3 * at : 3 * at + 12]
+
+
 def test_reference_buckets_are_the_papers():
     assert buckets_of("Alice", Features("reference")) == [6720]
     assert 114 in buckets_of("Alice went", Features("reference"))

@@ -9,6 +9,7 @@ from dsir.batch import PAD, Batch
 from dsir.compiled.jit import Bytes, Floats, Integers, Words
 from dsir.errors import UsageError
 from dsir.features import characters, fast, reference, sha256
+from dsir.features.memo import empty_memo
 
 KINDS = ("fast", "reference")
 MOST_NGRAMS = 8
@@ -90,15 +91,12 @@ class Features:
             scratch = text, starts, ends, hashes, buckets
             fast.walk(batch.data, batch.offsets, *settings, scratch, results, lengths)
         else:
-            joined, work = np.empty(2 * len(text), np.uint8), np.zeros(sha256.WORK_SIZE, np.uint32)
-            rule = characters.pythons(), self.ngrams, self.buckets, sha256.place_values(self.buckets)
+            rule = self.ngrams, self.buckets, sha256.place_values(self.buckets)
+            room = text, np.empty(2 * len(text), np.uint8), starts, ends, buckets
+            waiting, work = (np.zeros(size, np.uint32) for size in (reference.LIST_SIZE, sha256.WORK_SIZE))
+            space = empty_memo(len(batch.joined)), waiting, work
             reference.walk(
-                batch.data,
-                batch.offsets,
-                *rule,
-                (text, joined, starts, ends, buckets, work),
-                results,
-                lengths,
+                batch.data, batch.offsets, characters.pythons(), rule, room, space, results, lengths
             )
         return Walked(lengths, sums, bounds, listed[: bounds[-1]], novel)
 

@@ -2,13 +2,17 @@
 
 from dsir.compiled import utf8
 from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
-from dsir.compiled.simd import WIDTH, copy64, get, put
+from dsir.compiled.simd import WIDTH, copy64, get, lowest_bit, matcher, put
 from dsir.features.characters import CASE_IGNORABLE, CASED, Table
+from dsir.features.memo import recall, remember
 from dsir.features.sha256 import LANES, digests_modulo
 from dsir.features.tally import Results, tally
 from dsir.features.tokenizer import tokenize
 
 _SIGMA, _FINAL_SIGMA, _DOTTED_I, _SMALL_I, _DOT_ABOVE, _SPACE = map(ord, "Σςİi\u0307 ")
+_exception_leads = matcher("Σ".encode()[:1], "İ".encode()[:1])
+# A list has LANES items for each of: the start of an n-gram to hash, its end, its number, and its bucket.
+_ENDS, _NUMBERS, _FOUND, LIST_SIZE = (k * LANES for k in range(1, 5))
 
 
 @helper
@@ -28,9 +32,12 @@ def _lower_exceptions(data: Bytes, start: int, stop: int, casing: Bytes, out: By
     """Copy a document, lowering the two characters for which `str.lower` is more than a look-up."""
     at, to = start, 0
     while at < stop:
-        byte = get(data, at)
+        byte, plain = get(data, at), min(lowest_bit(_exception_leads(data, at)), stop - at)
         pair = (byte & 0x1F) << 6 | get(data, at + 1) & 0x3F if byte >> 5 == 0b110 and at + 1 < stop else 0
-        if pair == _DOTTED_I:
+        if plain:
+            copy64(data, at, out, to)
+            at, to = at + plain, to + plain
+        elif pair == _DOTTED_I:
             put(out, to, _SMALL_I)
             at, to = at + 2, to + 1 + utf8.encode(_DOT_ABOVE, out, to + 1)
         elif (
@@ -59,32 +66,63 @@ def _join(text: Bytes, starts: Words, ends: Words, tokens: int, out: Bytes) -> N
         to += size + 1
 
 
+@helper
+def _bucket_ngrams(
+    text: Bytes,
+    starts: Words,
+    ends: Words,
+    tokens: int,
+    rule: tuple[int, int, Integers],
+    space: tuple[Integers, Words, Words],
+    buckets: Words,
+) -> int:
+    """Bucket the unigrams, then the bigrams, and so on. Those not in the memo wait in the list."""
+    (ngrams, size, place_values), (memo, listed, work) = rule, space
+    grams, waiting, longest = 0, 0, min(ngrams, tokens) - 1
+    for extra in range(longest + 1):
+        for t in range(tokens - extra):
+            start, end = get(starts, t), get(ends, t + extra)
+            known, bucket = recall(memo, text, start, end - start)
+            put(buckets, grams, bucket)
+            put(listed, waiting, start)
+            put(listed, _ENDS + waiting, end)
+            put(listed, _NUMBERS + waiting, grams)
+            grams, waiting = grams + 1, waiting + 1 - known
+            if waiting == LANES or (extra == longest and t + extra + 1 == tokens and waiting):
+                found = listed[_FOUND : _FOUND + waiting]
+                digests_modulo(text, listed, listed[_ENDS:], size, place_values, work, found)
+                for lane in range(waiting):
+                    start = get(listed, lane)
+                    remember(memo, text, start, get(listed, _ENDS + lane) - start, get(found, lane))
+                    put(buckets, get(listed, _NUMBERS + lane), get(found, lane))
+                waiting = 0
+    return grams
+
+
 @kernel
 def walk(
     data: Bytes,
     offsets: Integers,
     characters: tuple[Table, Bytes],
-    ngrams: int,
-    size: int,
-    place_values: Integers,
-    scratch: tuple[Bytes, Bytes, Words, Words, Words, Words],
+    rule: tuple[int, int, Integers],
+    scratch: tuple[Bytes, Bytes, Words, Words, Words],
+    space: tuple[Integers, Words, Words],
     results: Results,
     lengths: Integers,
 ) -> None:
-    """Tally each document of a batch, and put its number of tokens in `lengths`."""
+    """Tally each document of a batch, and put its number of tokens in `lengths`.
+
+    `rule` is the longest n-gram, the number of buckets and its place values. `space` is an empty memo, a
+    list, and SHA-256's work space.
+    """
     table, casing = characters
-    text, other, starts, ends, buckets, work = scratch
+    text, other, starts, ends, buckets = scratch
     clock = 1
     for document in range(len(lengths)):
         stop = _lower_exceptions(data, offsets[document], offsets[document + 1], casing, other)
         tokens = tokenize(other, 0, stop, table, text, starts, ends)
         _join(text, starts, ends, tokens, other)
-        grams = 0
-        for extra in range(min(ngrams, tokens)):
-            for t in range(0, tokens - extra, LANES):
-                out = buckets[grams : grams + min(LANES, tokens - extra - t)]
-                digests_modulo(other, starts[t:], ends[t + extra :], size, place_values, work, out)
-                grams += len(out)
+        grams = _bucket_ngrams(other, starts, ends, tokens, rule, space, buckets)
         tally(buckets, grams, clock, document, results)
         clock += grams
         lengths[document] = tokens

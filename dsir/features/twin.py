@@ -9,10 +9,12 @@ from dsir.features.fast import CHAIN, SPREAD, START, STIR
 from dsir.features.ngrams import Features
 from dsir.features.tally import BUCKETS_PER_STEP, NEAR
 
+REFERENCE_TOKEN = r"\w+|[^\w\s]+"
+
 
 def tokens(text: str, kind: str) -> list[str]:
     if kind == "reference":
-        return re.findall(r"\w+|[^\w\s]+", text.lower())
+        return re.findall(REFERENCE_TOKEN, text.lower())
     entries = [divmod(int(characters.frozen()[ord(char)]), 1 << characters.KIND_BITS) for char in text]
     lowered = "".join(chr(ord(char) + shift) for char, (shift, _) in zip(text, entries, strict=True))
     kinds = "".join("wps m"[kind] for _, kind in entries)  # word, punctuation, single, space, mark
