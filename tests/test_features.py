@@ -1,6 +1,7 @@
 """The kernels, held to the twin; and the twin, to published values and to Python's own Unicode data."""
 
 import re
+import threading
 import unicodedata
 from collections import Counter
 from itertools import pairwise
@@ -98,19 +99,19 @@ def test_sha256_at_every_message_length():
     assert buckets_of(text, features) == sorted(twin.buckets(text, features))
 
 
-def test_ngrams_that_differ_in_one_byte_are_not_taken_for_each_other():
-    """They come twice, so that the second is recalled: at every place, either side of the memo's longest."""
-    words = ["\0" * size for size in range(1, 26)]
-    words += ["x" * at + "y" + "x" * (size - at - 1) for size in range(1, 26) for at in range(size)]
-    features, texts = (
-        Features("reference", 2, 1 << 24),
-        [f"{word} {word}" for word in words for _ in range(2)],
-    )
-    wanted = [bucket for text in texts for bucket in twin.buckets(text, features)]
-    assert features.walk(Batch.of(texts), listing=True).listed.tolist() == wanted
-    for at in range(0, len(texts) - 4, 2):  # in a memo of few slots
-        listed = features.walk(Batch.of(texts[at : at + 4]), listing=True).listed
-        assert listed.tolist() == wanted[3 * at : 3 * at + 12]
+@pytest.mark.parametrize("slots", [1, 1 << 18])
+def test_ngrams_that_differ_in_one_byte_are_not_taken_for_each_other(monkeypatch, slots):
+    """At every place, either side of the memo's longest. With one slot, each is compared with the last."""
+    monkeypatch.setattr("dsir.features.memo.SLOTS", slots)
+    monkeypatch.setattr("dsir.features.memo._THREAD", threading.local())
+    texts = ["\0" * size for size in range(25, 0, -1)]
+    texts += [
+        "x" * at + char + "x" * (size - at) for size in range(25) for at in range(size + 1) for char in "xxy"
+    ]
+    for buckets in (1 << 24, 1000, 7, 1 << 24):
+        features = Features("reference", 1, buckets)
+        wanted = [bucket for text in texts for bucket in twin.buckets(text, features)]
+        assert features.walk(Batch.of(texts), listing=True).listed.tolist() == wanted
 
 
 def test_reference_buckets_are_the_papers():

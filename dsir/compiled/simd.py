@@ -52,7 +52,7 @@ class _Array:
         self.struct = context.make_array(kind)(context, code, value)
         self.item = ir.IntType(kind.dtype.bitwidth)
 
-    def _address(self, index: Any, kind: Any) -> Any:
+    def address(self, index: Any, kind: Any) -> Any:
         if self.context.enable_boundscheck:
             bits = kind.count * kind.element.width if isinstance(kind, ir.VectorType) else kind.width
             for at in (index, self.code.add(index, _I64(bits // self.item.width - 1))):
@@ -60,10 +60,10 @@ class _Array:
         return self.code.bitcast(self.code.gep(self.struct.data, [index]), kind.as_pointer())
 
     def load(self, index: Any, kind: Any) -> Any:
-        return self.code.load(self._address(index, kind), typ=kind, align=1)
+        return self.code.load(self.address(index, kind), typ=kind, align=1)
 
     def store(self, index: Any, value: Any) -> None:
-        self.code.store(value, self._address(index, value.type), align=1)
+        self.code.store(value, self.address(index, value.type), align=1)
 
 
 def _splat(byte: int) -> Any:
@@ -108,6 +108,13 @@ def _store_offsets(code: Any, packed: Any, base: Any, out: _Array, to: Any) -> N
     out.store(to, code.add(offsets, code.shuffle_vector(first, first, lanes(None))))
 
 
+def _prefetch(code: Any, data: _Array, at: Any) -> None:
+    address = data.address(at, data.item)
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(code.module, kind, "llvm.prefetch.p0")
+    code.call(function, [address, _I32(0), _I32(3), _I32(1)])  # to read, in every level, as data
+
+
 def _get(code: Any, data: _Array, at: Any) -> Any:
     return code.zext(data.load(at, data.item), _I64)
 
@@ -117,6 +124,7 @@ get: Callable[[Any, int], int] = _instruction(types.int64, _get)
 put: Callable[[Any, int, int], None] = _instruction(
     types.none, lambda code, out, to, value: out.store(to, code.trunc(value, out.item))
 )
+prefetch: Callable[[Any, int], None] = _instruction(types.none, _prefetch)
 load8: Callable[[Bytes, int], int] = _instruction(types.int64, lambda _, data, at: data.load(at, _I64))
 copy64: Callable[[Bytes, int, Bytes, int], None] = _instruction(
     types.none, lambda _, source, at, out, to: out.store(to, source.load(at, _VECTOR))

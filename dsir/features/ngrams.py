@@ -9,7 +9,6 @@ from dsir.batch import PAD, Batch
 from dsir.compiled.jit import Bytes, Floats, Integers, Words
 from dsir.errors import UsageError
 from dsir.features import characters, fast, reference, sha256
-from dsir.features.memo import empty_memo
 
 KINDS = ("fast", "reference")
 MOST_NGRAMS = 8
@@ -93,8 +92,7 @@ class Features:
         else:
             rule = self.ngrams, self.buckets, sha256.place_values(self.buckets)
             room = text, np.empty(2 * len(text), np.uint8), starts, ends, buckets
-            waiting, work = (np.zeros(size, np.uint32) for size in (reference.LIST_SIZE, sha256.WORK_SIZE))
-            space = empty_memo(len(batch.joined)), waiting, work
+            space = reference.space_for(self.buckets)
             reference.walk(
                 batch.data, batch.offsets, characters.pythons(), rule, room, space, results, lengths
             )

@@ -1,18 +1,24 @@
 """The kernel of the `reference` features: those of Xie et al. (2023), bit for bit."""
 
+import numpy as np
+
 from dsir.compiled import utf8
 from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
-from dsir.compiled.simd import WIDTH, copy64, get, lowest_bit, matcher, put
+from dsir.compiled.simd import WIDTH, copy64, drop_lowest_bit, get, lowest_bit, matcher, put
 from dsir.features.characters import CASE_IGNORABLE, CASED, Table
-from dsir.features.memo import recall, remember
-from dsir.features.sha256 import LANES, digests_modulo
+from dsir.features.memo import KEY_WORDS, memo_for, put_key, recall, remember
+from dsir.features.sha256 import LANES, WORK_SIZE, digests_modulo
 from dsir.features.tally import Results, tally
 from dsir.features.tokenizer import tokenize
 
 _SIGMA, _FINAL_SIGMA, _DOTTED_I, _SMALL_I, _DOT_ABOVE, _SPACE = map(ord, "Σςİi\u0307 ")
 _exception_leads = matcher("Σ".encode()[:1], "İ".encode()[:1])
-# A list has LANES items for each of: the start of an n-gram to hash, its end, its number, and its bucket.
-_ENDS, _NUMBERS, _FOUND, LIST_SIZE = (k * LANES for k in range(1, 5))
+_RUN = 64  # n-grams that are looked up together: a mask's worth
+# The list has LANES items for each of: the start of an n-gram to hash, its end, its number, and its bucket.
+_ENDS, _NUMBERS, _FOUND = LANES, 2 * LANES, 3 * LANES
+
+Rule = tuple[int, int, Integers]  # the longest n-gram, the number of buckets, and its place values
+Space = tuple[Integers, Integers, Words, Words]  # the memo, a run's keys, the list, and SHA-256's work space
 
 
 @helper
@@ -67,36 +73,51 @@ def _join(text: Bytes, starts: Words, ends: Words, tokens: int, out: Bytes) -> N
 
 
 @helper
+def _hash_waiting(text: Bytes, waiting: int, rule: Rule, space: Space, buckets: Words) -> None:
+    (_, size, place_values), (memo, keys, listed, work) = rule, space
+    found = listed[_FOUND : _FOUND + waiting]
+    digests_modulo(text, listed, listed[_ENDS:], size, place_values, work, found)
+    for lane in range(waiting):
+        put(buckets, get(listed, _NUMBERS + lane), get(found, lane))
+        put_key(memo, text, get(listed, lane), get(listed, _ENDS + lane) - get(listed, lane), keys, 0)
+        remember(memo, keys, 0, get(found, lane))
+
+
+@helper
 def _bucket_ngrams(
-    text: Bytes,
-    starts: Words,
-    ends: Words,
-    tokens: int,
-    rule: tuple[int, int, Integers],
-    space: tuple[Integers, Words, Words],
-    buckets: Words,
+    text: Bytes, starts: Words, ends: Words, tokens: int, rule: Rule, space: Space, buckets: Words
 ) -> int:
-    """Bucket the unigrams, then the bigrams, and so on. Those not in the memo wait in the list."""
-    (ngrams, size, place_values), (memo, listed, work) = rule, space
-    grams, waiting, longest = 0, 0, min(ngrams, tokens) - 1
+    """Bucket the unigrams, then the bigrams, and so on. Those not in the memo wait for a lane of SHA-256."""
+    memo, keys, listed, _ = space
+    grams, waiting, longest = 0, 0, min(rule[0], tokens) - 1
     for extra in range(longest + 1):
-        for t in range(tokens - extra):
-            start, end = get(starts, t), get(ends, t + extra)
-            known, bucket = recall(memo, text, start, end - start)
-            put(buckets, grams, bucket)
-            put(listed, waiting, start)
-            put(listed, _ENDS + waiting, end)
-            put(listed, _NUMBERS + waiting, grams)
-            grams, waiting = grams + 1, waiting + 1 - known
-            if waiting == LANES or (extra == longest and t + extra + 1 == tokens and waiting):
-                found = listed[_FOUND : _FOUND + waiting]
-                digests_modulo(text, listed, listed[_ENDS:], size, place_values, work, found)
-                for lane in range(waiting):
-                    start = get(listed, lane)
-                    remember(memo, text, start, get(listed, _ENDS + lane) - start, get(found, lane))
-                    put(buckets, get(listed, _NUMBERS + lane), get(found, lane))
-                waiting = 0
+        for first in range(0, tokens - extra, _RUN):
+            unknown, run = 0, min(_RUN, tokens - extra - first)
+            for k in range(run):
+                start = get(starts, first + k)
+                put_key(memo, text, start, get(ends, first + k + extra) - start, keys, k)
+            for k in range(run):
+                known, bucket = recall(memo, keys, k)
+                put(buckets, grams + k, bucket)
+                unknown |= (1 - known) << k
+            last = extra == longest and first + run == tokens - extra
+            while unknown or (last and waiting):
+                if unknown:
+                    k, unknown = lowest_bit(unknown), drop_lowest_bit(unknown)
+                    put(listed, waiting, get(starts, first + k))
+                    put(listed, _ENDS + waiting, get(ends, first + k + extra))
+                    put(listed, _NUMBERS + waiting, grams + k)
+                    waiting += 1
+                if waiting == LANES or (last and not unknown):
+                    _hash_waiting(text, waiting, rule, space, buckets)
+                    waiting = 0
+            grams += run
     return grams
+
+
+def space_for(buckets: int) -> Space:
+    listed, work = np.zeros(_FOUND + LANES, np.uint32), np.zeros(WORK_SIZE, np.uint32)
+    return memo_for(buckets), np.zeros(KEY_WORDS * _RUN, np.int64), listed, work
 
 
 @kernel
@@ -104,17 +125,13 @@ def walk(
     data: Bytes,
     offsets: Integers,
     characters: tuple[Table, Bytes],
-    rule: tuple[int, int, Integers],
+    rule: Rule,
     scratch: tuple[Bytes, Bytes, Words, Words, Words],
-    space: tuple[Integers, Words, Words],
+    space: Space,
     results: Results,
     lengths: Integers,
 ) -> None:
-    """Tally each document of a batch, and put its number of tokens in `lengths`.
-
-    `rule` is the longest n-gram, the number of buckets and its place values. `space` is an empty memo, a
-    list, and SHA-256's work space.
-    """
+    """Tally each document of a batch, and put its number of tokens in `lengths`."""
     table, casing = characters
     text, other, starts, ends, buckets = scratch
     clock = 1
