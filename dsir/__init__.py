@@ -5,22 +5,45 @@ from typing import TYPE_CHECKING, Any
 
 from dsir.errors import DsirError, UsageError
 
-if TYPE_CHECKING:
-    from dsir.jobs.blend import blend
-    from dsir.jobs.explain import explain
-    from dsir.jobs.export import export
-    from dsir.jobs.fit import fit
-    from dsir.jobs.mix import mix
-    from dsir.jobs.report import report
-    from dsir.jobs.score import score
-    from dsir.jobs.select import select
-
 __version__ = "0.1.0"
-__all__ = ["DsirError", "UsageError", "blend", "explain", "export", "fit", "mix", "report", "score", "select"]
+__all__ = [
+    "BlendResult",
+    "DsirError",
+    "ExplainResult",
+    "FitResult",
+    "MixResult",
+    "Model",
+    "ReportResult",
+    "ScoreResult",
+    "SelectResult",
+    "UsageError",
+    "blend",
+    "explain",
+    "export",
+    "fit",
+    "mix",
+    "report",
+    "score",
+    "select",
+]
 
+if TYPE_CHECKING:
+    from dsir.jobs.blend import BlendResult, blend
+    from dsir.jobs.explain import ExplainResult, explain
+    from dsir.jobs.export import export
+    from dsir.jobs.fit import FitResult, fit
+    from dsir.jobs.mix import MixResult, mix
+    from dsir.jobs.model import Model
+    from dsir.jobs.report import ReportResult, report
+    from dsir.jobs.score import ScoreResult, score
+    from dsir.jobs.select import SelectResult, select
+else:
 
-def __getattr__(name: str) -> Any:
-    # The jobs import Numba, which `dsir --help` should not wait for.
-    if name in __all__:
-        return getattr(import_module(f"dsir.jobs.{name}"), name)
-    raise AttributeError(f"module 'dsir' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        # The jobs import Numba, which `dsir --help` should not wait for.
+        if name in __all__:
+            return getattr(import_module(f"dsir.jobs.{name.removesuffix('Result').lower()}"), name)
+        raise AttributeError(f"module 'dsir' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

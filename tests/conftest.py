@@ -4,8 +4,9 @@ import os
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
+import joblib
 import pytest
-from helpers import CONTRACTS, POOL, SMALL_JUDGE, write
+from helpers import ASTRONOMY, CONTRACTS, POOL, SMALL_JUDGE, lines_in, write
 from hypothesis import HealthCheck, settings
 
 import dsir
@@ -85,3 +86,26 @@ def letters(tmp_path):
         "truncation": truncation,
     }
     return write(tmp_path / "letters/tokenizer.json", json.dumps(config).encode())
+
+
+@pytest.fixture
+def small(tmp_path):
+    """Two raw files and two targets, as strings, that data-selection gets through in a moment."""
+    rows = [row for name in sorted(POOL.iterdir()) for row in lines_in(name)[:14]]
+    rows.append('{"text": "ΟΔΟΣ İzmir 雨が降る。 café 😀"}\n{"text": ""}\n{"text": "one"}\n'.encode())
+    raw = [
+        write(tmp_path / f"raw/{k}.jsonl", b"".join(its))
+        for k, its in enumerate((rows[::3], rows[1::3] + rows[2::3]))
+    ]
+    targets = [
+        write(tmp_path / "target" / path.name, b"".join(lines_in(path)[:n]))
+        for path, n in ((CONTRACTS, 9), (ASTRONOMY, 5))
+    ]
+    return list(map(str, raw)), list(map(str, targets))
+
+
+@pytest.fixture
+def no_processes():
+    """joblib then runs its tasks in this process, where starting others would take seconds."""
+    with joblib.parallel_config("sequential"):
+        yield

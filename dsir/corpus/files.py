@@ -10,7 +10,7 @@ import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from io import BufferedReader
+from io import BufferedReader, BytesIO
 from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO, cast
 
@@ -29,7 +29,8 @@ FORMATS = {
     ".tsv": "tsv",
     **dict.fromkeys([".txt", ".text", ".md", ".markdown"], "text"),
 }
-TABLES = ("parquet", "arrow", "dataset")
+HELD = "held"  # the format of a `datasets.Dataset` that a program passed
+TABLES = ("parquet", "arrow", "dataset", HELD)
 STDIN = "-"
 MARK = b"\xef\xbb\xbf"
 _STREAM = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
@@ -47,7 +48,9 @@ class File:
     dataset: str | None = None  # the hf: name that it is a file of
     digest: str | None = None  # of a stream, which has no time to know it by
     version: str = ""  # of an object in a store: its ETag, or the like
-    copy: Any = field(default=None, compare=False, repr=False)  # keeps a stream's bytes on disk
+    copy: Any = field(
+        default=None, compare=False, repr=False
+    )  # keeps a stream's bytes on disk, or is the Dataset
 
     @classmethod
     def at(cls, name: str, real_folder: str | None = None) -> "File":
@@ -98,7 +101,7 @@ class File:
     @property
     def divisible(self) -> bool:
         """Whether reading can begin in its middle."""
-        return self.format in ("jsonl", "parquet") and not self.compression
+        return self.format in ("jsonl", "parquet", HELD) and not self.compression
 
     @property
     def unit(self) -> str:
@@ -121,6 +124,8 @@ class File:
 
     def open(self, stop: int | None = None) -> BinaryIO:
         """Little is wanted after `stop`."""
+        if self.kind == HELD:
+            return BytesIO()
         if self.remote:
             return BufferedReader(Remote(self.real, self.name, Object(self.size, self.version), stop))
         return open(self.real if self.copy else self.path, "rb")

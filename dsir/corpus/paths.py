@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from dsir.corpus import hub, sidecars
-from dsir.corpus.files import File, is_stream, stem
+from dsir.corpus.files import HELD, File, is_stream, stem
 from dsir.corpus.trees import Tree, tree_of
 from dsir.errors import DsirError
 from dsir.stores.systems import is_url
@@ -20,19 +20,22 @@ _REQUESTS = 32  # at a time, to a store
 
 
 def find(
-    names: Sequence[str], glance: sidecars.Glance | None = None, streams: bool = False
+    names: Sequence[str | File], glance: sidecars.Glance | None = None, streams: bool = False
 ) -> tuple[list[File], set[str]]:
     """The files that `names` stand for, in the order given, each once; and the real folders searched."""
     files: dict[str, File] = {}
     folders: set[str] = set()
     repeated = []
     for name in names:
-        search = _Search(tree_of(name), glance)
-        found = [File.of_stream(name)] if streams and is_stream(name) else search.files(name)
+        if isinstance(name, File):
+            found = [name]
+        else:
+            search = _Search(tree_of(name), glance)
+            found = [File.of_stream(name)] if streams and is_stream(name) else search.files(name)
+            folders |= search.folders
         for file in _settled(found):
             if files.setdefault(file.real, file) is not file:
                 repeated.append(file.name)
-        folders |= search.folders
     if repeated:
         log.warning("Named more than once, and read once: %s.", some_of(repeated))
     return list(files.values()), folders
@@ -69,7 +72,7 @@ def folder_of(paths: Sequence[str]) -> str:
 def patterns(files: Sequence[File]) -> list[str]:
     """Patterns that match these files and no others: one, if their folder and suffix can say it."""
     datasets = list(dict.fromkeys(file.dataset for file in files if file.dataset))
-    if not (each := [file.path for file in files if not file.dataset]):
+    if not (each := [file.path for file in files if not file.dataset and file.kind != HELD]):
         return datasets
     first, folder = os.path.basename(each[0]), folder_of(each)
     one = f"{glob.escape(folder)}/**/*{first.removeprefix(stem(first))}"

@@ -16,6 +16,7 @@ class Reader:
     fields: tuple[str, ...] = ("text",)
     on_error: str = "fail"
     flag: str = "--text-field"
+    may_skip: bool = True  # whether the user has --on-error to turn to
 
     def __post_init__(self) -> None:
         if self.on_error not in ("fail", "skip"):

@@ -49,7 +49,7 @@ class _NotText(Exception):
 
 def text_of(line: bytes, field: str, flag: str, alone: bool = True) -> str:
     """The text at the dotted path `field`, which `flag` sets. Read `alone`, it may be a bare string."""
-    record = _parse(line)
+    record = record_of(line)
     if isinstance(record, str) and alone:
         return without_surrogates(record)
     if not isinstance(record, dict):
@@ -84,14 +84,14 @@ def has_field(record: dict[str, Any], field: str) -> bool:
 
 def label_of(line: bytes, field: str) -> str:
     """A row's value of any type as a name, such as a domain's; empty if it has none."""
-    value = _find(_parse(line), field)[1]
+    value = _find(record_of(line), field)[1]
     if isinstance(value, str):
         return without_surrogates(value)
     return "" if value is None else json.dumps(value)[: len(line)]
 
 
 def why_no_label(line: bytes, field: str) -> str:
-    record = _parse(line)
+    record = record_of(line)
     return f'the field "{field}" is empty.' if has_field(record, field) else _lacks(record, field)
 
 
@@ -184,7 +184,7 @@ def _text(value: Any, inside: bool = False) -> str | None:
     return BETWEEN_ITEMS.join(parts)
 
 
-def _parse(line: bytes) -> Any:
+def record_of(line: bytes) -> Any:
     try:
         record = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
     except UnicodeDecodeError as error:
@@ -245,5 +245,5 @@ def _suggest(record: dict[str, Any], field: str, flag: str) -> str:
             if path == name:
                 break
     if not any(lengths.values()):
-        return f"Name a field that holds a string with {flag}"
+        return f"Use {flag} FIELD, for a field that holds a string"
     return f"Use {flag} {max(lengths, key=lengths.__getitem__)[:60]}"

@@ -3,7 +3,7 @@
 import logging
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,14 @@ from dsir.corpus import paths, shards
 from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader
 from dsir.corpus.writer import Output
-from dsir.errors import DsirError
+from dsir.errors import DsirError, UsageError
 from dsir.jobs.bounds import refuse_unknown
 from dsir.jobs.domains import Domains
 from dsir.jobs.inputs import (
+    Data,
     Fields,
-    Named,
+    NamedData,
     PathLike,
-    Paths,
     Source,
     in_use,
     listed,
@@ -53,18 +53,18 @@ _TOLERANCE = 0.01  # of a domain's tokens
 @dataclass(frozen=True)
 class BlendResult:
     out: Place
-    manifest: dict[str, Any]
+    manifest: dict[str, Any] = field(repr=False)
 
 
 @plain_os_errors()
 def blend(
-    pool: Paths | None = None,
+    pool: Data | None = None,
     *,
     weights: PathLike,
     tokens: Amount,
     out: PathLike,
     by_domain: bool = False,
-    domain: Named | None = None,
+    domain: NamedData | None = None,
     domain_field: str | None = None,
     seed: int = 0,
     format: str | None = None,
@@ -109,7 +109,12 @@ def blend(
 
 
 def _domains(
-    pool: Paths | None, reader: Reader, domain: Named | None, field: str | None, mixture: Weights, file: Place
+    pool: Data | None,
+    reader: Reader,
+    domain: NamedData | None,
+    field: str | None,
+    mixture: Weights,
+    file: Place,
 ) -> Domains:
     """Unless they are given, as they were for the weights."""
     if domain or field is not None:
@@ -121,12 +126,14 @@ def _domains(
     if mixture.split_by == "paths":
         places = {name: its.paths for name, its in mixture.domains.items()}
         if not pool:
+            if unplaced := [name for name, its in places.items() if not its]:
+                raise UsageError(f"{file} has no paths for {some_of(unplaced)}. Give each --domain.")
             return Domains.find(None, reader, places, None, False)
         source = Source.find(pool, reader)
         names = {
             found.real: name
             for name, its in places.items()
-            for found in paths.find(list(filter(paths.matches_anything, its)))[0]
+            for found in paths.find([place for place in its if paths.matches_anything(place)])[0]
         }
         if files := [found for found in source.files if found.real in names]:
             domains = Domains(replace(source, files=files), {its.real: names[its.real] for its in files})

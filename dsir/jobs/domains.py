@@ -14,7 +14,7 @@ import numpy as np
 
 from dsir.compiled.jit import Integers
 from dsir.corpus import paths
-from dsir.corpus.files import File, stem
+from dsir.corpus.files import HELD, File, stem
 from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader, domain_field_of
 from dsir.corpus.records import why_no_label
@@ -22,7 +22,7 @@ from dsir.corpus.rows import Rows
 from dsir.corpus.shards import Shard
 from dsir.errors import DsirError, UsageError
 from dsir.features.digests import digests
-from dsir.jobs.inputs import Named, Paths, Source, listed, named_paths
+from dsir.jobs.inputs import Data, NamedData, Source, named_paths
 from dsir.jobs.passes.legs import Mark, Step
 from dsir.jobs.passes.reading import blocks_of
 from dsir.mixture.clusters import Clusters
@@ -50,24 +50,29 @@ class Domains:
     @classmethod
     def find(
         cls,
-        pool: Paths | None,
+        pool: Data | None,
         reader: Reader,
-        domain: Named | None,
+        domain: NamedData | None,
         domain_field: str | None,
         clusters: bool,
     ) -> "Domains":
         """With `clusters`, the caller is still to supply them."""
-        named = named_paths("--domain", domain)
+        named = domain if isinstance(domain, Mapping) else named_paths("--domain", domain)
         if bool(named) + (domain_field is not None) + clusters > 1:
             raise UsageError("Give only one of --domain, --domain-field and --clusters.")
         if named:
             found = cls.named({name: Source.find(places, reader) for name, places in named.items()})
-            if given := listed(pool or ()):
-                found.warn_of_others(Source.find(given, reader).files)
+            if pool:
+                found.warn_of_others(Source.find(pool, reader).files)
             return found
-        source = Source.find(pool or (), reader)
+        source = Source.find(() if pool is None else pool, reader)
         if domain_field is not None or clusters:
             return cls(source, label=domain_field_of(domain_field))
+        if any(file.kind == HELD for file in source.files):
+            raise UsageError(
+                "A Dataset has no name to call a domain by. Give domain={NAME: dataset, ...}, "
+                "domain_field or clusters."
+            )
         return cls(source, _top_level(source))
 
     @classmethod

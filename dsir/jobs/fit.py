@@ -9,7 +9,7 @@ from dsir.corpus.reader import Reader
 from dsir.errors import DsirError
 from dsir.jobs import inputs
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import Fields, PathLike, Paths, Source, plain_os_errors
+from dsir.jobs.inputs import Data, Fields, PathLike, Source, plain_os_errors
 from dsir.jobs.places import checked
 from dsir.jobs.recipe import Fitting, Rule
 from dsir.jobs.running import executor_of
@@ -37,11 +37,11 @@ class FitResult:
 
 @plain_os_errors()
 def fit(
-    pool: Paths,
+    pool: Data,
     *,
     target: inputs.Targets,
     out: PathLike,
-    heldout: Paths | None = None,
+    heldout: Data | None = None,
     docs: Amount | None = None,
     tokens: Amount | None = None,
     bytes: Amount | None = None,
@@ -56,7 +56,7 @@ def fit(
     min_tokens: int | None = None,
     quality_filter: bool = False,
     dedupe: bool = False,
-    exclude: Paths | None = None,
+    exclude: Data | None = None,
     text_field: Fields = "text",
     target_field: Fields | None = None,
     exclude_field: Fields | None = None,

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsir.corpus import shards
-from dsir.corpus.files import TABLES
+from dsir.corpus.files import HELD, TABLES
 from dsir.corpus.formats import opened
 from dsir.corpus.shards import Span
 from dsir.corpus.table import as_strings
@@ -149,7 +149,11 @@ def _timings(surveyor: Surveyor, model: Model) -> tuple[float, float, float, int
         scale = times / _TIMED_SHARDS * sizes[-1] / max(sum(stored), 1)
         reading, scoring = reading + scale * (perf_counter() - start - working), scoring + scale * working
     compressed = (
-        sum(file.size for file in surveyor.pool.files if file.format != "jsonl" or file.compression)
+        sum(
+            file.size
+            for file in surveyor.pool.files
+            if file.format not in ("jsonl", HELD) or file.compression
+        )
         / sizes[-1]
     )
     return float(reading), float(scoring), float(compressed), len(plan)

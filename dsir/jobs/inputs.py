@@ -2,15 +2,15 @@
 
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dsir.corpus import paths
 from dsir.corpus.files import STDIN, File
 from dsir.corpus.glance import Glance
+from dsir.corpus.held import Dataset, as_file, is_dataset, refuse_splits
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
@@ -19,8 +19,10 @@ from dsir.stores.url import plain
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 Fields = str | Sequence[str]
+Data = PathLike | Dataset | Sequence[PathLike | Dataset]
 Named = Mapping[str, Paths] | Sequence[str]
-Targets = Paths | Mapping[str, float] | Mapping[Path, float]
+NamedData = Mapping[str, Data] | Sequence[str]
+Targets = Data | Mapping[Any, float]
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,13 @@ class Source:
 
     @classmethod
     def find(
-        cls, given: Paths, reader: Reader, share: float | None = None, streams: bool = False
+        cls, given: Data | File, reader: Reader, share: float | None = None, streams: bool = False
     ) -> "Source":
         """With `streams`, standard input will do."""
-        names = listed(given)
-        if not names:
+        if not (each := each_of(given)):
             raise UsageError("Name at least one file, folder or pattern to read.")
-        return cls(names, *paths.find(names, Glance(reader), streams), reader, share)
+        names = [its.name if isinstance(its, File) else its for its in each]
+        return cls(names, *paths.find(each, Glance(reader), streams), reader, share)
 
     @property
     def name(self) -> str:
@@ -67,10 +69,11 @@ class Source:
 
 
 def find_targets(given: Targets, reader: Reader) -> list[Source]:
+    refuse_splits(given)
     if isinstance(given, Mapping):
-        pairs: list[tuple[str, object]] = [(os.fspath(name), share) for name, share in given.items()]
+        pairs: list[tuple[str | File, object]] = [(_one(name), share) for name, share in given.items()]
     else:
-        pairs = [_split_share(name) for name in listed(given)]
+        pairs = [(its, None) if isinstance(its, File) else _split_share(its) for its in each_of(given)]
     if not pairs:
         raise UsageError("Give at least one --target.")
     sources = [
@@ -82,8 +85,8 @@ def find_targets(given: Targets, reader: Reader) -> list[Source]:
     return sources
 
 
-def find_each(given: Paths | None, reader: Reader) -> list[Source]:
-    return [] if given is None else [Source.find(name, reader, streams=True) for name in listed(given)]
+def find_each(given: Data | None, reader: Reader) -> list[Source]:
+    return [] if given is None else [Source.find(name, reader, streams=True) for name in each_of(given)]
 
 
 def whole_number(flag: str, value: object, least: int = 0) -> int:
@@ -147,6 +150,20 @@ def listed(given: Paths) -> list[str]:
     return [plain(os.fspath(name)) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
 
 
+def each_of(given: Data | File | None) -> list[str | File]:
+    """Paths as strings, and each Dataset as a file."""
+    one = (
+        isinstance(given, str | os.PathLike | Mapping) or is_dataset(given) or not isinstance(given, Iterable)
+    )
+    return [] if given is None else [_one(its) for its in ([given] if one else cast(Iterable[object], given))]
+
+
+def _one(given: object) -> str | File:
+    if isinstance(given, str | os.PathLike):
+        return listed(given)[0]
+    return given if isinstance(given, File) else as_file(given)
+
+
 def _number(given: object) -> float:
     try:
         return float(str(given))
@@ -162,5 +179,5 @@ def _split_share(name: str) -> tuple[str, str | None]:
     return path, share
 
 
-def _share(name: str, given: object) -> float:
-    return positive_number(f"The share of --target {name}", given)
+def _share(name: str | File, given: object) -> float:
+    return positive_number(f"The share of --target {name.name if isinstance(name, File) else name}", given)

@@ -3,18 +3,21 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from dsir.corpus.held import is_dataset
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, write_report
 from dsir.jobs.bounds import Bounds, Pins
+from dsir.jobs.display import Displayed
 from dsir.jobs.domains import MOST, Domains
 from dsir.jobs.inputs import (
+    Data,
     Fields,
-    Named,
+    NamedData,
     PathLike,
     Paths,
     Source,
@@ -45,21 +48,21 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class MixResult:
+class MixResult(Displayed):
     """Under torchrun, all but `out` are empty in every process but the first."""
 
     out: Place
     weights: dict[str, float]
-    manifest: dict[str, Any]
-    report: dict[str, Any]
+    manifest: dict[str, Any] = field(repr=False)
+    report: dict[str, Any] = field(repr=False)
 
 
 @inputs.plain_os_errors()
 def mix(
-    pool: Paths | None = None,
+    pool: Data | None = None,
     *,
     out: PathLike,
-    domain: Named | None = None,
+    domain: NamedData | None = None,
     domain_field: str | None = None,
     clusters: int | None = None,
     method: str | None = None,
@@ -93,6 +96,7 @@ def mix(
     quiet: bool = False,
 ) -> MixResult:
     """Write weights.json and a report to `out`. The keywords are `dsir mix`'s options."""
+    target = [target] if is_dataset(target) else target  # an empty one is false, but was given
     how = Method.of(
         method or ("target" if target else "doremi"),
         proxy,

@@ -1,6 +1,6 @@
 """`dsir report`: how close any selection is to a target, whatever made it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from dsir.corpus.reader import Reader, domain_field_of
 from dsir.features.ngrams import Features
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
-from dsir.jobs.inputs import Fields, PathLike, Paths, Source, in_use, plain_os_errors
+from dsir.jobs.display import Displayed
+from dsir.jobs.inputs import Data, Fields, PathLike, Source, in_use, plain_os_errors
 from dsir.jobs.passes.gathering import gather
 from dsir.jobs.places import folder_places
 from dsir.jobs.running import executor_of
@@ -30,20 +31,20 @@ _BUCKETS = 1 << 16
 
 
 @dataclass(frozen=True)
-class ReportResult:
+class ReportResult(Displayed):
     out: Place
-    manifest: dict[str, Any]
-    report: dict[str, Any]
+    manifest: dict[str, Any] = field(repr=False)
+    report: dict[str, Any] = field(repr=False)
 
 
 @plain_os_errors()
 def report(
-    selected: Paths,
+    selected: Data,
     *,
-    pool: Paths,
+    pool: Data,
     target: inputs.Targets,
     out: PathLike,
-    heldout: Paths | None = None,
+    heldout: Data | None = None,
     features: str = "fast",
     text_field: Fields = "text",
     selected_field: Fields | None = None,

@@ -1,7 +1,7 @@
 """`dsir score`: every row's scores, as Parquet."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,11 +12,11 @@ from dsir.corpus.losses import Losses
 from dsir.corpus.paths import folder_of
 from dsir.corpus.reader import Reader
 from dsir.errors import UsageError
-from dsir.jobs.inputs import Fields, PathLike, Paths, Source, in_use, listed, plain_os_errors
+from dsir.jobs.inputs import Data, Fields, PathLike, Paths, Source, in_use, listed, plain_os_errors
 from dsir.jobs.parts import ArrayPart
 from dsir.jobs.passes.scored import ScoredPool, ScoredShard
 from dsir.jobs.passes.scoring import Scoring, score_pool
-from dsir.jobs.passes.tables import part_name, row_table
+from dsir.jobs.passes.tables import part_name, row_table, weight_columns
 from dsir.jobs.places import folder_places
 from dsir.jobs.recipe import Stored
 from dsir.jobs.running import executor_of
@@ -34,7 +34,7 @@ class ScoreResult:
     """With `part`, `out` is that part's own folder."""
 
     out: Place
-    manifest: dict[str, Any]
+    manifest: dict[str, Any] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Table:
 
 @plain_os_errors()
 def score(
-    pool: Paths,
+    pool: Data,
     *,
     model: Paths,
     out: PathLike,
@@ -58,7 +58,7 @@ def score(
     chunk: int | None = None,
     quality_filter: bool = False,
     dedupe: bool = False,
-    exclude: Paths | None = None,
+    exclude: Data | None = None,
     text_field: Fields = "text",
     exclude_field: Fields | None = None,
     on_error: str = "fail",
@@ -142,11 +142,7 @@ def _export(out: Place, run: str, ledger: Ledger, table: _Table, tick: Tick) -> 
     with row_table(path, [span.file.path for span in table.shard.shard.spans]) as add:
         for segment in table.shard.segments:
             scores = segment.scores()
-            several = len(scores.log_weights) > 1
-            each = enumerate(scores.log_weights / table.temperature)
-            columns = segment.stretches() | {
-                f"log_weight_{k}" if several else "log_weight": w for k, w in each
-            }
+            columns = segment.stretches() | weight_columns(scores.log_weights / table.temperature)
             columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
             if scores.screened is not None:
                 columns["filtered"] = pa.array([None, *REASONS]).take(scores.screened)

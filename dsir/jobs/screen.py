@@ -18,7 +18,7 @@ from dsir.errors import UsageError
 from dsir.features import chunks
 from dsir.features.overlap import RUN, Matches, Runs, runs_of
 from dsir.features.quality import QualityFilter
-from dsir.jobs.inputs import Fields, Paths, Source, find_each, in_use
+from dsir.jobs.inputs import Data, Fields, Source, find_each, in_use
 from dsir.jobs.passes.reading import blocks_of
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import digest
@@ -107,7 +107,7 @@ class Filters:
         cls,
         quality_filter: bool,
         dedupe: bool,
-        exclude: Paths | None,
+        exclude: Data | None,
         exclude_field: Fields | None,
         reader: Reader,
         targets: Sequence[Source],

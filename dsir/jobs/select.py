@@ -1,7 +1,7 @@
 """`dsir select`: fit, score, find the cut-off, write."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
@@ -12,9 +12,11 @@ from dsir.corpus.writer import Output
 from dsir.errors import UsageError
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
+from dsir.jobs.display import Displayed
 from dsir.jobs.forecast import forecast
 from dsir.jobs.goal import Goal
 from dsir.jobs.inputs import (
+    Data,
     Fields,
     PathLike,
     Paths,
@@ -60,24 +62,24 @@ _FAR = 4  # times the budget that a model was fitted for
 
 
 @dataclass(frozen=True)
-class SelectResult:
+class SelectResult(Displayed):
     """A dry run writes nothing: its `manifest` and `report` are empty, and it has a `forecast`."""
 
     out: Place
-    manifest: dict[str, Any]
-    report: dict[str, Any]
+    manifest: dict[str, Any] = field(repr=False)
+    report: dict[str, Any] = field(repr=False)
     forecast: dict[str, Any] | None = None
 
 
 @plain_os_errors()
 def select(
-    pool: Paths,
+    pool: Data,
     *,
     out: PathLike,
     target: inputs.Targets | None = None,
     model: PathLike | None = None,
     scores: Paths | None = None,
-    heldout: Paths | None = None,
+    heldout: Data | None = None,
     docs: Amount | None = None,
     tokens: Amount | None = None,
     bytes: Amount | None = None,
@@ -92,7 +94,7 @@ def select(
     min_tokens: int | None = None,
     quality_filter: bool = False,
     dedupe: bool = False,
-    exclude: Paths | None = None,
+    exclude: Data | None = None,
     seed: int = 0,
     top_k: bool = False,
     format: str | None = None,

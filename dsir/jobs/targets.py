@@ -14,7 +14,7 @@ from dsir.corpus.reader import Reader
 from dsir.errors import DsirError
 from dsir.features.ngrams import Features
 from dsir.jobs import inputs
-from dsir.jobs.inputs import Fields, Paths, Source, find_each, find_targets, in_use
+from dsir.jobs.inputs import Data, Fields, Source, find_each, find_targets, in_use
 from dsir.jobs.passes.targets import read_target
 from dsir.pile import Pile
 from dsir.reporting import kl
@@ -52,7 +52,7 @@ class Targets:
 
     @classmethod
     def find(
-        cls, target: inputs.Targets, heldout: Paths | None, reader: Reader, field: Fields | None
+        cls, target: inputs.Targets, heldout: Data | None, reader: Reader, field: Fields | None
     ) -> "Targets":
         reader = reader.on(field, "--target-field")
         found = cls(find_targets(target, reader), find_each(heldout, reader))

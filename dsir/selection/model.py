@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import pickle
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, BinaryIO
 
@@ -19,6 +21,7 @@ from dsir.selection import match
 from dsir.stores.url import Place
 
 FORMAT_VERSION = 2
+COMPAT = "compat"  # the array in which `dsir.compat` stores an object, with or without a model
 METHODS = ("match", "dsir")
 _ARRAYS = ("tables", "target_counts", "pool_counts", "heldout_counts", "target_digests")
 _YARDSTICK_ARRAYS = ("groups", "paper_counts")
@@ -120,28 +123,30 @@ class Model:
             *usual,
         ]
 
-    def save(self, file: BinaryIO) -> None:
+    def save(self, file: BinaryIO, **others: Any) -> None:
         header = {part.name: getattr(self, part.name) for part in fields(self)}
         arrays = {name: header.pop(name) for name in _ARRAYS}
         header["yardsticks"] = [dict(vars(yardstick)) for yardstick in self.yardsticks]
         for k, yardstick in enumerate(header["yardsticks"]):
             arrays |= {f"{name}_{k}": yardstick.pop(name) for name in _YARDSTICK_ARRAYS}
         text = json.dumps(header, default=asdict)
-        np.savez_compressed(file, format_version=FORMAT_VERSION, header=text, **arrays)
+        np.savez_compressed(file, format_version=FORMAT_VERSION, header=text, **arrays, **others)
 
     @classmethod
     def load(cls, path: Place) -> "Model":
-        try:
-            with path.open("rb") as file:
-                return cls.read(file, str(path))
-        except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-            raise DsirError(f"{path} is not a dsir model, or is damaged. `dsir fit` writes one.") from error
+        with opened_model(path) as file:
+            return cls.read(file, str(path))
 
     @classmethod
     def read(cls, file: BinaryIO, name: str) -> "Model":
         with np.load(file, allow_pickle=False) as stored:
             if (version := int(stored["format_version"])) > FORMAT_VERSION:
                 raise DsirError(f"{name} was written by a later version of dsir. Upgrade to use it.")
+            if "header" not in stored and COMPAT in stored:
+                raise DsirError(
+                    f"{name} has no table that dsir can score by: it was saved before a fit, or with a "
+                    "tokenizer or methods of a script's own. That script's class can load it."
+                )
             header = json.loads(str(stored["header"]))
             arrays = {name: np.ascontiguousarray(array) for name, array in stored.items()}
         if version == 1:
@@ -167,6 +172,21 @@ class Model:
             raise ValueError("the header and the arrays disagree")
 
 
+@contextmanager
+def opened_model(path: Place) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            if file.read(1) == pickle.PROTO:
+                raise DsirError(
+                    f"{path} is a pickle, as data-selection saves them. dsir opens none, because opening one "
+                    "runs any code that is in it.\nFit again, and save or `dsir fit` will write a dsir model."
+                )
+            file.seek(0)
+            yield file
+    except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise DsirError(f"{path} is not a dsir model, or is damaged. `dsir fit` writes one.") from error
+
+
 def _upgrade(header: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Version 1 knew the target by its counts alone, so each yardstick is one group."""
     header["yardsticks"], arrays["target_digests"] = [], np.empty(0, np.int64)
@@ -177,8 +197,12 @@ def _upgrade(header: dict[str, Any], arrays: dict[str, Any]) -> None:
         arrays[f"paper_counts_{k}"] = fitted
 
 
-def log_ratio(target_counts: Integers, pool_counts: Integers) -> Floats:
+def log_ratio(target_counts: Integers | Floats, pool_counts: Integers) -> Floats:
     """The table of the DSIR paper: log p - log q, each with 1e-8 added so that no bucket is impossible."""
-    p, q = (counts / counts.sum(axis=-1, keepdims=True) for counts in (target_counts, pool_counts))
-    table: Floats = np.log(p + 1e-8) - np.log(q + 1e-8)
+    table: Floats = np.log(shares_of(target_counts) + 1e-8) - np.log(shares_of(pool_counts) + 1e-8)
     return table
+
+
+def shares_of(counts: Integers | Floats) -> Floats:
+    shares: Floats = counts / counts.sum(axis=-1, keepdims=True)
+    return shares

@@ -29,6 +29,10 @@ def opened(
                 from dsir.corpus.formats.arrow import Arrow
 
                 yield Arrow(stored, reader)
+            case "held":
+                from dsir.corpus.formats.held import Held
+
+                yield Held(stored, reader, keep)
             case "csv" | "tsv":
                 yield Delimited(stored, reader)
             case "text" if not holds_records(stored, reader):

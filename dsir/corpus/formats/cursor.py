@@ -52,4 +52,5 @@ class Cursor(ABC):
 
     def refusal(self, line: int, bad: BadRecord) -> DsirError:
         lost = "go on without what cannot be read" if isinstance(bad, Damaged) else "leave such records out"
-        return DsirError(f"{self.where(line)}: {bad.problem}\n{bad.fix}, or add --on-error skip to {lost}.")
+        other = f", or add --on-error skip to {lost}" if self.reader.may_skip else ""
+        return DsirError(f"{self.where(line)}: {bad.problem}\n{bad.fix}{other}.")

@@ -30,7 +30,7 @@ WHOLE_BYTES = 256 << 20
 SAMPLE_BYTES = 64 << 20
 ROOM_BYTES = 32 << 20  # of documents in memory
 _SAMPLE_BYTES_PER_BUCKET = 256
-_REFERENCE_NGRAMS_PER_BUCKET = 100_000  # where the paper's package stops counting
+REFERENCE_NGRAMS_PER_BUCKET = 100_000  # where the paper's package stops counting
 _WORTH_STORING = 64  # a result this many times smaller than its shard goes in the ledger
 _SUMS = ("documents", "tokens", "bytes", "cost", "passed_cost", "skipped")
 
@@ -125,7 +125,7 @@ class Surveyor:
         return self._with_text(self._survey(plan, keep))
 
     def as_the_paper_does(self, keep: Keep) -> Survey:
-        most = _REFERENCE_NGRAMS_PER_BUCKET * self.scorer.features.buckets // len(self.pool.files)
+        most = REFERENCE_NGRAMS_PER_BUCKET * self.scorer.features.buckets // len(self.pool.files)
         return self._with_text(self._survey(shards.plan(self.pool.files, split=False), keep, most))
 
     def again(self, last: Survey, share: float, tables: Floats, rooms: Sequence[float]) -> Survey:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from dsir.compiled.jit import Integers
+from dsir.compiled.jit import Floats, Integers
 from dsir.corpus.writer import parquet_writer
 from dsir.runtime.files import atomic
 from dsir.stores.url import Place
@@ -23,6 +23,11 @@ class AddRows(Protocol):
 def part_name(number: int, parts: int) -> str:
     """Names that sort in order, however many there are."""
     return f"part-{number:0{max(5, len(str(parts - 1)))}d}"
+
+
+def weight_columns(log_weights: Floats, name: str = "log_weight") -> dict[str, Any]:
+    """From targets × rows."""
+    return {f"{name}_{k}" if len(log_weights) > 1 else name: its for k, its in enumerate(log_weights)}
 
 
 @contextmanager

@@ -1,0 +1,111 @@
+"""Counting datasets as the package does, and the dsir model that such counts make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dsir.compat.examples import Input, Strand, strands_of
+from dsir.compat.hashing import Hashing
+from dsir.compat.workers import results
+from dsir.compiled.jit import Floats, Integers
+from dsir.corpus.paths import some_of
+from dsir.errors import DsirError
+from dsir.features.ngrams import Features
+from dsir.pile import Lottery, Pile
+from dsir.reporting import kl
+from dsir.reporting.drivers import drivers
+from dsir.runtime.executor import Tick
+from dsir.runtime.ledger import digest, sparse
+from dsir.selection.model import Model, Target, Yardstick
+
+_SAMPLE_BYTES = 2 << 20  # for a saved model's report, and for the names of its n-grams
+
+
+@dataclass
+class Counted:
+    name: str
+    counts: Integers
+    documents: int = 0
+    sample: Lottery = field(default_factory=lambda: Lottery(_SAMPLE_BYTES))
+
+
+class Fit(NamedTuple):
+    pool: Counted
+    targets: list[Counted]
+
+
+def count(inputs: Sequence[Input], hashing: Hashing, most: int | None, num_proc: int) -> Counted:
+    """Each strand stops after the text that brings it past its part of `most` n-grams."""
+    strands, role = strands_of(inputs, num_proc), inputs[0].role
+    task = partial(_count, hashing, None if most is None else most // len(strands))
+    in_threads = bool(hashing.features and inputs[0].texts_in)
+    total = _nothing(some_of([its.name for its in inputs]), hashing)
+    for part in results(task, strands, f"Counting the {role} data", num_proc, in_threads):
+        total.counts += part.counts
+        total.documents += part.documents
+        total.sample.add(part.sample.drawn())
+    if not total.counts.any():
+        raise DsirError(
+            f"The {role} dataset {total.name} is empty: it has no text.\n"
+            f"Check {role}_datasets and {role}_parse_example_fn."
+        )
+    total.sample.drawn()
+    return total
+
+
+def _nothing(name: str, hashing: Hashing) -> Counted:
+    return Counted(name, np.zeros(hashing.buckets, np.int64))
+
+
+def _count(hashing: Hashing, most: int | None, strand: Strand, tick: Tick) -> Counted:
+    found, total, rng = _nothing(strand.name, hashing), 0, np.random.default_rng(strand.number)
+    for batch in strand.batches(tick):
+        grams = hashing.count(batch, found.counts)
+        if full := most is not None and total + grams.sum() > most:
+            wanted, surplus = np.cumsum(grams) - grams <= most - total, np.zeros_like(found.counts)
+            hashing.count(batch.take(~wanted), surplus)
+            found.counts -= surplus
+            grams *= wanted
+        total, lots = total + int(grams.sum()), rng.random(len(batch))
+        found.documents += int(np.count_nonzero(grams))
+        found.sample.add(Pile(text=batch, lot=lots).take((grams > 0) & (lots < found.sample.limit)))
+        if full:
+            break
+    found.sample.drawn()
+    return found
+
+
+def model_of(features: Features, fit: Fit, tables: Floats) -> Model:
+    pool, targets = fit
+    judged = [kl.grouped(its.sample.drawn().texts, kl.JUDGE) for its in targets]
+    # A text has one n-gram fewer of each greater length.
+    surplus = features.ngrams * (features.ngrams - 1) // 2
+    tokens = [(int(its.counts.sum()) + surplus * its.documents) // features.ngrams for its in targets]
+    pools = pool.counts, pool.sample.drawn().texts
+    return Model(
+        method="dsir",
+        features=features,
+        min_tokens=0,
+        targets=tuple(
+            Target(its.name, 1.0, its.documents, n, 0, True) for its, n in zip(targets, tokens, strict=True)
+        ),
+        tables=tables,
+        target_counts=np.array([its.counts for its in targets]),
+        pool_counts=pool.counts,
+        pool_skipped=0,
+        judge=kl.JUDGE,
+        heldout_counts=np.array([groups.sum(axis=0) for groups in judged]),
+        fitted_on=digest("compat", pool.name, [its.name for its in targets]),
+        yardsticks=tuple(
+            Yardstick(its.name, k, tokens[k], sparse(judged[k].ravel()), its.counts)
+            for k, its in enumerate(targets)
+        ),
+        target_digests=np.empty(0, np.int64),
+        ngrams=[
+            drivers(table, features, False, (its.counts, its.sample.drawn().texts), pools)
+            for table, its in zip(tables, targets, strict=True)
+        ],
+    )

@@ -1,0 +1,75 @@
+"""Whether the weights in a cache are those that an object would compute now."""
+
+import logging
+from collections.abc import Callable, Sequence
+from itertools import islice
+
+import numpy as np
+
+from dsir.compat.cache import Array, Cache, Stamp
+from dsir.compat.examples import Strand, by_input
+from dsir.compat.weighing import Weigh, columns_of
+from dsir.errors import DsirError
+
+log = logging.getLogger(__name__)
+
+_STRANDS, _ROWS = 4, 8
+_TOLERANCE = 1e-4  # a model on a GPU does not repeat its last digits
+
+
+def cached_probe(cache: Cache, strands: Sequence[Strand]) -> list[Array]:
+    return [
+        np.array(column[:_ROWS])
+        for its in _probed(strands)
+        for column in cache.get(its.number)
+        if len(column)
+    ]
+
+
+def fresh_probe(weigh: Weigh, strands: Sequence[Strand]) -> list[Array]:
+    return [column for its in _probed(strands) for column in columns_of(islice(its.map(weigh), _ROWS))]
+
+
+def why_stale(cache: Cache, now: Stamp, probe: Callable[[], list[Array]]) -> str | None:
+    """Raises if they are stale and the object cannot compute others."""
+    if (then := cache.stamped()) is None:
+        why = "dsir did not finish or did not write them"
+    elif then.pool != now.pool:
+        why = "the raw datasets or num_proc have changed"
+    elif now.estimator and then.estimator != now.estimator:
+        why = "they are from another fit"
+    else:
+        why = None
+    if now.stock:
+        return why or (None if then and then.stock else "they are from other callbacks or methods")
+    try:
+        found = probe()
+    except Exception as error:  # a script's estimator that is not fitted may raise anything
+        if why or (then and not now.estimator and then.recipe != now.recipe):
+            raise DsirError(
+                f"The weights in {cache.weights} are stale: {why or 'the targets or settings differ'}.\n"
+                "Call fit_importance_estimator() and compute_importance_weights()."
+            ) from error
+        log.warning(
+            f"The weights in {cache.weights} are for the same files and settings, and are used unchecked, "
+            f"since this object cannot weigh an example: {error}"
+        )
+        return None
+    # An estimator that does not agree with itself is random, and cannot be checked so.
+    if why is None and then and not _agree(found, then.probe) and _agree(found, probe()):
+        return "the estimator or the callbacks now weigh the same examples differently"
+    return why
+
+
+def _probed(strands: Sequence[Strand]) -> list[Strand]:
+    firsts = [its[0] for its in by_input(strands)]
+    return firsts[:: -(-len(firsts) // _STRANDS)]
+
+
+def _agree(ours: Sequence[Array], theirs: Sequence[Array]) -> bool:
+    return [its.shape for its in ours] == [its.shape for its in theirs] and all(
+        np.allclose(a, b, _TOLERANCE, equal_nan=True)
+        if a.dtype.kind == b.dtype.kind == "f"
+        else np.array_equal(a, b)
+        for a, b in zip(ours, theirs, strict=True)
+    )
