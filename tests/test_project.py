@@ -1,40 +1,9 @@
-"""The docs and the sample data are what the code says they are."""
+"""The sample data and the packaging are what the code says they are."""
 
-import re
 import runpy
-import shlex
-import shutil
 import tomllib
 
-import pytest
-from helpers import ROOT, cli, snapshot
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-
-
-@pytest.fixture
-def checkout(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "sample_data", tmp_path / "sample_data")
-    monkeypatch.chdir(tmp_path)
-    return tmp_path
-
-
-def test_the_documented_help_is_current():
-    script = runpy.run_path(ROOT / "scripts/cli_docs.py")
-    assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/cli_docs.py"
-
-
-@pytest.mark.full_report
-def test_the_readme_shows_what_its_command_prints(checkout):
-    command, _, printed = blocks("README.md", "console")[0].partition("\n")
-    assert cli(*shlex.split(command.removeprefix("$ dsir"))).stdout == printed
-
-
-def test_the_python_example_runs(checkout):
-    exec(blocks("docs/python.md", "python")[0], {})
-    assert (checkout / "out/10K/manifest.json").exists()
+from helpers import ROOT, snapshot
 
 
 def test_the_sample_data_comes_from_its_generator(tmp_path):

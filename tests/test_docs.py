@@ -1,0 +1,100 @@
+"""The examples in the README and the docs run."""
+
+import glob
+import re
+import runpy
+import shlex
+import shutil
+
+import pytest
+from dsir_cli.main import main
+from helpers import ASTRONOMY, CONTRACTS, POOL, ROOT, cli, texts_in, write
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# What stands in for the clusters, stores and sizes of the shell examples.
+STAND_INS = {
+    r"/data/pool|s3://corpus/raw|hf:HuggingFaceFW\S+": "raw",
+    r"hf:openai\S+": "law.jsonl",
+    r"s3://corpus/| --address auto": "",
+    r"\$SLURM_ARRAY_TASK_ID/64": "1/1",
+    r"[\d.]+[MB]\b": "9K",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+
+
+def commands(page):
+    """The arguments of each dsir command, also within sbatch's quotes and after torchrun."""
+    script = "\n".join(blocks(page, "sh")).replace("\\\n", " ")
+    for quoted, bare in re.findall(r"'dsir (.*)'|(?:^dsir|-m dsir_cli) (.*)", script, re.MULTILINE):
+        command = quoted or bare
+        for pattern, stand_in in STAND_INS.items():
+            command = re.sub(pattern, stand_in, command)
+        words = shlex.split(command, comments=True)
+        yield [
+            name
+            for word in words
+            for name in ("*" in word and f"'{word}'" not in command and glob.glob(word)) or [word]
+        ]
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "sample_data", tmp_path / "sample_data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_the_documented_help_is_current():
+    script = runpy.run_path(ROOT / "scripts/cli_docs.py")
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/cli_docs.py"
+
+
+@pytest.mark.full_report
+def test_the_readme_shows_what_its_command_prints(checkout):
+    command, _, printed = blocks(PAGES[0], "console")[0].partition("\n")
+    assert cli(*shlex.split(command.removeprefix("$ dsir"))).stdout == printed
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_the_python_examples_run(checkout, page):
+    names = {}
+    for block in blocks(page, "python"):
+        if "datatrove" in block:
+            pytest.importorskip("datatrove")
+        exec(block, names)
+        for out in re.findall(
+            r'(?:out=|out_dir=|Writer\(|save\()"(.*?)"', block.replace("dry_run=True, out=", "")
+        ):
+            assert (checkout / out).is_file() or any((checkout / out).iterdir())
+
+
+def test_the_shell_examples_run(checkout, model):
+    files = {
+        "raw/web.jsonl": POOL / "contracts.jsonl",
+        "raw/code.jsonl": POOL / "code.jsonl",
+        "law.jsonl": CONTRACTS,
+    }
+    files |= {"crawl/0/0.jsonl.zst": POOL / "forum.jsonl", "other-tool/0.jsonl": POOL / "contracts.jsonl"}
+    for name, path in (files | {"papers/0.jsonl": ASTRONOMY, "evals/0.jsonl": ASTRONOMY}).items():
+        fields = ("text", "content", "question", "answer")
+        write(
+            checkout / name,
+            [dict.fromkeys(fields, text) | {"meta": {"source": name}} for text in texts_in(path)],
+        )
+    write(checkout / "out/model.npz", model.read_bytes())
+    ran = set()
+    for arguments in (its for page in PAGES for its in commands(page)):
+        if "base" in arguments:  # a model for eight GPUs
+            main.get_command(None, "mix").make_context("mix", arguments[1:])
+            continue
+        if "--out" in arguments:
+            shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
+        result = cli(*arguments, *["--steps", 30, "--repeats", 2] * (arguments[0] == "mix"))
+        assert result.exit_code == 0, (arguments, result.stderr)
+        ran.add(arguments[0])
+    assert ran == set(main.list_commands(None))
