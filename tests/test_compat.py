@@ -310,6 +310,7 @@ def test_empty_files_and_more_processes_than_rows(tmp_path, new, top):
         ("a.jsonl", b'{"text": "a"}\n', {"raw_parse_example_fn": None}, "line 1: its text is of type dict"),
         ("a.jsonl.xz", b"cut short", {"raw_parse_example_fn": str}, "line 1: the file is damaged"),
         ("a.parquet", b"PAR1", {}, "Give a raw_load_dataset_fn"),
+        ("a.json.gz", b'[{"text": "a"}]', {}, "Give a raw_load_dataset_fn"),
     ],
 )
 def test_bad_input_names_the_file_the_line_and_the_fix(tmp_path, new, name, data, options, message):

@@ -8,9 +8,10 @@ import sys
 from contextlib import suppress
 from functools import partial
 
+import datasets
 import psutil
 import pytest
-from helpers import CONTRACTS, POOL, cli, lines_in, snapshot, write
+from helpers import CONTRACTS, POOL, cli, lines_in, records_in, snapshot, write
 from servers import alive, free_ports, kill_node, two_nodes, until
 
 import dsir
@@ -52,6 +53,11 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
                 dsir.select(POOL, out="threads", **options)
                 assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "threads")
                 assert not alive([node])
+            with subtests.test("a Dataset"):
+                rows = datasets.Dataset.from_list(records_in(POOL)).shuffle(seed=0)
+                for out, where in (("held/ray", address), ("held/threads", None)):
+                    dsir.select(rows, model=model, docs=50, out=out, address=where, quiet=True)
+                assert snapshot(tmp_path / "held/ray") == snapshot(tmp_path / "held/threads")
             with subtests.test("the other commands"):
                 write(tmp_path / "weights.json", b'{"code": 0.5, "astronomy": 0.5}')
                 for job in (

@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from dsir.batch import Batch
-from dsir.corpus.files import MARK, TABLES, File
+from dsir.corpus.files import MARK, File, is_spread_out
 from dsir.corpus.reader import Reader
 from dsir.corpus.records import BadRecord, record_of, text_in
 from dsir.corpus.shards import Shard, Span
@@ -212,6 +212,13 @@ def _json_lines(name: Any, callback: str) -> File:
     if not is_path(name):
         raise UsageError(f"A dataset of type {type(name).__name__} is not a path. {fix}")
     path = plain(os.fspath(name))
-    if os.path.isdir(path) or (file := File.at(path)).format in TABLES:
+    if os.path.isdir(path) or _is_another_format(file := File.at(path)):
         raise DsirError(f"{path} is not a JSON Lines file. {fix}")
     return replace(file, kind="jsonl")
+
+
+def _is_another_format(file: File) -> bool:
+    if file.format != "json":
+        return file.format not in ("jsonl", "text")
+    with Stored(Span(file)) as stored:
+        return is_spread_out(stored.data.peek())
