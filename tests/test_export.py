@@ -65,6 +65,15 @@ def test_doremi_keeps_every_domain_and_its_file_can_be_read_again(tmp_path, weig
     assert Weights.load(write(tmp_path / "theirs.json", config.encode())).weights == AWKWARD
 
 
+@pytest.mark.parametrize("name", ["weights", "train_domain_weights", "format_version", "unit"])
+@pytest.mark.parametrize("within", [None, "weights", "train_domain_weights"])
+def test_a_domain_may_be_named_like_a_key_of_the_file(tmp_path, name, within):
+    shares = {name: 0.25, "web": 0.75}
+    assert (
+        Weights.load(write(tmp_path / "w.json", [{within: shares} if within else shares])).weights == shares
+    )
+
+
 @given(st.dictionaries(st.text(max_size=200), st.floats(1e-12, 1), min_size=1, max_size=4))
 @settings(max_examples=100)
 def test_any_name_and_share_survive_yaml(tmp_path, shares):

@@ -79,8 +79,12 @@ class Weights:
             stored = None
         if not isinstance(stored, dict):
             raise DsirError(f"{path} holds no weights.\n{_EXAMPLE}")
+        # A domain may have any name, so a key is told from one by the type of its value.
         if not isinstance(stored.get("weights"), dict):
-            return cls(_shares(path, stored.get("train_domain_weights", stored)))
+            if isinstance(stored.get("format_version"), int):
+                raise DsirError(f"{path} holds no weights.\n{_EXAMPLE}")
+            doremi = stored.get("train_domain_weights")
+            return cls(_shares(path, doremi if isinstance(doremi, dict) else stored))
         if stored.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
             raise DsirError(f"{path} was written by a later version of dsir. Upgrade to use it.")
         if stored.get("unit", "tokens") != "tokens":
@@ -119,9 +123,7 @@ def _is_amount(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= sys.maxsize
 
 
-def _shares(path: Place, given: object) -> dict[str, float]:
-    if not isinstance(given, dict) or "format_version" in given:
-        raise DsirError(f"{path} holds no weights.\n{_EXAMPLE}")
+def _shares(path: Place, given: dict[str, Any]) -> dict[str, float]:
     for name, share in given.items():
         if not _is_amount(share):
             problem = (
