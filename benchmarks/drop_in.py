@@ -76,7 +76,7 @@ def main():
         for way, taken in seconds.items():
             error, same = agreement(outs[way], outs[PEER])
             speeds = f"{rounded(taken)} | {rounded(size / taken / 1e6)} | {seconds[PEER] / taken:.0f}"
-            print(f"| {way} | {speeds} | {error:.0e} | {'yes' if same else 'no'} |")
+            print(f"| {way} | {speeds} | {error:.1g} | {'yes' if same else 'no'} |")
 
 
 if __name__ == "__main__":
