@@ -38,10 +38,13 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
         loaded = model if isinstance(model, Model) else Model(model)
         self._weigher, self._min_tokens = Weigher.of(loaded), loaded.settings["min_tokens"]
         self._seed = None if seed is None else whole_number("seed", seed)
-        self._cutoffs = np.array(cutoff, float).reshape(-1, 1)
+        try:
+            self._cutoffs = np.array(cutoff, float).reshape(-1, 1)
+        except (TypeError, ValueError):
+            self._cutoffs = np.empty((0, 1))
         if len(self._cutoffs) not in (1, len(loaded.targets)) or np.isnan(self._cutoffs).any():
             raise UsageError(
-                f"cutoff must be a number, or one for each of the model's targets, not {cutoff}."
+                f"cutoff must be a number, or one for each of the model's targets, not {cutoff!r}."
             )
 
     def filter(self, doc: Any) -> bool | tuple[bool, str]:

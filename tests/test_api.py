@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -100,6 +101,32 @@ def test_the_mapper_adds_scores_in_any_format(model, format):
         row | {"law": weight, "dsir_tokens": len(twin.tokens(text, "fast"))}
         for row, text, weight in zip(rows, texts, model.score(texts), strict=True)
     ]
+
+
+@pytest.mark.parametrize("format", [None, "numpy", "pandas", "arrow"])
+@pytest.mark.parametrize("wrap", [str, lambda text: {"role": "user", "content": text}], ids=["text", "chat"])
+def test_the_mapper_reads_lists_in_any_format(model, format, wrap):
+    model, rows = dsir.Model(model), [[wrap("the lessee"), wrap("shall pay")], [wrap("a star")]]
+    scored = datasets.Dataset.from_dict({"text": rows}).with_format(format).map(model.mapper(), batched=True)
+    assert list(scored.with_format(None)["log_weight"]) == model.score(rows).tolist()
+
+
+def test_the_mapper_gives_a_stream_plain_numbers_and_takes_whole_batches(model):
+    rows, mapper = datasets.Dataset.from_dict({"text": ["the lessee"]}), dsir.Model(model).mapper()
+    (row,) = rows.to_iterable_dataset().map(mapper, batched=True)
+    assert list(map(type, row.values())) == [str, float, int]
+    with pytest.raises(dsir.UsageError, match="no input_columns"):
+        rows.map(mapper, batched=True, input_columns="text")
+
+
+def test_a_pandas_column_of_objects_reads_as_a_list(model):
+    model = dsir.Model(model)
+    wanted = model.score(["a\ud800", ["the", "rent"], None, None])
+    column = pd.Series(["a\ud800", ["the", "rent"], np.nan, pd.NA], dtype=object)
+    np.testing.assert_array_equal(model.score(column), wanted)
+    np.testing.assert_array_equal(model.score(column.tolist()[:3]), wanted[:3])
+    with pytest.raises(dsir.DsirError, match="Text 1: it is a number"):
+        model.score(pd.Series(["a", 3], dtype=object))
 
 
 def test_the_mapper_streams_and_is_cached_by_its_model(model, selection, pool):
@@ -230,6 +257,15 @@ def test_the_filter_keeps_what_the_selections_cut_offs_do(tmp_path, selection):
     for row, entry in zip(records_in(tmp_path / "kept"), table_in(selection.out / "index"), strict=True):
         assert row["metadata"][f"log_weight_{entry['target']}"] == entry["log_weight"]
     assert {row["metadata"]["filter_reason"] for row in records_in(tmp_path / "dropped")} == {"cutoff"}
+
+
+@pytest.mark.parametrize("cutoff", ["high", {"a": 1}, None, [1, 2, 3]], ids=str)
+def test_a_cut_off_is_a_number_for_each_target(model, cutoff):
+    pytest.importorskip("datatrove")
+    from dsir.datatrove import DsirFilter
+
+    with pytest.raises(dsir.UsageError, match="cutoff must be a number"):
+        DsirFilter(model, cutoff)
 
 
 def test_a_seeded_filter_keeps_a_document_with_gumbels_probability(model):

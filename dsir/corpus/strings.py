@@ -1,8 +1,10 @@
 """Texts that a program holds, as batches: the same ones that they would make from a file."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from dsir.batch import Batch
@@ -36,6 +38,9 @@ def column(texts: Any) -> Iterator[Batch]:
     """From any iterable, or from whatever Arrow can view as a column."""
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise UsageError(f"Give a list or a column of texts, not one {type(texts).__name__}.")
+    if hasattr(texts, "isna") and getattr(texts, "dtype", None) == np.dtype(object):
+        # Arrow refuses a pandas column of mixed types.
+        texts = np.where(texts.isna(), np.array(None), np.asarray(texts))
     if isinstance(texts, pa.Array) or hasattr(texts, "__arrow_c_stream__"):
         return _of_table(pa.table({"text": pa.chunked_array(texts)}), None)
     return batches_of(
@@ -45,6 +50,10 @@ def column(texts: Any) -> Iterator[Batch]:
 
 def fields(rows: Any, reader: Reader) -> Iterator[Batch]:
     """From a dictionary of columns, or from whatever Arrow can view as a table."""
+    if isinstance(rows, str | list | np.ndarray):
+        raise UsageError(
+            "This function takes whole batches. Call map with batched=True and no input_columns."
+        )
     if not isinstance(rows, Mapping):
         return _of_table(pa.table(rows), reader)
     wanted = [column_of(field, list(rows)) for field in reader.fields]
@@ -71,11 +80,18 @@ def _of_table(table: pa.Table, reader: Reader | None) -> Iterator[Batch]:
 
 
 def _text(number: int, record: dict[str, Any], reader: Reader | None) -> str:
-    its = reader or Reader()
+    its, record = reader or Reader(), {name: _plain(value) for name, value in record.items()}
     try:
         return BETWEEN_FIELDS.join(text_in(record, field, its.flag) for field in its.fields)
     except BadRecord as why:
         raise _refusal(number, why, reader) from None
+
+
+def _plain(value: Any) -> Any:
+    """NumPy and pandas hold a list as an array, and a null as NaN."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return None if isinstance(value, float | np.floating) and math.isnan(value) else value
 
 
 def _refusal(number: int, why: BadRecord, reader: Reader | None) -> DsirError:

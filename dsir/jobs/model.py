@@ -76,7 +76,9 @@ def _with_scores(weigher: Weigher, reader: Reader, column: str, batch: Any) -> A
     log_weights, tokens = weigher(strings.fields(batch, reader))
     added = weight_columns(log_weights, column) | {TOKENS: tokens}
     if isinstance(batch, Mapping):
-        return added
+        return {
+            name: values.tolist() for name, values in added.items()
+        }  # a stream passes them on as they are
     if not isinstance(batch, pa.Table):
         return batch.assign(**added)
     batch = batch.select([name for name in batch.column_names if name not in added])
