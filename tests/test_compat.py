@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import dsir
 from dsir import DsirError
 from dsir.compat import DSIR, HashedNgramDSIR, default_load_dataset_fn, drawing, get_ngram_counts
+from dsir.compat.ngram_driver import NgramDriver
 
 pytestmark = pytest.mark.usefixtures("no_processes")
 
@@ -65,7 +66,7 @@ class Lengths(DSIR):
 # The package's faults
 
 
-@pytest.mark.parametrize("which", ["raw", "target", "link", "read by a callback"])
+@pytest.mark.parametrize("which", ["raw", "target", "link", "read by a callback", "pattern", "nested"])
 def test_an_input_in_out_dir_is_refused_and_left_whole(tmp_path, small, new, which):
     path = write(tmp_path / "data/0.jsonl", Path(small[0][0]).read_bytes())
     (tmp_path / "link.jsonl").symlink_to(path)
@@ -77,6 +78,11 @@ def test_an_input_in_out_dir_is_refused_and_left_whole(tmp_path, small, new, whi
             "raw": [str(path)],
             "raw_load_dataset_fn": lambda name: records_in(Path(name)),
         },
+        "pattern": {
+            "raw": [str(tmp_path / "d*/*.jsonl")],
+            "raw_load_dataset_fn": lambda _: records_in(path),
+        },
+        "nested": {"raw": [{"train": ["a\0*", path]}], "raw_load_dataset_fn": lambda _: records_in(path)},
     }
     selector = ready(new(**options[which]))
     with pytest.raises(DsirError, match="holds the input"):
@@ -103,17 +109,19 @@ def test_no_shard_of_an_earlier_selection_is_left(tmp_path, new, via):
     assert sorted(os.listdir(tmp_path / "cache/log_importance_weights")) == ["0.npy", "1.npy"]
 
 
-def test_numbered_files_that_are_no_selection_are_not_removed(tmp_path, new):
-    write(tmp_path / "out/17.jsonl", b"{}\n")
+@pytest.mark.parametrize("names", [["17.jsonl"], ["0.jsonl", "17.jsonl"]])
+def test_numbered_files_that_are_no_selection_are_not_removed(tmp_path, new, names):
+    for name in names:
+        write(tmp_path / "out" / name, b"{}\n")
     with pytest.raises(DsirError, match=r"holds 17\.jsonl"):
         ready(new()).resample(tmp_path / "out", 5)
-    assert os.listdir(tmp_path / "out") == ["17.jsonl"]
+    assert sorted(os.listdir(tmp_path / "out")) == names
 
 
 @pytest.mark.parametrize(
     "options", [{}, {"raw_parse_example_fn": longest_words, "min_example_length": 0}, {"cls": Lengths}]
 )
-@pytest.mark.parametrize("change", ["target", "raw", "num_proc", "callback", "stamp"])
+@pytest.mark.parametrize("change", ["target", "raw", "num_proc", "callback"])
 def test_stale_weights_are_computed_again(tmp_path, small, new, top, caplog, options, change):
     selector = ready(new(**options))
     if change == "target":
@@ -123,10 +131,8 @@ def test_stale_weights_are_computed_again(tmp_path, small, new, top, caplog, opt
         write(Path(small[0][1]), b"".join(lines_in(Path(small[0][1]))[::-1]))
     elif change == "num_proc":
         selector.num_proc = 3
-    elif change == "callback":
+    else:
         selector.raw_parse_example_fn = lambda ex: ex["text"][:700] + " the" * 200
-    else:  # as in a cache that the package wrote
-        next((tmp_path / "cache").glob(".*stamp*")).unlink()
     found = top(selector)
     assert "stale" in caplog.text
     selector.log_importance_weights_dir = tmp_path / "other"
@@ -189,6 +195,34 @@ def test_a_random_estimator_is_not_taken_for_a_changed_one(new, top, caplog):
     selector, rng = new(cls=Lengths), np.random.default_rng(0)
     selector.importance_estimator = lambda _: rng.random()
     assert top(ready(selector)) == top(selector)
+    assert not caplog.text
+
+
+def test_weights_of_unknown_origin_are_neither_used_nor_replaced(new, top):
+    selector = new()
+    selector.fit_importance_estimator()
+    np.save(path := selector.log_importance_weights_dir / "0.npy", [0, 1, 2])
+    with pytest.raises(DsirError, match="did not write"):
+        top(selector)
+    assert np.load(path).tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("elsewhere", [False, True], ids=["in this process", "in others"])
+def test_a_callback_with_state_is_not_taken_for_a_changed_one(new, top, caplog, monkeypatch, elsewhere):
+    seen, weigh_all = set(), NgramDriver.weigh_all
+
+    def once(ex):
+        text = "" if ex["text"] in seen else ex["text"]
+        seen.add(ex["text"])
+        return text
+
+    wanted, selector = top(ready(new(cache="plain"))), new()
+    selector.fit_importance_estimator()
+    selector.raw_parse_example_fn = once
+    if elsewhere:
+        monkeypatch.setattr(NgramDriver, "weigh_all", lambda *args: (weigh_all(*args), seen.clear()))
+    selector.compute_importance_weights()
+    assert top(selector) == wanted
     assert not caplog.text
 
 
@@ -334,6 +368,8 @@ def test_a_callbacks_own_error_says_where_it_happened(small, new):
         {"num_proc": 0},
         {"target_laplace_smoothing": -1},
         {"target_proportions": [0]},
+        {"target_proportions": 0.5},
+        {"min_example_length": None},
         {"target_proportions": [1, 1], "separate_targets": True},
         {"raw": "one.jsonl"},
         {"raw": []},

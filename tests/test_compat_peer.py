@@ -20,6 +20,11 @@ def records(path):
         return [json.loads(line) for line in file]
 
 
+def shuffled(path):
+    np.random.seed(42)
+    return np.random.permutation(records(path)).tolist()
+
+
 def script(make, folder, fit=()):
     selector = make(folder / "cache")
     selector.fit_importance_estimator(*fit)
@@ -70,6 +75,7 @@ CASES = {
         },
         (5000,),
     ),
+    "a loader that seeds NumPy": ({"raw_load_dataset_fn": shuffled, "num_buckets": 3}, ()),
     "load callbacks, and examples that are their text": (
         {
             "raw_load_dataset_fn": lambda path: (row["text"] for row in records(path)[::-1]),

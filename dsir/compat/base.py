@@ -112,6 +112,8 @@ class DSIR:
 
 
 def _normalised(given: Sequence[float] | Floats) -> Floats:
+    if not np.iterable(given):
+        raise UsageError(f"target_proportions must be a list with a number for each target, not {given!r}.")
     proportions = np.array([number_up_to("Each of target_proportions", share) for share in given])
     if not proportions.any():
         raise UsageError("target_proportions must have one above 0.")

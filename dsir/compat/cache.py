@@ -29,7 +29,7 @@ class Stamp:
     estimator: str  # what was fitted, if that can be told
     recipe: str  # the targets and settings that it was fitted with
     stock: bool  # no code of the script's had a say
-    probe: Sequence[Array]  # those rows' weights and metadata
+    probe: Sequence[Array]  # those rows' weights and metadata; none if the code does not repeat them
 
 
 @dataclass(frozen=True)

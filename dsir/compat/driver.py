@@ -60,7 +60,10 @@ class Driver:
         with cache.lock:
             with cache.refilling() as out:
                 self.weigh_all(strands, out)
-            cache.stamp(replace(self.stamp(strands), probe=freshness.cached_probe(cache, strands)))
+            stamp, cached = self.stamp(strands), freshness.cached_probe(cache, strands)
+            if stamp.stock or freshness.repeats(cached, partial(freshness.fresh_probe, self.weigh, strands)):
+                stamp = replace(stamp, probe=cached)
+            cache.stamp(stamp)
 
     def resample(self, out: Path, via: Path, count: int, top_k: bool) -> None:
         script, cache = self.script, self.cache
@@ -113,6 +116,7 @@ class Driver:
     def attributes_of(self, model: Model, path: Place) -> dict[str, Any]:
         raise DsirError(f"{path} is a model of `dsir fit`, which only HashedNgramDSIR can load.")
 
+    @freshness.seeds_kept()
     def _refresh(self, strands: Sequence[Strand]) -> None:
         cache, compute = self.cache, self.script.compute_importance_weights
         if not cache.used:
@@ -122,7 +126,6 @@ class Driver:
         probe = partial(freshness.fresh_probe, self.weigh, strands)
         if why := freshness.why_stale(cache, self.stamp(strands), probe):
             log.warning("The weights in %s are stale, and are computed again: %s.", cache.weights, why)
-            cache.unstamp()
             compute()
 
     def _weights(self, strands: Sequence[int], targets: int) -> Iterator[Floats]:

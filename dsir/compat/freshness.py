@@ -1,7 +1,9 @@
 """Whether the weights in a cache are those that an object would compute now."""
 
 import logging
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 import numpy as np
@@ -17,6 +19,17 @@ _STRANDS, _ROWS = 4, 8
 _TOLERANCE = 1e-4  # a model on a GPU does not repeat its last digits
 
 
+@contextmanager
+def seeds_kept() -> Iterator[None]:
+    """For calls that the script did not ask for, of callbacks that may seed or draw."""
+    numpys, pythons = np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        np.random.set_state(numpys)
+        random.setstate(pythons)
+
+
 def cached_probe(cache: Cache, strands: Sequence[Strand]) -> list[Array]:
     return [
         np.array(column[:_ROWS])
@@ -30,22 +43,39 @@ def fresh_probe(weigh: Weigh, strands: Sequence[Strand]) -> list[Array]:
     return [column for its in _probed(strands) for column in columns_of(islice(its.map(weigh), _ROWS))]
 
 
+@seeds_kept()
+def repeats(cached: Sequence[Array], probe: Callable[[], list[Array]]) -> bool:
+    """Code that is random, or remembers what it saw, cannot be checked by a probe.
+
+    It is tried twice, since the first may be all that this process has seen.
+    """
+    with suppress(Exception):
+        return all(_agree(cached, probe()) for _ in range(2))
+    return False
+
+
 def why_stale(cache: Cache, now: Stamp, probe: Callable[[], list[Array]]) -> str | None:
-    """Raises if they are stale and the object cannot compute others."""
+    """Raises if they are stale and the object cannot compute others, or if they may be someone's own work."""
     if (then := cache.stamped()) is None:
-        why = "dsir did not finish or did not write them"
-    elif then.pool != now.pool:
+        raise DsirError(
+            f"dsir did not write or did not finish the weights in {cache.weights}, so they may be stale.\n"
+            "Call compute_importance_weights(). To use weights of your own, write them in an override of it."
+        )
+    if then.pool != now.pool:
         why = "the raw datasets or num_proc have changed"
     elif now.estimator and then.estimator != now.estimator:
         why = "they are from another fit"
     else:
         why = None
     if now.stock:
-        return why or (None if then and then.stock else "they are from other callbacks or methods")
+        return why or (None if then.stock else "they are from other callbacks or methods")
+    same_fit = bool(now.estimator) or then.recipe == now.recipe
+    if same_fit and not (why or then.probe):
+        return None
     try:
         found = probe()
     except Exception as error:  # a script's estimator that is not fitted may raise anything
-        if why or (then and not now.estimator and then.recipe != now.recipe):
+        if why or not same_fit:
             raise DsirError(
                 f"The weights in {cache.weights} are stale: {why or 'the targets or settings differ'}.\n"
                 "Call fit_importance_estimator() and compute_importance_weights()."
@@ -55,8 +85,7 @@ def why_stale(cache: Cache, now: Stamp, probe: Callable[[], list[Array]]) -> str
             f"since this object cannot weigh an example: {error}"
         )
         return None
-    # An estimator that does not agree with itself is random, and cannot be checked so.
-    if why is None and then and not _agree(found, then.probe) and _agree(found, probe()):
+    if why is None and not _agree(found, then.probe):
         return "the estimator or the callbacks now weigh the same examples differently"
     return why
 

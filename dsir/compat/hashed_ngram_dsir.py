@@ -54,6 +54,8 @@ class HashedNgramDSIR(DSIR):
         """`target_laplace_smoothing` is added to each of the target's counts."""
         hashing = Hashing.of(ngrams, num_buckets, tokenizer_named(tokenizer))
         self.ngrams, self.num_buckets, self.tokenizer = hashing.ngrams, hashing.buckets, hashing.tokenizer
+        if not isinstance(min_example_length, int | float | np.number):
+            raise UsageError(f"min_example_length must be a number, not {min_example_length!r}.")
         self.min_example_length = min_example_length
         self.target_laplace_smoothing = number_up_to("target_laplace_smoothing", target_laplace_smoothing)
         self.raw_probs: Floats | None = None

@@ -1,12 +1,14 @@
 """Writing the chosen examples, as one numbered JSON Lines file for each strand."""
 
+import glob
 import json
 import os
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -44,17 +46,26 @@ def check_out_dir(out: Path, datasets: Iterable[Any]) -> None:
     """Its numbered files will be replaced, so they must be an earlier selection and nothing else."""
     if out.exists() and not out.is_dir():
         raise DsirError(f"out_dir {out} is a file. Name a folder.")
-    for path in (Path(name) for name in datasets if is_path(name) and os.path.exists(name)):
+    for path in chain.from_iterable(map(_paths_in, datasets)):
         if out.resolve() in (path.parent.resolve(), path.resolve().parent, path.resolve()):
             raise DsirError(
                 f"out_dir {out} holds the input {path}, and inputs are never written to.\n"
                 "Choose another out_dir; the weights are kept."
             )
-    if (earlier := numbered(out, _SUFFIX)) and earlier[0].stem != "0":
+    if others := [path for k, path in enumerate(numbered(out, _SUFFIX)) if path.stem != str(k)]:
         raise DsirError(
-            f"out_dir {out} holds {earlier[0].name}, which is no part of a selection and would be lost.\n"
+            f"out_dir {out} holds {others[0].name}, which is no part of a selection and would be lost.\n"
             "Move it, or choose another out_dir; the weights are kept."
         )
+
+
+def _paths_in(dataset: Any, inside: bool = False) -> Iterator[Path]:
+    """A load callback may take a pattern, or a list or a dictionary. Strings inside those may be texts."""
+    if isinstance(dataset, list | tuple | Mapping):
+        for item in dataset.values() if isinstance(dataset, Mapping) else dataset:
+            yield from _paths_in(item, inside=True)
+    elif is_path(dataset) and ((name := os.fspath(dataset)).endswith(_SUFFIX) or not inside):
+        yield from map(Path, [name] if os.path.exists(name) else glob.iglob(name, recursive=True))
 
 
 def write(strands: Sequence[Strand], masks: Sequence[Mask], out: Path, via: Path, num_proc: int) -> None:
