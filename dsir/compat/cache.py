@@ -78,7 +78,7 @@ class Cache(Folders):
         """The files that are there stay until all the new ones are written."""
         with aside(self.weights) as weights, aside(self.metadata) as metadata:
             yield Folders(weights, metadata)
-            self.unstamp()
+            self._stamp.unlink(missing_ok=True)
             publish(weights, self.weights, SUFFIX)
             publish(metadata, self.metadata, SUFFIX)
 
@@ -86,9 +86,6 @@ class Cache(Folders):
         facts: dict[str, Any] = {name: value for name, value in vars(stamp).items() if name != "probe"}
         with atomic(self._stamp) as file:
             np.savez(file, *stamp.probe, format_version=FORMAT_VERSION, **facts)
-
-    def unstamp(self) -> None:
-        self._stamp.unlink(missing_ok=True)
 
     def stamped(self) -> Stamp | None:
         with (

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -60,10 +59,7 @@ class Driver:
         with cache.lock:
             with cache.refilling() as out:
                 self.weigh_all(strands, out)
-            stamp, cached = self.stamp(strands), freshness.cached_probe(cache, strands)
-            if stamp.stock or freshness.repeats(cached, partial(freshness.fresh_probe, self.weigh, strands)):
-                stamp = replace(stamp, probe=cached)
-            cache.stamp(stamp)
+            cache.stamp(freshness.with_probe(cache, self.stamp(strands), self.weigh, strands))
 
     def resample(self, out: Path, via: Path, count: int, top_k: bool) -> None:
         script, cache = self.script, self.cache
@@ -123,8 +119,7 @@ class Driver:
             raise DsirError(f"There are no weights in {cache.weights}. Call compute_importance_weights().")
         if not (is_stock(compute) or cache.as_stamped):
             return  # the script fills the cache itself
-        probe = partial(freshness.fresh_probe, self.weigh, strands)
-        if why := freshness.why_stale(cache, self.stamp(strands), probe):
+        if why := freshness.why_stale(cache, self.stamp(strands), self.weigh, strands):
             log.warning("The weights in %s are stale, and are computed again: %s.", cache.weights, why)
             compute()
 

@@ -2,8 +2,9 @@
 
 import logging
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -30,31 +31,13 @@ def seeds_kept() -> Iterator[None]:
         random.setstate(pythons)
 
 
-def cached_probe(cache: Cache, strands: Sequence[Strand]) -> list[Array]:
-    return [
-        np.array(column[:_ROWS])
-        for its in _probed(strands)
-        for column in cache.get(its.number)
-        if len(column)
-    ]
+def with_probe(cache: Cache, stamp: Stamp, weigh: Weigh, strands: Sequence[Strand]) -> Stamp:
+    """For a cache that has just been filled."""
+    cached = _cached_probe(cache, strands)
+    return replace(stamp, probe=cached) if stamp.stock or _repeats(cached, weigh, strands) else stamp
 
 
-def fresh_probe(weigh: Weigh, strands: Sequence[Strand]) -> list[Array]:
-    return [column for its in _probed(strands) for column in columns_of(islice(its.map(weigh), _ROWS))]
-
-
-@seeds_kept()
-def repeats(cached: Sequence[Array], probe: Callable[[], list[Array]]) -> bool:
-    """Code that is random, or remembers what it saw, cannot be checked by a probe.
-
-    It is tried twice, since the first may be all that this process has seen.
-    """
-    with suppress(Exception):
-        return all(_agree(cached, probe()) for _ in range(2))
-    return False
-
-
-def why_stale(cache: Cache, now: Stamp, probe: Callable[[], list[Array]]) -> str | None:
+def why_stale(cache: Cache, now: Stamp, weigh: Weigh, strands: Sequence[Strand]) -> str | None:
     """Raises if they are stale and the object cannot compute others, or if they may be someone's own work."""
     if (then := cache.stamped()) is None:
         raise DsirError(
@@ -73,7 +56,7 @@ def why_stale(cache: Cache, now: Stamp, probe: Callable[[], list[Array]]) -> str
     if same_fit and not (why or then.probe):
         return None
     try:
-        found = probe()
+        found = _fresh_probe(weigh, strands)
     except Exception as error:  # a script's estimator that is not fitted may raise anything
         if why or not same_fit:
             raise DsirError(
@@ -88,6 +71,30 @@ def why_stale(cache: Cache, now: Stamp, probe: Callable[[], list[Array]]) -> str
     if why is None and not _agree(found, then.probe):
         return "the estimator or the callbacks now weigh the same examples differently"
     return why
+
+
+def _cached_probe(cache: Cache, strands: Sequence[Strand]) -> list[Array]:
+    return [
+        np.array(column[:_ROWS])
+        for its in _probed(strands)
+        for column in cache.get(its.number)
+        if len(column)
+    ]
+
+
+def _fresh_probe(weigh: Weigh, strands: Sequence[Strand]) -> list[Array]:
+    return [column for its in _probed(strands) for column in columns_of(islice(its.map(weigh), _ROWS))]
+
+
+@seeds_kept()
+def _repeats(cached: Sequence[Array], weigh: Weigh, strands: Sequence[Strand]) -> bool:
+    """Code that is random, or remembers what it saw, cannot be checked by a probe.
+
+    It is tried twice, since the first may be all that this process has seen.
+    """
+    with suppress(Exception):
+        return all(_agree(cached, _fresh_probe(weigh, strands)) for _ in range(2))
+    return False
 
 
 def _probed(strands: Sequence[Strand]) -> list[Strand]:

@@ -44,7 +44,7 @@ def column(texts: Any) -> Iterator[Batch]:
     if isinstance(texts, pa.Array) or hasattr(texts, "__arrow_c_stream__"):
         return _of_table(pa.table({"text": pa.chunked_array(texts)}), None)
     return batches_of(
-        its if isinstance(its, str) else _text(k, {"text": its}, None) for k, its in enumerate(texts)
+        its if isinstance(its, str) else _text(k, {"text": _plain(its)}, None) for k, its in enumerate(texts)
     )
 
 
@@ -61,7 +61,8 @@ def fields(rows: Any, reader: Reader) -> Iterator[Batch]:
     if any(isinstance(rows[name], str) or not isinstance(rows[name], Iterable) for name in names):
         raise UsageError("This function takes batches. Call map with batched=True.")
     records = (
-        dict(zip(names, row, strict=True)) for row in zip(*(rows[name] for name in names), strict=True)
+        dict(zip(names, map(_plain, row), strict=True))
+        for row in zip(*(rows[name] for name in names), strict=True)
     )
     return batches_of(_text(k, record, reader) for k, record in enumerate(records))
 
@@ -80,7 +81,7 @@ def _of_table(table: pa.Table, reader: Reader | None) -> Iterator[Batch]:
 
 
 def _text(number: int, record: dict[str, Any], reader: Reader | None) -> str:
-    its, record = reader or Reader(), {name: _plain(value) for name, value in record.items()}
+    its = reader or Reader()
     try:
         return BETWEEN_FIELDS.join(text_in(record, field, its.flag) for field in its.fields)
     except BadRecord as why:

@@ -76,9 +76,8 @@ def _with_scores(weigher: Weigher, reader: Reader, column: str, batch: Any) -> A
     log_weights, tokens = weigher(strings.fields(batch, reader))
     added = weight_columns(log_weights, column) | {TOKENS: tokens}
     if isinstance(batch, Mapping):
-        return {
-            name: values.tolist() for name, values in added.items()
-        }  # a stream passes them on as they are
+        # A stream passes the values on as they are, so they must be Python's own.
+        return {name: values.tolist() for name, values in added.items()}
     if not isinstance(batch, pa.Table):
         return batch.assign(**added)
     batch = batch.select([name for name in batch.column_names if name not in added])
