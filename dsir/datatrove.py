@@ -10,9 +10,10 @@ from dsir.batch import Batch
 from dsir.corpus import strings
 from dsir.errors import UsageError
 from dsir.features.digests import digests
-from dsir.jobs.inputs import PathLike, whole_number
+from dsir.jobs.inputs import PathLike
 from dsir.jobs.model import Model, Weigher
 from dsir.jobs.passes.tables import weight_columns
+from dsir.options import whole_number
 from dsir.selection.draw import PASSED, REASONS, verdicts
 from dsir.selection.noise import gumbel
 

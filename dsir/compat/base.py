@@ -13,7 +13,8 @@ from dsir.compat.driver import Driver, stock
 from dsir.compat.examples import Load, Parse, default_load_dataset_fn, default_parse_example_fn, steps_of
 from dsir.compiled.jit import Floats
 from dsir.errors import UsageError
-from dsir.jobs.inputs import PathLike, number_up_to, plain_os_errors, whole_number
+from dsir.jobs.inputs import PathLike, plain_os_errors
+from dsir.options import number_up_to, whole_number
 from dsir.runtime.executor import usable_cores
 from dsir.selection.model import shares_of
 from dsir.stores.url import place_of

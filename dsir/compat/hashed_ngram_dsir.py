@@ -17,8 +17,9 @@ from dsir.compat.hashing import Hashing, get_ngram_counts, hash_buckets, tokeniz
 from dsir.compat.ngram_driver import NgramDriver
 from dsir.compiled.jit import Floats, Integers
 from dsir.errors import UsageError
-from dsir.jobs.inputs import PathLike, number_up_to, plain_os_errors
+from dsir.jobs.inputs import PathLike, plain_os_errors
 from dsir.jobs.passes.survey import REFERENCE_NGRAMS_PER_BUCKET
+from dsir.options import number_up_to
 from dsir.selection.model import Model, log_ratio, shares_of
 
 __all__ = ["HashedNgramDSIR", "get_ngram_counts", "hash_buckets"]

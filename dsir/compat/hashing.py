@@ -16,7 +16,7 @@ from dsir.corpus.strings import encoded
 from dsir.errors import DsirError, UsageError
 from dsir.features.ngrams import MOST_BUCKETS, MOST_NGRAMS, Features
 from dsir.features.twin import REFERENCE_TOKEN
-from dsir.jobs.inputs import whole_number
+from dsir.options import whole_number
 
 Tokenizer = Callable[[str], Sequence[str]]
 

@@ -15,17 +15,7 @@ from dsir.corpus.writer import Output
 from dsir.errors import DsirError, UsageError
 from dsir.jobs.bounds import refuse_unknown
 from dsir.jobs.domains import Domains
-from dsir.jobs.inputs import (
-    Data,
-    Fields,
-    NamedData,
-    PathLike,
-    Source,
-    in_use,
-    listed,
-    plain_os_errors,
-    whole_number,
-)
+from dsir.jobs.inputs import Data, Fields, NamedData, PathLike, Source, in_use, listed, plain_os_errors
 from dsir.jobs.passes import blending, shuffling
 from dsir.jobs.passes.blending import Blending
 from dsir.jobs.passes.census import Census, take_census
@@ -37,6 +27,7 @@ from dsir.jobs.running import executor_of
 from dsir.mixture.clusters import Clusters
 from dsir.mixture.quota import Quota
 from dsir.mixture.weights import CLUSTERS, WEIGHTS, Domain, Weights, folder_names
+from dsir.options import whole_number
 from dsir.reporting.mixture import MANY_EPOCHS
 from dsir.runtime.executor import Executor
 from dsir.runtime.files import write_json

@@ -11,8 +11,9 @@ import numpy as np
 from dsir.compiled.jit import Floats
 from dsir.corpus.paths import some_of
 from dsir.errors import DsirError, UsageError
-from dsir.jobs.inputs import in_use, listed, number_up_to, positive_number
+from dsir.jobs.inputs import in_use, listed
 from dsir.mixture.limits import Limits
+from dsir.options import number_up_to, positive_number
 from dsir.selection.budget import Amount, amount_of
 
 Pins = Mapping[str, float] | Sequence[str]

@@ -10,8 +10,9 @@ from dsir.batch import Batch
 from dsir.errors import DsirError
 from dsir.features import twin
 from dsir.features.spelling import Spelled
-from dsir.jobs.inputs import PathLike, plain_os_errors, whole_number
+from dsir.jobs.inputs import PathLike, plain_os_errors
 from dsir.jobs.recipe import Stored
+from dsir.options import whole_number
 from dsir.selection import match
 from dsir.selection.model import Model
 

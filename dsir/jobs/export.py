@@ -14,9 +14,10 @@ from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
 from dsir.jobs.bounds import refuse_unknown
-from dsir.jobs.inputs import Named, PathLike, named_paths, one_of, plain_os_errors
+from dsir.jobs.inputs import Named, PathLike, named_paths, plain_os_errors
 from dsir.mixture.exports import TRAINERS, Entry, Trainer
 from dsir.mixture.weights import Weights, folder_names
+from dsir.options import one_of
 from dsir.stores.systems import is_url
 from dsir.stores.url import place_of
 

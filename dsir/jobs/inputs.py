@@ -1,6 +1,5 @@
 """Checking what a job was given, before any work starts."""
 
-import math
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from dsir.corpus.held import Dataset, as_file, is_dataset, refuse_splits
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
+from dsir.options import positive_number
 from dsir.stores.url import plain
 
 PathLike = str | os.PathLike[str]
@@ -89,31 +89,6 @@ def find_each(given: Data | None, reader: Reader) -> list[Source]:
     return [] if given is None else [Source.find(name, reader, streams=True) for name in each_of(given)]
 
 
-def whole_number(flag: str, value: object, least: int = 0) -> int:
-    if not str(value).isdecimal() or int(str(value)) < least:
-        raise UsageError(f"{flag} must be a whole number, {least} or more, not {value}.")
-    return int(str(value))
-
-
-def positive_number(flag: str, given: object) -> float:
-    if not 0 < (number := _number(given)) < math.inf:
-        raise UsageError(f"{flag} must be a number above 0, not {given!r}.")
-    return number
-
-
-def number_up_to(flag: str, given: object, most: float = math.inf) -> float:
-    if not (0 <= (number := _number(given)) <= most and math.isfinite(number)):
-        limits = f"from 0 to {most:g}" if math.isfinite(most) else "that is 0 or more"
-        raise UsageError(f"{flag} must be a number {limits}, not {given!r}.")
-    return number
-
-
-def one_of(flag: str, given: str, choices: Collection[str]) -> str:
-    if given not in choices:
-        raise UsageError(f"{flag} must be one of {', '.join(choices)}, not {given!r}.")
-    return given
-
-
 def named_paths(flag: str, given: Named | None, known: Collection[str] = ()) -> dict[str, list[str]]:
     """From NAME=PATH, where a name may come again. A path, or a `known` name, may have = in it."""
     if isinstance(given, Mapping):
@@ -162,13 +137,6 @@ def _one(given: object) -> str | File:
     if isinstance(given, str | os.PathLike):
         return listed(given)[0]
     return given if isinstance(given, File) else as_file(given)
-
-
-def _number(given: object) -> float:
-    try:
-        return float(str(given))
-    except ValueError:
-        return math.nan
 
 
 def _split_share(name: str) -> tuple[str, str | None]:

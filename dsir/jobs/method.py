@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from dsir.errors import UsageError
-from dsir.jobs.inputs import number_up_to, one_of, positive_number, whole_number
 from dsir.mixture.proxy import NGRAM, SIZES, Shape
 from dsir.mixture.windows import FOLDS
+from dsir.options import number_up_to, one_of, positive_number, whole_number
 
 METHODS = ("doremi", "group-dro", "cvar", "target")
 # The options that only some methods, or only one proxy, have a use for.

@@ -14,18 +14,7 @@ from dsir.jobs.assessment import PAGE, REPORT, write_report
 from dsir.jobs.bounds import Bounds, Pins
 from dsir.jobs.display import Displayed
 from dsir.jobs.domains import MOST, Domains
-from dsir.jobs.inputs import (
-    Data,
-    Fields,
-    NamedData,
-    PathLike,
-    Paths,
-    Source,
-    find_targets,
-    in_use,
-    listed,
-    whole_number,
-)
+from dsir.jobs.inputs import Data, Fields, NamedData, PathLike, Paths, Source, find_targets, in_use, listed
 from dsir.jobs.method import Method
 from dsir.jobs.passes.gathering import sample_pool
 from dsir.jobs.places import folder_places
@@ -37,6 +26,7 @@ from dsir.mixture.clusters import Clusters
 from dsir.mixture.ngram import Ngrams
 from dsir.mixture.proxy import Proxy, Shape
 from dsir.mixture.weights import CLUSTERS, WEIGHTS, Weights
+from dsir.options import whole_number
 from dsir.runtime.executor import Executor, Threads
 from dsir.runtime.files import atomic, read_json, write_json
 from dsir.runtime.folder import OutputFolder

@@ -15,12 +15,13 @@ from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError
 from dsir.features.ngrams import Features
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import PathLike, Source, in_use, positive_number, whole_number
+from dsir.jobs.inputs import PathLike, Source, in_use
 from dsir.jobs.passes import survey
 from dsir.jobs.passes.survey import Keep, Survey, Surveyor
 from dsir.jobs.rounds import fit_in_rounds
 from dsir.jobs.screen import Screen
 from dsir.jobs.targets import Targets, TargetSet, heldout_inputs, read_heldout
+from dsir.options import positive_number, whole_number
 from dsir.reporting import kl
 from dsir.reporting.drivers import NAMING_BYTES, drivers
 from dsir.runtime.executor import Executor

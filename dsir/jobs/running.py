@@ -1,7 +1,7 @@
 """The options that say where a job runs. None of them can change its result."""
 
 from dsir.errors import UsageError
-from dsir.jobs.inputs import one_of
+from dsir.options import one_of
 from dsir.runtime.executor import Executor, Threads
 
 

@@ -15,18 +15,7 @@ from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
 from dsir.jobs.display import Displayed
 from dsir.jobs.forecast import forecast
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import (
-    Data,
-    Fields,
-    PathLike,
-    Paths,
-    Source,
-    find_each,
-    in_use,
-    listed,
-    plain_os_errors,
-    whole_number,
-)
+from dsir.jobs.inputs import Data, Fields, PathLike, Paths, Source, find_each, in_use, listed, plain_os_errors
 from dsir.jobs.parts import lenders_in
 from dsir.jobs.passes.choosing import Choice, choose
 from dsir.jobs.passes.copying import Copying, sample_rates
@@ -44,6 +33,7 @@ from dsir.jobs.running import executor_of
 from dsir.jobs.screen import Filters, Screen
 from dsir.jobs.targets import Targets, parts_of, warn_of_small
 from dsir.jobs.tokenizer import Tokenizer
+from dsir.options import whole_number
 from dsir.reporting.words import left_out
 from dsir.runtime.executor import Executor
 from dsir.runtime.files import atomic, read_json

@@ -15,13 +15,14 @@ from dsir.corpus.schemas import common_schema
 from dsir.corpus.shards import Shard
 from dsir.corpus.table import Table
 from dsir.corpus.writer import COMPRESSIONS, FORMATS, Output
-from dsir.jobs.inputs import Source, in_use, one_of
+from dsir.jobs.inputs import Source, in_use
 from dsir.jobs.passes import shuffling
 from dsir.jobs.passes.choosing import Choice
 from dsir.jobs.passes.reading import blocks_of
 from dsir.jobs.passes.scored import ScoredPool, ScoredShard
 from dsir.jobs.passes.shuffling import Part
 from dsir.jobs.passes.tables import part_name
+from dsir.options import one_of
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Facts
 from dsir.stores.url import Place
