@@ -7,3 +7,7 @@ class DsirError(Exception):
 
 class UsageError(DsirError, ValueError):
     """An option that is wrong whatever the data."""
+
+
+class DataError(DsirError, ValueError):
+    """Arrays that cannot be fitted. scikit-learn and its users expect a ValueError."""

@@ -25,6 +25,12 @@ def number_up_to(flag: str, given: object, most: float = math.inf) -> float:
     return number
 
 
+def share(flag: str, given: object) -> float:
+    if not 0 < (number := _number(given)) <= 1:
+        raise UsageError(f"{flag} must be a number above 0 and at most 1, not {given!r}.")
+    return number
+
+
 def one_of(flag: str, given: str, choices: Collection[str]) -> str:
     if given not in choices:
         raise UsageError(f"{flag} must be one of {', '.join(choices)}, not {given!r}.")

@@ -31,14 +31,14 @@ class GroupDro:
     """Sagawa et al. 2020. `sizes` count each group's training examples; an absent group's loss is 0."""
 
     def __init__(self, sizes: Integers, step_size: float = 0.01, adjustment: float = 0.0) -> None:
-        self._step_size = step_size
+        self.step_size = step_size
         self._adjustments = adjustment / np.sqrt(sizes)
-        self._log_weights = np.zeros(len(sizes))
+        self.state = np.zeros(len(sizes))  # the log of the weights
 
     def update(self, losses: Floats) -> Floats:
-        step = self._step_size * (np.nan_to_num(losses) + self._adjustments)
-        self._log_weights = log_softmax(self._log_weights + step)
-        return np.exp(self._log_weights)
+        step = self.step_size * (np.nan_to_num(losses) + self._adjustments)
+        self.state = log_softmax(self.state + step)
+        return np.exp(self.state)
 
 
 class Cvar:
@@ -46,12 +46,32 @@ class Cvar:
 
     def __init__(self, shares: Floats, alpha: float = 0.2, rate: float = 0.1) -> None:
         self._most, self._rate = shares / alpha, rate
-        self._means = np.full(len(shares), np.nan)
+        self.state = np.full(len(shares), np.nan)  # the averages
 
     def update(self, losses: Floats) -> Floats:
-        means = np.where(np.isnan(self._means), losses, self._means)
-        self._means = means + self._rate * np.nan_to_num(losses - means)
-        order = np.argsort(np.nan_to_num(-self._means, nan=-np.inf), kind="stable")
-        weights = np.empty(len(order))
-        weights[order] = np.diff(np.minimum(np.cumsum(self._most[order]), 1), prepend=0)
-        return weights
+        means = np.where(np.isnan(self.state), losses, self.state)
+        self.state = means + self._rate * np.nan_to_num(losses - means)
+        return worst_weights(self.state, self._most)
+
+
+def worst_weights(losses: Floats, most: Floats) -> Floats:
+    """The weights, each at `most` so much, under which the loss is highest. NaN ranks first."""
+    order = np.argsort(np.nan_to_num(-losses, nan=-np.inf), kind="stable")
+    weights = np.empty(len(order))
+    weights[order] = np.diff(np.minimum(np.cumsum(most[order]), 1), prepend=0)
+    return weights
+
+
+def capped_log_softmax(logits: Floats, most: Floats) -> Floats:
+    """The log of min(most, c × exp(logits)), for the c that makes them sum to 1. `most` sums to 1 or more.
+
+    This is group DRO's step for weights that have limits, as CVaR's do.
+    """
+    limits, logits = np.log(most), logits - logits.max()
+    order = np.argsort(limits - logits, kind="stable")
+    left = 1 - (np.cumsum(most[order]) - most[order])
+    free = np.logaddexp.accumulate(logits[order][::-1])[::-1]
+    # Capping the first k gives a c that is too small, unless k is right.
+    shift = np.max(np.log(left[left > 0]) - free[left > 0])
+    capped: Floats = np.minimum(logits + shift, limits)
+    return capped

@@ -1,0 +1,96 @@
+"""A weighted design matrix, in coordinates in which Newton's method is well conditioned."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+
+from dsir.compiled.jit import Floats
+from dsir.errors import DataError
+from dsir.shift.columns import inverse_root, moments
+from dsir.shift.linear import Matrix
+
+MOST_UNPENALISED = 5_000  # columns; their rank is checked in a dense square matrix
+# A smaller singular value counts as none. A sparse matrix is not factorised but squared, which costs digits.
+_LEAST_DENSE, _LEAST_SPARSE = 1e-10, 1e-6
+_MOST_NAMED = 8
+
+
+class RankDeficient(DataError):
+    pass
+
+
+class Design:
+    """`matrix @ theta` are the scores, and `penalty` is the L2 weight of each row of `theta`.
+
+    Columns are scaled, and centred where that keeps them sparse. Without a penalty their rank is checked,
+    and dense ones are made orthonormal. The last column is the intercept's, and is zero without one.
+    """
+
+    def __init__(self, X: Matrix, shares: Floats, l2: float, intercept: bool, names: Sequence[str]) -> None:
+        rows, columns = X.shape
+        self._intercept, self._names = intercept, names
+        self._weighted = bool(np.ptp(shares))
+        self._centre, second, _ = moments(X, shares, intercept)
+        self._scale, self._turn = inverse_root(second + l2), None
+        self.penalty = np.append(l2 * self._scale**2, 0)
+        ones = np.full((rows, 1), float(intercept))
+        if not l2:
+            self._check_shape(int(np.count_nonzero(shares)), columns)
+        if sparse.issparse(X):
+            self._centre *= np.bincount(X.indices, minlength=columns) > rows / 2
+            shifted = X - sparse.csr_array(np.ones((rows, 1))) @ sparse.csr_array(self._centre[None])
+            self.matrix = sparse.hstack([shifted * self._scale, ones], format="csr")
+            if not l2:
+                used = slice(columns + intercept)
+                values, vectors = np.linalg.eigh(self.gram(shares)[used, used])
+                self._check_rank(np.sqrt(np.abs(values)), vectors[:columns].T, _LEAST_SPARSE)
+            return
+        scaled = (X - self._centre) * self._scale
+        if not l2:
+            _, values, vectors = np.linalg.svd(np.linalg.qr(scaled * np.sqrt(shares)[:, None], mode="r"))
+            self._check_rank(values, vectors, _LEAST_DENSE)
+            self._turn = vectors.T / values
+            scaled = scaled @ self._turn
+        self.matrix = np.hstack([scaled, ones])
+
+    def gram(self, weights: Floats) -> Floats:
+        product = self.matrix.T @ (self.matrix * weights[:, None])
+        return np.asarray(product.toarray() if sparse.issparse(product) else product)
+
+    def coefficients(self, theta: Floats) -> Floats:
+        """Of the user's columns, with the intercepts last."""
+        slopes = self._scale[:, None] * (theta[:-1] if self._turn is None else self._turn @ theta[:-1])
+        return np.vstack([slopes, theta[-1] - self._centre @ slopes])
+
+    def theta(self, coefficients: Floats) -> Floats:
+        slopes = coefficients[:-1] / self._scale[:, None]
+        slopes = slopes if self._turn is None else np.linalg.solve(self._turn, slopes)
+        return np.vstack([slopes, coefficients[-1] + self._centre @ coefficients[:-1]])
+
+    def _check_shape(self, rows: int, columns: int) -> None:
+        if rows < columns + self._intercept:
+            raise RankDeficient(
+                f"X is rank-deficient: {columns + self._intercept:,} coefficients cannot be fitted to "
+                f"{rows:,} sample{'s' * (rows > 1)}{' with any weight' * self._weighted}. "
+                "Use fewer columns, or set l2 above 0."
+            )
+        if columns > MOST_UNPENALISED:
+            raise DataError(f"X has {columns:,} columns. With over {MOST_UNPENALISED:,}, set l2 above 0.")
+
+    def _check_rank(self, values: Floats, vectors: Floats, least: float) -> None:
+        if values.min() > least * values.max():
+            return
+        parts = np.abs(vectors[values.argmin()])
+        names = [self._names[k] for k in np.flatnonzero(parts > 1e-3 * parts.max()).tolist()]
+        more = len(names) - _MOST_NAMED
+        listed = ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+        nothing = "constant" if self._intercept else "zero"
+        fault = (
+            f"a combination of the columns {listed} is {nothing}. Drop one of them "
+            '(OneHotEncoder has drop="first")'
+            if len(names) > 1
+            else f"the column {listed} is {nothing}. Drop it"
+        )
+        where = " in the rows that carry the weight" * self._weighted
+        raise RankDeficient(f"X is rank-deficient{where}: {fault}, or set l2 above 0.")

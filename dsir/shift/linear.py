@@ -1,0 +1,113 @@
+"""What the estimators share: checked data on the way in, and coefficients and predictions on the way out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.special import expit, log_expit, log_softmax, softmax
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from dsir.compiled.jit import Floats
+from dsir.errors import DataError
+from dsir.shift.losses import Logistic, Loss, Softmax, Squared
+
+Matrix = Any  # a two-dimensional float64 array, or a CSR array
+
+
+@dataclass(frozen=True)
+class Data:
+    """Classes are numbered. A regression's `y` is the user's, less `offset` and divided by `unit`."""
+
+    X: Matrix
+    y: Any
+    loss: Loss
+    offset: float = 0.0
+    unit: float = 1.0
+
+    def take(self, rows: Any) -> "Data":
+        return Data(self.X[rows], self.y[rows], self.loss, self.offset, self.unit)
+
+
+def same_length(name: str, length: int, rows: int, of: str = "X") -> None:
+    if length != rows:
+        raise DataError(f"{name} has {length:,} values, but {of} has {rows:,} rows. Give one for each row.")
+
+
+class Linear(BaseEstimator):  # type: ignore[misc]
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _data(self, X: Any, y: Any, like: Data | None = None) -> Data:
+        """Data to fit, or more of the kind of `like`."""
+        raise NotImplementedError
+
+    def _checked(self, X: Any, y: Any, **options: Any) -> tuple[Matrix, Any]:
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, **options)
+        if sparse.issparse(X):
+            X = sparse.csr_array(X, copy=not X.has_canonical_format)
+            X.sum_duplicates()
+        return X, y
+
+    def _store(self, data: Data, coefficients: Floats) -> None:
+        """`coefficients` has a column for each score, and the intercepts as its last row."""
+        outputs = data.unit * (coefficients @ data.loss.contrasts)
+        self.coef_, self.intercept_ = outputs[:-1].T.copy(), outputs[-1] + data.offset
+
+    def _outputs(self, X: Any) -> Floats:
+        check_is_fitted(self, "coef_")
+        X = validate_data(self, X, accept_sparse=["csr", "csc", "coo"], reset=False)
+        outputs: Floats = X @ self.coef_.T + self.intercept_
+        return outputs
+
+
+class Regressor(RegressorMixin, Linear):  # type: ignore[misc]
+    def _data(self, X: Any, y: Any, like: Data | None = None) -> Data:
+        X, y = self._checked(X, y, y_numeric=True, reset=like is None)
+        y = np.asarray(y, np.float64)
+        offset = like.offset if like else float(y.mean()) * bool(self.fit_intercept)
+        unit = like.unit if like else float(np.sqrt(np.mean((y - offset) ** 2))) or 1.0
+        return Data(X, (y - offset) / unit, Squared(), offset, unit)
+
+    def _store(self, data: Data, coefficients: Floats) -> None:
+        super()._store(data, coefficients)
+        self.coef_, self.intercept_ = self.coef_[0], self.intercept_[0]
+
+    def predict(self, X: Any) -> Floats:
+        return self._outputs(X)
+
+
+class Classifier(ClassifierMixin, Linear):  # type: ignore[misc]
+    def _data(self, X: Any, y: Any, like: Data | None = None) -> Data:
+        X, y = self._checked(X, y, reset=like is None)
+        check_classification_targets(y)
+        if like is None:
+            self.classes_ = np.unique(y)
+        elif len(strangers := np.setdiff1d(y, self.classes_)):
+            raise DataError(f"y_val has the class {strangers.tolist()[0]!r}, which y lacks.")
+        if (classes := len(self.classes_)) < 2:
+            raise DataError(
+                f"y has one class, {self.classes_.tolist()[0]!r}. A classifier needs two or more."
+            )
+        return Data(X, np.searchsorted(self.classes_, y), Logistic() if classes == 2 else Softmax(classes))
+
+    def decision_function(self, X: Any) -> Floats:
+        """The log-odds of the second class; with more than two classes, a logit for each."""
+        outputs = self._outputs(X)
+        return outputs[:, 0] if outputs.shape[1] == 1 else outputs
+
+    def predict(self, X: Any) -> Any:
+        logits = self.decision_function(X)
+        return self.classes_[logits.argmax(axis=1) if logits.ndim > 1 else (logits > 0).astype(int)]
+
+    def predict_proba(self, X: Any) -> Any:
+        logits = self.decision_function(X)
+        return softmax(logits, axis=1) if logits.ndim > 1 else expit(np.outer(logits, [-1, 1]))
+
+    def predict_log_proba(self, X: Any) -> Any:
+        logits = self.decision_function(X)
+        return log_softmax(logits, axis=1) if logits.ndim > 1 else log_expit(np.outer(logits, [-1, 1]))

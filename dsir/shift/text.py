@@ -1,0 +1,48 @@
+"""Density ratios for texts, from the n-gram counts of a dsir model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from dsir.compiled.jit import Floats, Integers
+from dsir.errors import DataError
+from dsir.options import positive_number
+from dsir.shift import weights
+
+
+def text_density_ratio(
+    model: Any, texts: Iterable[Any], *, clip: weights.Clip = "auto", temperature: float = 1.0
+) -> Floats:
+    """The target's density over the pool's at each text, with a mean of 1.
+
+    `model` is a `dsir.Model` or its path, of either method, and `texts` are as for `Model.score`. N-grams
+    are taken to be independent, which overstates the ratio; a `temperature` above 1 divides its logarithm.
+    No ratio is above `clip`: "auto" is the root of the number of texts.
+    """
+    # Users of the estimators alone need not wait for these.
+    from dsir.corpus import strings
+    from dsir.jobs.inputs import plain_os_errors
+    from dsir.jobs.recipe import Stored
+
+    clip, temperature = weights.checked_clip(clip), positive_number("temperature", temperature)
+    with plain_os_errors():
+        loaded = Stored.load(model, label="The model").loaded
+    tables = np.array([_log_ratios(counts, loaded.pool_counts) for counts in loaded.target_counts])
+    # `match` counted fresh n-grams alone, so those are what its counts can judge.
+    fresh = loaded.method == "match"
+    sums = [loaded.features.walk(batch, fresh=fresh, tables=tables).sums for batch in strings.column(texts)]
+    if not sums:
+        raise DataError("There are no texts. Give the rows that are to be weighted.")
+    # Each target is scaled alone, or the most distinctive would take all the weight whatever its share.
+    each = [weights.clipped(its / temperature, clip) for its in np.concatenate(sums, axis=1)]
+    ratios: Floats = np.average(each, axis=0, weights=[target.share for target in loaded.targets])
+    weights.warn_if_few(ratios, "Lower clip or raise temperature, or select the rows with dsir.select.")
+    return ratios
+
+
+def _log_ratios(target: Integers, pool: Integers) -> Floats:
+    """Witten-Bell smoothing towards the pool: the more kinds a target has shown, the more it has yet to."""
+    expected, new = (pool + 0.5) / (pool + 0.5).sum(), np.count_nonzero(target)
+    table: Floats = np.log((target / expected + new) / (target.sum() + new))
+    return table

@@ -1,0 +1,94 @@
+"""Group DRO as a PyTorch loss. This needs the `torch` extra."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dsir.errors import DataError, DsirError
+from dsir.options import positive_number
+from dsir.shift.objective import Objective
+
+try:
+    import torch
+except ImportError:
+    raise ImportError(
+        "dsir.shift.torch needs an extra. In dsir's folder, run: pip install '.[torch]'"
+    ) from None
+
+__all__ = ["GroupDROLoss"]
+
+FORMAT_VERSION = 1
+
+
+class GroupDROLoss(torch.nn.Module):
+    """Turns the losses of a batch's examples into one: the weighted sum of its groups' means.
+
+    `group_sizes` counts the training examples of the groups 0, 1 and so on. The other arguments are those
+    of `GroupDROClassifier`. Each call in training mode first moves the weights; they are in `state_dict`.
+    A group that is not in a batch adds nothing to it, so sample the groups about equally.
+    """
+
+    def __init__(
+        self,
+        group_sizes: Sequence[int] | torch.Tensor,
+        objective: str = "worst",
+        *,
+        cvar_alpha: float = 0.2,
+        group_adjustment: float = 0.0,
+        group_step_size: float = 0.01,
+    ) -> None:
+        super().__init__()
+        sizes = np.array([float(size) for size in group_sizes])
+        if not len(sizes):
+            raise DataError("group_sizes is empty. Give the number of training examples in each group.")
+        if not (usable := (sizes > 0) & np.isfinite(sizes)).all():
+            raise DataError(
+                f"The group {usable.argmin()} is empty: its size is {sizes[usable.argmin()]:g}. Number only "
+                "the groups that have examples, from 0."
+            )
+        chosen = Objective.of(objective, cvar_alpha, group_adjustment)
+        self._rule = chosen.rule(sizes, positive_number("group_step_size", group_step_size))
+        self._margins, self._weights = chosen.margins(sizes), chosen.first_weights(sizes)
+        # CVaR passes over an absent group. For the others its loss is 0, and its margin still counts.
+        self._absent = np.nan if objective == "cvar" else 0.0
+
+    @property
+    def group_weights(self) -> torch.Tensor:
+        return torch.tensor(self._weights)
+
+    def forward(self, losses: torch.Tensor, groups: torch.Tensor) -> torch.Tensor:
+        """`losses` has a number for each example, as from `reduction="none"`, and `groups` its group."""
+        codes, count = groups.detach().cpu().numpy(), len(self._weights)
+        if losses.ndim != 1 or losses.shape != groups.shape:
+            raise DataError(
+                f"The losses have the shape {tuple(losses.shape)} and the groups {tuple(groups.shape)}. "
+                'Give one of each for every example, as from reduction="none".'
+            )
+        if codes.dtype.kind not in "iub" or (len(codes) and not 0 <= codes.min() <= codes.max() < count):
+            raise DataError(f"The groups must be whole numbers from 0 to {count - 1}, as group_sizes has it.")
+        codes = codes.astype(np.int64)
+        present = np.bincount(codes, minlength=count)
+        values = losses.detach().cpu().double().numpy()
+        # A batch that overflowed is dropped by a gradient scaler, and must leave no mark here either.
+        if self.training and np.isfinite(values).all():
+            means = np.where(
+                present, np.bincount(codes, values, count) / np.maximum(present, 1), self._absent
+            )
+            self._weights = self._rule.update(means + self._margins)
+        kind = torch.promote_types(losses.dtype, torch.float32)
+        return (
+            losses * torch.tensor(self._weights[codes] / present[codes], dtype=kind).to(losses.device)
+        ).sum()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """Not buffers, which `half()` would round."""
+        state = torch.tensor(np.array([self._weights, self._rule.state]))
+        return {"format_version": FORMAT_VERSION, "rule": type(self._rule).__name__, "state": state}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if state["format_version"] > FORMAT_VERSION:
+            raise DsirError("This state was written by a later version of dsir. Upgrade to use it.")
+        if (state["rule"], state["state"].shape[1]) != (type(self._rule).__name__, len(self._weights)):
+            raise DataError("This state is of a GroupDROLoss with other groups or another objective.")
+        self._weights, self._rule.state = state["state"].cpu().numpy().copy()
