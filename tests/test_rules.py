@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import linprog
+from scipy.optimize import brentq, linprog
 
-from dsir.robust.rules import Cvar, DoReMi, GroupDro
+from dsir.robust.rules import Cvar, DoReMi, GroupDro, capped_log_softmax
 
 NAN = np.nan
 
@@ -79,3 +79,12 @@ def test_under_cvar_a_rare_topic_grows_to_its_cap_or_to_half(alpha):
     for _ in range(3000):
         masses += rule.update(-np.log(masses / masses.sum()))
     assert masses[1] / masses.sum() == pytest.approx(min(0.1 / alpha, 0.5), abs=0.02)
+
+
+@given(vectors(5, -30, 30), vectors(5, 0.2, 1))
+def test_a_capped_softmax_is_what_bisection_finds(logits, most):
+    def weights(shift):
+        return np.minimum(most, np.exp(logits + shift))
+
+    shift = brentq(lambda shift: weights(shift).sum() - 1 + 1e-14, -40, 40, xtol=1e-13)
+    assert np.exp(capped_log_softmax(logits, most)) == pytest.approx(weights(shift), abs=1e-9)

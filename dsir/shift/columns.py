@@ -33,11 +33,14 @@ def _of_dense(X: Floats, shares: Floats, centre: Floats) -> tuple[Floats, Floats
 
 
 def _of_sparse(X: Matrix, shares: Floats, centre: Floats) -> tuple[Floats, Floats]:
-    def summed(values: Floats) -> Floats:
-        sums: Floats = shares @ sparse.csr_array((values, X.indices, X.indptr), X.shape)
-        return sums
-
-    zeros = 1 - summed(np.ones(X.nnz))
-    zeros[zeros < 1e-12] = 0
-    squares = (X.data - centre[X.indices]) ** 2
-    return summed(squares) + zeros * centre**2, summed(squares**2) + zeros * centre**4
+    filled, second, fourth = totals = np.zeros((3, len(centre)))
+    step = max(_BLOCK, 4 * len(centre)) * len(shares) // max(X.nnz, 1) + 1
+    for at in range(0, len(shares), step):
+        block = X[at : at + step]  # a copy
+        block.sum_duplicates()
+        squares = np.square(block.data - centre.take(block.indices))
+        for total, values in zip(totals, (np.ones(len(squares)), squares, squares**2), strict=True):
+            block.data = values
+            total += block.T @ shares[at : at + step]
+    zeros = np.where(filled < 1 - 1e-12, 1 - filled, 0)
+    return second + zeros * centre**2, fourth + zeros * centre**4

@@ -77,7 +77,8 @@ class GroupDRO(Linear):
         objective = Objective.of(self.objective, self.cvar_alpha, self.group_adjustment)
         l2, solver = number_up_to("l2", self.l2), self._solver()
         patience = whole_number("n_iter_no_change", self.n_iter_no_change, 1)
-        fraction = share("validation_fraction", self.validation_fraction)
+        if (fraction := share("validation_fraction", self.validation_fraction)) == 1:
+            raise UsageError("validation_fraction must be under 1, to leave rows to train on.")
         data = self._data(X, y)
         known = _training_groups(groups, len(data.y))
         validation = self._validation(data, known, X_val, y_val, groups_val)

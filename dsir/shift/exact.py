@@ -18,6 +18,7 @@ from dsir.shift.problem import Problem, Scaling, Watcher, scores
 
 _FIRST_STEP, _GROWTH, _LONGEST_STEP = 2.0, 3.0, 1e4  # for losses of 1
 _LEAST_LOSS = 1e-8
+_FLOOR = -20.0  # of a log-weight between rounds, so that its group can come back
 _MOST_ROUNDS = 200
 _OPTIONS = {"ftol": 1e-15, "maxcor": 30, "maxls": 50, "maxfun": 1 << 30}
 _lbfgs = partial(minimize, jac=True, method="L-BFGS-B")
@@ -35,10 +36,10 @@ class Exact:
 
     def solve(self, max_iter: int, tol: float) -> bool:
         """Whether it converged, or was stopped by the watcher."""
-        theta, step, gap, level = self._problem.zeros().ravel(), _FIRST_STEP, 1.0, 1.0
+        theta, step, level = self._problem.zeros().ravel(), _FIRST_STEP, 1.0
+        # An early round need only be as exact as its weights are. If a later one were rougher, they could cycle.
+        rough = 0.01 if self._limits.sum() > 1 + 1e-9 else 0
         for _ in range(_MOST_ROUNDS):
-            # An early round need only be as exact as its weights are.
-            rough = gap / 100 if self._limits.sum() > 1 + 1e-9 else 0
             value = partial(self._value, step / level, level)
             ends = {"maxiter": max_iter - self._iterations, "gtol": max(tol, rough) / np.sqrt(level)}
             theta = _lbfgs(value, theta, callback=self._moved, options=_OPTIONS | ends).x
@@ -47,7 +48,7 @@ class Exact:
             value(theta)
             if not self._iterations:  # the start is the optimum
                 self._moved(theta)
-            self._log_weights, weights = self._proposed, np.exp(self._proposed)
+            self._log_weights, weights = np.maximum(self._proposed, _FLOOR), np.exp(self._proposed)
             worst = float(worst_weights(self._losses, self._limits) @ self._losses)
             assumed, level = level, max(worst + self._penalty, _LEAST_LOSS)
             gap = (worst - float(weights @ self._losses)) / level
@@ -55,7 +56,7 @@ class Exact:
                 return False
             if gap <= 10 * tol and rough <= tol and level > assumed / 10:
                 return True
-            step = min(step * _GROWTH, _LONGEST_STEP)
+            step, rough = min(step * _GROWTH, _LONGEST_STEP), min(rough / _GROWTH, gap / 100)
         return False
 
     def _value(self, step: float, level: float, flat: Floats) -> tuple[float, Floats]:

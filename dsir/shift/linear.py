@@ -48,10 +48,7 @@ class Linear(BaseEstimator):  # type: ignore[misc]
 
     def _checked(self, X: Any, y: Any, **options: Any) -> tuple[Matrix, Any]:
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, **options)
-        if sparse.issparse(X):
-            X = sparse.csr_array(X, copy=not X.has_canonical_format)
-            X.sum_duplicates()
-        return X, y
+        return sparse.csr_array(X) if sparse.issparse(X) else X, y
 
     def _store(self, data: Data, coefficients: Floats) -> None:
         """`coefficients` has a column for each score, and the intercepts as its last row."""

@@ -21,10 +21,10 @@ _DIVERGED = 1e9  # a mean loss, which starts at about 1
 
 
 def _usual_batch_size(data: Data) -> int:
-    """A step touches every coefficient, so a batch of sparse rows has about as many entries as there are."""
+    """A step touches every coefficient, so a batch of sparse rows should have several entries for each."""
     rows, columns = data.X.shape
-    filling = columns * rows // max(data.X.nnz, 1) if sparse.issparse(data.X) else 0
-    return int(max(min(max(rows // 100, 64), 1024), filling))
+    filling = 4 * columns * rows // max(data.X.nnz, 1) if sparse.issparse(data.X) else 0
+    return int(max(min(rows // 100, max(filling, 1024)), 64))
 
 
 class _Adam:

@@ -31,6 +31,7 @@ class _Trial:
 class Shifted(Linear):
     # Routed without being asked for: ratios that were passed and then ignored would give a wrong model.
     __metadata_request__fit = {"density_ratio": True}  # noqa: RUF012
+    __metadata_request__score = {"density_ratio": True}  # noqa: RUF012
     _unbounded: str  # why the likelihood may have no maximum, and the fix
 
     def __init__(self, flattening: float | str = 1.0, *, l2: float = 0.0, fit_intercept: bool = True) -> None:
@@ -65,6 +66,13 @@ class Shifted(Linear):
             weights.warn_if_few(shares, "Lower flattening, or clip the ratios.")
         return self
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None, density_ratio: Any = None) -> float:
+        """R², or a classifier's accuracy. With `density_ratio`, an estimate of that on the target."""
+        if density_ratio is not None:
+            ratios = weights.flattened(weights.checked(density_ratio, len(y)), 1)
+            sample_weight = ratios if sample_weight is None else ratios * np.asarray(sample_weight)
+        return float(super().score(X, y, sample_weight))
+
     def _trials(self, data: Data, ratios: Floats, grid: Any, l2: float) -> list[_Trial]:
         given = getattr(self, "feature_names_in_", range(self.n_features_in_))
         names, trials = [repr(name) for name in given], list[_Trial]()
@@ -88,7 +96,7 @@ class Shifted(Linear):
         raise NotImplementedError
 
 
-class ShiftedLinearRegression(Regressor, Shifted):
+class ShiftedLinearRegression(Shifted, Regressor):
     """Least squares for a target whose rows are distributed otherwise than the training data's.
 
     Parameters
@@ -125,7 +133,7 @@ class ShiftedLinearRegression(Regressor, Shifted):
         return float(deviance), 2 * float(trace), noise
 
 
-class ShiftedLogisticRegression(Classifier, Shifted):
+class ShiftedLogisticRegression(Shifted, Classifier):
     """Logistic regression, binary or multinomial, for a target whose rows are distributed otherwise.
 
     The parameters and attributes are those of `ShiftedLinearRegression`, without `noise_variance_` and
