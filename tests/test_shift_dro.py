@@ -5,6 +5,7 @@ import runpy
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from helpers import ROOT
 from hypothesis import given, settings
@@ -230,7 +231,8 @@ def test_early_stopping_keeps_the_iterate_that_is_best_for_the_worst_validation_
     model.fit(X, y, groups, X_val=X_val, y_val=y_val, groups_val=groups_val)
     scores, score = model.validation_scores_, WorstGroupScorer()(model, X_val, y_val, groups_val)
     assert score == pytest.approx(scores.max())
-    assert model.n_iter_ == len(scores) == scores.argmax() + 5
+    assert model.n_iter_ == len(scores)
+    assert scores[-5] == scores.max()
     assert (
         model.group_losses_.max()
         > kind_for(classes)(solver=solver, random_state=0).fit(X, y, groups).group_losses_.max()
@@ -243,7 +245,9 @@ def test_early_stopping_holds_out_rows_of_each_group_but_never_its_last():
     model = GroupDRORegressor(
         fit_intercept=False, early_stopping=True, validation_fraction=0.25, random_state=0
     )
-    assert np.bincount(groups, model.fit(np.eye(43), np.ones(43), groups).coef_ == 0).tolist() == [10, 1, 0]
+    with pytest.warns(UserWarning, match="group 1 has under 10 validation rows"):
+        model.fit(np.eye(43), np.ones(43), groups)
+    assert np.bincount(groups, model.coef_ == 0).tolist() == [10, 1, 0]
 
 
 def test_a_seed_fixes_the_fit_and_a_pickle_keeps_it():
@@ -270,6 +274,7 @@ def test_a_seed_fixes_the_fit_and_a_pickle_keeps_it():
         ),
         (lambda g: [(k // 2, k % 2) for k in g], [(0, 0), (0, 1), (1, 0)]),
         (lambda g: g[:, None], [0, 1, 2]),
+        (lambda g: pa.table({"a": g // 2, "b": g % 2}), [(0, 0), (0, 1), (1, 0)]),
     ],
 )
 def test_groups_may_be_any_labels_or_crossed_columns(labelled, labels):
@@ -373,3 +378,35 @@ def test_a_search_routes_the_groups_to_fit_and_to_the_scorer():
     hits = pd.Series(alone.predict(X[:100]) == y[:100]).groupby([groups[:100], y[:100]]).mean()
     assert search.cv_results_["split0_test_score"][0] == both["test_worst"][0] == pytest.approx(hits.min())
     assert len(search.best_estimator_[-1].groups_) == 6
+
+
+@pytest.mark.filterwarnings("error")
+def test_under_cvar_a_tiny_group_does_not_decide_when_to_stop():
+    X, y, groups = drawn(10, sizes=(2000, 2000, 12))
+    model = GroupDROClassifier("cvar", early_stopping=True).fit(
+        X, y, groups, X_val=X, y_val=y, groups_val=groups
+    )
+    errors, limits = (
+        np.bincount(groups, model.predict(X) != y) / [2000, 2000, 12],
+        np.bincount(groups) / 4012 / 0.2,
+    )
+    assert 1 - model.validation_scores_.max() == pytest.approx(
+        min(t + limits @ np.maximum(errors - t, 0) for t in errors)
+    )
+
+
+def test_while_the_worst_accuracy_stands_still_the_loss_decides():
+    X, y, groups = drawn(11)
+    easy = {"X_val": np.tile([20.0, 0, 0], (10, 1)), "y_val": np.ones(10), "groups_val": np.zeros(10)}
+    slow = {"solver": "sgd", "batch_size": 200, "learning_rate": 0.1, "max_iter": 50}
+    model = GroupDROClassifier(early_stopping=True, **slow).fit(X, y, groups, **easy)
+    assert (model.validation_scores_ == 1).all()
+    assert (model.coef_ == GroupDROClassifier(**slow).fit(X, y, groups).coef_).all()
+
+
+def test_sgd_explains_nearly_all_the_variance_from_heavy_tailed_columns():
+    random = np.random.default_rng(0)
+    X, groups = random.lognormal(0, 2, (20_000, 5)), random.integers(0, 3, 20_000)
+    y = X.sum(axis=1) + random.normal(size=20_000)
+    model = GroupDRORegressor(solver="sgd", random_state=0).fit(X, y, groups)
+    assert WorstGroupScorer("r2")(model, X, y, groups) > 0.99

@@ -1,9 +1,12 @@
 """Estimated density ratios, against distributions whose ratio is known."""
 
 from collections import Counter
+from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from helpers import ASTRONOMY, CONTRACTS, POOL, texts_in
 from hypothesis import given
@@ -131,11 +134,11 @@ def test_text_ratios_are_those_of_the_counts_and_fall_on_the_targets_domain(meth
     assert ratios[domains == "contracts"].sum() > 0.99 * len(texts)
 
 
-@pytest.mark.filterwarnings("ignore:Few rows")
 def test_each_target_gets_its_share_of_the_weight(pool, tmp_path):
     shares = {CONTRACTS: 3, ASTRONOMY: 1}
     path = dsir.fit(POOL, target=shares, method="dsir", out=tmp_path / "model.npz", quiet=True).out
-    ratios = pd.Series(text_density_ratio(path, pool[1], clip=25)).groupby(pool[0]).sum() / len(pool[1])
+    with pytest.warns(DensityRatioWarning):
+        ratios = pd.Series(text_density_ratio(path, pool[1], clip=25)).groupby(pool[0]).sum() / len(pool[1])
     assert ratios[["contracts", "astronomy"]].tolist() == pytest.approx([0.75, 0.25], abs=0.02)
 
 
@@ -145,3 +148,44 @@ def test_bad_texts_and_models_are_refused(model):
             text_density_ratio(model, texts)
     with pytest.raises(dsir.DsirError, match="not a dsir model"):
         text_density_ratio(CONTRACTS, ["a"])
+    with pytest.raises(dsir.UsageError, match="not a FitResult"):
+        text_density_ratio(dsir.FitResult(model, {}, []), ["a"])
+
+
+def test_an_empty_text_weighs_nothing(model, pool):
+    ratios = text_density_ratio(model, ["", None, " \n", *pool[1]], clip=4)
+    assert ratios[:3].tolist() == [0, 0, 0]
+    assert ratios.mean() == pytest.approx(1)
+
+
+def two_samples():
+    random = np.random.default_rng(0)
+    days = [random.normal(mean, 100, 200).round() for mean in (1000, 1070)]
+    return [pd.DataFrame({"day": np.append(its, np.nan), "kind": "a"}) for its in days]
+
+
+def converted(function):
+    return lambda *tables: [its.assign(day=its["day"].map(function, na_action="ignore")) for its in tables]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda X, target: (X.convert_dtypes(), target.convert_dtypes(dtype_backend="pyarrow")),
+        lambda *tables: [its.convert_dtypes().to_numpy() for its in tables],
+        lambda *tables: [its.to_numpy().tolist() for its in tables],
+        lambda X, target: (pa.table(X), pa.table(target[["kind", "day"]])),
+        converted(Decimal),
+        converted(lambda day: date.fromordinal(int(day))),
+    ],
+)
+def test_numbers_and_dates_count_as_such_however_they_are_held(saved):
+    X, target = two_samples()
+    plain = table_density_ratio(X, target)
+    assert plain[:-1] @ X["day"][:-1] / plain[:-1].sum() > 1040
+    assert table_density_ratio(*saved(X, target)) == pytest.approx(plain)
+
+
+def test_numbers_that_are_text_are_warned_of():
+    with pytest.warns(DensityRatioWarning, match="column 'day' was taken as categories"):
+        table_density_ratio(*converted(str)(*two_samples()))

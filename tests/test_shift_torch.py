@@ -40,11 +40,20 @@ def test_a_linear_layer_trains_as_the_estimator_does(objective):
     assert theta.tolist() == pytest.approx(wanted.coef_[0])
 
 
-@pytest.mark.parametrize(("objective", "wanted"), [("worst", [0.731059, 0.268941]), ("cvar", [0, 1])])
-def test_an_absent_group_has_no_loss_but_under_cvar_is_presumed_worst(objective, wanted):
-    robust = GroupDROLoss([5, 5], objective, group_step_size=1)
-    assert robust(torch.ones(2), torch.tensor([0, 0])).item() == pytest.approx(wanted[0], abs=1e-6)
-    assert robust.group_weights.tolist() == pytest.approx(wanted, abs=1e-6)
+def test_an_absent_group_has_no_loss():
+    robust = GroupDROLoss([5, 5], group_step_size=1)
+    assert robust(torch.ones(2), torch.tensor([0, 0])).item() == pytest.approx(0.731059, abs=1e-6)
+    assert robust.group_weights.tolist() == pytest.approx([0.731059, 0.268941], abs=1e-6)
+
+
+def test_cvar_is_unbiased_from_the_start_though_most_groups_miss_each_batch():
+    """Losses that are spread evenly from 0 to 1 have a mean of 0.9 in their worst fifth."""
+    robust, random = GroupDROLoss([50] * 1000, "cvar"), torch.Generator().manual_seed(0)
+    found = [
+        robust(groups / 1000, groups).item() for groups in torch.randint(1000, (400, 32), generator=random)
+    ]
+    assert np.mean(found[:40]) == pytest.approx(0.9, abs=0.15)
+    assert np.mean(found) == pytest.approx(0.9, abs=0.05)
 
 
 def test_evaluation_and_an_overflow_leave_the_weights_alone():

@@ -13,9 +13,9 @@ from scipy.special import log_softmax
 from scipy.stats import norm
 from sklearn import config_context
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
-from sklearn.metrics import r2_score
+from sklearn.metrics import get_scorer, r2_score
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures, StandardScaler
@@ -52,6 +52,7 @@ def test_scikit_learns_checks_pass(kind, options):
     assert sum(result["status"] == "passed" for result in results) >= 45
 
 
+@pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 @settings(max_examples=80)
 @given(
     seeds,
@@ -188,10 +189,12 @@ def test_a_polynomial_that_the_normal_equations_would_lose():
     )
 
 
-def test_a_category_with_one_class_still_has_a_criterion():
+@LAYOUTS
+def test_a_category_with_one_class_is_warned_of_and_drops_out_of_the_criterion(layout):
     X, y, ratios = drawn(7, classes=2)
     marked = (np.arange(len(y)) < 20) & (y == 1)
-    model = ShiftedLogisticRegression("auto").fit(np.column_stack([X, marked]), y, ratios)
+    with pytest.warns(ConvergenceWarning, match="grows without end"):
+        model = ShiftedLogisticRegression("auto").fit(layout(np.column_stack([X, marked])), y, ratios)
     rest = ShiftedLogisticRegression(model.flattening_).fit(X[~marked], y[~marked], ratios[~marked])
     assert model.criterion_ == pytest.approx(rest.criterion_, rel=1e-4)
 
@@ -311,14 +314,41 @@ def test_the_helper_refuses_what_it_cannot_compare(candidates):
         choose_model(candidates, *drawn(0, classes=2))
 
 
-def test_a_search_routes_the_ratios_to_fit_and_to_score():
+@pytest.mark.parametrize("scoring", [None, "r2"])
+def test_a_search_routes_the_ratios_to_fit_and_to_score(scoring):
     X, y, ratios = drawn(11)
     with config_context(enable_metadata_routing=True):
         model = ShiftedLinearRegression()
+        scoring = scoring and get_scorer(scoring).set_score_request(sample_weight="density_ratio")
         grid = {"shiftedlinearregression__flattening": [0, 1]}
-        search = GridSearchCV(make_pipeline(StandardScaler(), model), grid, cv=3, error_score="raise")
+        search = GridSearchCV(make_pipeline(StandardScaler(), model), grid, cv=3, scoring=scoring)
         search.fit(X, y, density_ratio=ratios)
     fit, test = next(KFold(3).split(X))
     for power, found in enumerate(search.cv_results_["split0_test_score"]):
         peer = LinearRegression().fit(X[fit], y[fit], ratios[fit] ** power)
         assert found == pytest.approx(r2_score(y[test], peer.predict(X[test]), sample_weight=ratios[test]))
+
+
+def test_a_class_without_weight_is_warned_of_even_under_a_penalty():
+    X, y, ratios = drawn(12, classes=3)
+    with pytest.warns(ConvergenceWarning, match="a class that has no weight"):
+        ShiftedLogisticRegression(l2=1).fit(X, y, ratios * (y > 0))
+
+
+@LAYOUTS
+@pytest.mark.parametrize(("precision", "mean"), [(np.float32, 0), (np.float32, 300), (np.float64, 1e9)])
+def test_columns_that_only_rounding_tells_apart_are_dependent(layout, precision, mean):
+    X, y, _ = drawn(13)
+    X = (X + mean).astype(precision)
+    assert np.isfinite(ShiftedLinearRegression().fit(layout(X), y).criterion_)
+    with pytest.raises(ValueError, match="the columns 0, 1, 3 is constant"):
+        ShiftedLinearRegression().fit(layout(np.column_stack([X, X[:, 0] + X[:, 1]])), y)
+
+
+def test_a_refit_that_fails_leaves_no_mixture_of_two_models():
+    X, y, ratios = drawn(14, classes=2)
+    model = ShiftedLogisticRegression().fit(X, y)
+    with pytest.raises(ValueError, match="negative"):
+        model.fit(X, y + 5, -ratios)
+    with pytest.raises(NotFittedError):
+        model.predict(X)

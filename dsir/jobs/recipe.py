@@ -178,6 +178,8 @@ class Stored:
     def load(
         cls, path: PathLike, heldout: Sequence[Source] = (), label: str = "--model", **options: Any
     ) -> "Stored":
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"{label} must be a path, such as a fit's `out`, not a {type(path).__name__}.")
         name = plain(os.fspath(path))
         if not place_of(name).is_file():
             raise DsirError(f"{label} {name}: no such file. Check the path; `dsir fit` writes a model.")

@@ -8,7 +8,7 @@ from scipy import sparse
 from dsir.compiled.jit import Floats
 from dsir.errors import DataError
 from dsir.shift.columns import inverse_root, moments
-from dsir.shift.linear import Matrix
+from dsir.shift.linear import Data
 
 MOST_UNPENALISED = 5_000  # columns; their rank is checked in a dense square matrix
 # A smaller singular value counts as none. A sparse matrix is not factorised but squared, which costs digits.
@@ -27,12 +27,13 @@ class Design:
     and dense ones are made orthonormal. The last column is the intercept's, and is zero without one.
     """
 
-    def __init__(self, X: Matrix, shares: Floats, l2: float, intercept: bool, names: Sequence[str]) -> None:
-        rows, columns = X.shape
+    def __init__(self, data: Data, shares: Floats, l2: float, intercept: bool, names: Sequence[str]) -> None:
+        X, (rows, columns) = data.X, data.X.shape
         self._intercept, self._names = intercept, names
         self._weighted = bool(np.ptp(shares))
         self._centre, second, _ = moments(X, shares, intercept)
         self._scale, self._turn = inverse_root(second + l2), None
+        self._noise = data.rounding * np.hypot(1, self._centre * self._scale)  # in each scaled column
         self.penalty = np.append(l2 * self._scale**2, 0)
         ones = np.full((rows, 1), float(intercept))
         if not l2:
@@ -79,9 +80,9 @@ class Design:
             raise DataError(f"X has {columns:,} columns. With over {MOST_UNPENALISED:,}, set l2 above 0.")
 
     def _check_rank(self, values: Floats, vectors: Floats, least: float) -> None:
-        if values.min() > least * values.max():
-            return
         parts = np.abs(vectors[values.argmin()])
+        if values.min() > max(least * values.max(), float(np.linalg.norm(parts * self._noise))):
+            return
         names = [self._names[k] for k in np.flatnonzero(parts > 1e-3 * parts.max()).tolist()]
         more = len(names) - _MOST_NAMED
         listed = ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)

@@ -17,7 +17,7 @@ from dsir.shift.linear import Classifier, Data, Linear, Regressor
 from dsir.shift.objective import Objective
 from dsir.shift.online import Online
 from dsir.shift.problem import Problem, Watcher, scores
-from dsir.shift.stopping import Keeper, Validation, held_out
+from dsir.shift.stopping import Keeper, Stopper, Validation, held_out
 
 _MOST_ITERATIONS = 5_000
 
@@ -86,7 +86,7 @@ class GroupDRO(Linear):
             kept, held = held_out(known, fraction, check_random_state(self.random_state))
             validation = data.take(held), known.take(held)
             data, known = data.take(kept), known.take(kept)
-        keeper = Keeper(validation, patience)
+        keeper = Stopper(validation, objective, patience) if validation else Keeper()
         if not solver(Problem(data, known, objective, l2, bool(self.fit_intercept)), keeper):
             message = f"L-BFGS did not converge in {keeper.iterations:,} iterations. Raise max_iter or l2."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
@@ -135,7 +135,7 @@ def _training_groups(given: Any, rows: int) -> Groups:
         return Groups([0], np.zeros(rows, np.int64))
     groups = Groups.of(given, rows)
     declared = getattr(getattr(given, "dtype", None), "categories", ())
-    refuse_empty(groups, declared, "Add some, or call remove_unused_categories() on the groups.")
+    refuse_empty(groups, declared, "Add some, or give np.asarray(groups), which has no unused categories.")
     return groups
 
 
@@ -167,8 +167,8 @@ class GroupDROClassifier(Classifier, GroupDRO):
     group_step_size : float or "auto"
         For "sgd" and "worst": the constant step of the groups' log-weights. "auto" follows the losses' size.
     early_stopping : bool
-        Keep the iterate whose worst group scores best on validation rows, and stop after `n_iter_no_change`
-        iterations or epochs without a better one.
+        Keep the iterate whose worst group (under "cvar", groups) scores best on validation rows, and stop
+        after `n_iter_no_change` iterations or epochs without a better one.
     validation_fraction : float
         Of each group, held out for early stopping unless `fit` is given `X_val`.
     n_iter_no_change : int

@@ -37,7 +37,7 @@ class Exact:
     def solve(self, max_iter: int, tol: float) -> bool:
         """Whether it converged, or was stopped by the watcher."""
         theta, step, level = self._problem.zeros().ravel(), _FIRST_STEP, 1.0
-        # An early round need only be as exact as its weights are. If a later one were rougher, they could cycle.
+        # A round need only be as exact as its weights. If a later one were rougher, they could cycle.
         rough = 0.01 if self._limits.sum() > 1 + 1e-9 else 0
         for _ in range(_MOST_ROUNDS):
             value = partial(self._value, step / level, level)

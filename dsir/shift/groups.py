@@ -1,5 +1,6 @@
 """Users' group labels, as numbers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,19 +9,21 @@ import pandas as pd
 
 from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError
-from dsir.shift.linear import same_length
+from dsir.shift.linear import in_pandas, same_length
 
 
 @dataclass(frozen=True)
 class Groups:
-    labels: list[Any]  # sorted; tuples, if several columns were crossed
+    labels: Sequence[Any]  # sorted; tuples, if several columns were crossed
     codes: Integers  # each row's place among the labels
 
     @classmethod
     def of(cls, given: Any, rows: int, name: str = "groups", of: str = "X") -> "Groups":
         """From a label for each row, or a table whose columns are crossed."""
         try:
-            table = pd.DataFrame(list(given) if isinstance(given, tuple) else given).reset_index(drop=True)
+            table = pd.DataFrame(list(given) if isinstance(given, tuple) else in_pandas(given)).reset_index(
+                drop=True
+            )
         except (TypeError, ValueError):
             table = pd.DataFrame()
         if not table.shape[1]:

@@ -1,6 +1,6 @@
 """What the estimators share: checked data on the way in, and coefficients and predictions on the way out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,14 +26,20 @@ class Data:
     loss: Loss
     offset: float = 0.0
     unit: float = 1.0
+    rounding: float = 0.0  # relative, of the entries of X as they were given
 
     def take(self, rows: Any) -> "Data":
-        return Data(self.X[rows], self.y[rows], self.loss, self.offset, self.unit)
+        return replace(self, X=self.X[rows], y=self.y[rows])
 
 
 def same_length(name: str, length: int, rows: int, of: str = "X") -> None:
     if length != rows:
         raise DataError(f"{name} has {length:,} values, but {of} has {rows:,} rows. Give one for each row.")
+
+
+def in_pandas(table: Any) -> Any:
+    """Arrow's and Polars' tables, so that their columns keep their names and types."""
+    return table.to_pandas() if hasattr(table, "to_pandas") else table
 
 
 class Linear(BaseEstimator):  # type: ignore[misc]
@@ -46,9 +52,13 @@ class Linear(BaseEstimator):  # type: ignore[misc]
         """Data to fit, or more of the kind of `like`."""
         raise NotImplementedError
 
-    def _checked(self, X: Any, y: Any, **options: Any) -> tuple[Matrix, Any]:
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=np.float64, **options)
-        return sparse.csr_array(X) if sparse.issparse(X) else X, y
+    def _checked(self, X: Any, y: Any, reset: bool, **options: Any) -> tuple[Matrix, Any, float]:
+        if reset:  # a refit that fails must not leave the old coefficients with the new classes
+            self.__dict__.pop("coef_", None)
+        kinds = [np.float64, np.float32, np.float16]
+        X, y = validate_data(self, X, y, reset=reset, accept_sparse="csr", dtype=kinds, **options)
+        wide = (sparse.csr_array(X) if sparse.issparse(X) else X).astype(np.float64, copy=False)
+        return wide, y, float(np.finfo(X.dtype).eps)
 
     def _store(self, data: Data, coefficients: Floats) -> None:
         """`coefficients` has a column for each score, and the intercepts as its last row."""
@@ -64,11 +74,11 @@ class Linear(BaseEstimator):  # type: ignore[misc]
 
 class Regressor(RegressorMixin, Linear):  # type: ignore[misc]
     def _data(self, X: Any, y: Any, like: Data | None = None) -> Data:
-        X, y = self._checked(X, y, y_numeric=True, reset=like is None)
+        X, y, rounding = self._checked(X, y, like is None, y_numeric=True)
         y = np.asarray(y, np.float64)
         offset = like.offset if like else float(y.mean()) * bool(self.fit_intercept)
         unit = like.unit if like else float(np.sqrt(np.mean((y - offset) ** 2))) or 1.0
-        return Data(X, (y - offset) / unit, Squared(), offset, unit)
+        return Data(X, (y - offset) / unit, Squared(), offset, unit, rounding)
 
     def _store(self, data: Data, coefficients: Floats) -> None:
         super()._store(data, coefficients)
@@ -80,7 +90,7 @@ class Regressor(RegressorMixin, Linear):  # type: ignore[misc]
 
 class Classifier(ClassifierMixin, Linear):  # type: ignore[misc]
     def _data(self, X: Any, y: Any, like: Data | None = None) -> Data:
-        X, y = self._checked(X, y, reset=like is None)
+        X, y, rounding = self._checked(X, y, like is None)
         check_classification_targets(y)
         if like is None:
             self.classes_ = np.unique(y)
@@ -90,7 +100,8 @@ class Classifier(ClassifierMixin, Linear):  # type: ignore[misc]
             raise DataError(
                 f"y has one class, {self.classes_.tolist()[0]!r}. A classifier needs two or more."
             )
-        return Data(X, np.searchsorted(self.classes_, y), Logistic() if classes == 2 else Softmax(classes))
+        loss: Loss = Logistic() if classes == 2 else Softmax(classes)
+        return Data(X, np.searchsorted(self.classes_, y), loss, rounding=rounding)
 
     def decision_function(self, X: Any) -> Floats:
         """The log-odds of the second class; with more than two classes, a logit for each."""

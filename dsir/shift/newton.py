@@ -15,6 +15,7 @@ MOST_FACTORISED = 2_000  # coefficients; a larger Hessian is never formed
 PROBES = 32
 _MOST_STEPS, _MOST_HALVINGS = 200, 50
 _DONE = 1e-12  # twice what the next step would gain, in a loss of about 1
+_STILL_MOVING = 0.1  # Newton's method adds about 1 to a logit that has no best value
 _JITTER = 1e-13  # a category with one class alone has a coefficient without end, and no curvature
 
 
@@ -72,6 +73,7 @@ class Fit:
     losses: Floats
     trace: float  # of J times the inverse of H
     converged: bool
+    runaway: bool  # the loss has stopped falling, but some rows' scores still move
 
 
 def fit(data: Data, design: Design, shares: Floats, ratios: Floats, start: Floats | None) -> Fit:
@@ -101,4 +103,5 @@ def fit(data: Data, design: Design, shares: Floats, ratios: Floats, start: Float
         if converged:
             break
     trace = hessian.trace(ratios * shares, slopes)
-    return Fit(design.coefficients(theta), scores, losses, trace, bool(converged))
+    runaway = np.abs(design.matrix @ step)[shares > 0].max() > _STILL_MOVING
+    return Fit(design.coefficients(theta), scores, losses, trace, bool(converged), bool(runaway))

@@ -28,13 +28,12 @@ def _usual_batch_size(data: Data) -> int:
 
 
 class _Adam:
-    """On scaled columns, so that one rate suits any data."""
+    """On scaled columns, so that their units do not matter."""
 
     def __init__(self, problem: Problem) -> None:
-        centre, second, fourth = problem.moments()
-        # By its variance, a column that is rarely other than zero would be scaled up without limit.
-        typical = fourth * inverse_root(second) ** 2
-        self._scaling = Scaling(centre, inverse_root(typical))
+        centre, _, fourth = problem.moments()
+        # By its variance, a rare or heavy-tailed column would be scaled up so far that single rows upset it.
+        self._scaling = Scaling(centre, inverse_root(np.sqrt(fourth)))
         self._mean, self._square, self._steps = problem.zeros(), problem.zeros(), 0
 
     def step(self, gradient: Floats, pace: float) -> Floats:

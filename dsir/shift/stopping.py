@@ -1,33 +1,66 @@
 """Which of a fit's iterates is kept: the last, or the best for the worst group of a validation set."""
 
+import warnings
+
 import numpy as np
 
 from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError
+from dsir.robust.rules import worst_weights
 from dsir.shift.groups import Groups
 from dsir.shift.linear import Data
+from dsir.shift.objective import Objective
 from dsir.shift.problem import scores
 
 Validation = tuple[Data, Groups]
+_FEWEST = 10  # rows; with fewer, one row moves a score by over a tenth
 
 
 class Keeper:
-    """A watcher. Of iterates that score alike it keeps the later, which is nearer to the optimum."""
+    """A watcher that keeps the last iterate."""
 
-    def __init__(self, validation: Validation | None, patience: int) -> None:
-        self._validation, self._patience = validation, patience
+    def __init__(self) -> None:
         self.iterations = 0
         self.scores: list[float] = []
 
     def __call__(self, coefficients: Floats, weights: Floats) -> bool:
         self.iterations += 1
-        if self._validation:
-            data, groups = self._validation
-            merits = data.loss.merit(scores(data.X, coefficients), data.y)
-            self.scores.append(float(np.nanmin(groups.means(merits))) * data.unit**2)
-        if not self.scores or self.scores[-1] == max(self.scores):
+        self.coefficients, self.weights = coefficients, weights
+        return False
+
+
+class Stopper(Keeper):
+    """Keeps the best by the worst group's score, or under CVaR the worst groups'. Their loss breaks ties."""
+
+    def __init__(self, validation: Validation, objective: Objective, patience: int) -> None:
+        super().__init__()
+        (self._data, self._groups), self._patience = validation, patience
+        sizes = self._groups.sizes
+        self._present = np.flatnonzero(sizes)
+        self._limits = (objective.limits(sizes) if objective.kind == "cvar" else np.ones(len(sizes)))[
+            self._present
+        ]
+        self._best, self._best_at = (-np.inf, -np.inf), 0
+        if (deciding := self._present[self._limits / sizes[self._present] > 1 / _FEWEST]).size:
+            warnings.warn(
+                f"The group {self._groups.labels[deciding[0]]!r} has under {_FEWEST} validation rows, so "
+                "chance may decide when to stop. Give more, merge small groups, or turn early_stopping off.",
+                stacklevel=3,
+            )
+
+    def __call__(self, coefficients: Floats, weights: Floats) -> bool:
+        self.iterations += 1
+        data, found = self._data, scores(self._data.X, coefficients)
+        standing = self._worst(data.loss.merit(found, data.y)), self._worst(-data.loss(found, data.y)[0])
+        self.scores.append(standing[0] * data.unit**2)
+        if standing > self._best or self.iterations == 1:
+            self._best, self._best_at = standing, self.iterations
             self.coefficients, self.weights = coefficients, weights
-        return bool(self.scores) and self.iterations - 1 - int(np.argmax(self.scores)) >= self._patience
+        return self.iterations - self._best_at >= self._patience
+
+    def _worst(self, merits: Floats) -> float:
+        means = self._groups.means(merits)[self._present]
+        return float(worst_weights(-means, self._limits) @ means)
 
 
 def held_out(groups: Groups, fraction: float, random: np.random.RandomState) -> tuple[Integers, Integers]:

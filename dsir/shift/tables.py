@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_numeric_dtype
+from pandas.api.types import infer_dtype
 from scipy import sparse
 from scipy.special import logit, logsumexp, ndtri
 from sklearn.linear_model import LogisticRegression
@@ -17,9 +17,11 @@ from dsir.compiled.jit import Floats
 from dsir.errors import DataError
 from dsir.options import whole_number
 from dsir.shift import weights
+from dsir.shift.linear import in_pandas
 
 _STRENGTHS = 10.0 ** np.arange(-3, 3.1, 0.5)  # LogisticRegression's C
 _KNOTS = 6
+_CATEGORIES = ("string", "bytes", "boolean", "categorical", "mixed", "mixed-integer", "unknown-array")
 _SUREST = 1e-12
 _LEAST_COVERED = 0.5
 
@@ -41,7 +43,7 @@ def table_density_ratio(
     and takes text as categories. No ratio is above `clip`: "auto" is the root of the number of rows.
     """
     clip, folds = weights.checked_clip(clip), whole_number("cv", cv, 2)
-    both, rows = _stacked(X, X_target)
+    both, rows = _stacked(in_pandas(X), in_pandas(X_target))
     is_target = np.arange(both.shape[0]) >= rows
     for name, count in (("X", rows), ("X_target", is_target.sum())):
         if count < folds:
@@ -70,7 +72,7 @@ def _stacked(X: Any, target: Any) -> tuple[Any, int]:
         if len(strays := X.columns.symmetric_difference(target.columns, sort=False)):
             raise DataError(f"Only one of X and X_target has the column {strays[0]!r}. Give both the same.")
         return pd.concat([X, target], ignore_index=True), len(X)
-    X, target = (its if sparse.issparse(its) else np.asarray(its) for its in (X, target))
+    X, target = map(_array, (X, target))
     if X.ndim != 2 or X.shape[1:] != target.shape[1:]:
         raise DataError(
             f"X has the shape {X.shape} and X_target {target.shape}. Give two tables with the same columns."
@@ -78,6 +80,11 @@ def _stacked(X: Any, target: Any) -> tuple[Any, int]:
     if sparse.issparse(X) or sparse.issparse(target):
         return sparse.vstack([sparse.csr_array(X), sparse.csr_array(target)], format="csr"), X.shape[0]
     return np.vstack([X, target]), len(X)
+
+
+def _array(table: Any) -> Any:
+    """NumPy would turn the numbers of a list that also has text into text."""
+    return table if sparse.issparse(table) else np.asarray(table, object if isinstance(table, list) else None)
 
 
 def _chances(classifier: Any, both: Any, is_target: Any, splits: list[Any]) -> Floats:
@@ -90,7 +97,7 @@ def _by_default(both: Any, is_target: Any, splits: list[Any]) -> Floats:
     if sparse.issparse(both):
         features = MaxAbsScaler().fit_transform(both)
     else:
-        columns = pd.DataFrame(both).infer_objects().items()
+        columns = pd.DataFrame(both).items()
         features = sparse.hstack([_encoded(column) for _, column in columns], format="csr")
     tried: list[tuple[float, Floats]] = []
     for strength in _STRENGTHS:
@@ -104,9 +111,16 @@ def _by_default(both: Any, is_target: Any, splits: list[Any]) -> Floats:
 
 def _encoded(column: Any) -> Any:
     """Numbers and times become splines of their ranks' normal scores, which no scale or outlier affects."""
-    ordered = is_numeric_dtype(column) or column.dtype.kind in "mM"
-    if not ordered or column.nunique() <= _KNOTS:
+    distinct, filled = column.nunique(), column.count()
+    if distinct <= _KNOTS or infer_dtype(column.dropna()) in _CATEGORIES:
+        if distinct > max(filled / 2, _KNOTS):
+            warnings.warn(
+                f"The column {column.name!r} was taken as categories, and most of them occur once, so it "
+                "tells nothing. If it has numbers or dates, convert it with pd.to_numeric or pd.to_datetime.",
+                weights.DensityRatioWarning,
+                stacklevel=2,
+            )
         return OneHotEncoder().fit_transform(pd.factorize(column)[0][:, None])
-    places = column.rank().to_numpy(np.float64, na_value=np.nan)[:, None] / (column.count() + 1)
+    places = column.rank().to_numpy(np.float64, na_value=np.nan)[:, None] / (filled + 1)
     splines = SplineTransformer(_KNOTS).fit_transform(np.nan_to_num(ndtri(places)))
     return sparse.csr_array(np.hstack([splines, np.isnan(places)]))

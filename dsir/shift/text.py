@@ -10,6 +10,8 @@ from dsir.errors import DataError
 from dsir.options import positive_number
 from dsir.shift import weights
 
+_NOTHING = 1000.0  # nats, whose exponential no float holds
+
 
 def text_density_ratio(
     model: Any, texts: Iterable[Any], *, clip: weights.Clip = "auto", temperature: float = 1.0
@@ -31,11 +33,14 @@ def text_density_ratio(
     tables = np.array([_log_ratios(counts, loaded.pool_counts) for counts in loaded.target_counts])
     # `match` counted fresh n-grams alone, so those are what its counts can judge.
     fresh = loaded.method == "match"
-    sums = [loaded.features.walk(batch, fresh=fresh, tables=tables).sums for batch in strings.column(texts)]
-    if not sums:
-        raise DataError("There are no texts. Give the rows that are to be weighted.")
+    walks = [loaded.features.walk(batch, fresh=fresh, tables=tables) for batch in strings.column(texts)]
+    if not any(walk.tokens.any() for walk in walks):
+        raise DataError("There are no texts, or all are empty. Give the rows that are to be weighted.")
+    logs = np.concatenate([walk.sums for walk in walks], axis=1) / temperature
+    # An empty sum is 0, which is more than most texts have.
+    logs[:, np.concatenate([walk.tokens for walk in walks]) == 0] = logs.min() - _NOTHING
     # Each target is scaled alone, or the most distinctive would take all the weight whatever its share.
-    each = [weights.clipped(its / temperature, clip) for its in np.concatenate(sums, axis=1)]
+    each = [weights.clipped(its, clip) for its in logs]
     ratios: Floats = np.average(each, axis=0, weights=[target.share for target in loaded.targets])
     weights.warn_if_few(ratios, "Lower clip or raise temperature, or select the rows with dsir.select.")
     return ratios

@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError, DsirError
 from dsir.options import positive_number
+from dsir.robust.rules import Cvar, worst_weights
+from dsir.shift.groups import Groups
 from dsir.shift.objective import Objective
 
 try:
@@ -22,11 +25,12 @@ FORMAT_VERSION = 1
 
 
 class GroupDROLoss(torch.nn.Module):
-    """Turns the losses of a batch's examples into one: the weighted sum of its groups' means.
+    """Turns the losses of a batch's examples into one, in which each group has a weight.
 
     `group_sizes` counts the training examples of the groups 0, 1 and so on. The other arguments are those
     of `GroupDROClassifier`. Each call in training mode first moves the weights; they are in `state_dict`.
-    A group that is not in a batch adds nothing to it, so sample the groups about equally.
+    Under "cvar", draw batches in the ordinary way. Otherwise the result is the weighted sum of the groups'
+    means, to which an absent group adds nothing, so draw each group equally often.
     """
 
     def __init__(
@@ -50,8 +54,7 @@ class GroupDROLoss(torch.nn.Module):
         chosen = Objective.of(objective, cvar_alpha, group_adjustment)
         self._rule = chosen.rule(sizes, positive_number("group_step_size", group_step_size))
         self._margins, self._weights = chosen.margins(sizes), chosen.first_weights(sizes)
-        # CVaR passes over an absent group. For the others its loss is 0, and its margin still counts.
-        self._absent = np.nan if objective == "cvar" else 0.0
+        self._shares, self._alpha = sizes / sizes.sum(), chosen.cvar_alpha
 
     @property
     def group_weights(self) -> torch.Tensor:
@@ -67,19 +70,28 @@ class GroupDROLoss(torch.nn.Module):
             )
         if codes.dtype.kind not in "iub" or (len(codes) and not 0 <= codes.min() <= codes.max() < count):
             raise DataError(f"The groups must be whole numbers from 0 to {count - 1}, as group_sizes has it.")
-        codes = codes.astype(np.int64)
-        present = np.bincount(codes, minlength=count)
-        values = losses.detach().cpu().double().numpy()
+        codes, values = codes.astype(np.int64), losses.detach().cpu().double().numpy()
         # A batch that overflowed is dropped by a gradient scaler, and must leave no mark here either.
-        if self.training and np.isfinite(values).all():
-            means = np.where(
-                present, np.bincount(codes, values, count) / np.maximum(present, 1), self._absent
-            )
-            self._weights = self._rule.update(means + self._margins)
+        if self.training and len(values) and np.isfinite(values).all():
+            self._update(Groups(range(count), codes).means(values))
         kind = torch.promote_types(losses.dtype, torch.float32)
-        return (
-            losses * torch.tensor(self._weights[codes] / present[codes], dtype=kind).to(losses.device)
-        ).sum()
+        return torch.sum(losses * torch.tensor(self._row_weights(codes), dtype=kind).to(losses.device))
+
+    def _update(self, means: Floats) -> None:
+        if not isinstance(self._rule, Cvar):  # an absent group's loss is 0, and its margin still counts
+            self._weights = self._rule.update(np.nan_to_num(means) + self._margins)
+            return
+        # Among the groups seen so far. The rule ranks the others first, and they can give no gradient.
+        self._rule.update(means + self._margins)
+        seen = self._shares * ~np.isnan(self._rule.state)
+        self._weights = worst_weights(self._rule.state, seen / seen.sum() / self._alpha)
+
+    def _row_weights(self, codes: Integers) -> Floats:
+        if not isinstance(self._rule, Cvar):
+            return self._weights[codes] / np.bincount(codes)[codes]
+        seen = float(self._shares @ ~np.isnan(self._rule.state)) or 1.0
+        weights: Floats = self._weights[codes] / self._shares[codes] * seen / len(codes)
+        return weights
 
     def get_extra_state(self) -> dict[str, Any]:
         """Not buffers, which `half()` would round."""

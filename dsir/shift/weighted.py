@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
 from dsir.compiled.jit import Floats
@@ -17,12 +18,17 @@ from dsir.shift.linear import Classifier, Data, Linear, Regressor
 
 FLATTENINGS = np.arange(21) / 20
 _EXACT = 1e-24  # of the variance of y; a smaller residual variance is rounding
+_RUNAWAY = (
+    "A coefficient grows without end, as for a category that lacks a class, or a class that has no weight. "
+    "The model is too sure of those rows, and criterion_ flatters it. Set l2 above 0, or merge rare ones."
+)
 
 
 @dataclass(frozen=True)
 class _Trial:
     flattening: float
     coefficients: Floats
+    runaway: bool
     deviance: float  # this and the optimism are NaN if the likelihood has no maximum
     optimism: float
     noise_variance: float | None = None
@@ -52,6 +58,8 @@ class Shifted(Linear):
                 raise DataError(f'flattening="auto" needs IC_w, which is undefined: {self._unbounded}')
             warnings.warn(f"criterion_ is NaN: {self._unbounded}", ConvergenceWarning, stacklevel=2)
         best = trials[int(np.argmin(np.nan_to_num(criteria, nan=np.inf)))]
+        if best.runaway and is_classifier(self) and not math.isnan(best.deviance):
+            warnings.warn(_RUNAWAY, ConvergenceWarning, stacklevel=2)
         self._store(data, best.coefficients)
         self.flattening_, self.optimism_ = best.flattening, best.optimism
         self.criterion_ = best.deviance + best.optimism
@@ -79,7 +87,7 @@ class Shifted(Linear):
         for flattening in map(float, grid):
             shares = weights.flattened(ratios, flattening)
             try:
-                design = Design(data.X, shares, l2, bool(self.fit_intercept), names)
+                design = Design(data, shares, l2, bool(self.fit_intercept), names)
             except RankDeficient:
                 if not trials:
                     raise
@@ -88,7 +96,9 @@ class Shifted(Linear):
             if not fit.converged:
                 message = f"The fit at flattening {flattening:g} did not converge. Raise l2."
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)
-            trials.append(_Trial(flattening, fit.coefficients, *self._judged(data, fit, shares, ratios, l2)))
+            runaway = fit.runaway or any(trial.runaway for trial in trials)
+            judged = self._judged(data, fit, shares, ratios, l2)
+            trials.append(_Trial(flattening, fit.coefficients, runaway, *judged))
         return trials
 
     def _judged(self, data: Data, fit: newton.Fit, shares: Floats, ratios: Floats, l2: float) -> Any:
