@@ -352,3 +352,12 @@ def test_a_refit_that_fails_leaves_no_mixture_of_two_models():
         model.fit(X, y + 5, -ratios)
     with pytest.raises(NotFittedError):
         model.predict(X)
+
+
+@LAYOUTS
+def test_of_several_dependencies_the_smallest_is_named(layout):
+    X, y, _ = drawn(15)
+    places = np.arange(len(y))
+    X = layout(np.hstack([X, np.eye(5)[places % 5], 2 * X[:, :1], np.eye(7)[places % 7]]))
+    with pytest.raises(ValueError, match=r"the columns 0, 8 is constant.*In all, 3 columns must go"):
+        ShiftedLinearRegression().fit(X, y)

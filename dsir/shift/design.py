@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import qr
 
 from dsir.compiled.jit import Floats
 from dsir.errors import DataError
@@ -80,10 +81,13 @@ class Design:
             raise DataError(f"X has {columns:,} columns. With over {MOST_UNPENALISED:,}, set l2 above 0.")
 
     def _check_rank(self, values: Floats, vectors: Floats, least: float) -> None:
-        parts = np.abs(vectors[values.argmin()])
-        if values.min() > max(least * values.max(), float(np.linalg.norm(parts * self._noise))):
+        null = vectors[values <= np.maximum(least * values.max(), np.sqrt(vectors**2 @ self._noise**2))]
+        if not len(null):
             return
-        names = [self._names[k] for k in np.flatnonzero(parts > 1e-3 * parts.max()).tolist()]
+        # In echelon form, no row mixes two dependencies.
+        parts = np.abs(np.linalg.solve(null[:, qr(null, mode="r", pivoting=True)[1][: len(null)]], null))
+        involved = min(parts > 1e-3 * parts.max(axis=1, keepdims=True), key=np.count_nonzero)
+        names = [self._names[k] for k in np.flatnonzero(involved).tolist()]
         more = len(names) - _MOST_NAMED
         listed = ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
         nothing = "constant" if self._intercept else "zero"
@@ -94,4 +98,5 @@ class Design:
             else f"the column {listed} is {nothing}. Drop it"
         )
         where = " in the rows that carry the weight" * self._weighted
-        raise RankDeficient(f"X is rank-deficient{where}: {fault}, or set l2 above 0.")
+        others = f" In all, {len(null):,} columns must go." * (len(null) > 1)
+        raise RankDeficient(f"X is rank-deficient{where}: {fault}, or set l2 above 0.{others}")
