@@ -64,8 +64,8 @@ def test_the_readme_shows_what_its_command_prints(checkout):
 def test_the_python_examples_run(checkout, page):
     names = {}
     for block in blocks(page, "python"):
-        if "datatrove" in block:
-            pytest.importorskip("datatrove")
+        for extra in re.findall("datatrove|torch", block):
+            pytest.importorskip(extra)
         exec(block, names)
         for out in re.findall(
             r'(?:out=|out_dir=|Writer\(|save\()"(.*?)"', block.replace("dry_run=True, out=", "")
