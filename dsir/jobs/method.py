@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from dsir.errors import UsageError
 from dsir.mixture.proxy import NGRAM, SIZES, Shape
 from dsir.mixture.windows import FOLDS
-from dsir.options import number_up_to, one_of, positive_number, whole_number
+from dsir.options import number_up_to, one_of, positive_number, share, whole_number
 
 METHODS = ("doremi", "group-dro", "cvar", "target")
 # The options that only some methods, or only one proxy, have a use for.
@@ -51,7 +51,6 @@ class Method:
                 raise UsageError(f"{flag} is for --proxy transformer.")
         one_of("--device", str(given.get("device", "cpu")), ("cpu", "cuda"))
         paper, step_size = "paper" in given, given.get("step_size", 1.0 if "paper" in given else None)
-        alpha = positive_number("--alpha", given.get("alpha", 0.2))
         return cls(
             method,
             proxy,
@@ -73,7 +72,7 @@ class Method:
             ),
             None if step_size is None else positive_number("--step-size", step_size),
             number_up_to("--group-adjustment", given.get("group_adjustment", 0)),
-            number_up_to("--alpha", alpha, 1),
+            share("--alpha", given.get("alpha", 0.2)),
         )
 
     @property

@@ -31,12 +31,12 @@ class GroupDro:
     """Sagawa et al. 2020. `sizes` count each group's training examples; an absent group's loss is 0."""
 
     def __init__(self, sizes: Integers, step_size: float = 0.01, adjustment: float = 0.0) -> None:
-        self.step_size = step_size
+        self._step_size = step_size
         self._adjustments = adjustment / np.sqrt(sizes)
         self.state = np.zeros(len(sizes))  # the log of the weights
 
     def update(self, losses: Floats) -> Floats:
-        step = self.step_size * (np.nan_to_num(losses) + self._adjustments)
+        step = self._step_size * (np.nan_to_num(losses) + self._adjustments)
         self.state = log_softmax(self.state + step)
         return np.exp(self.state)
 

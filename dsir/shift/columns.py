@@ -1,5 +1,7 @@
 """The centres and spreads of a matrix's columns. Solvers work on scaled columns, so users need not scale."""
 
+from dataclasses import dataclass
+
 import numpy as np
 from scipy import sparse
 
@@ -8,6 +10,25 @@ from dsir.shift.linear import Matrix
 
 _BLOCK = 1 << 16  # numbers, which stay in the cache
 _ROUNDING = 1e-13  # of a column's mean; a smaller spread is no spread
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """The coordinates of centred and scaled columns; the intercepts are the last row."""
+
+    centre: Floats
+    scale: Floats
+
+    def coefficients(self, theta: Floats) -> Floats:
+        slopes = self.scale[:, None] * theta[:-1]
+        return np.vstack([slopes, theta[-1] - self.centre @ slopes])
+
+    def theta(self, coefficients: Floats) -> Floats:
+        slopes = coefficients[:-1]
+        return np.vstack([slopes / self.scale[:, None], coefficients[-1] + self.centre @ slopes])
+
+    def gradient(self, plain: Floats) -> Floats:
+        return np.vstack([self.scale[:, None] * (plain[:-1] - self.centre[:, None] * plain[-1]), plain[-1]])
 
 
 def moments(X: Matrix, shares: Floats, centred: bool) -> tuple[Floats, Floats, Floats]:

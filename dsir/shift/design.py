@@ -8,7 +8,7 @@ from scipy.linalg import qr
 
 from dsir.compiled.jit import Floats
 from dsir.errors import DataError
-from dsir.shift.columns import inverse_root, moments
+from dsir.shift.columns import Scaling, inverse_root, moments
 from dsir.shift.linear import Data
 
 MOST_UNPENALISED = 5_000  # columns; their rank is checked in a dense square matrix
@@ -32,23 +32,24 @@ class Design:
         X, (rows, columns) = data.X, data.X.shape
         self._intercept, self._names = intercept, names
         self._weighted = bool(np.ptp(shares))
-        self._centre, second, _ = moments(X, shares, intercept)
-        self._scale, self._turn = inverse_root(second + l2), None
-        self._noise = data.rounding * np.hypot(1, self._centre * self._scale)  # in each scaled column
-        self.penalty = np.append(l2 * self._scale**2, 0)
+        centre, second, _ = moments(X, shares, intercept)
+        scale, self._turn = inverse_root(second + l2), None
+        self._noise = data.rounding * np.hypot(1, centre * scale)  # in each scaled column
+        self.penalty = np.append(l2 * scale**2, 0)
         ones = np.full((rows, 1), float(intercept))
         if not l2:
             self._check_shape(int(np.count_nonzero(shares)), columns)
         if sparse.issparse(X):
-            self._centre *= np.bincount(X.indices, minlength=columns) > rows / 2
-            shifted = X - sparse.csr_array(np.ones((rows, 1))) @ sparse.csr_array(self._centre[None])
-            self.matrix = sparse.hstack([shifted * self._scale, ones], format="csr")
+            centre = centre * (np.bincount(X.indices, minlength=columns) > rows / 2)
+            self._scaling = Scaling(centre, scale)
+            shifted = X - sparse.csr_array(np.ones((rows, 1))) @ sparse.csr_array(centre[None])
+            self.matrix = sparse.hstack([shifted * scale, ones], format="csr")
             if not l2:
                 used = slice(columns + intercept)
                 values, vectors = np.linalg.eigh(self.gram(shares)[used, used])
                 self._check_rank(np.sqrt(np.abs(values)), vectors[:columns].T, _LEAST_SPARSE)
             return
-        scaled = (X - self._centre) * self._scale
+        self._scaling, scaled = Scaling(centre, scale), (X - centre) * scale
         if not l2:
             _, values, vectors = np.linalg.svd(np.linalg.qr(scaled * np.sqrt(shares)[:, None], mode="r"))
             self._check_rank(values, vectors, _LEAST_DENSE)
@@ -62,13 +63,14 @@ class Design:
 
     def coefficients(self, theta: Floats) -> Floats:
         """Of the user's columns, with the intercepts last."""
-        slopes = self._scale[:, None] * (theta[:-1] if self._turn is None else self._turn @ theta[:-1])
-        return np.vstack([slopes, theta[-1] - self._centre @ slopes])
+        turned = theta if self._turn is None else np.vstack([self._turn @ theta[:-1], theta[-1]])
+        return self._scaling.coefficients(turned)
 
     def theta(self, coefficients: Floats) -> Floats:
-        slopes = coefficients[:-1] / self._scale[:, None]
-        slopes = slopes if self._turn is None else np.linalg.solve(self._turn, slopes)
-        return np.vstack([slopes, coefficients[-1] + self._centre @ coefficients[:-1]])
+        theta = self._scaling.theta(coefficients)
+        if self._turn is not None:
+            theta[:-1] = np.linalg.solve(self._turn, theta[:-1])
+        return theta
 
     def _check_shape(self, rows: int, columns: int) -> None:
         if rows < columns + self._intercept:

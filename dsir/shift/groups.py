@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ class Groups:
         grouped = table.groupby(list(table.columns), observed=True)
         return cls(grouped.size().index.tolist(), grouped.ngroup().to_numpy(np.int64))
 
-    @property
+    @cached_property
     def sizes(self) -> Integers:
         return np.bincount(self.codes, minlength=len(self.labels))
 

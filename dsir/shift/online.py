@@ -11,9 +11,9 @@ from scipy import sparse
 from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError
 from dsir.robust.rules import GroupDro
-from dsir.shift.columns import inverse_root
+from dsir.shift.columns import Scaling, inverse_root
 from dsir.shift.linear import Data
-from dsir.shift.problem import Problem, Scaling, Watcher, scores
+from dsir.shift.problem import Problem, Watcher, scores
 
 _STEPS, _FEWEST_EPOCHS = 3_000, 5  # by default
 _RATE, _GROUP_RATE = 0.05, 0.02

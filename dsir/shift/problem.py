@@ -41,21 +41,6 @@ class Problem:
         return np.vstack([X.T @ slopes + self.l2 * coefficients[:-1], self.intercept * slopes.sum(axis=0)])
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """The coordinates of centred and scaled columns, without a copy of them."""
-
-    centre: Floats
-    scale: Floats
-
-    def coefficients(self, theta: Floats) -> Floats:
-        slopes = self.scale[:, None] * theta[:-1]
-        return np.vstack([slopes, theta[-1] - self.centre @ slopes])
-
-    def gradient(self, plain: Floats) -> Floats:
-        return np.vstack([self.scale[:, None] * (plain[:-1] - self.centre[:, None] * plain[-1]), plain[-1]])
-
-
 def scores(X: Matrix, coefficients: Floats) -> Floats:
     found: Floats = X @ coefficients[:-1] + coefficients[-1]
     return found

@@ -33,6 +33,10 @@ class _Trial:
     optimism: float
     noise_variance: float | None = None
 
+    @property
+    def criterion(self) -> float:
+        return self.deviance + self.optimism
+
 
 class Shifted(Linear):
     # Routed without being asked for: ratios that were passed and then ignored would give a wrong model.
@@ -52,7 +56,7 @@ class Shifted(Linear):
         l2, data = number_up_to("l2", self.l2), self._data(X, y)
         ratios = weights.checked(density_ratio, len(data.y))
         trials = self._trials(data, ratios, grid if np.ptp(ratios) else grid[:1], l2)
-        criteria = np.array([trial.deviance + trial.optimism for trial in trials])
+        criteria = np.array([trial.criterion for trial in trials])
         if np.isnan(criteria).all():
             if len(trials) > 1:
                 raise DataError(f'flattening="auto" needs IC_w, which is undefined: {self._unbounded}')
@@ -62,8 +66,8 @@ class Shifted(Linear):
             warnings.warn(_RUNAWAY, ConvergenceWarning, stacklevel=2)
         self._store(data, best.coefficients)
         self.flattening_, self.optimism_ = best.flattening, best.optimism
-        self.criterion_ = best.deviance + best.optimism
-        self.criterion_path_ = {its.flattening: its.deviance + its.optimism for its in trials}
+        self.criterion_ = best.criterion
+        self.criterion_path_ = {its.flattening: its.criterion for its in trials}
         if best.noise_variance is not None:
             self.noise_variance_ = best.noise_variance
         shares = weights.flattened(ratios, best.flattening)
