@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,17 @@ SAMPLE_BYTES = 4 << 20
 _LONGEST = 100_000  # characters of one document
 
 
+def _whole_texts(loaded: Any) -> tuple[Any, Callable[[list[str]], Any]]:
+    """The tokenizer, and how it encodes without limits. transformers holds `tokenizers` below 1.0."""
+    if hasattr(loaded, "compile"):
+        loaded, limits = loaded.compile(), {"padding": None, "truncation": None}
+    else:
+        loaded.no_padding()
+        loaded.no_truncation()
+        limits = {}
+    return loaded, partial(loaded.encode_batch, add_special_tokens=False, **limits)
+
+
 class Tokenizer:
     def __init__(self, name: PathLike) -> None:
         """`name` is a tokenizer.json, a folder that has one, or a model on the Hugging Face Hub."""
@@ -34,7 +46,8 @@ class Tokenizer:
         path = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
         local = os.path.exists(name) or path.suffix == ".json"
         try:
-            self._theirs = (Theirs.from_file(path) if local else Theirs.from_pretrained(self.name)).compile()
+            loaded = Theirs.from_file(str(path)) if local else Theirs.from_pretrained(self.name)
+            self._theirs, self._encode = _whole_texts(loaded)
         except Exception as error:  # the library and the hub's client have no narrower class in common
             raise DsirError(
                 f"--tokenizer {self.name} could not be loaded: {str(error).strip().splitlines()[0]}\n"
@@ -49,9 +62,6 @@ class Tokenizer:
     def encode(self, text: str) -> Tokens:
         pieces = self._encode([text[at : at + _LONGEST] for at in range(0, len(text), _LONGEST)])
         return np.concatenate([np.array(piece.ids, np.int32) for piece in pieces])
-
-    def _encode(self, texts: list[str]) -> Any:
-        return self._theirs.encode_batch(texts, add_special_tokens=False, padding=None, truncation=None)
 
     def ratio(self, batch: Batch, features: Features, weights: Floats | None = None) -> float:
         """Its tokens for each of ours in texts of these weights, from a priority sample of them."""
