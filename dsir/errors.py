@@ -1,5 +1,8 @@
 """The errors that a user can act on. Each message says what is wrong, where, and how to fix it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class DsirError(Exception):
     """Bad data, or a run that cannot go on."""
@@ -11,3 +14,15 @@ class UsageError(DsirError, ValueError):
 
 class DataError(DsirError, ValueError):
     """Arrays that cannot be fitted. scikit-learn and its users expect a ValueError."""
+
+
+@contextmanager
+def plain_os_errors() -> Iterator[None]:
+    """A missing file, a full disk or a lack of permission is the user's to fix, and needs no traceback."""
+    try:
+        yield
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        raise DsirError(
+            f"{where}{error.strerror or error}. Fix that and run the same command again."
+        ) from error

@@ -12,8 +12,8 @@ from dsir.compat.drawing import Mask
 from dsir.compat.driver import Driver, stock
 from dsir.compat.examples import Load, Parse, default_load_dataset_fn, default_parse_example_fn, steps_of
 from dsir.compiled.jit import Floats
-from dsir.errors import UsageError
-from dsir.jobs.inputs import PathLike, plain_os_errors
+from dsir.errors import UsageError, plain_os_errors
+from dsir.jobs.inputs import PathLike
 from dsir.options import number_up_to, whole_number
 from dsir.runtime.executor import usable_cores
 from dsir.selection.model import shares_of

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dsir.runtime.files import UNFINISHED
+from dsir.aside import UNFINISHED
 
 
 def numbered(folder: Path, suffix: str) -> list[Path]:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dsir.batch import Batch
-from dsir.errors import DsirError
+from dsir.errors import DsirError, plain_os_errors
 from dsir.features import twin
 from dsir.features.spelling import Spelled
-from dsir.jobs.inputs import PathLike, plain_os_errors
+from dsir.jobs.inputs import PathLike
 from dsir.jobs.recipe import Stored
 from dsir.options import whole_number
 from dsir.selection import match

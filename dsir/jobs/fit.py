@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dsir.corpus.reader import Reader
-from dsir.errors import DsirError
+from dsir.errors import DsirError, plain_os_errors
 from dsir.jobs import inputs
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import Data, Fields, PathLike, Source, plain_os_errors
+from dsir.jobs.inputs import Data, Fields, PathLike, Source
 from dsir.jobs.places import checked
 from dsir.jobs.recipe import Fitting, Rule
 from dsir.jobs.running import executor_of

@@ -1,8 +1,7 @@
 """Checking what a job was given, before any work starts."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -107,18 +106,6 @@ def named_paths(flag: str, given: Named | None, known: Collection[str] = ()) -> 
 def in_use(**settings: object) -> dict[str, Any]:
     """Only the options in use, so that a new option does not make an earlier run look like another."""
     return {name: value for name, value in settings.items() if value}
-
-
-@contextmanager
-def plain_os_errors() -> Iterator[None]:
-    """A missing file, a full disk or a lack of permission is the user's to fix, and needs no traceback."""
-    try:
-        yield
-    except OSError as error:
-        where = f"{error.filename}: " if error.filename else ""
-        raise DsirError(
-            f"{where}{error.strerror or error}. Fix that and run the same command again."
-        ) from error
 
 
 def listed(given: Paths) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from dsir.corpus.held import is_dataset
 from dsir.corpus.reader import Reader
-from dsir.errors import DsirError, UsageError
+from dsir.errors import DsirError, UsageError, plain_os_errors
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, write_report
 from dsir.jobs.bounds import Bounds, Pins
@@ -47,7 +47,7 @@ class MixResult(Displayed):
     report: dict[str, Any] = field(repr=False)
 
 
-@inputs.plain_os_errors()
+@plain_os_errors()
 def mix(
     pool: Data | None = None,
     *,

@@ -11,8 +11,8 @@ from dsir.corpus import shards
 from dsir.corpus.losses import Losses
 from dsir.corpus.paths import folder_of
 from dsir.corpus.reader import Reader
-from dsir.errors import UsageError
-from dsir.jobs.inputs import Data, Fields, PathLike, Paths, Source, in_use, listed, plain_os_errors
+from dsir.errors import UsageError, plain_os_errors
+from dsir.jobs.inputs import Data, Fields, PathLike, Paths, Source, in_use, listed
 from dsir.jobs.parts import ArrayPart
 from dsir.jobs.passes.scored import ScoredPool, ScoredShard
 from dsir.jobs.passes.scoring import Scoring, score_pool

@@ -9,13 +9,13 @@ from dsir.corpus.files import File
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader, domain_field_of
 from dsir.corpus.writer import Output
-from dsir.errors import UsageError
+from dsir.errors import UsageError, plain_os_errors
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
 from dsir.jobs.display import Displayed
 from dsir.jobs.forecast import forecast
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import Data, Fields, PathLike, Paths, Source, find_each, in_use, listed, plain_os_errors
+from dsir.jobs.inputs import Data, Fields, PathLike, Paths, Source, find_each, in_use, listed
 from dsir.jobs.parts import lenders_in
 from dsir.jobs.passes.choosing import Choice, choose
 from dsir.jobs.passes.copying import Copying, sample_rates

@@ -1,24 +1,21 @@
-"""Writing a file so that its name never stands for less than all of it."""
+"""Writing a file, on a disk or in a store, so that its name never stands for less than all of it."""
 
 import json
-import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import Any, BinaryIO, cast
 
+from dsir.aside import UNFINISHED, renamed
 from dsir.stores.url import Place, Url
 
-UNFINISHED = ".dsir-partial"
 _READABLE = 1 << 20
 
 
 @contextmanager
 def atomic(path: Place) -> Iterator[BinaryIO]:
-    with _uploaded(path) if isinstance(path, Url) else _renamed(path) as file:
+    with _uploaded(path) if isinstance(path, Url) else renamed(path) as file:
         yield file
 
 
@@ -33,24 +30,6 @@ def _uploaded(url: Url) -> Iterator[BinaryIO]:
             error.filename = error.filename or aside.name
             raise
         url.upload(aside.name)
-
-
-@contextmanager
-def _renamed(path: Path) -> Iterator[BinaryIO]:
-    """Write aside, under a hidden name; flush to the disk; rename."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
-    try:
-        with open(aside, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(aside, path)
-    except OSError as error:
-        error.filename = error.filename or str(path)  # a full disk names no file
-        raise
-    finally:
-        aside.unlink(missing_ok=True)
 
 
 def scratch(folder: Place) -> BinaryIO:

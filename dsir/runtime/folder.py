@@ -12,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from dsir.aside import UNFINISHED
 from dsir.errors import DsirError
-from dsir.runtime.files import UNFINISHED, as_json, read_json, write_json
+from dsir.runtime.files import as_json, read_json, write_json
 from dsir.runtime.ledger import KERNELS_VERSION, digest
 from dsir.runtime.locks import LOCK, Lease, Lock
 from dsir.stores.url import Place, Url, size_of

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsir.compiled.jit import Floats, Integers
-from dsir.errors import DataError
+from dsir.errors import DataError, plain_os_errors
 from dsir.options import positive_number
 from dsir.shift import weights
 
@@ -24,7 +24,6 @@ def text_density_ratio(
     """
     # Users of the estimators alone need not wait for these.
     from dsir.corpus import strings
-    from dsir.jobs.inputs import plain_os_errors
     from dsir.jobs.recipe import Stored
 
     clip, temperature = weights.checked_clip(clip), positive_number("temperature", temperature)
