@@ -12,10 +12,11 @@ from .mix import mix
 from .report import report
 from .score import score
 from .select import select
+from .trees import trees
 
 
 @click.group(
-    commands=[select, report, explain, fit, score, mix, export, blend],
+    commands=[select, report, explain, fit, score, mix, export, blend, trees],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(dsir.__version__, prog_name="dsir")

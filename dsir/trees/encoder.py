@@ -1,0 +1,104 @@
+"""A vector for each word, from a frozen Hugging Face model."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsir.errors import DsirError, UsageError
+
+Vectors = NDArray[np.float32]
+_WINDOW = 512
+_BATCH_TOKENS = 2048
+_PROBE = ["This", "sentence", "tells", "one", "encoder", "from", "another", "."]
+
+
+class Encoder:
+    def __init__(self, name: str, layer: int | None) -> None:
+        """`name` is a folder or a model on the Hub. Syntax is clearest about two thirds of the way up."""
+        try:
+            import torch
+            import transformers
+        except ImportError:
+            raise DsirError(
+                "An encoder needs an extra. In dsir's folder, run: pip install '.[encoders]'"
+            ) from None
+        self.name = os.path.abspath(name) if os.path.isdir(name) else name
+        with _loading(name, transformers.logging):
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
+                name, add_prefix_space=True, trust_remote_code=False
+            )
+            model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+            depth = model.config.num_hidden_layers
+            self._model = model.get_encoder() if model.config.is_encoder_decoder else model
+            self._model.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+            self._window = min(self._tokenizer.model_max_length, _WINDOW)
+            # RoBERTa's first two positions are not for text.
+            self._window = min(self._window, getattr(model.config, "max_position_embeddings", 1 << 20) - 2)
+            self.layer = round(2 * depth / 3) if layer is None else min(layer, depth)
+            self.probe: Vectors = self.vectors([_PROBE])[0].mean(axis=0)
+        if layer is not None and layer > depth:
+            raise UsageError(f"The layer must be from 0 to {depth}, as {name} has them, not {layer}.")
+
+    def vectors(
+        self, sentences: Sequence[Sequence[str]], tick: Callable[[int], object] = lambda _: None
+    ) -> list[Vectors]:
+        """The mean of each word's pieces. A long sentence is read in windows that overlap."""
+        cut = self._tokenizer(
+            [list(words) for words in sentences],
+            is_split_into_words=True,
+            truncation=True,
+            max_length=self._window,
+            stride=self._window // 4,
+            return_overflowing_tokens=True,
+        )
+        windows, owners = cut["input_ids"], cut["overflow_to_sample_mapping"]
+        sums = [np.zeros((len(words), self._model.config.hidden_size), np.float32) for words in sentences]
+        counts = [np.zeros((len(words), 1), np.float32) for words in sentences]
+        waiting = sorted((k for k, ids in enumerate(windows) if ids), key=lambda k: -len(windows[k]))
+        while waiting:
+            room = _BATCH_TOKENS // len(windows[waiting[0]])
+            batch, waiting = waiting[:room], waiting[room:]
+            for k, states in zip(batch, self._states([windows[k] for k in batch]), strict=True):
+                for word, state in zip(cut.word_ids(k), states, strict=False):
+                    if word is not None:
+                        sums[owners[k]][word] += state
+                        counts[owners[k]][word] += 1
+            tick(sum(k == 0 or owners[k] != owners[k - 1] for k in batch))
+        for total, count in zip(sums, counts, strict=True):
+            total /= np.maximum(count, 1)
+        return sums
+
+    def _states(self, windows: list[list[int]]) -> Vectors:
+        import torch
+
+        # Padded here, since some tokenizers have no token for it, and some put it first.
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, windows)), True, -1).to(
+            self._model.device
+        )
+        with torch.inference_mode():
+            out = self._model(
+                input_ids=ids.clamp(0), attention_mask=(ids >= 0).long(), output_hidden_states=True
+            )
+        states: Vectors = out.hidden_states[self.layer].cpu().numpy()
+        return states
+
+
+@contextmanager
+def _loading(name: str, log: Any) -> Iterator[None]:
+    """Without the library's list of weights that only pretraining needed."""
+    level = log.get_verbosity()
+    log.set_verbosity_error()
+    try:
+        yield
+    except Exception as error:  # the library and the hub's client have no narrower class in common
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise DsirError(
+            f"The encoder {name} could not be loaded: {reason}\n"
+            "Name a text model on the Hugging Face Hub, or a folder that has one with its tokenizer."
+        ) from error
+    finally:
+        log.set_verbosity(level)
