@@ -45,11 +45,13 @@ def trees() -> None:
 )
 @click.option("--no-templates", is_flag=True, help="Score arcs by the encoder's features alone.")
 @click.option("--multi-root", is_flag=True, help="Let several words of a sentence have the head 0.")
-@click.option("--l2", metavar="X", help="The penalty on the weights.  [default: 0.2; 0.01 for likelihood]")
+@click.option("--l2", metavar="X", help="The penalty on the weights.  [default: 0.2; 0.03 for likelihood]")
 @click.option("--smoothing", metavar="MU", help="The paper's mu, for marginal and stochastic.  [default: 0]")
 @click.option("--steps", type=int, metavar="N", help="The most steps.  [default: 1000; 500 for game]")
 @click.option(
-    "--tolerance", metavar="F", help="Stop at a duality gap of this part of the objective.  [default: 0.01]"
+    "--tolerance",
+    metavar="F",
+    help="Stop marginal and likelihood at a duality gap of this part of the objective.  [default: 0.02]",
 )
 @click.option("--seed", type=int, metavar="N", help="Orders the sentences.  [default: 0]")
 @_reading

@@ -43,6 +43,13 @@ def test_the_kernels_pass_their_tests_with(environment, which):
     assert done.returncode == 0, done.stdout[-3000:]
 
 
+@pytest.mark.slow
+def test_the_tree_kernels_pass_their_tests_with_bounds_checks():
+    files = "tests/test_tree_algorithms.py", "tests/test_tree_solvers.py"
+    done = python("-m", "pytest", "-qx", *files, NUMBA_BOUNDSCHECK="1")
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
 def test_help_does_not_wait_for_heavy_imports():
     done = python("-X", "importtime", "-m", "dsir_cli", "select", "--help")
     assert "--target" in done.stdout

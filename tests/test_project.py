@@ -8,7 +8,9 @@ from helpers import ROOT, snapshot
 
 def test_the_sample_data_comes_from_its_generator(tmp_path):
     runpy.run_path(ROOT / "sample_data/generate.py")["main"](tmp_path)
-    stored = {name: data for name, data in snapshot(ROOT / "sample_data").items() if name.endswith(".jsonl")}
+    runpy.run_path(ROOT / "sample_data/generate_trees.py")["main"](tmp_path)
+    stored = snapshot(ROOT / "sample_data")
+    stored = {name: data for name, data in stored.items() if name.endswith((".jsonl", ".conllu"))}
     assert snapshot(tmp_path) == stored
     assert sum(map(len, stored.values())) < 2_000_000
 

@@ -104,7 +104,7 @@ def solve_game(
 
 
 def _square(scores: ArrayLike) -> Floats:
-    arcs = np.array(scores, np.float64, order="C")
+    arcs = np.asarray(scores, np.float64).copy()
     if arcs.ndim != 2 or not 2 <= len(arcs) == arcs.shape[1]:
         raise DataError(f"The array has the shape {arcs.shape}. For n words it must be (n + 1, n + 1).")
     return arcs

@@ -16,14 +16,12 @@ _CHECKS = 20
 _TURNS = 100
 
 
-def stochastic(
-    problem: Problem, steps: int, tolerance: float, rng: np.random.Generator, watch: Watch
-) -> None:
+def stochastic(problem: Problem, steps: int, _: float, rng: np.random.Generator, watch: Watch) -> None:
     _adam(problem, partial(_played, problem, _TURNS), 200, steps, rng, watch)
 
 
-def game(problem: Problem, steps: int, tolerance: float, rng: np.random.Generator, watch: Watch) -> None:
-    _adam(problem, partial(problem.solved, tolerance), 10, steps, rng, watch)
+def game(problem: Problem, steps: int, _: float, rng: np.random.Generator, watch: Watch) -> None:
+    _adam(problem, problem.solved, 10, steps, rng, watch)
 
 
 def _played(problem: Problem, turns: int, k: int, scores: Floats) -> Floats:

@@ -89,7 +89,8 @@ class Encoder:
 
 @contextmanager
 def _loading(name: str, log: Any) -> Iterator[None]:
-    """Without the library's list of weights that only pretraining needed."""
+    """Without the library's own bar, or its list of weights that only pretraining needed. Downloads show."""
+    hook = log.set_tqdm_hook(lambda make, arguments, options: make(*arguments, **options | {"disable": True}))
     level = log.get_verbosity()
     log.set_verbosity_error()
     try:
@@ -102,3 +103,4 @@ def _loading(name: str, log: Any) -> Iterator[None]:
         ) from error
     finally:
         log.set_verbosity(level)
+        log.set_tqdm_hook(hook)

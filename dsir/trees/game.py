@@ -13,7 +13,7 @@ from dsir.compiled.jit import Floats, Integers, helper, kernel
 from dsir.trees.oracle import best, differing, total
 from dsir.trees.play import Board, adversary_gain, played, predictor_gain
 
-ROUNDS = 200
+TOLERANCE, ROUNDS = 0.01, 200  # the paper's, for training
 _TINY = 1e-12
 _LEAST_PIVOT = 1e-8
 

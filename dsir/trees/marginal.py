@@ -14,9 +14,9 @@ _CHECK_EVERY = 10
 
 
 def marginal(problem: Problem, steps: int, tolerance: float, rng: np.random.Generator, watch: Watch) -> None:
-    """A step is a pass over the sentences. It stops at a gap of `tolerance` times the objective."""
+    """A step is a pass over the sentences."""
     design = problem.design
-    # p, q, their means over the steps, and the way that q is about to go. At the gold trees the weights are 0.
+    # p, q, their means over the steps, and q's next direction. At the gold trees the weights are 0.
     states = [np.stack([gold] * 5) for gold in problem.gold]
     weights = np.zeros(design.size)
     for step in range(1, steps + 1):

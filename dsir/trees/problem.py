@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from dsir.compiled.jit import Floats, Integers
 from dsir.trees.design import Design
-from dsir.trees.game import solved
+from dsir.trees.game import TOLERANCE, solved
 from dsir.trees.oracle import arcs_of
 from dsir.trees.play import Board, bounds
 
@@ -57,9 +56,9 @@ class Problem:
             sums += np.subtract(bounds(scores, pair_of(k, scores), board), np.vdot(scores, gold))
         return sums / len(self)
 
-    def solved(self, tolerance: float, k: int, scores: Floats) -> Floats:
-        return solved(scores, self.boards[k], tolerance)
+    def solved(self, k: int, scores: Floats) -> Floats:
+        return solved(scores, self.boards[k], TOLERANCE)
 
-    def objective(self, weights: Floats, tolerance: float) -> float:
+    def objective(self, weights: Floats) -> float:
         """The robust objective, from above."""
-        return float(self.bounds(weights, partial(self.solved, tolerance))[2])
+        return float(self.bounds(weights, self.solved)[2])

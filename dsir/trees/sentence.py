@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 from dsir.errors import DataError
 
@@ -43,6 +44,8 @@ class Sentence:
         for name, column in vars(self).items():
             if column is not None and len(column) != len(self.words):
                 raise Flaw(f"a sentence of {len(self)} words has {len(column)} {name}. Give one for each.")
+            if name != "heads" and column is not None and not all(map(isinstance, column, repeat(str))):
+                raise Flaw(f'the {name} of a sentence must be strings. Write "_" for no value.')
         if self.heads is not None:
             check_tree(self.heads, single_root=False)
 

@@ -9,7 +9,7 @@ from dsir.compiled.jit import Floats
 from dsir.errors import DataError
 from dsir.options import number_up_to, one_of, whole_number
 from dsir.trees.arrays import centred, checked
-from dsir.trees.game import ROUNDS, solved
+from dsir.trees.game import ROUNDS, TOLERANCE, solved
 from dsir.trees.oracle import arcs_of
 from dsir.trees.play import Board, bounds
 from dsir.trees.sentence import Flaw, check_tree
@@ -34,7 +34,7 @@ def robust_tree_loss(
     *,
     single_root: bool = True,
     smoothing: float = 0.0,
-    tolerance: float = 0.01,
+    tolerance: float = TOLERANCE,
     rounds: int = ROUNDS,
     reduction: str = "mean",
 ) -> torch.Tensor:

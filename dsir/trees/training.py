@@ -37,7 +37,7 @@ SOLVERS = {
     "marginal": Solver(marginal, 0.2, 1000),
     "stochastic": Solver(stochastic, 0.2, 1000),
     "game": Solver(game, 0.2, 500),
-    "likelihood": Solver(likelihood, 0.01, 1000),
+    "likelihood": Solver(likelihood, 0.03, 1000),
 }
 
 
@@ -156,6 +156,6 @@ def _solve(
     uas, iterate = kept[0]
     objective = iterate.objective
     if objective is None:
-        objective = problem.objective(iterate.weights, settings.tolerance)
+        objective = problem.objective(iterate.weights)
     results = {"steps": iterate.step, "objective": objective, "duality_gap": iterate.gap, "dev_uas": uas}
     return features.split(iterate.weights), results

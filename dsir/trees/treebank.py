@@ -167,6 +167,8 @@ def _token(number: int, line: str, next_word: int) -> str | dict[str, str]:
     if len(token) != 10:
         found = "more than 10 columns" if "more" in token else f"{len(token)} of CoNLL-U's 10 columns"
         raise _BadLine(number, f"this line has {found}. Separate them by tabs, and write _ in an empty one.")
+    if "" in token.values():
+        raise _BadLine(number, "this line has an empty column. Write _ there.")
     if token["id"] == str(next_word):
         return token
     try:
