@@ -15,9 +15,16 @@ Counts take `K`, `M`, `B` and `T`. Sizes take `kB`, `MB`, `GB` and `TB`, or `KiB
 """
 
 
+def commands(group, before=""):
+    for name, command in group.commands.items():
+        yield before + name, command
+        if isinstance(command, click.Group):
+            yield from commands(command, f"{before}{name} ")
+
+
 def page():
     sections = [INTRODUCTION]
-    for name, command in main.commands.items():
+    for name, command in commands(main):
         context = click.Context(
             command, info_name=f"dsir {name}", terminal_width=110, **main.context_settings
         )
