@@ -1,3 +1,4 @@
+import os
 import sys
 from typing import Any
 
@@ -18,6 +19,11 @@ _reading = options.together(
     click.option("--quiet", is_flag=True, help="Show no progress."),
 )
 _moved = options.once("--encoder", metavar="NAME", help="Where the parser's encoder is, if it has moved.")
+
+
+def _size(result: Any) -> str:
+    skipped = f"; {result.skipped:,} skipped" if result.skipped else ""
+    return f"{counted(result.sentences, 'sentence')}, {counted(result.words, 'word')}{skipped}"
 
 
 @click.group()
@@ -59,9 +65,8 @@ def trees() -> None:
 def train(as_json: bool, no_templates: bool, multi_root: bool, **given: Any) -> None:
     """Train a parser on the trees of TRAIN."""
     result = run(dsir.trees.train, given | {"templates": not no_templates, "single_root": not multi_root})
-    skipped = f"; {result.skipped:,} skipped" if result.skipped else ""
     lines = [
-        f"Trained on   {counted(result.sentences, 'sentence')}, {counted(result.words, 'word')}{skipped}",
+        f"Trained on   {_size(result)}",
         f"Solver       {result.solver}, {counted(result.steps, 'step')}",
         f"Objective    {result.objective:.4f}",
     ]
@@ -87,9 +92,15 @@ def parse(**given: Any) -> None:
         out = sys.stdout.buffer
         shown = out.isatty()
         given["quiet"] |= shown  # or the bar would run through the sentences
-        for text in dsir.trees.parse(**given):
-            out.write((plain(text) if shown else text).encode())
-        out.flush()
+        try:
+            for text in dsir.trees.parse(**given):
+                out.write((plain(text) if shown else text).encode())
+            out.flush()
+        except BrokenPipeError:  # as under `head`; click ends quietly
+            raise
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # or the flush at exit would fail again
+            raise dsir.DsirError(f"Standard output could not be written: {error.strerror}.") from error
 
     run(write, given)
 
@@ -113,5 +124,4 @@ def evaluate(as_json: bool, **given: Any) -> None:
     rows = [
         [name, *("-" if its is None else f"{its:.2f}" for its in pair), ""] for name, pair in scores.items()
     ]
-    size = f"{counted(result.sentences, 'sentence')}, {counted(result.words, 'word')}"
-    show(as_json, vars(result), table([[size, "UAS", "LAS", ""], *rows]))
+    show(as_json, vars(result), table([[_size(result), "UAS", "LAS", ""], *rows]))

@@ -3,7 +3,7 @@
 import all_trees as brute
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.special import logsumexp, softmax
@@ -146,6 +146,27 @@ def test_the_marginals_are_those_of_all_trees_at_any_scale(scores, scale, single
     assert marginals == pytest.approx(wanted[1], abs=1e-10)
 
 
+@settings(max_examples=400)
+@given(brute.scores(forbidding=True), st.sampled_from([-np.inf, -1e30]), st.sampled_from([1, 12]), roots)
+def test_the_marginals_leave_out_masked_arcs(scores, mask, scale, single_root):
+    assume(brute.totals(scores, single_root).max() > -np.inf)
+    log_sum, marginals = trees.tree_marginals(np.maximum(scores * scale, mask), single_root=single_root)
+    wanted = enumerated(scores * scale, single_root)
+    assert log_sum == pytest.approx(wanted[0], abs=1e-10)
+    assert marginals == pytest.approx(wanted[1], abs=1e-10)
+
+
+def test_a_word_that_only_the_root_may_head_leaves_one_tree():
+    log_sum, marginals = trees.tree_marginals([[0, 12, 1], [0, 0, -1e30], [0, 2, 0]])
+    assert (log_sum, marginals) == (pytest.approx(3), pytest.approx(brute.matrix([2, 0])))
+
+
+def test_a_generous_limit_costs_no_memory_or_is_refused():
+    assert trees.project(np.zeros((3, 3)), steps=10**11) == pytest.approx(legal(3) / 2)
+    with pytest.raises(ValueError, match="at most 10,000"):
+        trees.solve_game(np.zeros((3, 3)), rounds=10**6)
+
+
 @pytest.mark.parametrize("single_root", [False, True])
 def test_elimination_agrees_with_the_inverse_on_a_long_sentence(single_root):
     scores = np.where(legal(61), np.random.default_rng(0).normal(size=(61, 61)), -np.inf)
@@ -157,7 +178,7 @@ def test_elimination_agrees_with_the_inverse_on_a_long_sentence(single_root):
 @settings(max_examples=60)
 @given(brute.scores(scale=1), roots)
 def test_the_game_has_the_value_of_the_whole_matrix_and_neither_player_can_do_better(scores, single_root):
-    value, p, q = trees.solve_game(scores, single_root=single_root)
+    value, p, q = trees.solve_game(scores, single_root=single_root, tolerance=1e-8)
     words = len(scores) - 1
     assert value == pytest.approx(brute.game_value(scores, single_root), abs=1e-6)
     assert words + brute.totals(scores - p, single_root).max() == pytest.approx(value, abs=1e-7)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, cli
 
-from dsir import trees
+from dsir import DsirError, trees
 from dsir.trees.encoder import Encoder
 
 torch = pytest.importorskip("torch")
@@ -91,3 +91,14 @@ def test_a_wrong_encoder_or_layer_is_refused(bert, tmp_path):
     assert "from 0 to 3" in cli(*command, bert, "--layer", 4).stderr
     for name in (tmp_path, "no/such-model"):
         assert f"The encoder {name} could not be loaded" in cli(*command, name).stderr
+
+
+def test_an_encoder_without_its_tokenizer_or_its_weights_is_refused(bert, tmp_path):
+    model = transformers.AutoModel.from_pretrained(bert)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(DsirError, match="no tokenizer"):
+        Encoder(str(tmp_path), None)
+    shutil.copytree(bert, tmp_path, dirs_exist_ok=True)
+    model.save_pretrained(tmp_path, state_dict={f"own.{key}": its for key, its in model.state_dict().items()})
+    with pytest.raises(DsirError, match="weights are missing"):
+        Encoder(str(tmp_path), None)

@@ -59,6 +59,12 @@ def test_a_forbidden_arc_is_never_played():
     assert robust_tree_loss(scores, torch.tensor([[0, 1]])) == 0
 
 
+def test_an_arc_far_behind_counts_when_the_single_root_needs_it():
+    scores = torch.zeros(1, 4, 4, dtype=torch.float64)
+    scores[0, 0, 1], scores[0, 0, 2] = 3e6, 2e6
+    assert robust_tree_loss(scores, [[2, 0, 2]]).item() == pytest.approx(1_000_001, abs=0.02)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_scores_that_overflowed_give_nan_for_their_sentence(bad):
     scores = random_scores().detach().half()

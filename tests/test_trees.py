@@ -72,7 +72,7 @@ def test_eval_counts_what_parse_writes(parser):
     )
     heads, both, kept = marks[:, 0], marks[:, 0] & marks[:, 1], marks[:, 2]
     wanted = [100 * its.mean() for its in (heads, both, heads[kept], both[kept])]
-    assert list(figures("eval", parser, TEST).values()) == pytest.approx([*wanted, 40, len(words)])
+    assert list(figures("eval", parser, TEST).values()) == pytest.approx([*wanted, 40, len(words), 0])
     assert wanted[0] < 100
     assert f"{wanted[2]:.2f}" in cli("trees", "eval", parser, TEST).stdout
 
@@ -80,9 +80,9 @@ def test_eval_counts_what_parse_writes(parser):
 def test_attachment_scores_pass_over_subtypes_and_missing_labels():
     gold = Sentence(list("abcd."), None, [2, 0, 2, 2, 2], ["nmod:poss", "root", "obj", "_", "punct"])
     parsed = replace(gold, heads=[2, 0, 2, 2, 4], labels=["nmod", "root", "obl", "dep", "punct"])
-    assert list(vars(evaluation([(gold, parsed)])).values()) == pytest.approx([80, 50, 100, 200 / 3, 1, 5])
+    assert list(vars(evaluation([(gold, parsed)])).values()) == pytest.approx([80, 50, 100, 200 / 3, 1, 5, 0])
     alone = Sentence(["!"], ["PUNCT"], [0])
-    assert list(vars(evaluation([(alone, alone)])).values()) == [100, None, None, None, 1, 1]
+    assert list(vars(evaluation([(alone, alone)])).values()) == [100, None, None, None, 1, 1, 0]
 
 
 @pytest.mark.parametrize("given", ["_\t_", "9\twrong"])
@@ -154,6 +154,7 @@ def test_a_bad_sentence_names_its_file_and_line_or_is_skipped(parser, tmp_path, 
     result = cli("trees", *commands[0], "--on-error", "skip")
     assert "2 sentences, 4 words; 1 skipped" in result.stdout
     assert f"line {line}" in result.stderr
+    assert figures(*commands[1], "--on-error", "skip")["skipped"] == 1
 
 
 @pytest.mark.parametrize(
@@ -172,6 +173,28 @@ def test_an_unusable_file_is_named(tmp_path, data, problem):
     path = tmp_path / "bad" if data is None else write(tmp_path / "bad", data)
     result = cli("trees", "train", path, "--out", tmp_path / "out")
     assert (result.exit_code, str(path) in result.stderr, problem in result.stderr) == (1, True, True)
+
+
+def test_parse_takes_an_empty_file_but_not_one_whose_every_sentence_is_skipped(parser, tmp_path):
+    assert list(trees.parse(parser, write(tmp_path / "empty", b""))) == []
+    assert (
+        cli("trees", "parse", parser, write(tmp_path / "prose", b"Words."), "--on-error", "skip").exit_code
+        == 1
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_under_parse_is_one_line(parser):
+    command = [sys.executable, "-m", "dsir_cli", "trees", "parse", "/dev/stdin", TEST, "--quiet"]
+    with open("/dev/full", "wb") as full:
+        done = subprocess.run(command, input=parser.read_bytes(), stdout=full, stderr=subprocess.PIPE)
+    wanted = b"Error: Standard output could not be written: No space left on device.\n"
+    assert (done.returncode, done.stderr) == (1, wanted)
+
+
+def test_training_warns_when_the_steps_run_out(tmp_path):
+    assert "steps ran out" in cli("trees", "train", TRAIN, "--out", tmp_path / "a", "--steps", 2).stderr
+    assert "steps ran out" not in cli("trees", "train", TRAIN, "--out", tmp_path / "a").stderr
 
 
 def test_several_roots_need_their_flag(tmp_path):
@@ -198,6 +221,7 @@ def test_several_roots_need_their_flag(tmp_path):
         "--seed -1",
         "--out s3://bucket/a",
         "--out .",
+        "--out -",
     ],
 )
 def test_a_wrong_flag_fails_before_anything_is_read(tmp_path, flags):
@@ -282,7 +306,8 @@ def test_tags_that_training_lacked_are_not_seen_and_those_it_had_are_missed(pars
     assert fitted.score(test) == fitted.score(replace(its, upos=None) for its in test) > 75
     assert not caplog.records
     Parser.load(parser).predict([Sentence(["the", "boat"])])
-    assert "trained with UPOS" in caplog.text
+    Parser().fit(train, dev=[replace(its, upos=None) for its in test])
+    assert caplog.text.count("trained with UPOS") == 2
 
 
 def test_the_estimator_refuses_what_is_no_treebank():

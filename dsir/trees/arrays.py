@@ -80,11 +80,12 @@ def project(
 
 def tree_marginals(scores: ArrayLike, *, single_root: bool = True) -> tuple[float, Floats]:
     """log Z and each arc's probability, where a tree has the probability exp(its score) / Z."""
-    return log_sum_and_marginals(checked(scores), bool(single_root))
+    best_tree(scores, single_root=single_root)  # there must be one
+    return log_sum_and_marginals(checked(scores, forbidding=True), bool(single_root))
 
 
 def solve_game(
-    scores: ArrayLike, *, single_root: bool = True, tolerance: float = 1e-8, rounds: int = 1000
+    scores: ArrayLike, *, single_root: bool = True, tolerance: float = 1e-6, rounds: int = 1000
 ) -> tuple[float, Floats, Floats]:
     """The value of max_q min_p n - <p, q> + <scores, q>, with the predictor's p and the adversary's q.
 
@@ -92,7 +93,7 @@ def solve_game(
     """
     arcs, tolerance = checked(scores), number_up_to("tolerance", tolerance)
     board = Board.of(len(arcs), bool(single_root), 0.0)
-    pair = game.solved(centred(arcs), board, tolerance, whole_number("rounds", rounds, 1))
+    pair = game.solved(centred(arcs), board, tolerance, game.checked_rounds(rounds))
     low, _, high = bounds(centred(arcs), pair, board)
     if high - low > 2 * tolerance + 1e-9:
         warnings.warn(

@@ -18,6 +18,7 @@ class Evaluation:
     las_without_punctuation: float | None
     sentences: int
     words: int
+    skipped: int = 0
 
 
 def evaluation(pairs: Iterable[tuple[Sentence, Sentence]]) -> Evaluation:

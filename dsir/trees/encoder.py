@@ -13,6 +13,7 @@ from dsir.errors import DsirError, UsageError
 Vectors = NDArray[np.float32]
 _WINDOW = 512
 _BATCH_TOKENS = 2048
+_UNUSED = "pooler.", "decoder."
 _PROBE = ["This", "sentence", "tells", "one", "encoder", "from", "another", "."]
 
 
@@ -31,7 +32,14 @@ class Encoder:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(
                 name, add_prefix_space=True, trust_remote_code=False
             )
-            model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+            model, found = transformers.AutoModel.from_pretrained(
+                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+            # The library makes up what it does not find: random weights, and a tokenizer that knows no word.
+            if missing := sorted(key for key in found["missing_keys"] if not key.startswith(_UNUSED)):
+                raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}.")
+            if len(self._tokenizer) - len(self._tokenizer.all_special_ids) < 10:
+                raise ValueError("it has no tokenizer.")
             depth = model.config.num_hidden_layers
             self._model = model.get_encoder() if model.config.is_encoder_decoder else model
             self._model.to("cuda" if torch.cuda.is_available() else "cpu").eval()

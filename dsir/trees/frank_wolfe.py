@@ -5,13 +5,18 @@ import numpy as np
 from dsir.compiled.jit import Floats, Integers, kernel
 from dsir.trees.oracle import Room, best, differing, inner, move, room_for, total
 
+_MOST_TREES = 100_000
+
 
 def project(point: Floats, single_root: bool, tolerance: float, steps: int) -> tuple[Floats, bool]:
     """The nearest marginals, and whether the gap, which bounds the squared error, is within the tolerance."""
     size = len(point)
     near, rest = np.zeros((size, size)), np.empty((size, size))
-    trees, masses = np.empty((steps + 2, size), np.int64), np.empty(steps + 2)
-    return near, _pairwise(point, single_root, tolerance, room_for(size), near, rest, trees, masses)
+    most = min(steps, _MOST_TREES) + 2
+    trees, masses = np.empty((most, size), np.int64), np.empty(most)
+    return near, _pairwise(
+        point, single_root, tolerance, min(steps, 1 << 62), room_for(size), near, rest, trees, masses
+    )
 
 
 @kernel
@@ -19,6 +24,7 @@ def _pairwise(
     point: Floats,
     single_root: bool,
     tolerance: float,
+    steps: int,
     room: Room,
     near: Floats,
     rest: Floats,
@@ -30,14 +36,14 @@ def _pairwise(
     best(point, single_root, room, trees[0])
     move(near, trees[0], 1.0)
     masses[0] = 1.0
-    for steps_left in range(len(trees) - 2, -1, -1):
+    for steps_left in range(steps, -1, -1):
         for head in range(size):
             for word in range(size):
                 rest[head, word] = point[head, word] - near[head, word]
         top = best(rest, single_root, room, trees[active])
         if top - inner(rest, near) <= tolerance:
             return True
-        if not steps_left:
+        if not steps_left or active == len(trees) - 1:
             break
         worst, least, to = 0, np.inf, active
         for k in range(active):

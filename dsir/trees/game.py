@@ -10,12 +10,21 @@ with the other sign.
 import numpy as np
 
 from dsir.compiled.jit import Floats, Integers, helper, kernel
+from dsir.errors import UsageError
+from dsir.options import whole_number
 from dsir.trees.oracle import best, differing, total
 from dsir.trees.play import Board, adversary_gain, played, predictor_gain
 
 TOLERANCE, ROUNDS = 0.01, 200  # the paper's, for training
+_MOST_ROUNDS = 10_000  # the tableau has their square
 _TINY = 1e-12
 _LEAST_PIVOT = 1e-8
+
+
+def checked_rounds(rounds: object) -> int:
+    if (count := whole_number("rounds", rounds, 1)) > _MOST_ROUNDS:
+        raise UsageError(f"rounds must be at most {_MOST_ROUNDS:,}. Raise the tolerance instead.")
+    return count
 
 
 def solved(scores: Floats, board: Board, tolerance: float, rounds: int = ROUNDS) -> Floats:

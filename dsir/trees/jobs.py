@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -51,6 +51,8 @@ def train(
     from dsir.trees.training import Settings, fit  # parsing need not wait for the optimisers
 
     settings = Settings.checked(given, "--")
+    if train == dev == "-":
+        raise UsageError("Standard input can be read only once. Give --dev a file.")
     _check_out(out)
     treebank = Treebank(train, on_error, "needed", settings.single_root)
     sentences = list(treebank.sentences())
@@ -63,7 +65,7 @@ def train(
 def _check_out(out: PathLike) -> None:
     """Now, and not once the training is done."""
     path = Path(out)
-    if "://" in os.fspath(out) or path.is_dir() or os.fspath(out).endswith(os.sep):
+    if "://" in (name := os.fspath(out)) or name == "-" or name.endswith(os.sep) or path.is_dir():
         raise UsageError(f"--out must name a file on this machine, such as parser.npz, not {out}.")
     if path.exists() and not (path.is_file() and (not path.stat().st_size or is_model(path))):
         raise DsirError(
@@ -119,4 +121,4 @@ def evaluate(
                 yield from zip(sentences, parser.parse(sentences), strict=True)
                 bar.update(len(sentences))
 
-    return evaluation(pairs())
+    return replace(evaluation(pairs()), skipped=treebank.skipped)

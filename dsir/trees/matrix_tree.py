@@ -3,6 +3,7 @@
 import numpy as np
 
 from dsir.compiled.jit import Floats
+from dsir.trees.oracle import best_heads
 
 # The marginals are differences of the inverse's entries, so their error is about 1e-16 times the largest.
 _LARGEST_INVERSE = 1e4
@@ -40,7 +41,19 @@ def by_inverse(scores: Floats, single_root: bool) -> tuple[float, Floats] | None
 
 
 def by_elimination(scores: Floats, single_root: bool) -> tuple[float, Floats]:
-    """Remove the words one at a time, joining the arcs through each. This only adds, and in logs."""
+    """Remove the words one at a time, joining the arcs through each. This only adds, and in logs.
+
+    The best tree's top word goes last. Every other word then keeps a likely head among those left, so none is
+    divided by an arc that is masked.
+    """
+    order, top = np.arange(len(scores)), int(best_heads(scores, single_root).argmin()) + 1
+    order[[1, top]] = top, 1
+    swapped = np.ix_(order, order)
+    log_sum, marginals = _eliminate(scores[swapped], single_root)
+    return log_sum, marginals[swapped]
+
+
+def _eliminate(scores: Floats, single_root: bool) -> tuple[float, Floats]:
     size, first = len(scores), np.full(len(scores), int(single_root))
     first[1] = 0  # a single root is a root that is taken only when no word is left
     joined, pivots = scores.copy(), np.zeros(size)

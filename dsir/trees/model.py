@@ -1,12 +1,12 @@
 """A trained parser: how it parses, and how it is stored."""
 
 import json
-import logging
 import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from io import BytesIO
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -17,7 +17,7 @@ from dsir.errors import DsirError
 from dsir.trees.embedding import Embedding
 from dsir.trees.encoder import Encoder, Vectors
 from dsir.trees.labels import Forest, Labeller
-from dsir.trees.sentence import Sentence, filled
+from dsir.trees.sentence import Sentence
 from dsir.trees.templates import BUCKETS
 from dsir.trees.view import View, Weights
 
@@ -26,7 +26,6 @@ KIND = "dsir trees"
 PathLike = str | os.PathLike[str]
 T = TypeVar("T", bound=Sized)
 _BATCH_WORDS = 4000
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,17 +35,9 @@ class Model:
     view: View
     weights: Weights
     labeller: Labeller
-    _missed: set[str] = field(default_factory=set)
 
     def parse(self, sentences: Sequence[Sentence]) -> list[Sentence]:
         """One batch."""
-        for name in {"upos", "xpos"}.intersection(self.view.tagged) - self._missed:
-            if not filled(sentences, name):
-                self._missed.add(name)
-                log.warning(
-                    f"The parser was trained with {name.upper()} tags, and these sentences have none, so it "
-                    "will do worse. Tag them, or train it on a file without that column."
-                )
         seen = self.view.see(sentences)
         heads = seen.heads(self.weights, self.settings["single_root"])
         labels = iter(self.labeller.predict(Forest(seen.attributes, heads, seen.nodes)))
@@ -78,7 +69,7 @@ class Model:
     def load(cls, path: PathLike, encoder: PathLike | None = None) -> Self:
         """`encoder` is where the model's encoder now is."""
         try:
-            with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as stored:
+            with np.lib.npyio.NpzFile(BytesIO(Path(path).read_bytes())) as stored:
                 if str(stored["kind"]) != KIND:
                     raise ValueError("another kind of file")
                 if int(stored["format_version"]) > FORMAT_VERSION:

@@ -7,9 +7,9 @@ import numpy as np
 
 from dsir.compiled.jit import Floats
 from dsir.errors import DataError
-from dsir.options import number_up_to, one_of, whole_number
+from dsir.options import number_up_to, one_of
 from dsir.trees.arrays import centred, checked
-from dsir.trees.game import ROUNDS, TOLERANCE, solved
+from dsir.trees.game import ROUNDS, TOLERANCE, checked_rounds, solved
 from dsir.trees.oracle import arcs_of
 from dsir.trees.play import Board, bounds
 from dsir.trees.sentence import Flaw, check_tree
@@ -23,8 +23,8 @@ except ImportError:
 
 __all__ = ["robust_tree_loss"]
 
-# An arc so far behind its word's best is never played. Masks are often -inf, which would spoil the sums.
-_FAR_BEHIND = 1e6
+# Stands in for a mask of -inf, whose product with 0 would be NaN.
+_FAR_BEHIND = 1e99
 
 
 def robust_tree_loss(
@@ -42,13 +42,15 @@ def robust_tree_loss(
 
     `scores` is [sentence, head, dependent] with the root at 0, so (B, n + 1, n + 1), and `heads` is (B, n).
     `lengths` counts each sentence's words; without it, a negative head marks padding. Padding, the diagonal
-    and the first column are not read. Each game is solved on the CPU, to `tolerance` or for `rounds`.
+    and the first column are not read. Each game is solved on the CPU, to `tolerance` or for `rounds`,
+    whichever comes first. With smoothing, it is played for five turns a round, whatever the tolerance.
     """
     smoothing, tolerance = number_up_to("smoothing", smoothing), number_up_to("tolerance", tolerance)
     rounds, reduction = (
-        whole_number("rounds", rounds, 1),
+        checked_rounds(rounds),
         one_of("reduction", reduction, ("mean", "sum", "none")),
     )
+    heads = torch.as_tensor(heads)
     if heads.ndim != 2 or scores.shape != (len(heads), heads.shape[1] + 1, heads.shape[1] + 1):
         raise DataError(
             f"The scores have the shape {tuple(scores.shape)} and the heads {tuple(heads.shape)}. For B "

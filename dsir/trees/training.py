@@ -1,5 +1,6 @@
 """From checked sentences and settings to a model."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
@@ -25,6 +26,8 @@ from dsir.trees.progress import progress
 from dsir.trees.sentence import TAGS, Sentence, filled
 from dsir.trees.templates import BUCKETS, Templates
 from dsir.trees.view import Seen, View, Weights
+
+log = logging.getLogger(__name__)
 
 
 class Solver(NamedTuple):
@@ -138,6 +141,14 @@ def _solve(
 
     def watch(iterate: Iterate | None) -> None:
         if iterate:
+            if (
+                iterate.step == settings.steps
+                and (iterate.gap or 0) > settings.tolerance * (iterate.objective or 0) > 0
+            ):
+                log.warning(
+                    f"The steps ran out at a duality gap of {iterate.gap:.3g}, above the tolerance. "
+                    "More steps, or a larger l2, would close it."
+                )
             uas = None
             if seen_dev:
                 found = seen_dev.heads(features.split(iterate.weights), settings.single_root)

@@ -70,10 +70,12 @@ class Treebank:
         self.skipped = 0
 
     def __iter__(self) -> Iterator[Block]:
+        found = False
         for blank, lines in groupby(self._lines(), lambda numbered: not numbered[1]):
             try:
                 if not blank:
-                    yield self._block(lines)
+                    yield (block := self._block(lines))
+                    found |= block.sentence is not None
             except _BadLine as bad:
                 if not self._skip:
                     raise DsirError(
@@ -84,16 +86,12 @@ class Treebank:
                     log.warning(f"Skipped a sentence of {self.name}, {bad}")
         if self.skipped > _MOST_WARNINGS:
             log.warning(f"Skipped {self.skipped:,} sentences of {self.name} in all.")
+        # An empty file may be parsed, as a part of a larger job.
+        if not found and (self.skipped or self._heads != "ignored"):
+            raise DsirError(f"{self.name} has no sentence that can be used. Give a CoNLL-U file that has.")
 
     def sentences(self) -> Iterator[Sentence]:
-        """There must be one."""
-        count = 0
-        for block in self:
-            if block.sentence:
-                count += 1
-                yield block.sentence
-        if not count:
-            raise DsirError(f"{self.name} has no sentence that can be used. Give a CoNLL-U file that has.")
+        return (block.sentence for block in self if block.sentence)
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         number = 0
@@ -154,7 +152,7 @@ class Treebank:
 def _token(number: int, line: str, next_word: int) -> str | dict[str, str]:
     if _NOT_TEXT.search(line):
         raise _BadLine(
-            number, "this is not UTF-8. Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`."
+            number, "this is not UTF-8 text. Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`."
         )
     if line.startswith("#"):
         if line.startswith(_COLUMNS) and tuple(line.partition("=")[2].lower().split()) != _FIELDS[:-1]:

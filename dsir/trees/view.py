@@ -1,7 +1,8 @@
 """Sentences as a parser sees them, and their best trees under its weights."""
 
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +12,10 @@ from dsir.trees.attributes import Attributes
 from dsir.trees.embedding import Embedding
 from dsir.trees.encoder import Encoder, Vectors
 from dsir.trees.oracle import best_heads
-from dsir.trees.sentence import Sentence
+from dsir.trees.sentence import Sentence, filled
 from dsir.trees.templates import Templates
+
+log = logging.getLogger(__name__)
 
 
 class Weights(NamedTuple):
@@ -40,8 +43,16 @@ class View:
     tagged: list[str]  # the columns of tags that the training sentences had
     encoder: Encoder | None = None
     embedding: Embedding | None = None
+    _missed: set[str] = field(default_factory=set)
 
     def see(self, sentences: Sequence[Sentence], tick: Callable[[int], object] = lambda _: None) -> Seen:
+        for name in {"upos", "xpos"}.intersection(self.tagged) - self._missed:
+            if not filled(sentences, name):
+                self._missed.add(name)
+                log.warning(
+                    f"The parser was trained with {name.upper()} tags, and these sentences have none, so it "
+                    "will do worse. Tag them, or train it on a file without that column."
+                )
         nodes = None
         if self.encoder and self.embedding:
             nodes = list(
