@@ -68,29 +68,31 @@ class Remembering(Encoder):
         return [self.known[tuple(words)] for words in sentences]
 
 
-def tuned(options, solver, size, seed):
-    """Test UAS and LAS without punctuation, the chosen factor's place, and that fit's seconds."""
+def tuned(options, solver, size, seed, factors):
+    """Test UAS and LAS without punctuation, the chosen factor, and that fit's seconds."""
     train, dev, test = splits(*options.treebank)
     fits = []
-    for k, factor in enumerate(FACTORS):
+    for factor in factors:
         features = {"encoder": options.encoder, "templates": not options.no_templates}
         parser = trees.Parser(solver, l2=training.SOLVERS[solver].l2 * factor, tolerance=0.05, **features)
         _, seconds = timed(parser.fit, subset(train, size, seed))
-        fits.append((parser.score(dev), k, seconds, parser))
-    _, k, seconds, parser = max(fits)
+        fits.append((parser.score(dev), factor, seconds, parser))
+    _, factor, seconds, parser = max(fits)
     scores = evaluation(zip(test, parser.predict(test), strict=True))
-    return scores.uas_without_punctuation, scores.las_without_punctuation, k, seconds
+    return scores.uas_without_punctuation, scores.las_without_punctuation, factor, seconds
 
 
-def compare(options, solvers, sizes):
+def compare(options, solvers, sizes, factors=FACTORS):
     def rows():
         for size in sizes:
-            results = np.array([[tuned(options, its, size, k) for k in range(SUBSETS)] for its in solvers])
+            results = np.array(
+                [[tuned(options, its, size, k, factors) for k in range(SUBSETS)] for its in solvers]
+            )
             for solver, its in zip(solvers, results, strict=True):
                 uas, las, _, seconds = its.mean(axis=0)
                 margins = its[:, 0] - results[0, :, 0]
                 margin = f"{margins.mean():+.2f} ± {margins.std(ddof=1) / SUBSETS**0.5:.2f}"
-                chosen = " ".join(f"{FACTORS[int(k)]:g}" for k in its[:, 2])
+                chosen = " ".join(f"{factor:g}" for factor in its[:, 2])
                 yield size, solver, f"{uas:.2f}", margin, f"{las:.2f}", f"{seconds:.1f}", chosen
 
     show(["Sentences", "Solver", "UAS", "Margin", "LAS", "Seconds", "Factors chosen"], rows())
@@ -101,7 +103,13 @@ def accuracy(options):
 
 
 def solvers(options):
-    compare(options, ["likelihood", "stochastic", "game"], [size for size in options.sizes if size <= 50])
+    """On a narrower grid, since a heavy penalty flattens the scores, and makes each game a long one."""
+    compare(
+        options,
+        ["likelihood", "marginal", "stochastic", "game"],
+        [size for size in options.sizes if size <= 50],
+        FACTORS[1:-1],
+    )
     sentences = subset(splits(*options.treebank)[0], 10, 0)
     fits = [trees.Parser(name, tolerance=0.005).fit(sentences) for name in ("marginal", "stochastic", "game")]
     least = fits[0].objective_ - fits[0].duality_gap_

@@ -98,15 +98,29 @@ def _join(
                 entry += sign * payoffs[across[j]] * tableau[i, j]
         tableau[i, new] = entry
     for _ in range(20 * (rows + new)):  # a limit, in case ties make it cycle
-        column, least = 0, -_TINY
-        for j in range(1, new + 1):
-            if tableau[0, j] < least:
-                column, least = j, tableau[0, j]
+        column = _entering(tableau, rows, new + 1)
         row = _leaving(tableau, rows, column, sign) if column else 0
         if not row:
             return
-        _pivot(tableau, rows, new + 1, row, column, sign)
+        if sign > 0:
+            _pivot(tableau, rows, new + 1, row, column)
+        else:  # the same, along the lines that lie together in memory
+            _pivot(tableau.T, new + 1, rows, column, row)
         down[row], across[column] = across[column], down[row]
+
+
+@helper
+def _entering(tableau: Floats, rows: int, columns: int) -> int:
+    """The steepest edge, which takes fewer pivots than the largest coefficient does."""
+    column, steepest = 0, 0.0
+    for j in range(1, columns):
+        if tableau[0, j] < -_TINY:
+            square = 1.0
+            for i in range(1, rows):
+                square += tableau[i, j] ** 2
+            if tableau[0, j] ** 2 > steepest * square:
+                column, steepest = j, tableau[0, j] ** 2 / square
+    return column
 
 
 @helper
@@ -123,18 +137,18 @@ def _leaving(tableau: Floats, rows: int, column: int, sign: int) -> int:
     return row
 
 
-@helper
-def _pivot(tableau: Floats, rows: int, columns: int, row: int, column: int, sign: int) -> None:
-    scale = 1 / tableau[row, column]
+@kernel
+def _pivot(tableau: Floats, rows: int, columns: int, row: int, column: int) -> None:
+    scale, chosen = 1 / tableau[row, column], tableau[row]
     for i in range(rows):
         if i != row:
-            factor = tableau[i, column] * scale
+            other, factor = tableau[i], tableau[i, column] * scale
             for j in range(columns):
-                tableau[i, j] -= factor * tableau[row, j]
-            tableau[i, column] = -sign * factor
+                other[j] -= factor * chosen[j]
+            other[column] = -factor
     for j in range(columns):
-        tableau[row, j] *= sign * scale
-    tableau[row, column] = scale
+        chosen[j] *= scale
+    chosen[column] = scale
 
 
 @kernel
