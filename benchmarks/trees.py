@@ -26,6 +26,7 @@ from dsir.trees import training
 from dsir.trees.attachment import evaluation
 from dsir.trees.encoder import Encoder
 from dsir.trees.oracle import arcs_of
+from dsir.trees.settings import SOLVERS
 
 SUBSETS = 5
 # Each solver tries its default penalty times these, and the development sentences choose.
@@ -74,7 +75,7 @@ def tuned(options, solver, size, seed, factors):
     fits = []
     for factor in factors:
         features = {"encoder": options.encoder, "templates": not options.no_templates}
-        parser = trees.Parser(solver, l2=training.SOLVERS[solver].l2 * factor, tolerance=0.05, **features)
+        parser = trees.Parser(solver, l2=SOLVERS[solver].l2 * factor, tolerance=0.05, **features)
         _, seconds = timed(parser.fit, subset(train, size, seed))
         fits.append((parser.score(dev), factor, seconds, parser))
     _, factor, seconds, parser = max(fits)

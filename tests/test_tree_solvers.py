@@ -14,8 +14,8 @@ from dsir.trees import Sentence, project, solve_game, templates
 from dsir.trees.attributes import Attributes
 from dsir.trees.design import Bilinear, Hashed, Joined
 from dsir.trees.problem import Problem
+from dsir.trees.settings import SOLVERS
 from dsir.trees.templates import Templates
-from dsir.trees.training import SOLVERS
 
 L2 = 0.8
 values = st.sampled_from(["a", "b", "c", "_"])

@@ -48,7 +48,9 @@ def train(
 ) -> TrainResult:
     """Train a parser on a CoNLL-U file, and store it. The settings are `Parser`'s."""
     given = locals()
-    from dsir.trees.training import Settings, fit  # parsing need not wait for the optimisers
+    # Parsing need not wait for the optimisers.
+    from dsir.trees.settings import Settings
+    from dsir.trees.training import fit
 
     settings = Settings.checked(given, "--")
     if train == dev == "-":

@@ -18,14 +18,12 @@ from dsir.trees.encoder import Vectors
 from dsir.trees.progress import progress
 from dsir.trees.sentence import BLANK
 
+_FINER = "word", "xpos", "feats", "tag- tag", "tag tag+"
 # Attributes of the word and of its head. Each pair is joined with the side that the word is on.
 _OF_ARC = [
-    *(
-        (own, "")
-        for own in ("", "tag", "word", "suffix", "xpos", "feats", "tag- tag", "tag tag+", "word- tag")
-    ),
-    *((own, "tag") for own in ("", "tag", "word", "xpos", "feats", "tag- tag", "tag tag+")),
-    *(("tag", head) for head in ("word", "xpos", "feats", "suffix", "tag- tag", "tag tag+")),
+    *((own, "") for own in ("", "tag", *_FINER, "suffix", "word- tag")),
+    *((own, "tag") for own in ("", "tag", *_FINER)),
+    *(("tag", head) for head in (*_FINER, "suffix")),
     ("word", "word"),
 ]
 # Attributes of each child, of the word, and of its head.

@@ -10,7 +10,8 @@ from dsir.errors import DataError, plain_os_errors
 from dsir.trees.attachment import evaluation
 from dsir.trees.model import Model, PathLike, batches
 from dsir.trees.sentence import Flaw, Sentence, check_tree
-from dsir.trees.training import Settings, fit
+from dsir.trees.settings import Settings
+from dsir.trees.training import fit
 
 
 class Parser(BaseEstimator):  # type: ignore[misc]

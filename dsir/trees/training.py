@@ -1,86 +1,30 @@
 """From checked sentences and settings to a model."""
 
 import logging
-import os
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, Self
+from dataclasses import asdict
+from functools import partial
+from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
+from tqdm import tqdm
 
-from dsir.compiled.jit import Floats
-from dsir.errors import UsageError
-from dsir.options import number_up_to, one_of, positive_number, whole_number
+from dsir.compiled.jit import Floats, Integers
 from dsir.trees.attributes import Attributes
-from dsir.trees.descent import game, stochastic
 from dsir.trees.design import Bilinear, Design, Hashed, Joined
 from dsir.trees.embedding import Embedding
 from dsir.trees.encoder import Encoder
 from dsir.trees.labels import Forest, Labeller
-from dsir.trees.likelihood import likelihood
-from dsir.trees.marginal import marginal
 from dsir.trees.model import Model
-from dsir.trees.problem import Iterate, Problem, Watch
+from dsir.trees.problem import Iterate, Problem
 from dsir.trees.progress import progress
 from dsir.trees.sentence import TAGS, Sentence, filled
+from dsir.trees.settings import SOLVERS, Settings
 from dsir.trees.templates import BUCKETS, Templates
 from dsir.trees.view import Seen, View, Weights
 
 log = logging.getLogger(__name__)
-
-
-class Solver(NamedTuple):
-    run: Callable[[Problem, int, float, np.random.Generator, Watch], None]
-    l2: float
-    steps: int
-
-
-SOLVERS = {
-    "marginal": Solver(marginal, 0.2, 1000),
-    "stochastic": Solver(stochastic, 0.2, 1000),
-    "game": Solver(game, 0.2, 500),
-    "likelihood": Solver(likelihood, 0.03, 1000),
-}
-
-
-@dataclass(frozen=True)
-class Settings:
-    solver: str
-    l2: float
-    smoothing: float
-    single_root: bool
-    encoder: str | None
-    layer: int | None
-    templates: bool
-    steps: int
-    tolerance: float
-    seed: int
-
-    @classmethod
-    def checked(cls, given: dict[str, Any], prefix: str = "") -> Self:
-        """Errors name each setting with the prefix, which makes it a flag."""
-        solver = SOLVERS[one_of(f"{prefix}solver", given["solver"], SOLVERS)]
-        l2, steps, layer, encoder = (given[name] for name in ("l2", "steps", "layer", "encoder"))
-        settings = cls(
-            given["solver"],
-            solver.l2 if l2 is None else positive_number(f"{prefix}l2", l2),
-            number_up_to(f"{prefix}smoothing", given["smoothing"], 1e6),
-            bool(given["single_root"]),
-            None if encoder is None else os.fspath(encoder),
-            None if layer is None else whole_number(f"{prefix}layer", layer),
-            bool(given["templates"]),
-            solver.steps if steps is None else whole_number(f"{prefix}steps", steps, 1),
-            number_up_to(f"{prefix}tolerance", given["tolerance"], 1),
-            whole_number(f"{prefix}seed", given["seed"]),
-        )
-        if not 1e-9 <= settings.l2 <= 1e9:
-            raise UsageError(f"{prefix}l2 must be from 1e-9 to 1e9, not {l2!r}.")
-        if settings.smoothing and settings.solver in ("game", "likelihood"):
-            raise UsageError(f"{prefix}smoothing is for the marginal and stochastic solvers.")
-        if encoder is None and (layer is not None or not settings.templates):
-            raise UsageError(f"Choosing a layer, or leaving the templates out, needs {prefix}encoder.")
-        return settings
 
 
 def fit(sentences: Sequence[Sentence], dev: Sequence[Sentence], settings: Settings, shown: bool) -> Model:
@@ -126,47 +70,52 @@ class _Features(Joined):
         return Weights(table, weights[count:].reshape(self._width, self._width).astype(np.float32))
 
 
+class _Keeper:
+    """Keeps the last iterate, or the one that finds most heads of the development sentences."""
+
+    def __init__(self, uas_of: Callable[[Floats], float] | None, bar: "tqdm[Any]") -> None:
+        self._uas_of, self._bar = uas_of, bar
+        self.kept = self.last = Iterate(0, np.empty(0))
+        self.uas: float | None = None
+
+    def __call__(self, iterate: Iterate | None) -> None:
+        if iterate:
+            self.last, uas = iterate, self._uas_of(iterate.weights) if self._uas_of else None
+            if (uas or 0) >= (self.uas or 0):
+                self.kept, self.uas = iterate, uas
+            if uas is not None:
+                self._bar.set_postfix_str(f"UAS {uas:.1f}", refresh=False)
+        self._bar.update()
+
+
 def _solve(
     seen: Seen,
-    heads: Sequence[Any],
+    heads: Sequence[Integers],
     seen_dev: Seen | None,
     dev: Sequence[Sentence],
     settings: Settings,
     shown: bool,
 ) -> tuple[Weights, dict[str, Any]]:
-    """The last iterate, or the one that finds most heads of the development sentences."""
     features = _Features(seen, settings.templates)
     problem = Problem(features, heads, settings.l2, settings.single_root, settings.smoothing)
-    kept: list[tuple[float | None, Iterate]] = []
 
-    def watch(iterate: Iterate | None) -> None:
-        if iterate:
-            if (
-                iterate.step == settings.steps
-                and (iterate.gap or 0) > settings.tolerance * (iterate.objective or 0) > 0
-            ):
-                log.warning(
-                    f"The steps ran out at a duality gap of {iterate.gap:.3g}, above the tolerance. "
-                    "More steps, or a larger l2, would close it."
-                )
-            uas = None
-            if seen_dev:
-                found = seen_dev.heads(features.split(iterate.weights), settings.single_root)
-                uas = 100 * float(
-                    np.mean(np.concatenate(found) == np.concatenate([np.array(its.heads) for its in dev]))
-                )
-                bar.set_postfix_str(f"UAS {uas:.1f}", refresh=False)
-            if not kept or (uas or 0) >= (kept[0][0] or 0):
-                kept[:] = [(uas, iterate)]
-        bar.update()
+    def uas_of(held_out: Seen, weights: Floats) -> float:
+        found = np.concatenate(held_out.heads(features.split(weights), settings.single_root))
+        return 100 * float(np.mean(found == [head for its in dev for head in np.array(its.heads)]))
 
     with progress("Training", settings.steps, "steps", shown) as bar:
-        rng = np.random.default_rng(settings.seed)
-        SOLVERS[settings.solver].run(problem, settings.steps, settings.tolerance, rng, watch)
+        keeper, rng = (
+            _Keeper(seen_dev and partial(uas_of, seen_dev), bar),
+            np.random.default_rng(settings.seed),
+        )
+        SOLVERS[settings.solver].run(problem, settings.steps, settings.tolerance, rng, keeper)
         bar.total = bar.n
-    uas, iterate = kept[0]
-    objective = iterate.objective
-    if objective is None:
-        objective = problem.objective(iterate.weights)
-    results = {"steps": iterate.step, "objective": objective, "duality_gap": iterate.gap, "dev_uas": uas}
-    return features.split(iterate.weights), results
+    kept, last = keeper.kept, keeper.last
+    if last.step == settings.steps and (last.gap or 0) > settings.tolerance * (last.objective or 0) > 0:
+        log.warning(
+            f"The steps ran out at a duality gap of {last.gap:.3g}, above the tolerance. More steps, or a "
+            "larger l2, would close it."
+        )
+    objective = problem.objective(kept.weights) if kept.objective is None else kept.objective
+    results = {"steps": kept.step, "objective": objective, "duality_gap": kept.gap, "dev_uas": keeper.uas}
+    return features.split(kept.weights), results
