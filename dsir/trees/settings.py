@@ -19,13 +19,14 @@ class Solver(NamedTuple):
     run: Callable[[Problem, int, float, np.random.Generator, Watch], None]
     l2: float
     steps: int
+    has_gap: bool = False  # by which it stops, mostly long before its steps run out
 
 
 SOLVERS = {
-    "marginal": Solver(marginal, 0.2, 1000),
+    "marginal": Solver(marginal, 0.2, 1000, has_gap=True),
     "stochastic": Solver(stochastic, 0.2, 1000),
     "game": Solver(game, 0.2, 500),
-    "likelihood": Solver(likelihood, 0.03, 1000),
+    "likelihood": Solver(likelihood, 0.03, 1000, has_gap=True),
 }
 
 

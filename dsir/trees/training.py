@@ -83,8 +83,10 @@ class _Keeper:
             self.last, uas = iterate, self._uas_of(iterate.weights) if self._uas_of else None
             if (uas or 0) >= (self.uas or 0):
                 self.kept, self.uas = iterate, uas
-            if uas is not None:
-                self._bar.set_postfix_str(f"UAS {uas:.1f}", refresh=False)
+            notes = (
+                [f"gap {iterate.gap / iterate.objective:.1%}"] if iterate.gap and iterate.objective else []
+            )
+            self._bar.set_postfix_str(", ".join(notes + ([f"UAS {uas:.1f}"] if uas else [])), refresh=False)
         self._bar.update()
 
 
@@ -103,12 +105,10 @@ def _solve(
         found = np.concatenate(held_out.heads(features.split(weights), settings.single_root))
         return 100 * float(np.mean(found == [head for its in dev for head in np.array(its.heads)]))
 
-    with progress("Training", settings.steps, "steps", shown) as bar:
-        keeper, rng = (
-            _Keeper(seen_dev and partial(uas_of, seen_dev), bar),
-            np.random.default_rng(settings.seed),
-        )
-        SOLVERS[settings.solver].run(problem, settings.steps, settings.tolerance, rng, keeper)
+    solver = SOLVERS[settings.solver]
+    with progress("Training", None if solver.has_gap else settings.steps, "steps", shown) as bar:
+        keeper = _Keeper(partial(uas_of, seen_dev) if seen_dev else None, bar)
+        solver.run(problem, settings.steps, settings.tolerance, np.random.default_rng(settings.seed), keeper)
         bar.total = bar.n
     kept, last = keeper.kept, keeper.last
     if last.step == settings.steps and (last.gap or 0) > settings.tolerance * (last.objective or 0) > 0:
