@@ -75,7 +75,7 @@ def tuned(options, solver, size, seed, factors):
     fits = []
     for factor in factors:
         features = {"encoder": options.encoder, "templates": not options.no_templates}
-        parser = trees.Parser(solver, l2=SOLVERS[solver].l2 * factor, tolerance=0.05, **features)
+        parser = trees.Parser(solver, l2=SOLVERS[solver].l2 * factor, **features)
         _, seconds = timed(parser.fit, subset(train, size, seed))
         fits.append((parser.score(dev), factor, seconds, parser))
     _, factor, seconds, parser = max(fits)

@@ -57,7 +57,7 @@ def trees() -> None:
 @click.option(
     "--tolerance",
     metavar="F",
-    help="Stop marginal and likelihood at a duality gap of this part of the objective.  [default: 0.02]",
+    help="Stop marginal and likelihood at a duality gap of this part of the objective.  [default: 0.05]",
 )
 @click.option("--seed", type=int, metavar="N", help="Orders the sentences.  [default: 0]")
 @_reading

@@ -41,7 +41,7 @@ def train(
     layer: int | None = None,
     templates: bool = True,
     steps: int | None = None,
-    tolerance: float = 0.02,
+    tolerance: float = 0.05,
     seed: int = 0,
     on_error: str = "fail",
     quiet: bool = False,

@@ -36,7 +36,7 @@ class Parser(BaseEstimator):  # type: ignore[misc]
         layer: int | None = None,
         templates: bool = True,
         steps: int | None = None,
-        tolerance: float = 0.02,
+        tolerance: float = 0.05,
         seed: int = 0,
         verbose: bool = False,
     ) -> None:
