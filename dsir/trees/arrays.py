@@ -92,9 +92,9 @@ def solve_game(
     The value less the gold tree's score is the robust loss. It warns if the rounds run out first.
     """
     arcs, tolerance = checked(scores), number_up_to("tolerance", tolerance)
-    board = Board.of(len(arcs), bool(single_root), 0.0)
-    pair = game.solved(centred(arcs), board, tolerance, game.checked_rounds(rounds))
-    low, _, high = bounds(centred(arcs), pair, board)
+    near, board = centred(arcs), Board.of(len(arcs), bool(single_root), 0.0)
+    pair = game.solved(near, board, tolerance, game.checked_rounds(rounds))
+    low, _, high = bounds(near, pair, board)
     if high - low > 2 * tolerance + 1e-9:
         warnings.warn(
             f"The game's value is known only to within {high - low:.2g}. Allow more rounds.",

@@ -1,7 +1,6 @@
 """The Stochastic and Game solvers: Adam on the weights, with the adversary's reply for a gradient."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -17,15 +16,11 @@ _TURNS = 100
 
 
 def stochastic(problem: Problem, steps: int, _: float, rng: np.random.Generator, watch: Watch) -> None:
-    _adam(problem, partial(_played, problem, _TURNS), 200, steps, rng, watch)
+    _adam(problem, lambda k, scores: played(scores, problem.boards[k], _TURNS), 200, steps, rng, watch)
 
 
 def game(problem: Problem, steps: int, _: float, rng: np.random.Generator, watch: Watch) -> None:
     _adam(problem, problem.solved, 10, steps, rng, watch)
-
-
-def _played(problem: Problem, turns: int, k: int, scores: Floats) -> Floats:
-    return played(scores, problem.boards[k], turns)
 
 
 def _adam(

@@ -97,7 +97,6 @@ def _contract(entering: Floats, books: Integers, size: int, depth: int, first: i
 @kernel
 def best(scores: Floats, single_root: bool, room: Room, heads: Integers) -> float:
     """Fill `heads` from place 1, and return the tree's score. It is -inf if every tree has such an arc."""
-    roots = 0
     # The best of all trees often has one root, and takes far fewer contractions to find.
     for attempt in range(2):
         roots = _edmonds(scores, attempt == 1, room, heads)

@@ -100,10 +100,11 @@ def _solve(
 ) -> tuple[Weights, dict[str, Any]]:
     features = _Features(seen, settings.templates)
     problem = Problem(features, heads, settings.l2, settings.single_root, settings.smoothing)
+    dev_heads = np.array([head for its in dev for head in np.array(its.heads)])
 
     def uas_of(held_out: Seen, weights: Floats) -> float:
         found = np.concatenate(held_out.heads(features.split(weights), settings.single_root))
-        return 100 * float(np.mean(found == [head for its in dev for head in np.array(its.heads)]))
+        return 100 * float(np.mean(found == dev_heads))
 
     solver = SOLVERS[settings.solver]
     with progress("Training", None if solver.has_gap else settings.steps, "steps", shown) as bar:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +29,15 @@ class Seen:
     attributes: Attributes
     nodes: list[Floats] | None
 
+    @cached_property
+    def _templates(self) -> Templates:
+        """Development sentences are parsed many times."""
+        return Templates(self.attributes)
+
     def heads(self, weights: Weights, single_root: bool) -> list[Integers]:
-        templates, matrix, heads = Templates(self.attributes), weights.matrix.astype(np.float64), []
+        matrix, heads = weights.matrix.astype(np.float64), []
         for k in range(len(self.attributes.starts) - 1):
-            scores = templates.scores(k, weights.table)
+            scores = self._templates.scores(k, weights.table)
             if self.nodes:
                 scores += self.nodes[k] @ matrix @ self.nodes[k].T
             heads.append(best_heads(scores, single_root))
