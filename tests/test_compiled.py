@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from helpers import ROOT
+from numba.core.codegen import get_host_cpu_features
 
 OVERRUN = """
 import numba, numpy
@@ -28,13 +29,23 @@ def test_bounds_checks_cover_the_whole_width_of_a_vector():
     assert "IndexError" in done.stderr
 
 
+CHECKED = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1"}
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2"}
+HAS_AVX2 = pytest.mark.skipif("+avx2" not in get_host_cpu_features(), reason="needs AVX2")
+QUICK = "fast and (equal or every_place or every_lane) or escapes_at or wound_back"
+
+
 @pytest.mark.parametrize(
     ("environment", "which"),
     [
-        ({"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1"}, "not frozen_table"),
-        pytest.param({"NUMBA_CPU_NAME": "generic"}, "twin or never or mutated", marks=pytest.mark.slow),
+        pytest.param(CHECKED, "not frozen_table", id="bounds checks"),
+        pytest.param(AVX2, QUICK, marks=HAS_AVX2, id="AVX2"),
+        pytest.param({"NUMBA_CPU_NAME": "generic"}, QUICK, id="generic"),
+        pytest.param(CHECKED | AVX2, "", marks=[HAS_AVX2, pytest.mark.slow], id="AVX2, checked"),
+        pytest.param(
+            CHECKED | {"NUMBA_CPU_NAME": "generic"}, "", marks=pytest.mark.slow, id="generic, checked"
+        ),
     ],
-    ids=["bounds checks", "no vector extensions"],
 )
 def test_the_kernels_pass_their_tests_with(environment, which):
     done = python(

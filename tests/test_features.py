@@ -4,7 +4,7 @@ import re
 import threading
 import unicodedata
 from collections import Counter
-from itertools import pairwise
+from itertools import compress, pairwise
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from dsir.batch import PAD, Batch
 from dsir.features import characters, twin
 from dsir.features.ngrams import KINDS, Features
+from dsir.features.tally import FAR, window_for
 
 # Every kind and width of character, and those whose lower case is longer, shorter or depends on context.
 AWKWARD = "aZ9_ .'\n\x00\x1cÉéΣσςАяİIȺ\u212aẞ\u2126雨のกั\u0301\u0345\u200d\u200b\u00a0\u3000—😀𐐀𠮷Ⓐ"
@@ -93,6 +94,33 @@ def test_bytes_that_are_not_utf8_stay_in_bounds(kind, data):
     assert counts.sum() == features.grams(tokens).sum() <= 4 * len(data)
 
 
+@pytest.mark.parametrize(
+    ("buckets", "last_time"),
+    [(100, None), (1 << 16, None), (1 << 16, 5200), (1 << 19, None), (1 << 19, 5200)],
+)
+def test_the_windows_hold_when_their_clock_is_wound_back(monkeypatch, buckets, last_time):
+    if last_time:
+        monkeypatch.setattr(
+            "dsir.features.ngrams.window_for", lambda size: (*window_for(size)[:2], last_time)
+        )
+    rng, features = np.random.default_rng(0), Features(buckets=buckets)
+    sizes = [*rng.integers(0, 900, 30), 40_000, *range(40)]
+    texts = [" ".join(map(str, rng.zipf(1.2, size) % 3000)) for size in sizes]
+    walked = features.walk(Batch.of(texts), fresh=True, listing=True)
+    for text, (start, stop), novel in zip(texts, pairwise(walked.bounds), walked.novel, strict=True):
+        row = twin.buckets(text, features)
+        assert walked.listed[start:stop].tolist() == list(compress(row, twin.is_fresh(row, features)))
+        assert novel == sum(twin.is_fresh(row, features, FAR))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_tokens_of_every_length_in_every_lane(kind):
+    features = Features(kind, 1, 1 << 20)
+    texts = ["a " * place + "x" * size + " é" for place in (*range(9), 63, 64) for size in range(1, 50)]
+    wanted = [bucket for text in texts for bucket in twin.buckets(text, features)]
+    assert features.walk(Batch.of(texts), listing=True).listed.tolist() == wanted
+
+
 def test_sha256_at_every_message_length():
     features = Features("reference", 1, (1 << 24) - 3)
     text = " ".join("x" * size for size in range(1, 200))
@@ -141,7 +169,7 @@ def test_fast_tokens(text, tokens):
 
 
 def test_the_frozen_table_agrees_with_this_python():
-    table = characters.frozen().tolist()
+    table = characters.frozen()[0].tolist()
     for char in EVERYTHING:
         category = unicodedata.category(char)
         if category == "Cn" or char in "ςİ\u200b\ufeff":

@@ -120,6 +120,22 @@ def test_every_code_point_is_unescaped(no_parser):
     check([escaped.encode(), upper.encode(), json.dumps({"text": text}, ensure_ascii=False).encode()])
 
 
+def test_escapes_at_every_place_in_a_vector(no_parser):
+    endings = [
+        "\n",
+        '"',
+        "\t/\r",
+        "\b",
+        "é",
+        "😀\n",
+        *("\\" * run + after for run in (1, 2, 33) for after in 'n"u'),
+    ]
+    texts = [
+        "n" * place + ending + rest for place in range(130) for ending in endings for rest in ("", "t\\")
+    ]
+    check([json.dumps({"text": text, "next": text}).encode() for text in texts])
+
+
 def test_a_block_may_be_all_shortest_rows():
     check([b'{"a":""}'] * 1000, "a")
     check([b'""'] * 1000)

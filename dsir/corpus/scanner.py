@@ -7,34 +7,28 @@ No string, number or run of spaces can go past a newline, and the input ends in 
 keeps every loop here inside the buffer without comparing an index.
 """
 
-import numpy as np
-
 from dsir.compiled import utf8
 from dsir.compiled.jit import Bytes, Integers, helper, kernel
-from dsir.compiled.simd import WIDTH, copy64, get, load8, lowest_bit, matcher, put
+from dsir.compiled.simd import (
+    get,
+    load8,
+    put,
+)
+from dsir.corpus.escapes import UNSURE, read_string
 from dsir.corpus.records import BETWEEN_ITEMS, SAID
 
-UNSURE = -1
 _DEEPEST = 62  # the open containers are the bits of one integer
 _LONGEST_NUMBER = 600  # Python may be set to refuse integers of more than 640 digits
 
-_TAB, _NEWLINE, _RETURN, _SPACE, _QUOTE, _BACKSLASH, _COMMA, _COLON = b'\t\n\r "\\,:'
+_TAB, _NEWLINE, _RETURN, _SPACE, _QUOTE, _COMMA, _COLON = b'\t\n\r ",:'
 _OPEN_OBJECT, _CLOSE_OBJECT, _OPEN_ARRAY, _CLOSE_ARRAY = b"{}[]"
-_PLUS, _MINUS, _POINT, _ZERO, _NINE, _E, _N, _U = b"+-.09enu"
+_PLUS, _MINUS, _POINT, _ZERO, _NINE, _E, _N = b"+-.09en"
 _MARK, _NAN, _NULL, _TRUE, _FALSE, _INFINITY = (
     int.from_bytes(word, "little")
     for word in (b"\xef\xbb\xbf", b"NaN", b"null", b"true", b"false", b"Infinity")
 )
 _CONTENT, _VALUE, _TEXT = (int.from_bytes(key.encode(), "little") for key in SAID)
 _GAP = len(BETWEEN_ITEMS)
-
-_UNESCAPED = np.zeros(256, np.uint8)
-_UNESCAPED[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
-_NOT_HEX = 1 << 16
-_HEX = np.full(256, _NOT_HEX, np.uint32)
-_HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
-
-_stops = matcher(b'"', b"\\", b"\x00\x1f")
 
 
 @helper
@@ -76,55 +70,6 @@ def _skip_scalar(data: Bytes, at: int) -> int:
 
 
 @helper
-def _hex4(data: Bytes, at: int) -> int:
-    """Four hexadecimal digits' value, or `_NOT_HEX` and above."""
-    value = 0
-    for k in range(4):
-        value = value << 4 | get(_HEX, get(data, at + k))
-    return value
-
-
-@helper
-def _unescape(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
-    """Decode the escape at `at`, and give the positions after it."""
-    letter = get(data, at + 1)
-    if letter != _U:
-        byte = get(_UNESCAPED, letter)
-        put(out, to, byte)
-        return (at + 2 if byte else UNSURE), to + 1
-    point = _hex4(data, at + 2)
-    if point >= _NOT_HEX:
-        return UNSURE, to
-    if point >> 11 == 0xD800 >> 11:
-        low = _hex4(data, at + 8)
-        escaped = get(data, at + 6) == _BACKSLASH and get(data, at + 7) == _U
-        if not (escaped and point < 0xDC00 and 0xDC00 <= low < 0xE000):
-            return UNSURE, to
-        point = 0x10000 + (point - 0xD800 << 10 | low - 0xDC00)
-        at += 6
-    return at + 6, to + utf8.encode(point, out, to)
-
-
-@helper
-def _read_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
-    """Decode the string whose opening quote is at `at`, and give the positions after it."""
-    at += 1
-    while True:
-        copy64(data, at, out, to)
-        stops = _stops(data, at)
-        if stops == 0:
-            at, to = at + WIDTH, to + WIDTH
-            continue
-        at, to = at + lowest_bit(stops), to + lowest_bit(stops)
-        if get(data, at) != _BACKSLASH:
-            return (at + 1 if get(data, at) == _QUOTE else UNSURE), to
-        while get(data, at) == _BACKSLASH:
-            at, to = _unescape(data, at, out, to)
-            if at == UNSURE:
-                return UNSURE, to
-
-
-@helper
 def _is_name(out: Bytes, start: int, stop: int, names: Bytes, bounds: Integers, level: int) -> bool:
     same = stop - start == get(bounds, level + 1) - get(bounds, level)
     k = 0
@@ -157,7 +102,7 @@ def _read_list(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
             start = to + _GAP * (takes and items > 0)
             put(out, to, _NEWLINE)
             put(out, to + 1, _NEWLINE)
-            at, end = _read_string(data, at, out, start)
+            at, end = read_string(data, at, out, start)
             if at != UNSURE and key_next:
                 at, wanted, key_next = _skip_spaces(data, at), _is_said(out, start, end), False
                 if get(data, at) != _COLON or (wanted and said):
@@ -200,7 +145,7 @@ def _read_row(
         byte = get(data, at)
         is_key, key_next = key_next, False
         if byte == _QUOTE:
-            at, end = _read_string(data, at, out, to)
+            at, end = read_string(data, at, out, to)
             if at != UNSURE and is_key:
                 wanted = on_path == depth and _is_name(out, to, end, names, bounds, depth - 1)
                 at = _skip_spaces(data, at)

@@ -5,7 +5,7 @@ import numpy as np
 from dsir.batch import Batch
 from dsir.compiled.jit import Bytes, Integers, kernel
 from dsir.compiled.simd import fold_multiply, load8
-from dsir.features.fast import START, STIR, last_words
+from dsir.features.hashing import START, STIR, last_words
 
 # Each has the byte 0xFF, which UTF-8 lacks, so no text can make a factor zero and wipe out the state.
 _FIRST, _SECOND = 0x6A09E667F3BCFF09, 0x3C6EF372FEFF82B5

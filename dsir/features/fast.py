@@ -1,39 +1,14 @@
 """The kernel of the `fast` features. `twin.py` says the same in plain Python."""
 
-import numpy as np
-
 from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
-from dsir.compiled.simd import fold_multiply, get, load8, multiply, put
+from dsir.compiled.simd import get, multiply, put
 from dsir.features.characters import Table
+from dsir.features.hashing import hash_tokens
 from dsir.features.tally import Results, tally
 from dsir.features.tokenizer import tokenize
 
-# Stored models depend on these. They are digits of pi, e and the golden ratio, made odd.
-START, STIR = 0x243F6A8885A308D3, 0x2B7E151628AED2A7
+# Stored models depend on these. They are digits of the golden ratio and e, made odd.
 CHAIN, SPREAD = 0x9E3779B1, 0xB7E15163
-
-# Row n sets the bytes after the first n of 16 to 0xFF. UTF-8 never has that byte, so tokens that are
-# filled up with it stay distinct.
-_FILL = np.frombuffer(b"".join(bytes(n).ljust(16, b"\xff") for n in range(17)), np.int64)
-
-
-@helper
-def last_words(text: Bytes, at: int, left: int) -> tuple[int, int]:
-    """The `left` bytes at `at`, filled up to 16."""
-    return load8(text, at) | get(_FILL, 2 * left), load8(text, at + 8) | get(_FILL, 2 * left + 1)
-
-
-@helper
-def hash_tokens(text: Bytes, starts: Words, ends: Words, tokens: int, seed: int, hashes: Words) -> None:
-    """Hash 16 bytes a step, so that few words take a branch."""
-    for t in range(tokens):
-        at, state = get(starts, t), START ^ seed
-        left = get(ends, t) - at
-        while left > 16:
-            state = fold_multiply(load8(text, at) ^ STIR, load8(text, at + 8) ^ state)
-            at, left = at + 16, left - 16
-        low, high = last_words(text, at, left)
-        put(hashes, t, fold_multiply(low ^ STIR, high ^ state) >> 32)
 
 
 @helper
@@ -79,6 +54,5 @@ def walk(
         tokens = tokenize(data, offsets[document], offsets[document + 1], table, text, starts, ends)
         hash_tokens(text, starts, ends, tokens, seed, hashes)
         grams = _bucket_ngrams(hashes, tokens, ngrams, size, starts, buckets)
-        tally(buckets, grams, clock, document, results)
-        clock += grams
+        clock = tally(buckets, grams, clock, document, results)
         lengths[document] = tokens

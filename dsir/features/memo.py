@@ -11,7 +11,7 @@ import numpy as np
 
 from dsir.compiled.jit import Bytes, Integers, helper
 from dsir.compiled.simd import fold_multiply, get, load8, prefetch, put
-from dsir.features.fast import START, STIR
+from dsir.features.hashing import START, STIR
 
 SLOTS = 1 << 18
 KEY_WORDS = 4  # where the slot begins, and the three words

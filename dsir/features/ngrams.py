@@ -9,6 +9,7 @@ from dsir.batch import PAD, Batch
 from dsir.compiled.jit import Bytes, Floats, Integers, Words
 from dsir.errors import UsageError
 from dsir.features import characters, fast, reference, sha256
+from dsir.features.tally import window_for
 
 KINDS = ("fast", "reference")
 MOST_NGRAMS = 8
@@ -80,9 +81,8 @@ class Features:
         bounds, novel = np.zeros(len(batch) + 1, np.int64), np.zeros(len(batch), np.int64)
         # Sized for the worst case. Pages that a kernel never touches take no memory.
         listed = np.empty(len(batch.joined) * self.ngrams * listing, np.uint32)
-        last_seen = np.zeros(self.buckets * fresh, np.uint32)
         counts = np.empty(0, np.int64) if counts is None else counts
-        results = last_seen, counts, listed, tables, sums, bounds, novel
+        results = window_for(self.buckets * fresh), counts, listed, tables, sums, bounds, novel
         text, starts, ends, hashes = scratch_for(batch)
         buckets = np.empty(len(text) * self.ngrams, np.uint32)
         if self.kind == "fast":

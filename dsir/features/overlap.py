@@ -15,7 +15,7 @@ from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
 from dsir.compiled.simd import get, multiply, put
 from dsir.features import characters
 from dsir.features.characters import PUNCTUATION, SINGLE, Table
-from dsir.features.fast import STIR, hash_tokens
+from dsir.features.hashing import STIR, hash_tokens
 from dsir.features.ngrams import scratch_for
 from dsir.features.tokenizer import kind_of, tokenize
 

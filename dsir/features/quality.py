@@ -10,7 +10,7 @@ from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
 from dsir.compiled.simd import get
 from dsir.features import characters
 from dsir.features.characters import Table
-from dsir.features.fast import hash_tokens
+from dsir.features.hashing import hash_tokens
 from dsir.features.ngrams import scratch_for
 from dsir.features.tokenizer import tokenize
 

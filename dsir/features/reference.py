@@ -140,6 +140,5 @@ def walk(
         tokens = tokenize(other, 0, stop, table, text, starts, ends)
         _join(text, starts, ends, tokens, other)
         grams = _bucket_ngrams(other, starts, ends, tokens, rule, space, buckets)
-        tally(buckets, grams, clock, document, results)
-        clock += grams
+        clock = tally(buckets, grams, clock, document, results)
         lengths[document] = tokens

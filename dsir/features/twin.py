@@ -5,7 +5,8 @@ import re
 from functools import lru_cache
 
 from dsir.features import characters
-from dsir.features.fast import CHAIN, SPREAD, START, STIR
+from dsir.features.fast import CHAIN, SPREAD
+from dsir.features.hashing import START, STIR
 from dsir.features.ngrams import Features
 from dsir.features.tally import BUCKETS_PER_STEP, NEAR
 
@@ -15,7 +16,7 @@ REFERENCE_TOKEN = r"\w+|[^\w\s]+"
 def tokens(text: str, kind: str) -> list[str]:
     if kind == "reference":
         return re.findall(REFERENCE_TOKEN, text.lower())
-    entries = [divmod(int(characters.frozen()[ord(char)]), 1 << characters.KIND_BITS) for char in text]
+    entries = [divmod(int(characters.frozen()[0][ord(char)]), 1 << characters.KIND_BITS) for char in text]
     lowered = "".join(chr(ord(char) + shift) for char, (shift, _) in zip(text, entries, strict=True))
     kinds = "".join("wps m"[kind] for _, kind in entries)  # word, punctuation, single, space, mark
     return [lowered[run.start() : run.end()] for run in re.finditer("[wm]+|p[pm]*|sm*", kinds)]

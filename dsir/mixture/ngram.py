@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dsir.compiled.jit import Floats, Integers, helper, kernel
 from dsir.compiled.simd import fold_multiply
-from dsir.features.fast import START, STIR
+from dsir.features.hashing import START, STIR
 from dsir.mixture.bpe import Tokens
 from dsir.mixture.proxy import Baseline, State
 from dsir.mixture.windows import PADDING, Windows, predicted
