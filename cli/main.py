@@ -1,5 +1,8 @@
 """The entry point."""
 
+import atexit
+import gc
+
 import click
 
 import dsir
@@ -22,3 +25,6 @@ from .trees import trees
 @click.version_option(dsir.__version__, prog_name="dsir")
 def main() -> None:
     """Choose what a language model is pretrained on."""
+    # Numba's imports make a million lasting objects, which collections would walk as they come, and at exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)

@@ -15,7 +15,7 @@ from dsir.corpus.reader import Reader
 from dsir.corpus.records import BETWEEN_FIELDS, BadRecord, label_of, text_of, with_pieces
 from dsir.corpus.scanner import scan
 
-_SHORTEST_ROW = len('""\n')
+_SHORTEST_ROW, _SHORT_ROW = len('""\n'), 32
 
 
 class Bad(NamedTuple):
@@ -104,7 +104,8 @@ def _parse(
     if len(block) < size + PAD or (size and block[size - 1] != ord("\n")):
         raise ValueError("the scanner needs a final newline, and padding after it")
     keys, text = _keys(field), padded(size)
-    offsets, starts, ends = (np.empty(size // _SHORTEST_ROW + 2, np.int64) for _ in range(3))
+    # Room for the worst case would get huge pages, which take longer to clear than the block to scan.
+    offsets, starts, ends = (np.empty(size // _SHORT_ROW + 2, np.int64) for _ in range(3))
     at = rows = lines = offsets[0] = 0
     bad: list[Bad] = []
     raw = b""
@@ -115,6 +116,10 @@ def _parse(
         lines += passed
         if at == size:
             break
+        if rows + 1 == len(offsets):
+            most = size // _SHORTEST_ROW + 2
+            offsets, starts, ends = (np.resize(its, most) for its in (offsets, starts, ends))
+            continue
         raw = raw or block[:size].tobytes()
         line = raw[at : raw.index(b"\n", at) + 1]
         try:

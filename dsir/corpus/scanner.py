@@ -202,7 +202,7 @@ def scan(
     starts: Integers,
     ends: Integers,
 ) -> tuple[int, int, int]:
-    """Read rows from `data[at:stop]`, which ends in a newline, until a line that needs the parser.
+    """Read rows from `data[at:stop]`, which ends in a newline, until a line that needs the parser, or room.
 
     `names` and `bounds` are the batch of keys that lead to the text, which with `lists` may be an array.
     Each row, numbered on from `rows`, gets its text in `text` and `offsets`, and its line's place (less a
@@ -211,7 +211,7 @@ def scan(
     Returns the position reached, the new number of rows, and the number of lines passed.
     """
     lines = 0
-    while at < stop and rows < len(starts):
+    while at < stop and rows + 1 < len(offsets):
         start = at + 3 if load8(data, at) & 0xFFFFFF == _MARK else at
         newline = _skip_spaces(data, start)
         if get(data, newline) != _NEWLINE:

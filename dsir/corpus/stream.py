@@ -13,7 +13,7 @@ from dsir.corpus.records import BadRecord
 from dsir.corpus.shards import Span
 from dsir.corpus.stored import Stored
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 8 << 20  # each costs 0.3 ms of Python, for which all threads queue
 LONGEST_ROW = 256 << 20
 _SHORT_GAP = 16 << 10  # reading through this much costs no more than a seek
 _NEWLINE = ord("\n")

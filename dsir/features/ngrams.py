@@ -55,7 +55,8 @@ class Features:
 
     def grams(self, tokens: Integers) -> Integers:
         """How many n-grams documents of these lengths have."""
-        grams: Integers = np.maximum(tokens[:, None] - np.arange(self.ngrams), 0).sum(axis=1)
+        sizes = np.minimum(tokens, self.ngrams)
+        grams: Integers = sizes * tokens - sizes * (sizes - 1) // 2
         return grams
 
     def count(self, batch: Batch, counts: Integers) -> Integers:

@@ -114,7 +114,7 @@ class Fetcher:
                 texts = _texts(copying, shard, records, rows, wanted)
                 _sample(copying, records, rows, wanted, texts, found)
                 if len(chosen := np.flatnonzero(wanted["target"] != NOT_TAKEN)):
-                    yield _packed(copying, records, rows[chosen], wanted.take(chosen), texts.take(chosen))
+                    yield _packed(copying, records, rows, wanted, texts, chosen)
 
     def _fetched(self, shard: ScoredShard) -> Iterator[_Fetched]:
         for segment in shard.segments:
@@ -153,9 +153,12 @@ def _texts(copying: Copying, shard: ScoredShard, records: Records, rows: Integer
     raise shard.shard.spans[wanted["span"][changed.argmax()]].file.not_as_scored()
 
 
-def _packed(copying: Copying, records: Records, rows: Integers, chosen: Pile, texts: Batch) -> pa.RecordBatch:
+def _packed(
+    copying: Copying, records: Records, rows: Integers, wanted: Pile, texts: Batch, at: Integers
+) -> pa.RecordBatch:
+    rows, chosen = rows[at], wanted.take(at)
     if copying.chunk:
-        records = records.with_pieces(rows, texts, chosen["start"], chosen["end"])
+        records = records.with_pieces(rows, texts.take(at), chosen["start"], chosen["end"])
     elif len(rows) < len(records):
         records = records.take(rows)
     names = [name for name in ("number", "size", "file", "row", *INDEX) if name in chosen.columns]
