@@ -11,6 +11,8 @@ import time
 from itertools import islice
 from pathlib import Path
 
+PIECE_BYTES = 8 << 20
+
 
 def texts(path):
     with open(path, encoding="utf-8") as file:
@@ -50,6 +52,20 @@ def fasttext_classifier(pool, target, scratch):
     )
     model = fasttext.train_supervised(str(training), wordNgrams=2, thread=1, verbose=0)
     return lambda: [model.predict(text.replace("\n", " ")) for text in texts(pool)]
+
+
+def gigatoken_bpe(pool, target, scratch, installed):
+    """In pieces, since it keeps every token in memory. The vocabulary comes from the Hugging Face Hub."""
+    sys.path.append(str(installed))
+    import gigatoken
+    from huggingface_hub import hf_hub_download
+
+    tokenizer, pieces = gigatoken.Tokenizer(hf_hub_download("openai-community/gpt2", "tokenizer.json")), []
+    with open(pool, "rb") as file:
+        while lines := file.readlines(PIECE_BYTES):
+            pieces.append(scratch / f"{len(pieces)}.jsonl")
+            pieces[-1].write_bytes(b"".join(lines))
+    return lambda: [len(tokenizer.encode_files(gigatoken.JsonlFileSource([piece]))) for piece in pieces]
 
 
 def decompression(pool, target, scratch):

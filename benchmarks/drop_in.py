@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from speed import MOST_LOADED, corpus_parser, lines_of, pool_in, rounded, run, write_repeated
+from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, rounded, run, write_repeated
 
 from dsir.selection.budget import Budget
 

@@ -165,7 +165,7 @@ def near_the_end(pool, target, out):
 
 
 def main():
-    from speed import MOST_LOADED, corpus_parser, lines_of, pool_in, write_repeated
+    from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, write_repeated
 
     from dsir.selection.budget import Budget
 

@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import count, islice
 from pathlib import Path
 
-from speed import MOST_LOADED, lines_of, rounded, run
+from harness import MOST_LOADED, lines_of, rounded, run
 
 PLAIN = "JSON Lines"
 FORMATS = {

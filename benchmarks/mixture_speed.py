@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import zstandard
-from speed import MOST_LOADED, lines_of, run
+from harness import MOST_LOADED, lines_of, run
 
 
 def enlarge(pool, large, times):

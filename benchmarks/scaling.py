@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle, islice
 from pathlib import Path
 
-from speed import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, run, write_repeated
+from harness import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, run, write_repeated
 
 SHORT_WORDS = 12
 MODELS = 5

@@ -1,0 +1,85 @@
+"""What the speed benchmarks share: making a pool of any size from a corpus, and timing a process."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import cycle
+from pathlib import Path
+
+HERE = Path(__file__).parent
+MOST_LOADED = 500_000_000
+
+
+def lines_of(name, most):
+    from xopen import xopen
+
+    from dsir.corpus.paths import find
+
+    files, lines = find([str(name)])[0], []
+    for file in files:
+        with xopen(file.path, "rb", threads=0, format=file.compression) as stream:
+            lines += stream.readlines(most // len(files))
+    rows = (line.removeprefix(b"\xef\xbb\xbf").strip() for line in lines)
+    return [row + b"\n" for row in rows if row and json.loads(row)["text"]]
+
+
+def pool_in(corpus):
+    return next((place for place in (corpus / "raw", corpus / "pool") if place.is_dir()), corpus)
+
+
+def write_repeated(path, lines, size):
+    written = 0
+    with open(path, "wb") as file:
+        for line in cycle(lines):
+            written += file.write(line)
+            if written >= size:
+                return
+
+
+def read_through(path):
+    """So that it is in the page cache, which some machines empty within a minute."""
+    block = bytearray(1 << 20)
+    for file in filter(Path.is_file, [path, *path.glob("*")]):
+        with open(file, "rb", buffering=0) as stream:
+            while stream.readinto(block):
+                pass
+
+
+def run(command, cores):
+    """Wall seconds, peak resident bytes and standard output of one process, whose inputs are read first."""
+    for argument in command:
+        if isinstance(argument, Path):
+            read_through(argument)
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            [sys.executable, *map(str, command)],
+            stdout=out,
+            stderr=errors,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        out.seek(0)
+        errors.seek(0)
+        if status:
+            sys.exit(errors.read().decode(errors="replace")[-2000:])
+        return seconds, usage.ru_maxrss * 1024, out.read()
+
+
+def rounded(figure):
+    """Three significant digits, without an exponent."""
+    return f"{float(f'{figure:.3g}'):,g}"
+
+
+def corpus_parser(description):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--target", type=Path, help="default: the corpus's first 100 rows")
+    return parser
