@@ -79,6 +79,17 @@ def test_a_checkpoint_resumes_exactly_even_in_half_precision(objective):
         torch.nn.Sequential(GroupDROLoss([9, 9], objective)).load_state_dict(state)
 
 
+def test_a_balanced_loss_takes_its_own_state_but_not_the_weights_of_the_worst_group():
+    worst, balanced = (GroupDROLoss([9, 9, 9], objective) for objective in ("worst", "balanced"))
+    losses, groups = torch.tensor([0.0, 0, 9]), torch.arange(3)
+    for robust in (worst, balanced):
+        robust(losses, groups)
+    balanced.load_state_dict(balanced.state_dict())
+    with pytest.raises(ValueError, match="another objective"):
+        balanced.load_state_dict(worst.state_dict())
+    assert balanced(losses, groups).item() == pytest.approx(3)
+
+
 def test_a_state_of_format_1_opens_and_a_later_one_is_refused():
     robust, weights = GroupDROLoss([1, 1]), torch.tensor([0.25, 0.75], dtype=torch.float64)
     state = {"format_version": 1, "rule": "GroupDro", "state": torch.stack([weights, weights.log()])}

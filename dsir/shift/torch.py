@@ -55,6 +55,7 @@ class GroupDROLoss(torch.nn.Module):
         self._rule = chosen.rule(sizes, positive_number("group_step_size", group_step_size))
         self._margins, self._weights = chosen.margins(sizes), chosen.first_weights(sizes)
         self._shares, self._alpha = sizes / sizes.sum(), chosen.cvar_alpha
+        self._balanced = chosen.kind == "balanced"
 
     @property
     def group_weights(self) -> torch.Tensor:
@@ -101,6 +102,9 @@ class GroupDROLoss(torch.nn.Module):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         if state["format_version"] > FORMAT_VERSION:
             raise DsirError("This state was written by a later version of dsir. Upgrade to use it.")
-        if (state["rule"], state["state"].shape[1]) != (type(self._rule).__name__, len(self._weights)):
+        weights, memory = state["state"].cpu().numpy().copy()
+        alike = (state["rule"], len(weights)) == (type(self._rule).__name__, len(self._weights))
+        # "balanced" is the rule of "worst" with a step of 0, so it would keep any weights for good.
+        if not alike or (self._balanced and np.ptp(weights)):
             raise DataError("This state is of a GroupDROLoss with other groups or another objective.")
-        self._weights, self._rule.state = state["state"].cpu().numpy().copy()
+        self._weights, self._rule.state = weights, memory
