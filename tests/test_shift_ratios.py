@@ -158,6 +158,17 @@ def test_an_empty_text_weighs_nothing(model, pool):
     assert ratios.mean() == pytest.approx(1)
 
 
+def test_tables_without_columns_are_refused():
+    for empty in (np.ones((9, 0)), pd.DataFrame(index=range(9))):
+        with pytest.raises(dsir.DsirError, match="no columns"):
+            table_density_ratio(empty, empty)
+
+
+def test_a_list_may_be_the_target_of_a_sparse_matrix():
+    X, target = sparse.csr_array(np.eye(2)[[0, 0, 0, 1] * 200]), [[1, 0], [0, 1]] * 400
+    assert table_density_ratio(X, target)[2:4] == pytest.approx([2 / 3, 2], rel=0.1)
+
+
 def two_samples():
     random = np.random.default_rng(0)
     days = [random.normal(mean, 100, 200).round() for mean in (1000, 1070)]
@@ -174,6 +185,7 @@ def converted(function):
         lambda X, target: (X.convert_dtypes(), target.convert_dtypes(dtype_backend="pyarrow")),
         lambda *tables: [its.convert_dtypes().to_numpy() for its in tables],
         lambda *tables: [its.to_numpy().tolist() for its in tables],
+        lambda *tables: [tuple(its.itertuples(index=False)) for its in tables],
         lambda X, target: (pa.table(X), pa.table(target[["kind", "day"]])),
         converted(Decimal),
         converted(lambda day: date.fromordinal(int(day))),

@@ -44,6 +44,8 @@ def table_density_ratio(
     """
     clip, folds = weights.checked_clip(clip), whole_number("cv", cv, 2)
     both, rows = _stacked(in_pandas(X), in_pandas(X_target))
+    if not both.shape[1]:
+        raise DataError("X and X_target have no columns. Give those that the model will be fitted on.")
     is_target = np.arange(both.shape[0]) >= rows
     for name, count in (("X", rows), ("X_target", is_target.sum())):
         if count < folds:
@@ -78,13 +80,15 @@ def _stacked(X: Any, target: Any) -> tuple[Any, int]:
             f"X has the shape {X.shape} and X_target {target.shape}. Give two tables with the same columns."
         )
     if sparse.issparse(X) or sparse.issparse(target):
-        return sparse.vstack([sparse.csr_array(X), sparse.csr_array(target)], format="csr"), X.shape[0]
+        numbers = (its.astype(np.float64) if its.dtype == object else its for its in (X, target))
+        return sparse.vstack(list(map(sparse.csr_array, numbers)), format="csr"), X.shape[0]
     return np.vstack([X, target]), len(X)
 
 
 def _array(table: Any) -> Any:
     """NumPy would turn the numbers of a list that also has text into text."""
-    return table if sparse.issparse(table) else np.asarray(table, object if isinstance(table, list) else None)
+    kind = object if isinstance(table, list | tuple) else None
+    return table if sparse.issparse(table) else np.asarray(table, kind)
 
 
 def _chances(classifier: Any, both: Any, is_target: Any, splits: list[Any]) -> Floats:
