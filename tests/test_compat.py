@@ -302,6 +302,19 @@ def test_smoothing_is_a_pseudo_count(small, new):
     )
 
 
+def test_a_subclass_may_count_datasets_that_cannot_be_compared(small, new):
+    class Own(HashedNgramDSIR):
+        def _fit_bow(self, *args, **options):
+            return super()._fit_bow(*args, **options)
+
+    raw, targets = ([np.array(records_in(Path(names[0])))] for names in small)
+    own = new(raw, targets, Own, raw_load_dataset_fn=list, target_load_dataset_fn=list)
+    plain = new(small[0][:1])
+    for selector in (own, plain):
+        selector.fit_importance_estimator()
+    np.testing.assert_array_equal(own.log_diff, plain.log_diff)
+
+
 # Input
 
 

@@ -11,7 +11,14 @@ from dsir.compat.base import DSIR
 from dsir.compat.cache import Array
 from dsir.compat.drawing import Mask
 from dsir.compat.driver import is_stock, stock
-from dsir.compat.examples import Input, Load, Parse, default_load_dataset_fn, default_parse_example_fn
+from dsir.compat.examples import (
+    Input,
+    Load,
+    Parse,
+    default_load_dataset_fn,
+    default_parse_example_fn,
+    is_path,
+)
 from dsir.compat.fitting import Counted, Fit
 from dsir.compat.hashing import Hashing, get_ngram_counts, hash_buckets, tokenizer_named
 from dsir.compat.ngram_driver import NgramDriver
@@ -118,9 +125,14 @@ class HashedNgramDSIR(DSIR):
         parse_example_fn: Parse | None = default_parse_example_fn,
     ) -> Integers:
         """Some datasets' counts, for a subclass that changes the fit."""
-        role = "raw" if list(paths) == list(self.raw_datasets) else "target"
+        role = "raw" if _keys(paths) == _keys(self.raw_datasets) else "target"
         inputs = Input.each(paths, role, load_dataset_fn, parse_example_fn)
         return fitting.count(inputs, NgramDriver(self).hashing, num_tokens_to_fit, self.num_proc).counts
+
+
+def _keys(datasets: Sequence[Any]) -> list[Any]:
+    """Arrays and DataFrames do not answer == with a truth value."""
+    return [its if is_path(its) else id(its) for its in datasets]
 
 
 def _limit(given: str | float | None, buckets: int) -> int | None:
