@@ -80,6 +80,16 @@ def test_a_parser_finds_its_encoder_again_and_takes_no_other(bert, tmp_path, mon
     assert "gives other vectors" in cli(*command, "--encoder", make_bert(tmp_path / "other", seed=1)).stderr
 
 
+def test_a_parser_whose_encoder_has_moved_can_be_fitted_again(bert, tmp_path):
+    train, first = trees.read_conllu(TRAIN)[:3], shutil.copytree(bert, tmp_path / "first")
+    fitted = trees.Parser(encoder=first, steps=3).fit(train)
+    fitted.save(tmp_path / "parser")
+    shutil.rmtree(first)
+    moved = trees.Parser.load(tmp_path / "parser", encoder=bert)
+    assert moved.encoder == bert
+    assert moved.fit(train).objective_ == fitted.objective_
+
+
 def test_an_encoders_parser_of_format_1_parses_as_when_it_was_stored(bert):
     stored = ROOT / "tests/stored/parser-format-1"
     wanted = (stored / "encoded.conllu").read_text("utf-8")

@@ -66,7 +66,7 @@ class Model:
             )
 
     @classmethod
-    def load(cls, path: PathLike, encoder: PathLike | None = None) -> Self:
+    def load(cls, path: PathLike, encoder: PathLike | None) -> Self:
         """`encoder` is where the model's encoder now is."""
         try:
             with np.lib.npyio.NpzFile(BytesIO(Path(path).read_bytes())) as stored:
@@ -100,7 +100,9 @@ class Model:
             found = _encoder(
                 path, encoder or header["encoder"]["name"], header["encoder"]["layer"], arrays["probe"]
             )
-            return replace(model, view=View(view.tagged, found, Embedding(arrays["mean"], arrays["basis"])))
+            view = View(view.tagged, found, Embedding(arrays["mean"], arrays["basis"]))
+            moved = {"encoder": os.fspath(encoder)} if encoder else {}
+            return replace(model, settings=model.settings | moved, view=view)
         if encoder is not None:
             raise DsirError(f"{path} was trained without an encoder, so leave that option out.")
         return model
