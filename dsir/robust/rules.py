@@ -7,6 +7,9 @@ from scipy.special import log_softmax, softmax
 
 from dsir.compiled.jit import Floats, Integers
 
+_SMOOTHING = 1e-3  # the part of DoReMi's weight that is spread evenly
+_RATE = 0.1  # of CVaR's moving average
+
 
 class Rule(Protocol):
     def update(self, losses: Floats) -> Floats: ...
@@ -15,22 +18,22 @@ class Rule(Protocol):
 class DoReMi:
     """Xie et al. 2023. Its losses are excess losses; an absent group keeps its last, at first `unseen`."""
 
-    def __init__(self, groups: int, unseen: float, step_size: float = 1.0, smoothing: float = 1e-3) -> None:
-        self._step_size, self._smoothing = step_size, smoothing
+    def __init__(self, groups: int, unseen: float, step_size: float = 1.0) -> None:
+        self._step_size = step_size
         self._excess = np.full(groups, unseen)
         self._weights = np.full(groups, 1 / groups)
 
     def update(self, losses: Floats) -> Floats:
         self._excess = np.where(np.isnan(losses), self._excess, losses)
         moved = softmax(np.log(self._weights) + self._step_size * self._excess)
-        self._weights = (1 - self._smoothing) * moved + self._smoothing / len(moved)
+        self._weights = (1 - _SMOOTHING) * moved + _SMOOTHING / len(moved)
         return self._weights
 
 
 class GroupDro:
     """Sagawa et al. 2020. `sizes` count each group's training examples; an absent group's loss is 0."""
 
-    def __init__(self, sizes: Integers, step_size: float = 0.01, adjustment: float = 0.0) -> None:
+    def __init__(self, sizes: Integers, step_size: float, adjustment: float = 0.0) -> None:
         self._step_size = step_size
         self._adjustments = adjustment / np.sqrt(sizes)
         self.state = np.zeros(len(sizes))  # the log of the weights
@@ -44,13 +47,13 @@ class GroupDro:
 class Cvar:
     """Oren et al. 2019: the worst `alpha` of data with these `shares`, by a moving average of the losses."""
 
-    def __init__(self, shares: Floats, alpha: float = 0.2, rate: float = 0.1) -> None:
-        self._most, self._rate = shares / alpha, rate
+    def __init__(self, shares: Floats, alpha: float) -> None:
+        self._most = shares / alpha
         self.state = np.full(len(shares), np.nan)  # the averages
 
     def update(self, losses: Floats) -> Floats:
         means = np.where(np.isnan(self.state), losses, self.state)
-        self.state = means + self._rate * np.nan_to_num(losses - means)
+        self.state = means + _RATE * np.nan_to_num(losses - means)
         return worst_weights(self.state, self._most)
 
 
