@@ -26,7 +26,7 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 import dsir
 from dsir.batch import Batch
-from dsir.corpus.records import with_pieces
+from dsir.corpus.splicing import with_pieces
 from dsir.features import chunks, twin
 from dsir.features.digests import digests
 from dsir.features.overlap import Runs, runs_of

@@ -15,7 +15,7 @@ from scipy.stats import chi2_contingency, kendalltau
 from storing import read, store
 
 from dsir import UsageError
-from dsir.corpus import schemas
+from dsir.corpus import shapes
 from dsir.jobs.passes import writing
 from dsir.jobs.passes.layout import Stretch
 
@@ -157,8 +157,8 @@ def holds(stored, value):
 def test_any_json_values_fit_one_parquet_column(tmp_path, values):
     rows, shape = [{"a": value} for value in values], {}
     for row in rows:
-        shape = schemas.merged(shape, schemas.shape_of(row))
-    pq.write_table(pa.table(schemas.table_of(rows, shape)), tmp_path / "a.parquet")
+        shape = shapes.merged(shape, shapes.shape_of(row))
+    pq.write_table(pa.table(shapes.table_of(rows, shape)), tmp_path / "a.parquet")
     assert holds(table_in(tmp_path / "a.parquet"), rows)
 
 

@@ -48,9 +48,8 @@ class File:
     dataset: str | None = None  # the hf: name that it is a file of
     digest: str | None = None  # of a stream, which has no time to know it by
     version: str = ""  # of an object in a store: its ETag, or the like
-    copy: Any = field(
-        default=None, compare=False, repr=False
-    )  # keeps a stream's bytes on disk, or is the Dataset
+    # Keeps a stream's bytes on disk, or is the Dataset.
+    copy: Any = field(default=None, compare=False, repr=False)
 
     @classmethod
     def at(cls, name: str, real_folder: str | None = None) -> "File":
@@ -144,6 +143,11 @@ class File:
             head = file.read(4096)
         is_lines = head.removeprefix(MARK).lstrip()[:1] in (b"{", b'"') and not is_spread_out(head)
         return replace(self, kind="jsonl") if is_lines else self
+
+
+def in_utf8(name: str) -> str:
+    """A file's name as text that can be stored, which it need not be."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def is_stream(name: str) -> bool:

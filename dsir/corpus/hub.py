@@ -12,11 +12,8 @@ from dsir.errors import DsirError, UsageError
 
 PREFIX = "hf:"
 USUAL_SPLIT = "train"
-_OURS = (
-    "parquet",
-    "arrow",
-    "json",
-)  # the loaders whose files, without options, mean to them what they do to us
+# The loaders whose files, without options, mean to them what they do to us.
+_OURS = ("parquet", "arrow", "json")
 _NOT_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "features")
 
 

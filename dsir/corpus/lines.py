@@ -12,8 +12,9 @@ from dsir.batch import PAD, Batch, padded
 from dsir.compiled.jit import Bytes, Integers
 from dsir.corpus.files import MARK
 from dsir.corpus.reader import Reader
-from dsir.corpus.records import BETWEEN_FIELDS, BadRecord, label_of, text_of, with_pieces
+from dsir.corpus.records import BETWEEN_FIELDS, BadRecord, label_of, text_of
 from dsir.corpus.scanner import scan
+from dsir.corpus.splicing import with_pieces
 
 _SHORTEST_ROW, _SHORT_ROW = len('""\n'), 32
 

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from dsir.corpus import hub, sidecars
 from dsir.corpus.files import HELD, File, is_stream, stem
-from dsir.corpus.trees import Tree, tree_of
+from dsir.corpus.folders import Tree, tree_of
 from dsir.errors import DsirError
 from dsir.stores.systems import is_url
 

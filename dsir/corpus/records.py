@@ -5,7 +5,6 @@ This defines what the scanner and the Arrow kernels must give.
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from dsir.corpus.paths import some_of
@@ -16,11 +15,9 @@ BETWEEN_FIELDS, BETWEEN_ITEMS = "\n", "\n\n"
 SAID = ("content", "value", "text")  # where a chat message has its words
 _WORDLESS = (*SAID, "type", "tool_calls", "function_call")  # keys of a message or a part that may have none
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')  # all before a value
 _NOT_A_DOWNLOAD = re.compile(
     rb"\s*(<(!doctype|html|\?xml|error|head)|version https://git-lfs)", re.IGNORECASE
 )
-_DECODER = json.JSONDecoder()
 _JSON_TYPES = {
     dict: "an object",
     list: "an array",
@@ -62,11 +59,11 @@ def text_of(line: bytes, field: str, flag: str, alone: bool = True) -> str:
 
 def text_in(record: dict[str, Any], field: str, flag: str) -> str:
     """Null is empty, a list is its items' text, and a lone surrogate is U+FFFD."""
-    keys, value = _find(record, field)
+    keys, value = find(record, field)
     if not keys:
         raise BadRecord(_lacks(record, field), _suggest(record, field, flag))
     try:
-        return without_surrogates(_text(value) or "")
+        return without_surrogates(as_text(value) or "")
     except _NotText as error:
         what = _JSON_TYPES.get(type(error.args[0]), "another type")
         if error.args[0] is value:
@@ -79,12 +76,12 @@ def text_in(record: dict[str, Any], field: str, flag: str) -> str:
 
 
 def has_field(record: dict[str, Any], field: str) -> bool:
-    return bool(_find(record, field)[0])
+    return bool(find(record, field)[0])
 
 
 def label_of(line: bytes, field: str) -> str:
     """A row's value of any type as a name, such as a domain's; empty if it has none."""
-    value = _find(record_of(line), field)[1]
+    value = find(record_of(line), field)[1]
     if isinstance(value, str):
         return without_surrogates(value)
     return "" if value is None else json.dumps(value)[: len(line)]
@@ -113,38 +110,7 @@ def not_a_download(head: bytes) -> BadRecord | None:
     return None
 
 
-def with_pieces(source: str, fields: Sequence[str], stretches: Iterable[tuple[int, int]]) -> Iterator[bytes]:
-    """A row once for each stretch of its text's characters. All but the text stays byte for byte.
-
-    The piece is a string in the first field, and any others are left empty.
-    """
-    record = json.loads(source)
-    if isinstance(record, str):
-        text, places = record, {(0, len(source.rstrip("\r\n"))): True}
-    else:
-        found = [_find(record, field) for field in fields]
-        text = BETWEEN_FIELDS.join(_text(value) or "" for _, value in found)
-        places = {_bounds(source, keys): k == 0 for k, (keys, _) in reversed(list(enumerate(found)))}
-    for first, last in stretches:
-        row = source
-        for (start, stop), holds in sorted(places.items(), reverse=True):
-            row = row[:start] + json.dumps(text[first:last] * holds, ensure_ascii=False) + row[stop:]
-        yield row.encode(errors="backslashreplace")
-
-
-def _bounds(source: str, keys: Sequence[str]) -> tuple[int, int]:
-    """Of the value that `keys` lead to in a valid object. Of two equal keys, the last counts."""
-    start, stop = source.index("{"), 0
-    for key in keys:
-        at = start
-        while member := _MEMBER.match(source, at):
-            at = _DECODER.raw_decode(source, member.end())[1]
-            if json.loads(member[1]) == key:
-                start, stop = member.end(), at
-    return start, stop
-
-
-def _find(record: Any, field: str) -> tuple[list[str], Any]:
+def find(record: Any, field: str) -> tuple[list[str], Any]:
     """The keys that lead to a field, and its value. A missing field has no keys.
 
     At a list the keys end, and the rest of the path is followed in each item.
@@ -152,7 +118,7 @@ def _find(record: Any, field: str) -> tuple[list[str], Any]:
     value, keys = record, field.split(".")
     for depth, key in enumerate(keys):
         if depth and isinstance(value, list):
-            items = [_find(item, ".".join(keys[depth:])) for item in value]
+            items = [find(item, ".".join(keys[depth:])) for item in value]
             if not items or any(found for found, _ in items):
                 return keys[:depth], [item for _, item in items]
         if not isinstance(value, dict) or key not in value:
@@ -162,7 +128,7 @@ def _find(record: Any, field: str) -> tuple[list[str], Any]:
     return keys, value
 
 
-def _text(value: Any, inside: bool = False) -> str | None:
+def as_text(value: Any, inside: bool = False) -> str | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bytes):
@@ -179,7 +145,7 @@ def _text(value: Any, inside: bool = False) -> str | None:
     for item in value:
         if isinstance(item, dict) and any(key in item for key in _WORDLESS):
             item = next((item[key] for key in SAID if item.get(key) is not None), None)
-        if (part := _text(item, True)) is not None:
+        if (part := as_text(item, True)) is not None:
             parts.append(part)
     return BETWEEN_ITEMS.join(parts)
 
@@ -239,7 +205,7 @@ def _suggest(record: dict[str, Any], field: str, flag: str) -> str:
         inner = [f"{name}.{key}" for key in first] if isinstance(first, dict) else []
         for path in (name, *inner):
             try:
-                lengths[path] = len(_text(_find(record, path)[1]) or "")
+                lengths[path] = len(as_text(find(record, path)[1]) or "")
             except (_NotText, UnicodeDecodeError):
                 continue
             if path == name:

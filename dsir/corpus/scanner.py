@@ -202,7 +202,7 @@ def scan(
     starts: Integers,
     ends: Integers,
 ) -> tuple[int, int, int]:
-    """Read rows from `data[at:stop]`, which ends in a newline, until a line that needs the parser, or room.
+    """Read rows from `data[at:stop]`, which ends in a newline, until one needs the parser or has no room.
 
     `names` and `bounds` are the batch of keys that lead to the text, which with `lists` may be an array.
     Each row, numbered on from `rows`, gets its text in `text` and `offsets`, and its line's place (less a

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from dsir.corpus.files import FORMATS, File, compression_named, format_suffix, stem
+from dsir.corpus.folders import Tree
 from dsir.corpus.hub import USUAL_SPLIT
-from dsir.corpus.trees import Tree
 from dsir.errors import DsirError
 from dsir.stores.url import place_of
 

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xopen import xopen
 
-from dsir.corpus import schemas
+from dsir.corpus import schemas, shapes
 from dsir.corpus.files import File
 from dsir.corpus.rows import Records
-from dsir.corpus.schemas import Shape
+from dsir.corpus.shapes import Shape
 from dsir.corpus.table import Table, as_strings
 
 FORMATS = ("jsonl", "parquet")
@@ -57,7 +57,7 @@ class Output:
         return as_strings(records.lines()).view(pa.large_binary())
 
     def shape_of(self, column: pa.Array) -> dict[str, Shape]:
-        return reduce(schemas.merged, map(schemas.shape_of, self._parsed(column) if self.infers else ()), {})
+        return reduce(shapes.merged, map(shapes.shape_of, self._parsed(column) if self.infers else ()), {})
 
     @contextmanager
     def writing(self, file: BinaryIO) -> Iterator[Callable[[pa.Array], object]]:
@@ -74,7 +74,7 @@ class Output:
 
     def _table(self, column: pa.Array) -> pa.RecordBatch:
         if self.schema is None:
-            return schemas.table_of(self._parsed(column), self.shape)
+            return shapes.table_of(self._parsed(column), self.shape)
         return pa.record_batch(column.flatten(), self.schema)
 
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from dsir.corpus import paths, shards
 from dsir.corpus.paths import some_of
-from dsir.corpus.reader import Reader
+from dsir.corpus.reader import Fields, Reader
 from dsir.corpus.writer import Output
 from dsir.errors import DsirError, UsageError, plain_os_errors
-from dsir.jobs.bounds import refuse_unknown
 from dsir.jobs.domains import Domains
-from dsir.jobs.inputs import Data, Fields, NamedData, PathLike, Source, in_use, listed
+from dsir.jobs.inputs import Data, NamedData, PathLike, Source, in_use, listed
+from dsir.jobs.mixing.bounds import refuse_unknown
 from dsir.jobs.passes import blending, shuffling
 from dsir.jobs.passes.blending import Blending
 from dsir.jobs.passes.census import Census, take_census

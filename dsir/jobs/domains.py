@@ -14,7 +14,7 @@ import numpy as np
 
 from dsir.compiled.jit import Integers
 from dsir.corpus import paths
-from dsir.corpus.files import HELD, File, stem
+from dsir.corpus.files import HELD, File, in_utf8, stem
 from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader, domain_field_of
 from dsir.corpus.records import why_no_label
@@ -176,7 +176,7 @@ def _top_level(pool: Source) -> dict[str, str]:
             name = "/".join(root[shared:])
         else:
             name = parts[levels[root]] if levels[root] < len(parts) - 1 else stem(parts[-1])
-        found[file.real] = os.fsencode(name).decode(errors="backslashreplace")
+        found[file.real] = in_utf8(name)
     names = sorted(set(found.values()))
     if len(names) > 1 and len({re.sub(r"\d{2,}", "", name) for name in names}) == 1:
         log.warning("The domains are named like shards of one corpus: %s. %s", some_of(names), WAYS)

@@ -13,8 +13,8 @@ from dsir.corpus.glance import Glance
 from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError, plain_os_errors
-from dsir.jobs.bounds import refuse_unknown
 from dsir.jobs.inputs import Named, PathLike, named_paths
+from dsir.jobs.mixing.bounds import refuse_unknown
 from dsir.mixture.exports import TRAINERS, Entry, Trainer
 from dsir.mixture.weights import Weights, folder_names
 from dsir.options import one_of

@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from dsir.corpus.reader import Reader
+from dsir.corpus.reader import Fields, Reader
 from dsir.errors import DsirError, plain_os_errors
 from dsir.jobs import inputs
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import Data, Fields, PathLike, Source
+from dsir.jobs.inputs import Data, PathLike, Source
 from dsir.jobs.places import checked
-from dsir.jobs.recipe import Fitting, Rule
+from dsir.jobs.recipe import Fitting
+from dsir.jobs.rule import Rule
 from dsir.jobs.running import executor_of
 from dsir.jobs.screen import Filters
 from dsir.jobs.targets import Targets, warn_of_small

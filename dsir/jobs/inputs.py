@@ -17,7 +17,6 @@ from dsir.stores.url import plain
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-Fields = str | Sequence[str]
 Data = PathLike | Dataset | Sequence[PathLike | Dataset]
 Named = Mapping[str, Paths] | Sequence[str]
 NamedData = Mapping[str, Data] | Sequence[str]

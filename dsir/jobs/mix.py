@@ -7,20 +7,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dsir.corpus.held import is_dataset
-from dsir.corpus.reader import Reader
+from dsir.corpus.reader import Fields, Reader
 from dsir.errors import DsirError, UsageError, plain_os_errors
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, write_report
-from dsir.jobs.bounds import Bounds, Pins
 from dsir.jobs.display import Displayed
 from dsir.jobs.domains import MOST, Domains
-from dsir.jobs.inputs import Data, Fields, NamedData, PathLike, Paths, Source, find_targets, in_use, listed
-from dsir.jobs.method import Method
+from dsir.jobs.inputs import Data, NamedData, PathLike, Paths, Source, find_targets, in_use, listed
+from dsir.jobs.mixing.bounds import Bounds, Pins
+from dsir.jobs.mixing.method import Method
+from dsir.jobs.mixing.stock import read_targets, take_stock
+from dsir.jobs.mixing.study import Study
 from dsir.jobs.passes.gathering import sample_pool
 from dsir.jobs.places import folder_places
 from dsir.jobs.running import executor_of
-from dsir.jobs.study import Study
-from dsir.jobs.survey import survey_pool, survey_targets
 from dsir.jobs.tokenizer import Tokenizer
 from dsir.mixture.clusters import Clusters
 from dsir.mixture.ngram import Ngrams
@@ -148,18 +148,18 @@ def mix(
         manifest = None if edited else folder.finished()
         if manifest is None or report is None:
             ledger = Ledger(work)
-            wanted = survey_targets(targets, ledger, runner.local)
+            wanted = read_targets(targets, ledger, runner.local)
             if clusters is not None:
                 domains = replace(domains, clusters=_clusters(domains.pool, int(clusters), runner))
-            survey = survey_pool(domains, bounds, theirs, how.sample_bytes, ledger, runner)
-            study = Study(how, bounds, survey, wanted)
+            stock = take_stock(domains, bounds, theirs, how.sample_bytes, ledger, runner)
+            study = Study(how, bounds, stock, wanted)
             report = study.report(study.trials(theirs, new_proxy, ledger, trainers), others)
             split_by = (
                 "clusters" if clusters else "field" if domain_field else "paths" if domain else "top level"
             )
             shares = _column(report, "weight"), _column(report, "natural")
             weights = Weights(
-                *shares, survey.domains, settings.get("tokenizer"), reader.setting, split_by, domain_field
+                *shares, stock.domains, settings.get("tokenizer"), reader.setting, split_by, domain_field
             )
             folder.begin([WEIGHTS, REPORT, PAGE, *([CLUSTERS] if clusters else [])])
             if domains.clusters:
@@ -167,7 +167,7 @@ def mix(
                     domains.clusters.write(file)
             write_json(folder.path / WEIGHTS, weights.stored())
             write_report(folder.path, report, run, "mixture.html")
-            manifest = folder.finish(**survey.totals)
+            manifest = folder.finish(**stock.totals)
     for warning in report["warnings"]:
         log.warning(warning)
     return MixResult(path, _column(report, "weight"), manifest, report)

@@ -11,9 +11,9 @@ import pyarrow as pa
 from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
 from dsir.corpus import strings
-from dsir.corpus.reader import Reader
+from dsir.corpus.reader import Fields, Reader
 from dsir.errors import plain_os_errors
-from dsir.jobs.inputs import Fields, PathLike
+from dsir.jobs.inputs import PathLike
 from dsir.jobs.passes.tables import weight_columns
 from dsir.jobs.recipe import Stored
 from dsir.selection.model import Scorer

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from dsir.corpus.losses import Losses
-from dsir.corpus.reader import Reader, domain_field_of
+from dsir.corpus.reader import Fields, Reader, domain_field_of
 from dsir.errors import plain_os_errors
 from dsir.features.ngrams import Features
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
 from dsir.jobs.display import Displayed
-from dsir.jobs.inputs import Data, Fields, PathLike, Source, in_use
+from dsir.jobs.inputs import Data, PathLike, Source, in_use
 from dsir.jobs.passes.gathering import gather
 from dsir.jobs.places import folder_places
 from dsir.jobs.running import executor_of

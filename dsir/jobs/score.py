@@ -10,10 +10,10 @@ import pyarrow as pa
 from dsir.corpus import shards
 from dsir.corpus.losses import Losses
 from dsir.corpus.paths import folder_of
-from dsir.corpus.reader import Reader
+from dsir.corpus.reader import Fields, Reader
 from dsir.errors import UsageError, plain_os_errors
-from dsir.jobs.inputs import Data, Fields, PathLike, Paths, Source, in_use, listed
-from dsir.jobs.parts import ArrayPart
+from dsir.jobs.array_jobs import ArrayPart
+from dsir.jobs.inputs import Data, PathLike, Paths, Source, in_use, listed
 from dsir.jobs.passes.scored import ScoredPool, ScoredShard
 from dsir.jobs.passes.scoring import Scoring, score_pool
 from dsir.jobs.passes.tables import part_name, row_table, weight_columns

@@ -12,13 +12,13 @@ from dsir.batch import Batch
 from dsir.compiled.jit import Bytes, Floats, Integers
 from dsir.corpus import shards
 from dsir.corpus.losses import Losses
-from dsir.corpus.reader import Reader
+from dsir.corpus.reader import Fields, Reader
 from dsir.corpus.shards import Shard
 from dsir.errors import UsageError
 from dsir.features import chunks
 from dsir.features.overlap import RUN, Matches, Runs, runs_of
 from dsir.features.quality import QualityFilter
-from dsir.jobs.inputs import Data, Fields, Source, find_each, in_use
+from dsir.jobs.inputs import Data, Source, find_each, in_use
 from dsir.jobs.passes.reading import blocks_of
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import digest

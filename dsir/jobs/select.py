@@ -7,16 +7,16 @@ from typing import Any
 
 from dsir.corpus.files import File
 from dsir.corpus.losses import Losses
-from dsir.corpus.reader import Reader, domain_field_of
+from dsir.corpus.reader import Fields, Reader, domain_field_of
 from dsir.corpus.writer import Output
 from dsir.errors import UsageError, plain_os_errors
 from dsir.jobs import inputs
+from dsir.jobs.array_jobs import lenders_in
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
 from dsir.jobs.display import Displayed
 from dsir.jobs.forecast import forecast
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import Data, Fields, PathLike, Paths, Source, find_each, in_use, listed
-from dsir.jobs.parts import lenders_in
+from dsir.jobs.inputs import Data, PathLike, Paths, Source, find_each, in_use, listed
 from dsir.jobs.passes.choosing import Choice, choose
 from dsir.jobs.passes.copying import Copying, sample_rates
 from dsir.jobs.passes.excluded import write_log
@@ -27,8 +27,9 @@ from dsir.jobs.passes.shuffling import Spills
 from dsir.jobs.passes.survey import Surveyor
 from dsir.jobs.passes.writing import Writing, write_parts
 from dsir.jobs.places import folder_places, work_folder
-from dsir.jobs.recipe import Fitting, Rule, Stored
+from dsir.jobs.recipe import Fitting, Stored
 from dsir.jobs.rehearsal import rehearse
+from dsir.jobs.rule import Rule
 from dsir.jobs.running import executor_of
 from dsir.jobs.screen import Filters, Screen
 from dsir.jobs.targets import Targets, parts_of, warn_of_small

@@ -10,11 +10,11 @@ import numpy as np
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
 from dsir.corpus.losses import Losses
-from dsir.corpus.reader import Reader
+from dsir.corpus.reader import Fields, Reader
 from dsir.errors import DsirError
 from dsir.features.ngrams import Features
 from dsir.jobs import inputs
-from dsir.jobs.inputs import Data, Fields, Source, find_each, find_targets, in_use
+from dsir.jobs.inputs import Data, Source, find_each, find_targets, in_use
 from dsir.jobs.passes.targets import read_target
 from dsir.pile import Pile
 from dsir.reporting import kl

@@ -1,13 +1,12 @@
 """Plain text and Markdown: a file is one document."""
 
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 
 import orjson
 
 from dsir.corpus import stream
-from dsir.corpus.files import MARK
+from dsir.corpus.files import MARK, in_utf8
 from dsir.corpus.formats.decoded import Converted
 from dsir.corpus.reader import Reader
 from dsir.corpus.records import CONVERT, BadRecord, not_a_download, not_utf8, text_of
@@ -37,8 +36,7 @@ class Text(Converted):
             yield 1, BadRecord("not UTF-8 text: it has zero bytes.", CONVERT)
             return
         first, *others = self.reader.fields
-        path = os.fsencode(self.stored.file.path).decode(errors="backslashreplace")
-        record = {"path": path, **dict.fromkeys(others, ""), first: text}
+        record = {"path": in_utf8(self.stored.file.path), **dict.fromkeys(others, ""), first: text}
         yield 1, orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
 
 

@@ -10,8 +10,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dsir.compiled.jit import Floats, Integers
-from dsir.corpus import schemas
-from dsir.corpus.schemas import Shape
+from dsir.corpus import shapes
+from dsir.corpus.shapes import Shape
 from dsir.corpus.shards import Shard
 from dsir.corpus.writer import Output
 from dsir.features.ngrams import token_counts
@@ -72,10 +72,8 @@ def choose(blending: Blending, executor: Executor) -> Chosen:
         taken = its.take(fill(its["lot"], its["sizes"][:, 1], quota.tokens - sums[k, 1]))
         sums[k] += taken["sizes"].sum(axis=0)
         lots.append(taken["lot"])
-    output = replace(
-        blending.output, shape=reduce(schemas.merged, (facts["shape"] for facts, _ in found), {})
-    )
-    schemas.warn_of_mixed(output.shape)
+    output = replace(blending.output, shape=reduce(shapes.merged, (facts["shape"] for facts, _ in found), {}))
+    shapes.warn_of_mixed(output.shape)
     files = [blending.spills.folder / facts["key"] for facts, _ in found]
     return Chosen(sums, np.sort(np.concatenate(lots)), files, output)
 
@@ -111,7 +109,7 @@ def _spill(blending: Blending, key: str, leg: Leg[Block], first: int, tick: Tick
                 np.add.at(sums, pile["owner"][sure], pile["sizes"][sure])
                 if not sure.all():
                     marginal.append(pile.take(~sure))
-                shape = schemas.merged(shape, blending.output.shape_of(records))
+                shape = shapes.merged(shape, blending.output.shape_of(records))
                 yield pa.record_batch({"place": pile["place"], "lot": pile["lot"], "record": records})
             first += len(block[1].batch)
 

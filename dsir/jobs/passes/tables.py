@@ -1,6 +1,5 @@
 """Parquet files with a line for each of some pool rows: a selection's index, or all the scores."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -9,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsir.compiled.jit import Floats, Integers
+from dsir.corpus.files import in_utf8
 from dsir.corpus.writer import parquet_writer
 from dsir.runtime.files import atomic
 from dsir.stores.url import Place
@@ -41,10 +41,7 @@ def row_table(path: Place, sources: Sequence[str]) -> Iterator[AddRows]:
 
         def add(files: Integers, rows: Integers, columns: Mapping[str, Any]) -> None:
             used, which = np.unique(files, return_inverse=True)
-            # Parquet strings are UTF-8, which a file's name need not be.
-            names = pa.array(
-                [os.fsencode(sources[k]).decode(errors="backslashreplace") for k in used.tolist()]
-            )
+            names = pa.array([in_utf8(sources[k]) for k in used.tolist()])
             write(
                 pa.record_batch({"source": names.cast(pa.large_string()).take(which), "row": rows, **columns})
             )

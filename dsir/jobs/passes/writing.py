@@ -8,8 +8,8 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from dsir.corpus import schemas
-from dsir.corpus.schemas import Shape
+from dsir.corpus import shapes
+from dsir.corpus.shapes import Shape
 from dsir.corpus.writer import Output
 from dsir.jobs.passes import shuffling
 from dsir.jobs.passes.copying import INDEX, Copying, Fetcher
@@ -63,12 +63,12 @@ def write_parts(writing: Writing, stretches: Sequence[Stretch], executor: Execut
                 trips.append(_Trip([]))
             trips[-1].stretches.append(step)
     staged = [stretch for stretch in stretches if not stretch.direct]
-    total, shapes = Evidence(writing.copying.rates[2]), []
+    total, each = Evidence(writing.copying.rates[2]), []
     for index, (found, shape) in executor.map(partial(_travel, writing), trips, "Writing"):
         total.add(found)
-        shapes.append((index, shape))
-    output = replace(writing.copying.output, shape=reduce(schemas.merged, in_order(shapes), {}))
-    schemas.warn_of_mixed(output.shape)
+        each.append((index, shape))
+    output = replace(writing.copying.output, shape=reduce(shapes.merged, in_order(each), {}))
+    shapes.warn_of_mixed(output.shape)
     if writing.shuffled_parts:
         write = partial(_write_part, output, writing.sources)
         shuffling.deal(
@@ -89,7 +89,7 @@ def _travel(writing: Writing, trip: _Trip, tick: Tick) -> tuple[Evidence, dict[s
         total, shape = _copy(writing, trip.stretches[0], fetcher)
         for found, its_shape in (_copy(writing, stretch, fetcher) for stretch in trip.stretches[1:]):
             total.add(found)
-            shape = schemas.merged(shape, its_shape)
+            shape = shapes.merged(shape, its_shape)
     return total, shape
 
 
@@ -105,7 +105,7 @@ def _copy(writing: Writing, stretch: Stretch, fetcher: Fetcher) -> tuple[Evidenc
     def batches() -> Iterator[pa.RecordBatch]:
         nonlocal shape
         for batch in (its for shard in stretch.shards for its in fetcher.chosen_rows(shard, found)):
-            shape = schemas.merged(shape, copying.output.shape_of(batch["record"]))
+            shape = shapes.merged(shape, copying.output.shape_of(batch["record"]))
             if parts := writing.shuffled_parts:
                 places = parts * uniform(batch["number"].to_numpy(), "shuffle", copying.draw.seed)
                 batch = batch.append_column("place", pa.array(np.minimum(places, np.nextafter(parts, 0))))

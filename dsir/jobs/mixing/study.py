@@ -1,4 +1,4 @@
-"""From a survey of the domains to their weights and the report on them."""
+"""From the domains' sizes and samples to their weights and the report on them."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -9,10 +9,10 @@ import numpy as np
 from dsir.compiled.jit import Floats
 from dsir.corpus.paths import some_of
 from dsir.errors import DsirError
-from dsir.jobs.bounds import Bounds, refuse_unknown
-from dsir.jobs.method import Method
-from dsir.jobs.survey import Survey, Target
-from dsir.jobs.trials import Trials
+from dsir.jobs.mixing.bounds import Bounds, refuse_unknown
+from dsir.jobs.mixing.method import Method
+from dsir.jobs.mixing.stock import Stock, Target
+from dsir.jobs.mixing.trials import Trials
 from dsir.mixture.bpe import BytePairs, Vocabulary
 from dsir.mixture.closest import closest, distribution
 from dsir.mixture.proxy import Proxy, Shape
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class Study:
     method: Method
     bounds: Bounds
-    survey: Survey
+    stock: Stock
     targets: Sequence[Target]
 
     def trials(
@@ -38,7 +38,7 @@ class Study:
         ledger: Ledger,
         executor: Executor,
     ) -> Trials:
-        texts, shape = self.survey.texts, self.method.shape
+        texts, shape = self.stock.texts, self.method.shape
         vocabulary = tokenizer or BytePairs([text.training for text in texts])
         training = Windows.of([text.training for text in texts], vocabulary, shape.context)
         judged = texts + [target.text for target in self.targets]
@@ -46,7 +46,7 @@ class Study:
         shape = shape.fitted(training.counts - training.counts // FOLDS, self.method.steps)
         if shape.steps < (self.method.steps or 0):
             log.warning("--steps is lowered to %d, since most domains have no text for more.", shape.steps)
-        documents = np.array([its.documents for its in self.survey.domains.values()])[self.survey.trained]
+        documents = np.array([its.documents for its in self.stock.domains.values()])[self.stock.trained]
         entropies = np.array([text.byte_entropy for text in texts])
         return Trials(
             self.method,
@@ -63,16 +63,16 @@ class Study:
 
     def report(self, trials: Trials, others: Mapping[str, Mapping[str, float]]) -> Facts:
         """Find the weights, and check them against the usual mixtures and the `others`."""
-        names, trained, limits = self.survey.names, self.survey.trained, self.survey.limits
+        names, trained, limits = self.stock.names, self.stock.trained, self.stock.limits
         compared = dict(self._compared(file, shares) for file, shares in others.items())
         natural, parts = (
-            _scaled(self.survey.tokens),
+            _scaled(self.stock.tokens),
             np.array([target.part for target in self.targets], float),
         )
         if self.targets:
             wanted = np.average([distribution(target.text.training) for target in self.targets], 0, parts)
             path = closest(
-                wanted, [distribution(text.training) for text in self.survey.texts], limits[trained].apply
+                wanted, [distribution(text.training) for text in self.stock.texts], limits[trained].apply
             )
             rounds, found = [path[None]], path[-1:]
         else:
@@ -111,13 +111,13 @@ class Study:
         )
 
     def _rows(self, weights: Floats, repeats: Floats) -> list[Facts]:
-        whole, rows = self.survey.tokens.sum(), []
-        for k, (name, its) in enumerate(self.survey.domains.items()):
+        whole, rows = self.stock.tokens.sum(), []
+        for k, (name, its) in enumerate(self.stock.domains.items()):
             weight = float(weights[k])
             row = {"name": name, "natural": float(its.tokens / whole), "weight": weight}
             row["repeats"] = repeats[:, k].tolist()
             row["epochs"] = float(weight * (self.bounds.train_tokens or whole) / max(its.tokens, 1))
-            row["held"] = self._held(name, weight >= self.survey.limits.caps[k])
+            row["held"] = self._held(name, weight >= self.stock.limits.caps[k])
             rows.append(
                 row | {key: value for key, value in asdict(its).items() if key not in ("paths", "rate")}
             )
@@ -127,13 +127,13 @@ class Study:
         """Why a domain's weight is not simply what was found."""
         if name in self.bounds.pins:
             return "pinned"
-        if name in self.survey.tiny:
+        if name in self.stock.tiny:
             return "too small"
         return "capped" if at_cap else None
 
     def _compared(self, file: str, shares: Mapping[str, float]) -> tuple[str, Floats]:
         """The user's mixture as far as it can be trained on, and what to call that."""
-        names, trained = self.survey.names, self.survey.trained
+        names, trained = self.stock.names, self.stock.trained
         refuse_unknown(file, (name for name, share in shares.items() if share), names)
         weights = np.array([shares.get(name, 0.0) for name in names])
         if not weights[trained].any():

@@ -13,9 +13,9 @@ from dsir.corpus.losses import Losses
 from dsir.corpus.paths import some_of
 from dsir.errors import DsirError
 from dsir.features.ngrams import Features
-from dsir.jobs.bounds import Bounds, refuse_unknown
 from dsir.jobs.domains import WAYS, Domains
 from dsir.jobs.inputs import Source
+from dsir.jobs.mixing.bounds import Bounds, refuse_unknown
 from dsir.jobs.passes.census import Census, take_census
 from dsir.jobs.tokenizer import Tokenizer
 from dsir.mixture.clusters import telling_words
@@ -37,7 +37,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Stock:
     domains: dict[str, Domain]
     tokens: Floats
     limits: Limits
@@ -60,14 +60,14 @@ class Survey:
         return totals | self.losses.facts()
 
 
-def survey_pool(
+def take_stock(
     domains: Domains,
     bounds: Bounds,
     tokenizer: Tokenizer | None,
     room: int,
     ledger: Ledger,
     executor: Executor,
-) -> Survey:
+) -> Stock:
     """Count the pool, and refuse it if it cannot be mixed as asked."""
     if domains.of_files:  # known before any row is read
         _refuse_one(domains.names)
@@ -99,10 +99,10 @@ def survey_pool(
     if not limits.apply(tokens)[trained].any():
         raise DsirError("The pins leave nothing for the domains that are large enough to weigh. Lower them.")
     texts = [_split(samples[k]) for k in np.flatnonzero(trained).tolist()]
-    return Survey(facts, tokens, limits, list(tiny), trained, texts, census.losses)
+    return Stock(facts, tokens, limits, list(tiny), trained, texts, census.losses)
 
 
-def survey_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor) -> list[Target]:
+def read_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor) -> list[Target]:
     targets = []
     for source in sources:
         whole, room = Domains.named({"target": source}), _TARGET_BYTES // len(sources)

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from dsir.compiled.jit import Floats, Integers
-from dsir.jobs.method import Method
+from dsir.jobs.mixing.method import Method
 from dsir.mixture.limits import Limits
 from dsir.mixture.loop import Objective, bits_per_byte, train
 from dsir.mixture.ngram import bigram_baseline
