@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from dsir.errors import DsirError
@@ -19,6 +20,8 @@ class Object(NamedTuple):
         if info["size"] is None:
             raise DsirError(f"{info['name']} has no size that its server will tell. Download it first.")
         version = next((info[key] for key in _VERSIONS if info.get(key)), "")
+        if isinstance(version, datetime):  # a store may list as a number what it describes as a time
+            version = version.timestamp()
         return cls(info["size"], str(version).strip('"'))
 
 
