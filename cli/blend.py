@@ -8,7 +8,7 @@ from . import options, summary
 from .terminal import run, show, table
 
 
-@click.command()
+@click.command(short_help="Write a mixture of domains as shuffled shards.")
 @click.argument("pool", nargs=-1)
 @options.once("--weights", metavar="WEIGHTS", required=True, help="A weights.json, or JSON shares by name.")
 @click.option("--tokens", metavar="N", required=True, help="How much to write, such as 2.5B.")

@@ -9,7 +9,7 @@ from . import options, summary
 from .terminal import run, show, table
 
 
-@click.command()
+@click.command(short_help="Find a weight for each domain, and check the weights.")
 @click.argument("pool", nargs=-1)
 @click.option("--out", metavar="DIR", required=True, help="The folder to write.")
 @options.split

@@ -8,7 +8,7 @@ from . import options, summary
 from .terminal import counted, run, show
 
 
-@click.command()
+@click.command(short_help="Measure how close any selection is to a target.")
 @click.argument("selected", nargs=-1, required=True)
 @click.option(
     "--pool", metavar="POOL", multiple=True, required=True, help="What it was selected from. Quote a pattern."

@@ -34,7 +34,8 @@ def run(job: Callable[..., R], options: dict[str, Any]) -> R:
     except DsirError as error:
         raise click.ClickException(plain(str(error))) from None
     except KeyboardInterrupt:
-        raise click.ClickException("Interrupted. Run the same command again to carry on.") from None
+        advice = " Run the same command again to carry on." * ("work_dir" in options)  # it has a ledger
+        raise click.ClickException(f"Interrupted.{advice}") from None
     finally:
         log.removeHandler(notes)
 

@@ -1,6 +1,6 @@
 """The errors that a user can act on. Each message says what is wrong, where, and how to fix it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -14,6 +14,20 @@ class UsageError(DsirError, ValueError):
 
 class DataError(DsirError, ValueError):
     """Arrays that cannot be fitted. scikit-learn and its users expect a ValueError."""
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def needs_extra(what: str, extra: str) -> str:
+    return f"{what} needs an extra. In dsir's folder, run: pip install '.[{extra}]'"
+
+
+def refuse_later(name: object, version: int, known: int) -> None:
+    """For a stored file's format version."""
+    if version > known:
+        raise DsirError(f"{name} was written by a later version of dsir. Upgrade to use it.")
 
 
 @contextmanager

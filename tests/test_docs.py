@@ -53,6 +53,21 @@ def test_the_documented_help_is_current():
     assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/cli_docs.py"
 
 
+def test_no_commands_summary_is_cut_short():
+    assert not re.search(r"\w\.\.\.$", cli("--help").stdout.partition("Commands:")[2], re.MULTILINE)
+
+
+def test_links_between_the_pages_lead_somewhere():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            linked = page.parent / name if name else page
+            assert linked.is_file(), (page.name, name)
+            if anchor:
+                headings = re.findall("^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", its).lower().replace(" ", "-") for its in headings]
+                assert anchor in anchors, (page.name, name, anchor)
+
+
 @pytest.mark.full_report
 def test_the_readme_shows_what_its_command_prints(checkout):
     command, _, printed = blocks(PAGES[0], "console")[0].partition("\n")

@@ -11,7 +11,19 @@ from unittest.mock import patch
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import CONTRACTS, POOL, SMALL_JUDGE, cli, mix, records_in, run, table_in, texts_in, write
+from helpers import (
+    ASTRONOMY,
+    CONTRACTS,
+    POOL,
+    SMALL_JUDGE,
+    cli,
+    mix,
+    records_in,
+    run,
+    table_in,
+    texts_in,
+    write,
+)
 from storing import read, store
 
 import dsir
@@ -261,3 +273,12 @@ def test_a_readme_is_read_when_it_is_asked_for(tmp_path):
     assert read(tmp_path / "a/README.md")[0] == read(tmp_path / "*/README.md")[0] == ["words"]
     with pytest.raises(DsirError, match="holds no data files"):
         read(tmp_path)
+
+
+def test_a_selection_is_an_input_without_a_warning_of_its_own_files(tmp_path, model, caplog):
+    first = run(tmp_path / "first", model=model, docs=20, exclude=ASTRONOMY).out
+    assert run(tmp_path / "second", first, model=model, docs=5).manifest["documents"]["read"] == 20
+    assert "Passed over" not in caplog.text
+    write(first / "download.sh", b"wget")
+    run(tmp_path / "third", first, model=model, docs=5)
+    assert f"data itself: {first / 'download.sh'}. Name" in caplog.text

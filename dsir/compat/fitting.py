@@ -11,8 +11,7 @@ from dsir.compat.examples import Input, Strand, strands_of
 from dsir.compat.hashing import Hashing
 from dsir.compat.workers import results
 from dsir.compiled.jit import Floats, Integers
-from dsir.corpus.paths import some_of
-from dsir.errors import DsirError
+from dsir.errors import DsirError, some_of
 from dsir.features.ngrams import Features
 from dsir.pile import Lottery, Pile
 from dsir.reporting import kl

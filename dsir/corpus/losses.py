@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dsir.corpus.files import File
-from dsir.corpus.paths import some_of
 from dsir.corpus.rows import Rows
+from dsir.errors import some_of
 
 log = logging.getLogger(__name__)
 

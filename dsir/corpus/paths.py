@@ -11,7 +11,7 @@ from itertools import takewhile
 from dsir.corpus import hub, sidecars
 from dsir.corpus.files import HELD, File, is_stream, stem
 from dsir.corpus.folders import Tree, tree_of
-from dsir.errors import DsirError
+from dsir.errors import DsirError, some_of
 from dsir.stores.systems import is_url
 
 log = logging.getLogger(__name__)
@@ -57,10 +57,6 @@ def matches_anything(name: str) -> bool:
     if name.startswith(hub.PREFIX):  # the Hub allows no = in a name
         return "=" not in name or os.path.isdir(hub.Dataset.parse(name).name)
     return next(glob.iglob(name, recursive=True), None) is not None
-
-
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def folder_of(paths: Sequence[str]) -> str:
@@ -126,7 +122,8 @@ class _Search:
             data = ordered
         if not data:
             raise DsirError(f"{name} holds no data files. Check the path.")
-        if others := sorted(found.difference(data)) + self.hidden:
+        passed = sorted(found.difference(data)) + self.hidden
+        if others := [path for path in passed if not sidecars.goes_unsaid(self.tree, path)]:
             log.warning(
                 "Passed over, as not the data itself: %s. Name a file to have it read.", some_of(others)
             )

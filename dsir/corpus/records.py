@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from dsir.corpus.paths import some_of
+from dsir.errors import some_of
 
 DEEPEST = 500
 CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from dsir.corpus.paths import some_of
 from dsir.corpus.table import as_json, values_of
-from dsir.errors import DsirError
+from dsir.errors import DsirError, some_of
 
 log = logging.getLogger(__name__)
 

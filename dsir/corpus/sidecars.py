@@ -26,6 +26,10 @@ _MANUALS = re.compile("docs?|notes|logs")
 _PREFERRED = ("jsonl", "json", "parquet", "arrow", "csv", "tsv")
 # A folder, and the name beside it which shows that it describes data.
 _ATTACHED = {"attributes": "documents", "index": "run.json", "scores": "run.json"}
+_OURS = re.compile(
+    r"(manifest|run|report|weights)\.json|report\.html|(model|clusters)\.npz|excluded\.log"
+    r"|index|\.work|\.dsir\.lock"
+)
 _NEVER_DATA = ("__MACOSX", "_temporary", "_delta_log")
 
 Kinds = dict[str, str | None]
@@ -47,6 +51,12 @@ def entries_in(tree: Tree, folder: str) -> tuple[list[str], list[str]]:
         aside = {*_NEVER_DATA, *(name for name, sign in _ATTACHED.items() if sign in names)}
         wanted = [name for name in names if not name.startswith(".") and name not in aside]
     return wanted, sorted(set(names).difference(wanted))
+
+
+def goes_unsaid(tree: Tree, path: str) -> bool:
+    """What dsir writes beside the data of a finished run is no cause for a warning."""
+    beside = (os.path.join(os.path.dirname(path), name) for name in ("run.json", "manifest.json"))
+    return _is(_OURS, path) and all(map(tree.exists, beside))
 
 
 def saved_splits(tree: Tree, folder: str) -> list[str] | None:

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dsir.corpus.files import File
-from dsir.corpus.paths import some_of
-from dsir.errors import DsirError, UsageError
+from dsir.errors import DsirError, UsageError, refuse_later, some_of
 from dsir.jobs.inputs import Source
 from dsir.jobs.passes.scoring import Lender
 from dsir.runtime.files import read_json
@@ -103,8 +102,7 @@ def _finished(folder: Place) -> Iterator[tuple[Place, Facts]]:
     for place in (folder, *parts):
         manifest = read_json(place / MANIFEST) or {}
         if manifest.get("command") == "score":
-            if manifest["format_version"] > FORMAT_VERSION:
-                raise DsirError(f"{place} was written by a later version of dsir. Upgrade to use it.")
+            refuse_later(place, manifest["format_version"], FORMAT_VERSION)
             yield place, manifest
 
 

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dsir.corpus import paths, shards
-from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Fields, Reader
 from dsir.corpus.writer import Output
-from dsir.errors import DsirError, UsageError, plain_os_errors
+from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
 from dsir.jobs.domains import Domains
 from dsir.jobs.inputs import Data, NamedData, PathLike, Source, in_use, listed
 from dsir.jobs.mixing.bounds import refuse_unknown

@@ -15,12 +15,11 @@ import numpy as np
 from dsir.compiled.jit import Integers
 from dsir.corpus import paths
 from dsir.corpus.files import HELD, File, in_utf8, stem
-from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader, domain_field_of
 from dsir.corpus.records import why_no_label
 from dsir.corpus.rows import Rows
 from dsir.corpus.shards import Shard
-from dsir.errors import DsirError, UsageError
+from dsir.errors import DsirError, UsageError, some_of
 from dsir.features.digests import digests
 from dsir.jobs.inputs import Data, NamedData, Source, named_paths
 from dsir.jobs.passes.legs import Mark, Step

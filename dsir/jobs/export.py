@@ -10,9 +10,8 @@ from pathlib import Path
 from dsir.corpus import hub, paths
 from dsir.corpus.files import File
 from dsir.corpus.glance import Glance
-from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader
-from dsir.errors import DsirError, UsageError, plain_os_errors
+from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
 from dsir.jobs.inputs import Named, PathLike, named_paths
 from dsir.jobs.mixing.bounds import refuse_unknown
 from dsir.mixture.exports import TRAINERS, Entry, Trainer

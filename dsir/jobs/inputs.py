@@ -11,7 +11,7 @@ from dsir.corpus.glance import Glance
 from dsir.corpus.held import Dataset, as_file, is_dataset, refuse_splits
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
-from dsir.errors import DsirError, UsageError
+from dsir.errors import DsirError, UsageError, some_of
 from dsir.options import positive_number
 from dsir.stores.url import plain
 
@@ -50,7 +50,7 @@ class Source:
 
     @property
     def name(self) -> str:
-        return paths.some_of(["standard input" if name == STDIN else name for name in self.names])
+        return some_of(["standard input" if name == STDIN else name for name in self.names])
 
     @property
     def identity(self) -> list[dict[str, str | int]]:

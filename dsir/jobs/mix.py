@@ -8,7 +8,7 @@ from typing import Any
 
 from dsir.corpus.held import is_dataset
 from dsir.corpus.reader import Fields, Reader
-from dsir.errors import DsirError, UsageError, plain_os_errors
+from dsir.errors import DsirError, UsageError, needs_extra, plain_os_errors
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, write_report
 from dsir.jobs.display import Displayed
@@ -191,9 +191,7 @@ def _team(device: str | None) -> Any:
     try:
         from dsir.mixture.team import Team
     except ImportError:
-        raise DsirError(
-            "--proxy transformer needs an extra. In dsir's folder, run: pip install '.[torch]'"
-        ) from None
+        raise DsirError(needs_extra("--proxy transformer", "torch")) from None
     return Team(device)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Floats
-from dsir.errors import DsirError
+from dsir.errors import DsirError, needs_extra
 from dsir.features.digests import digests, lots
 from dsir.features.ngrams import Features
 from dsir.jobs.inputs import PathLike
@@ -40,9 +40,7 @@ class Tokenizer:
         try:
             from tokenizers import Tokenizer as Theirs
         except ImportError:
-            raise DsirError(
-                "--tokenizer needs an extra. In dsir's folder, run: pip install '.[tokenizers]'"
-            ) from None
+            raise DsirError(needs_extra("--tokenizer", "tokenizers")) from None
         path = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
         local = os.path.exists(name) or path.suffix == ".json"
         try:

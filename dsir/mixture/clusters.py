@@ -15,7 +15,7 @@ import numpy as np
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
-from dsir.errors import DsirError
+from dsir.errors import DsirError, refuse_later
 from dsir.features import spelling
 from dsir.features.ngrams import Features
 from dsir.stores.url import Place
@@ -78,8 +78,7 @@ class Clusters:
     def load(cls, path: Place) -> "Clusters":
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-                if int(stored["format_version"]) > FORMAT_VERSION:
-                    raise DsirError(f"{path} was written by a later version of dsir. Upgrade to use it.")
+                refuse_later(path, int(stored["format_version"]), FORMAT_VERSION)
                 return cls(stored["tables"].astype(np.float64).reshape(-1, FEATURES.buckets))
         except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise DsirError(f"{path} is damaged. `dsir mix --clusters` writes it.") from error

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from dsir.corpus.paths import some_of
-from dsir.errors import DsirError
+from dsir.errors import DsirError, some_of
 
 log = logging.getLogger(__name__)
 

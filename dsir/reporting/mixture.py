@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsir.compiled.jit import Floats
-from dsir.corpus.paths import some_of
+from dsir.errors import some_of
 from dsir.reporting.words import COMPARISONS, MEASURES
 
 Facts = dict[str, Any]

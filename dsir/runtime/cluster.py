@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, Self
 from unittest.mock import patch
 
-from dsir.errors import DsirError
+from dsir.errors import DsirError, needs_extra
 from dsir.runtime.executor import Executor, R, T, Threads, Tick, in_order, usable_cores
 from dsir.runtime.ledger import KERNELS_VERSION
 from dsir.stores.url import Place
@@ -39,7 +39,7 @@ class Ray(Executor):
     def __init__(self, address: str | None, workers: int | None, quiet: bool) -> None:
         self.local, self.quiet = Threads(workers, quiet), quiet
         if find_spec("ray") is None:
-            raise DsirError("--executor ray needs an extra. In dsir's folder, run: pip install '.[ray]'")
+            raise DsirError(needs_extra("--executor ray", "ray"))
         if address is not None:
             _knock(address)
         self._address, self._most = address, workers

@@ -14,7 +14,7 @@ import numpy as np
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Floats, Integers
-from dsir.errors import DsirError
+from dsir.errors import DsirError, refuse_later
 from dsir.features.ngrams import Features, Walked
 from dsir.runtime.ledger import sparse
 from dsir.selection import match
@@ -140,8 +140,7 @@ class Model:
     @classmethod
     def read(cls, file: BinaryIO, name: str) -> "Model":
         with np.load(file, allow_pickle=False) as stored:
-            if (version := int(stored["format_version"])) > FORMAT_VERSION:
-                raise DsirError(f"{name} was written by a later version of dsir. Upgrade to use it.")
+            refuse_later(name, version := int(stored["format_version"]), FORMAT_VERSION)
             if "header" not in stored and COMPAT in stored:
                 raise DsirError(
                     f"{name} has no table that dsir can score by: it was saved before a fit, or with a "

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsir.compiled.jit import Floats, Integers
-from dsir.errors import DataError, DsirError
+from dsir.errors import DataError, needs_extra, refuse_later
 from dsir.options import positive_number
 from dsir.robust.rules import Cvar, worst_weights
 from dsir.shift.groups import Groups
@@ -15,9 +15,7 @@ from dsir.shift.objective import Objective
 try:
     import torch
 except ImportError:
-    raise ImportError(
-        "dsir.shift.torch needs an extra. In dsir's folder, run: pip install '.[torch]'"
-    ) from None
+    raise ImportError(needs_extra("dsir.shift.torch", "torch")) from None
 
 __all__ = ["GroupDROLoss"]
 
@@ -100,8 +98,7 @@ class GroupDROLoss(torch.nn.Module):
         return {"format_version": FORMAT_VERSION, "rule": type(self._rule).__name__, "state": state}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        if state["format_version"] > FORMAT_VERSION:
-            raise DsirError("This state was written by a later version of dsir. Upgrade to use it.")
+        refuse_later("This state", state["format_version"], FORMAT_VERSION)
         weights, memory = state["state"].cpu().numpy().copy()
         alike = (state["rule"], len(weights)) == (type(self._rule).__name__, len(self._weights))
         # "balanced" is the rule of "worst" with a step of 0, so it would keep any weights for good.

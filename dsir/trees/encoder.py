@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.errors import DsirError, UsageError
+from dsir.errors import DsirError, UsageError, needs_extra
 
 Vectors = NDArray[np.float32]
 _WINDOW = 512
@@ -24,9 +24,7 @@ class Encoder:
             import torch
             import transformers
         except ImportError:
-            raise DsirError(
-                "An encoder needs an extra. In dsir's folder, run: pip install '.[encoders]'"
-            ) from None
+            raise DsirError(needs_extra("An encoder", "encoders")) from None
         self.name = os.path.abspath(name) if os.path.isdir(name) else name
         with _loading(name, transformers.logging):
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(

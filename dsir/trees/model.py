@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from dsir.aside import renamed
-from dsir.errors import DsirError
+from dsir.errors import DsirError, refuse_later
 from dsir.trees.embedding import Embedding
 from dsir.trees.encoder import Encoder, Vectors
 from dsir.trees.labels import Forest, Labeller
@@ -72,8 +72,7 @@ class Model:
             with np.lib.npyio.NpzFile(BytesIO(Path(path).read_bytes())) as stored:
                 if str(stored["kind"]) != KIND:
                     raise ValueError("another kind of file")
-                if int(stored["format_version"]) > FORMAT_VERSION:
-                    raise DsirError(f"{path} was written by a later version of dsir. Upgrade to use it.")
+                refuse_later(path, int(stored["format_version"]), FORMAT_VERSION)
                 header, arrays = json.loads(str(stored["header"])), dict(stored)
             table = np.zeros(BUCKETS, np.float32)
             table[arrays["buckets"]] = arrays["weights"]

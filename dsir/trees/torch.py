@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dsir.compiled.jit import Floats
-from dsir.errors import DataError
+from dsir.errors import DataError, needs_extra
 from dsir.options import number_up_to, one_of
 from dsir.trees.arrays import centred, checked
 from dsir.trees.game import ROUNDS, TOLERANCE, checked_rounds, solved
@@ -17,9 +17,7 @@ from dsir.trees.sentence import Flaw, check_tree
 try:
     import torch
 except ImportError:
-    raise ImportError(
-        "dsir.trees.torch needs an extra. In dsir's folder, run: pip install '.[torch]'"
-    ) from None
+    raise ImportError(needs_extra("dsir.trees.torch", "torch")) from None
 
 __all__ = ["robust_tree_loss"]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from xopen import xopen
 
-from dsir.errors import DsirError, plain_os_errors
+from dsir.errors import DsirError, needs_extra, plain_os_errors
 from dsir.options import one_of
 from dsir.trees.sentence import Flaw, Sentence, check_tree
 
@@ -63,7 +63,7 @@ class Treebank:
         self, path: str | os.PathLike[str], on_error: str, heads: str, single_root: bool = False
     ) -> None:
         if parse_line is None:
-            raise DsirError("Reading CoNLL-U needs an extra. In dsir's folder, run: pip install '.[trees]'")
+            raise DsirError(needs_extra("Reading CoNLL-U", "trees"))
         self._path, self._heads, self._single_root = os.fspath(path), heads, single_root
         self._skip = one_of("on_error", on_error, ("fail", "skip")) == "skip"
         self.name = "standard input" if self._path == "-" else self._path

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dsir.corpus.lines import columns_named
-from dsir.corpus.paths import some_of
 from dsir.corpus.reader import Reader
 from dsir.corpus.records import BadRecord, not_a_download, not_utf8
 from dsir.corpus.stored import Damaged
+from dsir.errors import some_of
 
 NO_SEPARATOR = "\ud800"  # no decoded text has it, so a table of one column may have commas in its cells
 _SEPARATORS = ",;\t|"

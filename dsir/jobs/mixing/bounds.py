@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from dsir.compiled.jit import Floats
-from dsir.corpus.paths import some_of
-from dsir.errors import DsirError, UsageError
+from dsir.errors import DsirError, UsageError, some_of
 from dsir.jobs.inputs import in_use, listed
 from dsir.mixture.limits import Limits
 from dsir.options import number_up_to, positive_number

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from dsir.batch import Batch
 from dsir.compiled.jit import Floats
 from dsir.corpus.losses import Losses
-from dsir.corpus.paths import some_of
-from dsir.errors import DsirError
+from dsir.errors import DsirError, some_of
 from dsir.features.ngrams import Features
 from dsir.jobs.domains import WAYS, Domains
 from dsir.jobs.inputs import Source

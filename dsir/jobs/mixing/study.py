@@ -7,8 +7,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from dsir.compiled.jit import Floats
-from dsir.corpus.paths import some_of
-from dsir.errors import DsirError
+from dsir.errors import DsirError, some_of
 from dsir.jobs.mixing.bounds import Bounds, refuse_unknown
 from dsir.jobs.mixing.method import Method
 from dsir.jobs.mixing.stock import Stock, Target
