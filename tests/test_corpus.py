@@ -38,7 +38,7 @@ def read(stream, start, stop):
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
-    monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 32)
+    monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 8)  # and 32 for long lines
     monkeypatch.setattr("dsir.corpus.stream._SHORT_GAP", 12)
 
 

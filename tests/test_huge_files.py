@@ -9,9 +9,10 @@ from functools import partial
 from types import SimpleNamespace
 
 import pytest
-from helpers import POOL, lines_in, snapshot, write
+from helpers import POOL, lines_in, snapshot, table_in, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from storing import store
 
 import dsir
 from dsir import DsirError
@@ -113,3 +114,31 @@ def test_a_pass_resumes_in_the_middle_of_a_file(
     run(out=tmp_path / "out", workers=2, quiet=True)
     assert 0 < len(steps) < 0.3 * whole
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("name", ["p.jsonl.gz", "p.csv", "p.array.json", "p.parquet", "p.arrow"])
+def test_a_resumed_pass_takes_each_row_once_though_blocks_now_end_elsewhere(
+    tmp_path, model, tiny_units, monkeypatch, name
+):
+    pool = store(tmp_path / name, [{"text": f"row {k} " * (k % 20 + 1)} for k in range(900)])
+    score, real, steps = (
+        partial(dsir.score, pool, model=model, workers=1, quiet=True),
+        scoring._Draft.file,
+        [],
+    )
+
+    def full_after_one_leg(*arguments):
+        if steps:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        steps.append(1)
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("dsir.corpus.stream.BLOCK_BYTES", 700)
+        patch.setattr("dsir.corpus.formats.decoded._FIRST_BLOCK", 700)
+        patch.setattr("dsir.jobs.passes.legs.LEG_BYTES", 1500)
+        patch.setattr(scoring._Draft, "file", full_after_one_leg)
+        with pytest.raises(DsirError, match="No space left"):
+            score(out=tmp_path / "out")
+    assert score(out=tmp_path / "out").manifest["documents"]["read"] == 900
+    assert table_in(tmp_path / "out/scores") == table_in(score(out=tmp_path / "unbroken").out / "scores")

@@ -42,7 +42,7 @@ _common_letters = matcher(b'"', b"\\", b"/", b"n", b"r", b"t")
 
 def _emit_unescaped(code: Any, data: Array, at: Any, escaped: Any, kept: Any, out: Array, to: Any) -> Any:
     vector = changed = data.load(at, VECTOR)
-    if not data.targets("avx2"):  # there are no escapes, then
+    if not data.targets("avx2"):  # `_packable` then leaves no escapes to decode here
         out.store(to, vector)
         return code.add(to, code.ctpop(kept))
     for letter, byte in zip(b"nrt", b"\n\r\t", strict=True):
@@ -57,8 +57,8 @@ _append_unescaped: Callable[[Bytes, int, int, int, Bytes, int], int] = instructi
     types.int64, _emit_unescaped
 )
 
-# Where in a vector such escapes may begin: before its last byte, if the processor is quick at packing.
-_packed_at_once: Callable[[Bytes], int] = instruction(
+# The mask of where such escapes may begin: before the last byte, if the processor is quick at packing.
+_packable: Callable[[Bytes], int] = instruction(
     types.int64, lambda _, data: I64((2 ** (WIDTH - 1) - 1) * data.targets("avx2"))
 )
 
@@ -104,7 +104,7 @@ def read_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
         ends = _ends(data, at) & ~(escapes << 1)
         inside = add(ends, -1) & ~ends
         escapes &= inside
-        if escapes & ~(_common_letters(data, at) >> 1 & _packed_at_once(data)):  # one at a time
+        if escapes & ~(_common_letters(data, at) >> 1 & _packable(data)):  # one at a time
             start = at
             while escapes:
                 escape, escapes = start + lowest_bit(escapes), drop_lowest_bit(escapes)

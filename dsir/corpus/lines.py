@@ -16,7 +16,7 @@ from dsir.corpus.records import BETWEEN_FIELDS, BadRecord, label_of, text_of
 from dsir.corpus.scanner import scan
 from dsir.corpus.splicing import with_pieces
 
-_SHORTEST_ROW, _SHORT_ROW = len('""\n'), 32
+_SHORT_ROW = 32
 
 
 class Bad(NamedTuple):
@@ -118,8 +118,7 @@ def _parse(
         if at == size:
             break
         if rows + 1 == len(offsets):
-            most = size // _SHORTEST_ROW + 2
-            offsets, starts, ends = (np.resize(its, most) for its in (offsets, starts, ends))
+            offsets, starts, ends = (np.resize(its, 2 * len(its)) for its in (offsets, starts, ends))
             continue
         raw = raw or block[:size].tobytes()
         line = raw[at : raw.index(b"\n", at) + 1]

@@ -13,7 +13,10 @@ from dsir.corpus.records import BadRecord
 from dsir.corpus.shards import Span
 from dsir.corpus.stored import Stored
 
-BLOCK_BYTES = 8 << 20  # each costs 0.3 ms of Python, for which all threads queue
+BLOCK_BYTES = 2 << 20
+# Each block costs 0.3 ms of Python, for which all threads queue. Lines so long that their number costs little
+# memory come several blocks at a time.
+_LONG_LINE, _BLOCKS_OF_LONG = 512, 4
 LONGEST_ROW = 256 << 20
 _SHORT_GAP = 16 << 10  # reading through this much costs no more than a seek
 _NEWLINE = ord("\n")
@@ -59,9 +62,13 @@ class Stream:
                 yield Gap(self._position, self._stored.damage)
         while not self.exhausted and (stop is None or self._position < stop):
             offset = self._position
-            wanted = BLOCK_BYTES if stop is None else min(BLOCK_BYTES, stop - offset)
+            most = _BLOCKS_OF_LONG * BLOCK_BYTES
+            wanted = most if stop is None else min(most, stop - offset)
             block = padded(wanted + _SHORT_GAP)
-            size = self._read_into(block[:wanted])
+            size = self._read_into(block[: min(wanted, BLOCK_BYTES)])
+            head = block[: size // 32]
+            if size == BLOCK_BYTES and np.count_nonzero(head == _NEWLINE) * _LONG_LINE <= len(head):
+                size += self._read_into(block[size:wanted])
             rest = self._read_line(LONGEST_ROW + 1) if size and block[size - 1] != _NEWLINE else b""
             damage = self._stored.damage if self.exhausted else None
             if damage or size + len(rest) > LONGEST_ROW:
@@ -91,10 +98,10 @@ class Stream:
         jumps = gaps > _SHORT_GAP
         # Where each line would end in one endless buffer that leaves out the long gaps.
         ends = np.cumsum(np.where(jumps, 0, gaps) + sizes)
-        first = 0
+        first, room = 0, BLOCK_BYTES * (_BLOCKS_OF_LONG if sizes.sum() >= _LONG_LINE * len(sizes) else 1)
         while first < len(starts):
             origin = ends[first] - sizes[first]
-            these = slice(first, max(first + 1, int(np.searchsorted(ends, origin + BLOCK_BYTES, "right"))))
+            these = slice(first, max(first + 1, int(np.searchsorted(ends, origin + room, "right"))))
             places, size = ends[these] - sizes[these] - origin, ends[these.stop - 1] - origin
             block = padded(size)
             block[size - 1] = _NEWLINE  # which the file's last line may lack

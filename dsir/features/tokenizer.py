@@ -39,7 +39,7 @@ def kind_of(data: Bytes, at: int, table: Table) -> tuple[int, int]:
 
 @helper
 def _glance_at(data: Bytes, at: int, leads: int, glances: Bytes) -> tuple[int, int]:
-    """Bits 0 and 1 of each character's glance at its first two bytes; and bits 2 and 3 likewise."""
+    """Two masks. For a character at k, bits k and k + 1 are its glance's lower two bits, and its upper."""
     lower = upper = 0
     while leads:
         k, leads = lowest_bit(leads), drop_lowest_bit(leads)
@@ -61,7 +61,7 @@ def tokenize(data: Bytes, at: int, stop: int, table: Table, text: Bytes, starts:
         read = written = min(stop - at, WIDTH)
         copy64_lower(data, at, text, to)
         low, high = ~_letters(data, at), _spaces(data, at)
-        singles, leads = 0, utf8.leads(data, at)
+        singles, leads = 0, utf8.leads(data, at) & first_bits(read)
         if leads:
             read = written = min(read, lowest_bit(leads & _TOO_LATE))
             leads, tails = leads & first_bits(read), _continuations(data, at)

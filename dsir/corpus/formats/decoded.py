@@ -37,6 +37,13 @@ class Block:
             self, records=self.records.take(rows), starts=self.starts[rows], numbers=self.numbers[rows]
         )
 
+    def after(self, place: int) -> "Block":
+        """Less the rows before a place, where blocks ended under another version of dsir or of Arrow."""
+        if not (first := int(np.searchsorted(self.starts, place))):
+            return self
+        lines, rest = range(self.numbers[first - 1] + 1, self.lines.stop), np.arange(first, len(self.starts))
+        return replace(self.take(rest), lines=lines, bad=[its for its in self.bad if its[0] >= lines.start])
+
 
 class Decoded(Cursor):
     def __init__(self, stored: Stored, reader: Reader) -> None:
@@ -52,7 +59,9 @@ class Decoded(Cursor):
     def rows(self, start: int | None = None) -> Iterator[Rows]:
         # From the head even so, since where blocks end depends on those before, and rows' sizes on that.
         blocks = self.within(self.stored.span.start, None)
-        return (self.parsed(block) for block in blocks if start is None or block.stop > start)
+        return (
+            self.parsed(block.after(start or 0)) for block in blocks if start is None or block.stop > start
+        )
 
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[Rows]:
         for window in windows:
