@@ -38,7 +38,7 @@ def read(stream, start, stop):
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
-    monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 8)  # and 32 for long lines
+    monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 32)
     monkeypatch.setattr("dsir.corpus.stream._SHORT_GAP", 12)
 
 
@@ -119,6 +119,7 @@ def test_just_the_lines_over_the_limit_are_gaps(
     tmp_path, tiny_blocks, monkeypatch, suffix, lines, ending, limit
 ):
     monkeypatch.setattr("dsir.corpus.stream.LONGEST_ROW", limit)
+    monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 8)  # so that no block is over the limit
     data = b"\n".join(lines) + ending
     with opened(File.at(str(write(tmp_path / f"a.jsonl{suffix}", data)))) as stream:
         assert read(stream, 0, None).splitlines() == [
