@@ -1,6 +1,7 @@
 """One file that is all of the pool: idle workers help with it, and a crash costs only a leg of it."""
 
 import errno
+import gc
 import json
 import os
 import threading
@@ -16,6 +17,7 @@ from storing import store
 
 import dsir
 from dsir import DsirError
+from dsir.corpus.stored import Stored
 from dsir.jobs.passes import blending, census, copying, scoring
 from dsir.runtime.crew import ahead, helped
 from dsir.runtime.executor import Threads, in_order
@@ -142,3 +144,21 @@ def test_a_resumed_pass_takes_each_row_once_though_blocks_now_end_elsewhere(
             score(out=tmp_path / "out")
     assert score(out=tmp_path / "out").manifest["documents"]["read"] == 900
     assert table_in(tmp_path / "out/scores") == table_in(score(out=tmp_path / "unbroken").out / "scores")
+
+
+@pytest.mark.parametrize(
+    "name", ["p.jsonl.gz", "p.csv.gz", "p.array.json", "p.parquet", "p.arrow", "p/*.txt"]
+)
+def test_a_file_that_was_read_in_part_is_freed_without_a_collection(tmp_path, model, tiny_units, name):
+    pool = store(tmp_path / name, [{"text": f"row {k} " * 50} for k in range(300)])
+    run = partial(dsir.select, pool, model=model, docs=3, quiet=True)
+    run(out=tmp_path / "compiling")
+    gc.collect()
+    gc.disable()
+    try:
+        run(out=tmp_path / "out")
+        assert [
+            its for its in gc.get_objects() if type(its) is Stored and str(tmp_path) in its.file.path
+        ] == []
+    finally:
+        gc.enable()

@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import BufferedReader, RawIOBase, TextIOWrapper
 from typing import Any, Self, cast
@@ -48,6 +48,10 @@ class Stored:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    def at_close(self, release: Callable[[], object]) -> None:
+        """For a generator that its owner holds: that cycle would keep its buffers until a collection."""
+        self._stack.callback(release)
+
     @property
     def data(self) -> BufferedReader:
         """The unpacked bytes. They end where they can be read no further, and `damage` then says why."""
@@ -55,7 +59,8 @@ class Stored:
             self._data = self._xopen()
             if self._data is not self.raw:
                 self._stack.callback(self._data.close)
-                self._data = BufferedReader(_Forward(self._chunks(self._data)), _FIRST_CHUNK)
+                self._data = BufferedReader(_Forward(chunks := self._chunks(self._data)), _FIRST_CHUNK)
+                self.at_close(chunks.close)
         return self._data
 
     def text(self) -> TextIOWrapper:
@@ -96,7 +101,7 @@ class Stored:
     def _xopen(self) -> BufferedReader:
         return cast(BufferedReader, xopen(self.raw, "rb", threads=0, format=self.file.compression))
 
-    def _chunks(self, data: BufferedReader) -> Iterator[bytes]:
+    def _chunks(self, data: BufferedReader) -> Generator[bytes, None, None]:
         """Always in the same steps, so that every pass gets equally far in a damaged file."""
         done = 0
         try:

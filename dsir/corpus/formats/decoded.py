@@ -51,6 +51,7 @@ class Decoded(Cursor):
         self.wanted: Window = (0, None)  # for now; `blocks` need not decode what lies outside it
         self._blocks = self.blocks()
         self._block: Block | None = None
+        stored.at_close(self._release)
 
     @abstractmethod
     def blocks(self) -> Iterator[Block]:
@@ -124,6 +125,9 @@ class Decoded(Cursor):
         nothing = np.empty(0, np.int64)
         none = Lines(Batch.of([]), self.reader)
         return Block(none, nothing, nothing, stop, range(line, line + records), [(line, damage, records)])
+
+    def _release(self) -> None:
+        self._blocks, self._block = iter(()), None
 
     def _reach(self, start: int, stop: int | None) -> Block | None:
         """The first block that goes past `start`."""
