@@ -15,6 +15,7 @@ from dsir.compiled.emit import I8, I32, I64, I128, Array, call, instruction
 from dsir.compiled.jit import Bytes, helper
 
 WIDTH = 64
+AHEAD = 2048  # how far to prefetch text: a block is larger than the near caches
 VECTOR = ir.VectorType(I8, WIDTH)
 
 
@@ -55,7 +56,8 @@ def _fold_multiply(code: Any, left: Any, right: Any) -> Any:
 
 def _prefetch(code: Any, data: Array, at: Any) -> None:
     how = I32(0), I32(3), I32(1)  # to read, in every level, as data
-    call(code, "llvm.prefetch.p0", ir.VoidType(), data.address(at, data.item), *how)
+    place = code.gep(data.struct.data, [at])  # a hint cannot fault, so this may be past the end
+    call(code, "llvm.prefetch.p0", ir.VoidType(), place, *how)
 
 
 def _get(code: Any, data: Array, at: Any) -> Any:

@@ -12,6 +12,7 @@ from dsir.compiled.emit import I1, I64, Array, instruction
 from dsir.compiled.jit import Bytes, helper
 from dsir.compiled.packing import store_chosen
 from dsir.compiled.simd import (
+    AHEAD,
     VECTOR,
     WIDTH,
     add,
@@ -20,6 +21,7 @@ from dsir.compiled.simd import (
     get,
     lowest_bit,
     matcher,
+    prefetch,
     put,
     runs_from,
 )
@@ -98,6 +100,8 @@ def read_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
     """Decode the string whose opening quote is at `at`, and give the positions after it."""
     at += 1
     while True:
+        prefetch(data, at + AHEAD)
+        prefetch(out, to + AHEAD)
         slashes = _backslashes(data, at)
         even = runs_from(slashes & ~(slashes << 1) & _EVEN, slashes)
         escapes = slashes & ~(even ^ _EVEN)  # the first backslash of a run, the third, and so on

@@ -9,6 +9,7 @@ from dsir.compiled import utf8
 from dsir.compiled.jit import Bytes, Words, helper
 from dsir.compiled.packing import append_positions
 from dsir.compiled.simd import (
+    AHEAD,
     WIDTH,
     copy64_lower,
     drop_lowest_bit,
@@ -17,6 +18,7 @@ from dsir.compiled.simd import (
     load8,
     lowest_bit,
     matcher,
+    prefetch,
     put,
     runs_from,
     swap_bytes,
@@ -59,6 +61,7 @@ def tokenize(data: Bytes, at: int, stop: int, table: Table, text: Bytes, starts:
     before = SPACE  # the kind of the byte before this vector
     while at < stop:
         read = written = min(stop - at, WIDTH)
+        prefetch(data, at + AHEAD)
         copy64_lower(data, at, text, to)
         low, high = ~_letters(data, at), _spaces(data, at)
         singles, leads = 0, utf8.leads(data, at) & first_bits(read)
