@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -33,11 +34,23 @@ def run(job: Callable[..., R], options: dict[str, Any]) -> R:
         raise click.UsageError(plain(str(error))) from None
     except DsirError as error:
         raise click.ClickException(plain(str(error))) from None
+    except EOFError as error:  # click takes this for the end of the user's typing, and prints "Aborted!"
+        raise click.ClickException(plain(_ended_early(error))) from None
     except KeyboardInterrupt:
         advice = " Run the same command again to carry on." * ("work_dir" in options)  # it has a ledger
         raise click.ClickException(f"Interrupted.{advice}") from None
     finally:
         log.removeHandler(notes)
+
+
+def _ended_early(error: EOFError) -> str:
+    """The message for an EOFError that no reader explained. It names no file, so this names the reader."""
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    reason = f": {error}" if str(error) else ""
+    return (
+        f"A file or a connection ended early while {modules[-1]} was reading it{reason}.\n"
+        "Replace any input or model that is empty or cut short, and run the same command again."
+    )
 
 
 def show(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:

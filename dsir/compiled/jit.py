@@ -16,6 +16,8 @@ import numpy as np
 from numba.core import config, event
 from numpy.typing import NDArray
 
+from dsir.compiled.cache import enable_cache
+
 Bytes = NDArray[np.uint8]
 Words = NDArray[np.uint32]
 Integers = NDArray[np.int64]
@@ -38,10 +40,9 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
     # Numba names a cache file after the function and watches that function's own file alone, so it
     # would serve stale code after a change to a helper, or unchecked code to NUMBA_BOUNDSCHECK=1.
     function.__qualname__ += "_" + _fingerprint(Path(function.__code__.co_filename).parent)
-    try:
-        compiled = _njit(nogil=True, cache=True, **_OPTIONS)(function)
-    except RuntimeError:  # neither the install folder nor the user's cache folder is writable
-        compiled = _njit(nogil=True, **_OPTIONS)(function)
+    compiled = _njit(nogil=True, **_OPTIONS)(function)
+    if compiled is not function:  # it is plain Python with NUMBA_DISABLE_JIT=1
+        enable_cache(compiled)
     return cast(Callable[P, R], compiled)
 
 
