@@ -2,18 +2,18 @@
 
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from dsir.compat.numbered import aside, numbered, publish
 from dsir.errors import DsirError
 from dsir.runtime.files import atomic
+from dsir.runtime.locks import taking_turns
 
 FORMAT_VERSION = 1
 SUFFIX = ".npy"
@@ -64,10 +64,10 @@ class Cache(Folders):
         return self._stamp.exists() and self._stamp.stat().st_mtime_ns >= last
 
     @property
-    def lock(self) -> FileLock:
+    def lock(self) -> AbstractContextManager[None]:
         """Scripts that share the folder take turns."""
         self.weights.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._beside(".lock").resolve(), is_singleton=True)
+        return taking_turns(self._beside(".lock"))
 
     @property
     def work(self) -> Path:

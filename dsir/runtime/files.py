@@ -8,6 +8,7 @@ from tempfile import NamedTemporaryFile, TemporaryFile
 from typing import Any, BinaryIO, cast
 
 from dsir.aside import UNFINISHED, renamed
+from dsir.runtime.disk_lease import check_leases
 from dsir.stores.url import Place, Url
 
 _READABLE = 1 << 20
@@ -17,6 +18,7 @@ _READABLE = 1 << 20
 def atomic(path: Place) -> Iterator[BinaryIO]:
     with _uploaded(path) if isinstance(path, Url) else renamed(path) as file:
         yield file
+        check_leases(path)
 
 
 @contextmanager
@@ -44,6 +46,7 @@ def remove_folder(folder: Place) -> None:
     if isinstance(folder, Url):
         folder.clear()
     else:
+        check_leases(folder)
         shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -14,9 +14,10 @@ from typing import Any, Self
 
 from dsir.aside import UNFINISHED
 from dsir.errors import DsirError
+from dsir.runtime.disk_lease import check_leases
 from dsir.runtime.files import as_json, read_json, write_json
 from dsir.runtime.ledger import KERNELS_VERSION, digest
-from dsir.runtime.locks import LOCK, Lease, Lock
+from dsir.runtime.locks import LEASE_SUFFIX, LOCK, Lease, Lock
 from dsir.stores.url import Place, Url, size_of
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ class OutputFolder:
             # The user must now change an input or a flag, and should not need --overwrite for it.
             if isinstance(error, DsirError) and self._same and not self._owned:
                 with suppress(DsirError):  # the error may be that the store is away
+                    check_leases(self.path)
                     if not (read_json(self.path / _RUN) or {}).get("outputs"):  # a copy may have got further
                         (self.path / _RUN).unlink(missing_ok=True)
         finally:
@@ -111,6 +113,7 @@ class OutputFolder:
 
     def begin(self, outputs: Sequence[str]) -> None:
         """Clear away another run's results, and record what this one is about to write."""
+        check_leases(self.path)
         if not (self._same and isinstance(self.path, Url)):  # or a copy of this run may just have finished
             (self.path / MANIFEST).unlink(missing_ok=True)
         for name in self._owned - set(outputs if self._same else ()):
@@ -183,7 +186,7 @@ class OutputFolder:
                 for inner, its in entries_of(self.path / name).items():  # a folder for each domain or model
                     below = entries_of(self.path / name / inner) if its is None else {"": its}
                     sizes |= {f"{name}/{inner}/{last}".rstrip("/"): n or 0 for last, n in below.items()}
-            elif name not in (LOCK, WORK) and not work.startswith(
+            elif name not in (LOCK, LOCK + LEASE_SUFFIX, WORK) and not work.startswith(
                 os.path.join((self.path / name).resolve(), "")
             ):
                 sizes[name] = size or 0

@@ -1,44 +1,95 @@
-"""Keeping two runs out of one output folder."""
+"""Keeping two runs out of one folder."""
 
+import errno
 import json
 import logging
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from threading import Event, Thread
 
 from filelock import FileLock, Timeout
 
 from dsir.errors import DsirError
+from dsir.runtime.disk_lease import DiskLease
+from dsir.runtime.mounts import file_system_of
 from dsir.stores.url import Url, holder_of
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 LOCK = ".dsir.lock"
-BEAT_SECONDS, LEASE_SECONDS = 3.0, 15.0
+LEASE_SUFFIX = ".lease"  # of the folder beside a lock file, where `flock` is not enough
+BEAT_SECONDS = 3.0
+LEASE_SECONDS = 15.0
+_RETRY_SECONDS = 0.1
+
+# What `flock` fails with where it is missing. 524 is Linux's ENOTSUPP, which has no name in Python.
+_NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, 524}
+# On these, `flock` may succeed and yet bind one machine only, as with NFS's nolock or Lustre's localflock.
+_SHARED_FILE_SYSTEMS = ("9p", "beegfs", "cifs", "fuse", "gpfs", "lustre", "nfs", "smb", "virtiofs")
+
+_TURNS: ContextVar[frozenset[Path]] = ContextVar("turns", default=frozenset())
 
 
 def _busy(folder: Path | Url) -> DsirError:
     return DsirError(f"Another run is writing to {folder}. Wait for it, or choose another --out.")
 
 
+def _try_lock(path: Path) -> ExitStack | None:
+    """Lock a file. Returns the stack whose closing unlocks it, or None if a live process has the lock."""
+    with ExitStack() as held:
+        needs_lease = file_system_of(path).startswith(_SHARED_FILE_SYSTEMS)
+        # filelock's fallback is a file that names its holder, and no other machine ever removes it.
+        flock = FileLock(path, timeout=0, fallback_to_soft=False)
+        try:
+            held.enter_context(flock)
+        except Timeout:
+            return None
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+            needs_lease = True
+        if needs_lease:
+            lease = DiskLease(path.with_name(path.name + LEASE_SUFFIX))
+            if not lease.acquire():
+                return None
+            held.callback(lease.release)
+        return held.pop_all()
+
+
+@contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Hold the lock on a file, after waiting for any other holder. A thread may nest these contexts."""
+    resolved = path.resolve()
+    if resolved in _TURNS.get():
+        yield
+        return
+    while (held := _try_lock(path)) is None:
+        time.sleep(_RETRY_SECONDS)
+    with held:
+        held.callback(_TURNS.reset, _TURNS.set(_TURNS.get() | {resolved}))
+        yield
+
+
 class Lock:
-    """On a disk. It ends with its process."""
+    """On an output folder on a disk. A killed run does not keep it."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._lock = folder, FileLock(folder / LOCK, timeout=0)
+        self.folder = folder
 
     def acquire(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise _busy(self.folder) from None
+        held = _try_lock(self.folder / LOCK)
+        if held is None:
+            raise _busy(self.folder)
+        self._held = held
 
     def release(self) -> None:
-        self._lock.release()
+        self._held.close()
 
 
 class Lease:
