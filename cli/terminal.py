@@ -2,6 +2,8 @@
 
 import json
 import logging
+import math
+import os
 import sys
 import traceback
 from collections.abc import Callable
@@ -28,6 +30,7 @@ def run(job: Callable[..., R], options: dict[str, Any]) -> R:
     log, notes = logging.getLogger("dsir"), _Notes()
     log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)
     log.addHandler(notes)
+    _limit_library_threads()
     try:
         return job(**{name: value for name, value in options.items() if value not in (None, ())})
     except UsageError as error:
@@ -41,6 +44,24 @@ def run(job: Callable[..., R], options: dict[str, Any]) -> R:
         raise click.ClickException(f"Interrupted.{advice}") from None
     finally:
         log.removeHandler(notes)
+
+
+def _limit_library_threads() -> None:
+    """Hold BLAS, OpenMP, Arrow and PyTorch to a CPU quota, unless the user has set their threads.
+
+    They start a thread for each of the host's cores, and those use up the quota while they spin.
+    """
+    from dsir.runtime.resources import cpu_quota, visible_cores
+
+    quota = cpu_quota()
+    if quota is None or quota >= visible_cores() or "OMP_NUM_THREADS" in os.environ:
+        return
+    from threadpoolctl import ThreadpoolController
+
+    threads = math.ceil(quota)
+    os.environ["OMP_NUM_THREADS"] = str(threads)  # for the libraries that are not loaded yet
+    for library in ThreadpoolController().lib_controllers:
+        library.set_num_threads(min(library.num_threads, threads))
 
 
 def _ended_early(error: EOFError) -> str:

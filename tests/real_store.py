@@ -89,8 +89,7 @@ def test_a_run_outlasts_a_restart_of_the_server(server, s3, wanted, tmp_path, si
     assert fetched(s3, sign, tmp_path) == wanted
 
 
-def test_a_cluster_that_loses_a_node_selects_from_the_store(s3, wanted, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+def test_a_cluster_that_loses_a_node_selects_from_the_store(s3, wanted, tmp_path):
     with two_nodes() as (address, node), ThreadPoolExecutor(1) as background:
         run = background.submit(select, "s3://bucket/pool", "s3://bucket/ray", "--address", address)
         until(lambda: run.done() or len(s3.find("bucket/ray/.work/spills")) >= 1, 300)

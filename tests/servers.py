@@ -12,6 +12,11 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
+from dsir.runtime import private_ray
+
+# Drivers read this when they import Ray, and then keep to loopback.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+
 KEY = "dummy"
 
 
@@ -118,25 +123,37 @@ class Seaweed:
 _CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
-from dsir.runtime.cluster import private
 
-with private():
-    cluster, small = Cluster(), {"object_store_memory": 100 << 20, "num_cpus": 1}
-    checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
-    cluster.add_node(include_dashboard=False, no_monitor=True, _system_config=checks, **small)
-    second = cluster.add_node(**small)
+cluster = Cluster()
+small = {"object_store_memory": 100 << 20, "num_cpus": 1}
+checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+cluster.add_node(include_dashboard=False, no_monitor=True, _system_config=checks, **small)
+second = cluster.add_node(memory=int(sys.argv[1]), **small)
 print("ready", cluster.address, second.all_processes["raylet"][0].process.pid, flush=True)
 sys.stdin.read()
 cluster.shutdown()
 """
+SECOND_NODE_BYTES = 300_000_000
 
 
 @contextmanager
 def two_nodes():
-    """A Ray cluster's address, and the process that is its second node."""
-    with subprocess.Popen([sys.executable, "-c", _CLUSTER], stdin=-1, stdout=-1, text=True) as owner:
-        _, address, pid = next(line for line in owner.stdout if line.startswith("ready")).split()
-        yield address, psutil.Process(int(pid))
+    """A Ray cluster's address, and the process that is its second node. Its workers can import this file."""
+    command = [sys.executable, "-c", _CLUSTER, str(SECOND_NODE_BYTES)]
+    with private_ray.environment() as variables:
+        variables["PYTHONPATH"] = os.pathsep.join(sys.path)
+        # A cluster that `ray.init` did not start reports that its reporting is off.
+        variables["RAY_USAGE_STATS_REPORT_URL"] = variables["http_proxy"]
+        with subprocess.Popen(command, env=variables, stdin=-1, stdout=-1, text=True) as owner:
+            _, address, pid = next(line for line in owner.stdout if line.startswith("ready")).split()
+            yield address, psutil.Process(int(pid))
+
+
+def describe_worker(_item, _tick):
+    """A task that returns the memory which Ray reserved for it, and its HTTP proxy."""
+    import ray
+
+    return ray.get_runtime_context().get_assigned_resources().get("memory"), os.environ.get("http_proxy")
 
 
 def kill_node(raylet):

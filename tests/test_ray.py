@@ -7,12 +7,13 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import datasets
 import psutil
 import pytest
 from helpers import CONTRACTS, POOL, cli, lines_in, records_in, snapshot, write
-from servers import alive, free_ports, kill_node, two_nodes, until
+from servers import SECOND_NODE_BYTES, alive, describe_worker, free_ports, kill_node, two_nodes, until
 
 import dsir
 from dsir import DsirError
@@ -36,9 +37,14 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
     monkeypatch.chdir(tmp_path)  # which is not the workers' folder
     options = {"target": CONTRACTS, "docs": 300, "dedupe": True, "exclude": CONTRACTS, "quiet": True}
     plan = shards.plan(paths.find([str(POOL)])[0])
-    with two_nodes() as (address, node), cluster.private():
+    with two_nodes() as (address, node):
         ray.init(address, log_to_driver=False)
         try:
+            with subtests.test("a task reserves memory, and has the user's proxy"):
+                for workers, reserved in ((None, SECOND_NODE_BYTES), (1, None)):
+                    with executor_of("ray", None, workers, True) as executor:
+                        found = in_order(executor.map(describe_worker, plan[:1], "Asking"))
+                    assert found == [(reserved, os.environ.get("http_proxy"))]
             with subtests.test("a node is lost"):
                 real, results = cluster._outcome, []
 
@@ -92,11 +98,41 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
             ray.shutdown()
 
 
+# Every Python process loads this. It notes the hosts that the process asks for, and refuses all others
+# than this machine, so that a fault in dsir fails the test without a request going out.
+GUARD = """
+import os, sys
+
+def guard(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    else:
+        return
+    if host not in (None, "localhost", "127.0.0.1", "::1"):
+        with open(os.path.join(os.path.dirname(__file__), "refused"), "a") as file:
+            print(host, file=file)
+        raise OSError("only loopback is allowed")
+
+sys.addaudithook(guard)
+"""
+
+
 def test_a_ray_of_the_runs_own_is_private_and_dies_with_it(tmp_path, model):
     pool = write(tmp_path / "pool.jsonl", b"".join(lines_in(POOL)))
     command = ["score", pool, "--model", model, "--out", tmp_path / "out", "--workers", "1"]
+    guard = write(tmp_path / "guard/sitecustomize.py", GUARD.encode()).parent
+    refused = write(guard / "refused", b"")
+    variables = {name: value for name, value in os.environ.items() if "WINDOWS_OR_OSX" not in name}
+    variables["PYTHONPATH"] = os.pathsep.join([str(guard), *sys.path])
+    variables |= {
+        "NO_PROXY": "*",
+        "no_proxy": "*",
+        "RAY_USAGE_STATS_ENABLED": "1",
+    }  # dsir's settings must win
     with subprocess.Popen(
-        [sys.executable, "-m", "dsir_cli", *command, "--executor", "ray"], stderr=-3
+        [sys.executable, "-m", "dsir_cli", *command, "--executor", "ray"], env=variables, stderr=-3
     ) as run:
 
         def family():
@@ -109,11 +145,25 @@ def test_a_ray_of_the_runs_own_is_private_and_dies_with_it(tmp_path, model):
         try:
             listening = [c for its in processes for c in its.net_connections() if c.status == "LISTEN"]
             assert {its.laddr.ip.removeprefix("::ffff:") for its in listening} == {"127.0.0.1"}
-            assert not [its for its in processes if any("dashboard.py" in word for word in its.cmdline())]
+            (api_server,) = [its for its in processes if "/dashboard.py" in " ".join(its.cmdline())]
+            (logs,) = [
+                word.partition("=")[2] for word in api_server.cmdline() if word.startswith("--log-dir")
+            ]
+            # The API server says this once it has tried to learn which cloud it runs in.
+            until(lambda: "Usage reporting is disabled" in Path(logs, "dashboard.log").read_text())
+            assert refused.read_text() == ""
         finally:
             run.kill()
     until(lambda: not alive(processes), 20)
     assert json.loads(cli(*command, "--json").stdout)["documents"]["read"] == len(lines_in(POOL))
+
+
+def test_a_ray_that_cannot_start_says_why(tmp_path, model, monkeypatch):
+    write(tmp_path / "broken/ray.py", b"def init(*_, **__):\n    raise Exception('No room\\nin /dev/shm.')")
+    monkeypatch.syspath_prepend(tmp_path / "broken")  # this process keeps the real Ray, which it has imported
+    done = cli("score", POOL, "--model", model, "--out", tmp_path / "out", "--executor", "ray")
+    assert done.exit_code == 1
+    assert "Ray could not be started: No room in /dev/shm.\nUse --executor local" in done.stderr
 
 
 @pytest.mark.parametrize(

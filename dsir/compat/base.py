@@ -15,7 +15,7 @@ from dsir.compiled.jit import Floats
 from dsir.errors import UsageError, plain_os_errors
 from dsir.jobs.inputs import PathLike
 from dsir.options import number_up_to, whole_number
-from dsir.runtime.executor import usable_cores
+from dsir.runtime.resources import visible_cores
 from dsir.selection.model import shares_of
 from dsir.stores.url import place_of
 
@@ -48,7 +48,8 @@ class DSIR:
         self.raw_load_dataset_fn, self.raw_parse_example_fn = raw_load_dataset_fn, raw_parse_example_fn
         self.target_load_dataset_fn = target_load_dataset_fn
         self.target_parse_example_fn = target_parse_example_fn
-        self.num_proc = int(num_proc or usable_cores())
+        # The package's default, since it decides the files and the rows. A container limits only the workers.
+        self.num_proc = int(num_proc or visible_cores())
         self.separate_targets = separate_targets
         self.target_proportions = None if target_proportions is None else _normalised(target_proportions)
         self.cache_dir = Path(cache_dir)

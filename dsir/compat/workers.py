@@ -6,14 +6,15 @@ from typing import TypeVar
 from joblib import Parallel, delayed, effective_n_jobs
 
 from dsir.runtime.executor import Item, Threads, Tick, ordered
+from dsir.runtime.resources import PROCESS_BYTES, THREAD_BYTES, within_limits
 
 T = TypeVar("T", bound=Item)
 R = TypeVar("R")
 
 
 def threads(num_proc: int) -> Threads:
-    """A negative number counts back from all the cores, as in joblib."""
-    return Threads(num_proc if num_proc > 0 else effective_n_jobs(num_proc))
+    """An executor with `num_proc` threads, or as many of them as the CPU quota and the memory allow."""
+    return Threads(_workers(num_proc, THREAD_BYTES))
 
 
 def results(
@@ -25,8 +26,15 @@ def results(
             yield from ordered(executor.map(task, items, label, brief=True))
     else:
         # Always as many, since joblib starts its processes anew for another number.
-        parallel = Parallel(num_proc if len(items) > 1 else 1, return_as="generator")
+        processes = _workers(num_proc, PROCESS_BYTES)
+        parallel = Parallel(processes if len(items) > 1 else 1, return_as="generator")
         yield from parallel(delayed(task)(item, _unheard) for item in items)
+
+
+def _workers(num_proc: int, bytes_each: int) -> int:
+    """How many workers run at once. A negative `num_proc` counts back from all the cores, as in joblib."""
+    wanted = num_proc if num_proc > 0 else effective_n_jobs(num_proc)
+    return within_limits(wanted, bytes_each)
 
 
 def _unheard(_: int) -> None:

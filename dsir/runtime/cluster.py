@@ -6,22 +6,21 @@ import pickle
 import secrets
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
-from unittest.mock import patch
 
 from dsir.errors import DsirError, needs_extra
-from dsir.runtime.executor import Executor, R, T, Threads, Tick, in_order, usable_cores
+from dsir.runtime import private_ray, resources
+from dsir.runtime.executor import Executor, R, T, Threads, Tick, in_order
 from dsir.runtime.ledger import KERNELS_VERSION
 from dsir.stores.url import Place
 
@@ -31,6 +30,7 @@ RETRIES = 8  # of one task; pre-emption may strike it several times
 _MOST_THREADS = 8  # for one task, in a pass that has fewer tasks than the cluster has cores
 _LOOK_SECONDS = 5.0  # how often the cluster's size is read
 _CANCEL_SECONDS = 30.0
+_SERVICES_BYTES = 500_000_000  # the memory of a private Ray's own processes
 
 
 class Ray(Executor):
@@ -45,7 +45,9 @@ class Ray(Executor):
         self._address, self._most = address, workers
         self._folders: list[Path] = []
         self._running: dict[Any, int] = {}
-        self._leaving, self._starved = ExitStack(), False
+        self._leaving = ExitStack()
+        self._starved = False
+        self._private = False
 
     @property
     def workers(self) -> int:
@@ -72,15 +74,17 @@ class Ray(Executor):
     def _results(
         self, task: Callable[[T, Tick], R], items: Sequence[T], label: str, progress: Callable[[int], Any]
     ) -> Iterator[tuple[int, R]]:
-        import ray
+        cores = self._cores()
+        import ray  # only now, since a private Ray must be the first to import it
 
-        cores, looked = self._cores(), time.monotonic()
+        looked = time.monotonic()
         for folder in self._folders:
             folder.mkdir(parents=True, exist_ok=True)
         # A task reserves one core however many it may use, so that it fits on any node that is left.
         threads = max(min(cores // len(items), _MOST_THREADS), 1)
         placing = "SPREAD" if threads > 1 else "DEFAULT"
-        remote = ray.remote(num_cpus=1, max_retries=RETRIES, scheduling_strategy=placing)(_run)
+        needs = {"num_cpus": 1, "memory": self._task_memory()}
+        remote = ray.remote(max_retries=RETRIES, scheduling_strategy=placing, **needs)(_run)
         job = _Job(secrets.token_hex(8), _version(), self._folders, threads)
         stored, waiting, running = [ray.put(pickle.dumps(task))], enumerate(items), self._running
         while True:
@@ -103,61 +107,64 @@ class Ray(Executor):
 
     def _cores(self) -> int:
         """Of the cluster, up to --workers."""
+        if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+            self._join()
         import ray
 
-        if not ray.is_initialized():
-            self._join()
         cores = sum(int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"])
         if not cores and not self._starved:
             log.warning("The cluster has no CPUs. Waiting for a node to join.")
         self._starved = not cores
         return min(cores, self._most or cores)
 
-    def _join(self) -> None:
+    def _task_memory(self) -> int:
+        """The bytes that a task reserves, so that Ray runs no more on a node than its memory allows.
+
+        It is never more than the smallest node offers. With --workers, the user's count stands.
+        """
         import ray
 
+        if self._most is not None or self._private:
+            return 0
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        offers = [int(node.get("memory", 0)) for node in nodes if node.get("CPU")]
+        return min(resources.PROCESS_BYTES, min(offers, default=0))
+
+    def _join(self) -> None:
+        """Connect this process to the cluster at --address, or to a private Ray that it starts."""
         before = signal.getsignal(signal.SIGTERM)
-        options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+        address = self._address
         try:
-            if self._address is None:
-                with private(), patch.dict(os.environ, self._watch()):
-                    ray.init("local", num_cpus=self.local.workers, include_dashboard=False, **options)
-            else:
-                ray.init(self._address, **options)
+            if address is None:
+                self._private = True
+                address = self._leaving.enter_context(private_ray.started(self._most or _private_cpus()))
+            import ray
+
+            self._leaving.callback(ray.shutdown)
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:  # Ray raises plain Exception, among others
+            if self._private:
+                raise DsirError(
+                    f"Ray could not be started: {error}\nUse --executor local, or give a cluster's --address."
+                ) from error
             raise DsirError(
-                f"Ray could not be {f'joined at {self._address}' if self._address else 'started'}: {error}\n"
+                f"Ray could not be joined at {address}: {error}\n"
                 "Check --address, and that this machine is a node of the cluster, with its Ray and Python."
             ) from error
-        finally:
-            self._leaving.callback(ray.shutdown)
         if before is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, before)  # Ray's prints a stack trace, and may abort
 
-    def _watch(self) -> dict[str, str]:
-        """Processes that start with these variables end with this executor, or with this process."""
-        mark = f"DSIR_RUN_{secrets.token_hex(16)}"
-        command = [sys.executable, "-P", str(Path(__file__).with_name("watchdog.py")), mark]
-        self._leaving.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True))
-        return {mark: "1", "SPT_NOENV": "1"}  # or a process that sets its title hides its variables
 
+def _private_cpus() -> int:
+    """The CPUs of a private Ray without --workers. They are never more than Ray would count itself.
 
-@contextmanager
-def private() -> Iterator[None]:
-    """Ray nodes that start in this context listen on loopback, and contact no other host.
-
-    Without the dashboard, Ray's API server only gathers usage figures. It asks the clouds' metadata addresses
-    even when reporting is off, and has no switch, so it is not started.
+    Ray rounds a CPU quota down, but to no CPU at all if it is under one. It overlooks the process's affinity,
+    nested cgroups, and the memory that its workers need.
     """
-    from ray._private import node, ray_constants
-
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    with (
-        patch.dict(os.environ, settings),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
-        patch.object(node.Node, "start_api_server", create=True),
-    ):
-        yield
+    cores = resources.visible_cores()
+    if (quota := resources.cpu_quota()) is not None:
+        cores = min(cores, int(quota))
+    return resources.within_limits(cores, resources.PROCESS_BYTES, resources.BASE_BYTES + _SERVICES_BYTES)
 
 
 def _knock(address: str) -> None:
@@ -207,10 +214,11 @@ def _run(job: _Job, stored: list[Any], item: Any) -> Any:
     import ray
 
     if job.key not in _TASKS:
+        private_ray.restore_proxies()
         _check_node(job)
         _TASKS.clear()
         _TASKS[job.key] = pickle.loads(ray.get(stored[0]))
-    with Threads(min(job.threads, usable_cores()), quiet=True) as threads:
+    with Threads(min(job.threads, resources.default_workers()), quiet=True) as threads:
         return in_order(threads.map(_TASKS[job.key], [item], ""))[0]
 
 

@@ -4,7 +4,6 @@ A pass is a task mapped over items. A task is a module-level function with pickl
 what is large in the ledger, and returns something small that merges in any order. It may be run twice.
 """
 
-import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,6 +17,7 @@ from tqdm import tqdm
 
 from dsir.errors import UsageError
 from dsir.runtime.crew import Crew
+from dsir.runtime.resources import default_workers
 from dsir.stores.retries import STOPPED
 from dsir.stores.url import Place
 
@@ -103,17 +103,15 @@ def in_order(results: Iterable[tuple[int, R]]) -> list[R]:
     return list(ordered(results))
 
 
-def usable_cores() -> int:
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
-
-
 class Threads(Executor):
     """Runs tasks on this machine. The kernels and decompressors release the GIL."""
 
     def __init__(self, workers: int | None = None, quiet: bool = False) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
             raise UsageError(f"--workers must be 1 or more, not {workers!r}.")
-        self._workers, self.quiet, self.local = workers or usable_cores(), quiet, self
+        self._workers = workers or default_workers()
+        self.quiet = quiet
+        self.local = self
         self._crew = Crew(self._workers)
 
     @property

@@ -1,0 +1,109 @@
+"""How many workers fit in the cores and the memory that this process may use.
+
+Containers, Slurm and systemd set their limits with control groups (cgroups), and a limit on a group also
+binds the groups below it. joblib and Ray read only the topmost group, so the groups are read here.
+"""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from dsir.runtime import mounts
+
+# Peak memory in bytes, rounded up from benchmarks/worker_memory.py.
+BASE_BYTES = 600_000_000  # code, the model and samples
+THREAD_BYTES = 200_000_000  # one worker's buffers
+PROCESS_BYTES = 500_000_000  # a worker that is a process of its own, as with Ray or joblib
+
+
+def default_workers() -> int:
+    """The number of threads to use without --workers: one for each usable core, if memory allows."""
+    return within_limits(visible_cores(), THREAD_BYTES)
+
+
+def within_limits(workers: int, bytes_each: int, reserved_bytes: int = BASE_BYTES) -> int:
+    """As many of `workers` as the CPU quota and the memory allow, and at least one.
+
+    Each takes `bytes_each`, and `reserved_bytes` are needed besides. A part of a core counts as a core.
+    """
+    if (quota := cpu_quota()) is not None:
+        workers = min(workers, math.ceil(quota))
+    if (memory := memory_limit()) is not None:
+        workers = min(workers, (memory - reserved_bytes) // bytes_each)
+    return max(workers, 1)
+
+
+def visible_cores() -> int:
+    """The number of cores that this process may be scheduled on, whatever its CPU quota."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def cpu_quota() -> float | None:
+    """The CPU time that this process's groups allow, in cores, or None if they set no quota."""
+    quotas = []
+    for group in _groups("cpu"):
+        version_2 = _words(group / "cpu.max")
+        version_1 = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        match version_2 or version_1:
+            case [quota, period] if quota.isdecimal():  # no quota is written as "max" or -1
+                quotas.append(int(quota) / int(period))
+    return min(quotas, default=None)
+
+
+def memory_limit() -> int | None:
+    """The bytes of memory that the machine has and this process's groups allow, or None if unknown."""
+    limits = []
+    for group in _groups("memory"):
+        # Above memory.high, a process is not killed but all but stopped.
+        for name in ("memory.max", "memory.high", "memory.limit_in_bytes"):
+            limits += [int(word) for word in _words(group / name) if word.isdecimal()]
+        # Version 1 also tells the limit of the groups above, which a container cannot see.
+        statistics = _words(group / "memory.stat")
+        if "hierarchical_memory_limit" in statistics:
+            limits.append(int(statistics[statistics.index("hierarchical_memory_limit") + 1]))
+    with suppress(AttributeError, OSError, ValueError):  # not every system has these names
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return min((limit for limit in limits if limit > 0), default=None)
+
+
+def _groups(controller: str) -> list[Path]:
+    """The folders of this process's group for "cpu" or "memory", and of the visible groups above it."""
+    memberships = _memberships()
+    folders = []
+    for mount in mounts.mounts():
+        if mount.kind == "cgroup2":
+            group = memberships.get("")
+        elif mount.kind == "cgroup" and controller in mount.options:
+            group = memberships.get(controller)
+        else:
+            continue
+        # A container may have only its own part of the hierarchy mounted.
+        if group is not None and group.is_relative_to(mount.root) and ".." not in group.parts:
+            below = group.relative_to(mount.root)
+            folders += [mount.point / level for level in (below, *below.parents)]
+    return folders
+
+
+def _memberships() -> dict[str, Path]:
+    """This process's group for each controller of cgroup v1, and under "" its group in cgroup v2."""
+    groups = {}
+    for line in _text(mounts.PROCESS_FOLDER / "cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        for controller in controllers.split(","):
+            groups[controller] = Path(group)
+    return groups
+
+
+def _words(path: Path) -> list[str]:
+    return _text(path).split()
+
+
+def _text(path: Path) -> str:
+    """A file's text, or "" if it is missing or cannot be read."""
+    try:
+        return os.fsdecode(path.read_bytes())
+    except OSError:
+        return ""
