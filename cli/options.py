@@ -146,7 +146,9 @@ running = together(
         type=click.Choice(["fail", "skip"]),
         help="Stop at a bad record or a damaged file, or count it and go on.  [default: fail]",
     ),
-    click.option("--workers", type=int, metavar="N", help="Cores to use.  [default: all]"),
+    click.option(
+        "--workers", type=int, metavar="N", help="Cores to use.  [default: all, within CPU and memory limits]"
+    ),
     click.option(
         "--executor",
         type=click.Choice(["local", "ray"]),
