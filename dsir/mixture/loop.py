@@ -56,9 +56,13 @@ def train(
     dealer = Dealer(text, shape.batch, seed, shape.epochs)
     prober = objective.probe and Dealer(objective.probe, shape.batch, (*seed, 1))
     unit = objective.probe.per_byte if objective.probe else 1.0
+    claimed = np.zeros(domains)  # the windows that batches drawn by the weights would have taken
     for step in range(shape.steps):
+        # A weight only scales the windows that are dealt. It brings no more text, so it may never close its
+        # domain's gap, and would grow for the whole run if its domain's text were not counted as used up.
+        spent = dealer.spent | (claimed >= shape.epochs * text.counts)
         # The loss of a proxy that has seen nothing tells only of the vocabulary.
-        live = objective.learnable is None or objective.learnable & ~dealer.spent & (step > 0)
+        live = objective.learnable is None or objective.learnable & ~spent & (step > 0)
         windows, owners = dealer.deal(objective.sampling)
         path[step] = objective.sampling
         if objective.rule:
@@ -66,6 +70,7 @@ def train(
             if step >= done:
                 signals[step] = np.where(live, unit * mean_excess(proxy, objective, *scored), 0)
             path[step] = objective.rule.update(signals[step])
+        claimed += shape.batch * path[step]
         if step >= done:
             proxy.step(windows, path[step, owners] / objective.sampling[owners], (step + 0.5) / shape.steps)
             if watcher.stepped(1):

@@ -88,6 +88,14 @@ class Windows:
             rests.append(turned[len(rows) // FOLDS :])
         return self._joined(parts, self.density), self._joined(rests, self.density)
 
+    def merged(self, groups: Integers) -> "Windows":
+        """One text for each group, with the rows of all its texts. `groups` numbers each text's, from 0."""
+        rows = np.argsort(np.repeat(groups, self.counts), kind="stable")
+        counts = np.bincount(groups, self.counts).astype(np.int64)
+        tokens = np.add.reduceat(predicted(self.tokens), self.firsts)
+        density = np.bincount(groups, tokens) / np.bincount(groups, tokens / self.density)
+        return Windows(self.tokens[rows], counts, density)
+
     @classmethod
     def _joined(cls, parts: list[Tokens], density: Floats) -> "Windows":
         return cls(np.concatenate(parts), np.array([len(part) for part in parts]), density)

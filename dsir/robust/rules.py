@@ -1,5 +1,6 @@
 """Each rule takes the groups' mean losses in a batch, NaN for an absent group, and gives their weights."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -55,6 +56,31 @@ class Cvar:
         means = np.where(np.isnan(self.state), losses, self.state)
         self.state = means + _RATE * np.nan_to_num(losses - means)
         return worst_weights(self.state, self._most)
+
+
+@dataclass(frozen=True)
+class Pooled:
+    """Another rule, for which groups with the same label all have the mean of their losses.
+
+    `labels` are numbered from 0. With `parts`, such groups also divide their total weight in those
+    proportions, which is for a rule that would break their tie by index.
+    """
+
+    rule: Rule
+    labels: Integers
+    parts: Floats | None = None
+
+    def update(self, losses: Floats) -> Floats:
+        present = ~np.isnan(losses)
+        sums = np.bincount(self.labels, np.where(present, losses, 0))
+        counts = np.bincount(self.labels, present)
+        means = sums / np.where(counts, counts, np.nan)
+        weights = self.rule.update(means[self.labels])
+        if self.parts is None:
+            return weights
+        fractions = self.parts / np.bincount(self.labels, self.parts)[self.labels]
+        divided: Floats = np.bincount(self.labels, weights)[self.labels] * fractions
+        return divided
 
 
 def worst_weights(losses: Floats, most: Floats) -> Floats:
