@@ -25,9 +25,10 @@ lint: .venv/.dev
 # Every extra that pyproject.toml names, so that no test is skipped and the benchmarks run.
 extras: .venv/.extras
 
-# The exports, read by trainers that cannot be installed beside the extras. Takes about 7 GB.
-trainers: .venv-trainers/.installed
+# The exports, read by trainers that cannot be installed beside the extras. Takes about 9 GB.
+trainers: .venv-trainers/.installed .venv-levanter/.installed
 	.venv-trainers/bin/python -m pytest tests/trainers.py
+	.venv-levanter/bin/python -m pytest tests/real_levanter.py
 
 # Object stores and Ray against a real S3 server, which the tests start, kill and start again on loopback.
 store: .venv/.extras .seaweedfs/bin/weed
@@ -37,6 +38,16 @@ store: .venv/.extras .seaweedfs/bin/weed
 	$(PYTHON) -m venv .venv-trainers
 	.venv-trainers/bin/python -m pip install --quiet --editable . hypothesis pytest megatron-core mosaicml-streaming
 	touch $@
+
+# Levanter needs Python 3.12, and a later transformers than Mosaic allows. All its releases are pre-releases.
+.venv-levanter/.installed: pyproject.toml | .venv-levanter/bin/uv
+	.venv-levanter/bin/uv pip install --quiet --python .venv-levanter/bin/python --prerelease allow \
+		--editable . hypothesis pytest 'marin-levanter>=0.2.227.dev0'
+	touch $@
+
+.venv-levanter/bin/uv:
+	micromamba create --yes --quiet --prefix ./.venv-levanter --channel conda-forge python=3.12 pip
+	.venv-levanter/bin/python -m pip install --quiet uv
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

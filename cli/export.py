@@ -27,6 +27,17 @@ from .terminal import run, show
     type=click.Choice(["tokens", "documents"]),
     help="What the trainer draws: packed tokens, or documents.  [default: tokens; documents for hf]",
 )
+@click.option(
+    "--sequence-length",
+    type=int,
+    metavar="N",
+    help="For mosaic with --unit documents: the max_seq_len that cuts each document.  [default: 2048]",
+)
+@click.option(
+    "--split",
+    metavar="NAME",
+    help="For mosaic: each path's subfolder with the shards, or . for none.  [default: as found, or train]",
+)
 @click.option("--quiet", is_flag=True, help="Show no notes.")
 @options.as_json
 def export(as_json: bool, **given: Any) -> None:

@@ -38,6 +38,15 @@ def test_the_sample_depends_on_the_distinct_texts_alone(tmp_path, tiny_units):
     assert samples(other, tmp_path / "work", 50_000) == samples(pool, tmp_path / "work", 50_000)
 
 
+def test_every_row_is_in_the_histogram_of_lengths_however_the_pool_is_cut(tmp_path, tiny_units):
+    write_texts(tmp_path / "pool/a.jsonl", ["", "word " * 10, "word " * 1000] * 200)
+    domains = Domains.find(tmp_path / "pool", Reader(), None, None, False)
+    for _ in ("counted", "from the ledger"):
+        with Threads(1, True) as threads:
+            lengths = take_census(domains, 0, Ledger(tmp_path / "work"), threads).lengths["a"]
+        assert lengths[lengths.any(axis=1)].tolist() == [[200, 0], [200, 2000], [200, 200_000]]
+
+
 def test_a_long_row_is_cut_between_characters(tmp_path):
     text = "".join(np.random.default_rng(0).choice(list("aé数😀"), 20_000))
     pieces = samples(write_texts(tmp_path / "a.jsonl", [text, text]), tmp_path / "work", 1 << 20)["a"]

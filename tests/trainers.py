@@ -2,6 +2,9 @@
 
 import shlex
 from collections import Counter
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -41,6 +44,37 @@ def test_mosaic_streams_each_domain_in_its_proportion(weights):
     )
     drawn = Counter(sample["text"] for sample in dataset)
     assert drawn == pytest.approx({"no": 70_000, "Wikipedia (en)": 29_999, "rare": 1}, abs=1)
+
+
+@pytest.fixture
+def s3(tmp_path, monkeypatch):
+    """Serves the subfolders of this test's folder as buckets, as far as a download needs."""
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        Thread(target=server.serve_forever).start()
+        monkeypatch.setenv("S3_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        yield
+        server.shutdown()
+
+
+def test_mosaic_reads_a_url_and_folders_without_a_train_split(weights, s3):
+    for folder in ("far/train", "flat", "near/train_small"):
+        with MDSWriter(out=folder, columns={"text": "str"}) as writer:
+            writer.write({"text": folder})
+    write(weights, [{"a": 0.5, "b": 0.3, "c": 0.2}])
+    config = dsir.export(weights, to="mosaic", path={"a": "s3://far", "b": "flat", "c": "near"})
+    streams = yaml.safe_load(config)["train_loader"]["dataset"]["streams"]
+    dataset = StreamingDataset(
+        streams=[Stream(**stream) for stream in streams.values()], epoch_size=100, batch_size=1
+    )
+    assert Counter(sample["text"] for sample in dataset) == {
+        "far/train": 50,
+        "flat": 30,
+        "near/train_small": 20,
+    }
 
 
 def test_mosaic_shards_share_a_domains_weight_by_size(weights):

@@ -2,9 +2,11 @@
 
 import glob
 import logging
+import math
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from dsir.corpus import hub, paths
@@ -14,31 +16,46 @@ from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
 from dsir.jobs.inputs import Named, PathLike, named_paths
 from dsir.jobs.mixing.bounds import refuse_unknown
-from dsir.mixture.exports import TRAINERS, Entry, Trainer
+from dsir.mixture.exports import TRAINERS, Entry, Reading, Trainer
+from dsir.mixture.lengths import mean_cut_length
 from dsir.mixture.weights import Weights, folder_names
-from dsir.options import one_of
+from dsir.options import one_of, whole_number
 from dsir.stores.systems import is_url
 from dsir.stores.url import place_of
 
 log = logging.getLogger(__name__)
 
+_SEQUENCE_LENGTH = 2048  # of llm-foundry's example configs
+_TRAIN = "train"
+
 
 @plain_os_errors()
 def export(
-    weights: PathLike, *, to: str, path: Named | None = None, unit: str | None = None, quiet: bool = False
+    weights: PathLike,
+    *,
+    to: str,
+    path: Named | None = None,
+    unit: str | None = None,
+    sequence_length: int | None = None,
+    split: str | None = None,
+    quiet: bool = False,
 ) -> str:
     """The piece of config that `dsir export` prints. The keywords are its options."""
     trainer = TRAINERS[one_of("--to", to, TRAINERS)]
     if unit not in (None, *trainer.units):
         raise UsageError(f"--unit must be {' or '.join(trainer.units)} for --to {to}, not {unit!r}.")
+    by_document = (unit or trainer.units[0]) == "documents"
+    cut = _cut(sequence_length, by_document and trainer.cuts_documents)
+    if split is not None and not trainer.has_splits:
+        raise UsageError(f"--split is for --to mosaic, not {to}.")
     found = Weights.load(place_of(weights))
     given = named_paths("--path", path, found.weights)
     refuse_unknown("--path", given, list(found.weights))
     shares = {name: share for name, share in found.weights.items() if share or trainer.keeps_zeros}
     if zeros := [name for name in found.weights if name not in shares]:
         log.info("Left out, with a weight of 0: %s.", some_of(zeros))
-    if (unit or trainer.units[0]) == "documents":
-        shares = _of_documents(shares, found, weights)
+    if by_document:
+        shares = _of_documents(shares, found, weights, cut)
     folders, entries, guessed = folder_names(found.weights), list[Entry](), []
     for name, share in shares.items():
         its = given.get(name) or ([] if trainer.placeholder else found.domain(name).paths)
@@ -48,7 +65,8 @@ def export(
             folder = name if to == "doremi" and not parted and "/" not in name else folders[name]
             its = [(trainer.placeholder or "{}/*.jsonl*").format(folder)]
             guessed += its
-        entries += _entries(trainer, name, share, its, found.fields)
+        for entry in _entries(trainer, name, share, its, found.fields, split):
+            entries.append(replace(entry, epochs=_epochs(found, name)))
     if len(entries) > trainer.most:
         raise DsirError(
             f"{to} takes {trainer.most:,} datasets at most, not {len(entries):,}. "
@@ -58,13 +76,37 @@ def export(
         log.info("Paths such as %s are placeholders; give yours with --path NAME=PATH.", guessed[0])
         if found.split_by in ("field", "clusters"):
             log.info("`dsir blend --by-domain` writes a folder for each domain.")
-    return trainer.write(entries, found.fields)
+    return trainer.write(entries, Reading(found.fields, cut))
 
 
-def _of_documents(shares: dict[str, float], found: Weights, file: PathLike) -> dict[str, float]:
-    if unknown := [
-        name for name in shares if not (found.domain(name).tokens and found.domain(name).documents)
-    ]:
+def _cut(sequence_length: int | None, cuts: bool) -> int | None:
+    """The length at which the trainer cuts documents, or None unless it `cuts` them."""
+    if not cuts:
+        if sequence_length is not None:
+            raise UsageError("--sequence-length is for --to mosaic with --unit documents.")
+        return None
+    if sequence_length is None:
+        log.info(
+            "These shares are for a max_seq_len of %d; give yours with --sequence-length.", _SEQUENCE_LENGTH
+        )
+        return _SEQUENCE_LENGTH
+    return whole_number("--sequence-length", sequence_length, 1)
+
+
+def _epochs(found: Weights, name: str) -> float | None:
+    """How often the run that the weights are for sees a domain, within their cap. None without a cap."""
+    if not (found.train_tokens and found.max_epochs):
+        return None
+    wanted = found.weights[name] * found.train_tokens / max(found.domain(name).tokens, 1)
+    return min(wanted, found.max_epochs)
+
+
+def _of_documents(
+    shares: dict[str, float], found: Weights, file: PathLike, cut: int | None
+) -> dict[str, float]:
+    """The shares of documents that give these shares of tokens, if each document is cut at `cut` tokens."""
+    domains = {name: found.domain(name) for name in shares}
+    if unknown := [name for name, domain in domains.items() if not (domain.tokens and domain.documents)]:
         log.warning(
             "%s does not say how long the documents of %s are, so these stay shares of tokens. "
             "Pack the rows first.",
@@ -72,36 +114,95 @@ def _of_documents(shares: dict[str, float], found: Weights, file: PathLike) -> d
             some_of(unknown),
         )
         return shares
-    rates = {
-        name: share * found.domain(name).documents / found.domain(name).tokens
-        for name, share in shares.items()
-    }
-    return {name: rate / sum(rates.values()) for name, rate in rates.items()}
+    if cut and (unmeasured := [name for name, domain in domains.items() if not domain.lengths]):
+        log.warning(
+            "%s has only the mean length of the documents of %s, so their shares are too low if only "
+            "some are cut. Run `dsir mix` again with a new --out to count the lengths.",
+            file,
+            some_of(unmeasured),
+        )
+    rates = {}  # documents for each token of the run
+    for name, domain in domains.items():
+        length = mean_cut_length(domain.lengths, domain.tokens / domain.documents, cut or math.inf)
+        rates[name] = shares[name] / length
+    if cut:
+        _warn_of_repetition(rates, found)
+    total = sum(rates.values())
+    return {name: rate / total for name, rate in rates.items()}
+
+
+def _warn_of_repetition(rates: dict[str, float], found: Weights) -> None:
+    """Warn of domains that pass the cap at these `rates` of documents for each token of the run."""
+    if not (found.train_tokens and found.max_epochs):
+        return
+    repeated = []
+    for name, rate in rates.items():
+        epochs = rate * found.train_tokens / found.domain(name).documents
+        if epochs > 1.01 * found.max_epochs:
+            repeated.append(f"{name} {epochs:,.1f} times")
+    if repeated:
+        log.warning(
+            "Cut documents have fewer tokens, so the run would see %s, above --max-epochs %g. "
+            "Convert the data with --concat_tokens, and export it with --unit tokens.",
+            some_of(repeated),
+            found.max_epochs,
+        )
 
 
 def _entries(
-    trainer: Trainer, name: str, share: float, places: list[str], fields: list[str]
+    trainer: Trainer, name: str, share: float, places: list[str], fields: list[str], split: str | None
 ) -> Iterator[Entry]:
     if trainer.tokens_at is None:
         yield _text_entry(trainer, name, share, places, Glance(Reader(tuple(fields))))
         return
     if trainer.tokens_at.endswith(".bin"):
         places = [re.sub(r"\.(bin|idx)$", "", place) for place in places]
-    places = list(dict.fromkeys(places))
-    if len(places) == 1:
-        yield Entry(name, share, places)
+    splits = {place: _split_of(place, split) if trainer.has_splits else None for place in places}
+    if len(splits) == 1:
+        yield Entry(name, share, places[:1], split=splits[places[0]])
         return
-    sizes = []
-    for place in places:
-        files = glob.glob(trainer.tokens_at.format(glob.escape(place)), recursive=True)
-        sizes.append(sum(map(os.path.getsize, filter(os.path.isfile, files))))
-        if not sizes[-1]:
+    sizes = {}
+    for place, subfolder in splits.items():
+        folder = os.path.join(place, subfolder) if subfolder else place
+        files = glob.glob(trainer.tokens_at.format(glob.escape(folder)), recursive=True)
+        sizes[place] = sum(map(os.path.getsize, filter(os.path.isfile, files)))
+        if not sizes[place]:
             raise DsirError(
                 f"{name} has several paths, which share its weight by their size, but there is nothing at "
-                f"{trainer.tokens_at.format(place)}.\nRun this where the data is, or give one path."
+                f"{trainer.tokens_at.format(folder)}.\nRun this where the data is, or give one path."
             )
-    for k, (place, size) in enumerate(zip(places, sizes, strict=True)):
-        yield Entry(f"{name}/{k}", share * size / sum(sizes), [place])
+    total = sum(sizes.values())
+    for k, (place, size) in enumerate(sizes.items()):
+        yield Entry(f"{name}/{k}", share * size / total, [place], split=splits[place])
+
+
+def _split_of(place: str, given: str | None) -> str | None:
+    """The subfolder of an MDS folder that has the training shards, or None if the folder itself has them.
+
+    That is the `given` one, where "." is the folder itself. Otherwise a folder on this machine is looked
+    into, and any other is taken to have train/, unless it is itself named like a training split.
+    """
+    if given is not None:
+        return None if given in ("", ".") else given
+    folder = Path(place)
+    if (folder / _TRAIN).is_dir():
+        return _TRAIN
+    if (folder / "index.json").is_file():
+        return None
+    found = sorted(index.parent.name for index in folder.glob("*/index.json"))
+    if not found:
+        return None if _is_training_split(folder.name) else _TRAIN
+    training = list(filter(_is_training_split, found))
+    if len(training) != 1:
+        raise DsirError(
+            f"{place} has no train/, but has {some_of(found)}. "
+            "Name the one to train on with --split, or add it to the path."
+        )
+    return training[0]
+
+
+def _is_training_split(name: str) -> bool:
+    return re.fullmatch(r"train(ing)?([_-].*)?", name) is not None
 
 
 def _text_entry(trainer: Trainer, name: str, share: float, places: list[str], glance: Glance) -> Entry:

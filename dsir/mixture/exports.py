@@ -14,10 +14,13 @@ import numpy as np
 import yaml
 
 from dsir.errors import DsirError, some_of
+from dsir.mixture.blocks import LARGEST_BLOCK, block_for
+from dsir.mixture.weights import folder_names
 
 log = logging.getLogger(__name__)
 
-_BLOCK, _LARGEST_BLOCK = 2048, 65535  # Levanter's mixture_block_size
+_NOTABLE_ERROR = 0.05  # of a share that Levanter draws, relative to the weight
+_REMOTE = re.compile(r"[a-z][a-z0-9+]+://|dbfs:/")  # what Mosaic downloads from
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,21 @@ class Entry:
     share: float
     paths: list[str]
     format: str = "jsonl"
+    split: str | None = None  # the subfolder that has the shards
+    epochs: float | None = None  # how often the run may see it, if repetition is capped
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the trainer reads every domain."""
+
+    fields: Sequence[str]  # that hold the text
+    sequence_length: int | None = None  # at which it cuts each document, if it does
 
 
 @dataclass(frozen=True)
 class Trainer:
-    write: Callable[[Sequence[Entry], Sequence[str]], str]  # given the text's fields too
+    write: Callable[[Sequence[Entry], Reading], str]
     # What a domain's path is called if none is given. Without it, the trainer reads text, from patterns.
     placeholder: str | None = None
     # Where a path's tokens are, which weigh several paths of one domain. Without it, they stay together.
@@ -39,6 +52,8 @@ class Trainer:
     units: tuple[str, ...] = ("tokens",)  # the first is the default
     keeps_zeros: bool = False
     formats: tuple[str, ...] = ()  # of the text that it reads
+    has_splits: bool = False  # whether a path's shards may be in a subfolder
+    cuts_documents: bool = False  # whether it drops what a document has beyond the sequence length
 
 
 class _Quoted(str):
@@ -69,7 +84,7 @@ def _quoted(texts: Sequence[str]) -> list[_Quoted]:
     return list(map(_Quoted, texts))
 
 
-def _megatron(entries: Sequence[Entry], _: Sequence[str]) -> str:
+def _megatron(entries: Sequence[Entry], _: Reading) -> str:
     words = []
     for entry in entries:
         if re.search(r"^-|[\s'\"]", prefix := entry.paths[0]) or not prefix.isprintable():
@@ -81,7 +96,7 @@ def _megatron(entries: Sequence[Entry], _: Sequence[str]) -> str:
     return f"--data-path {shlex.join(words)} --split 98,1,1\n"
 
 
-def _neox(entries: Sequence[Entry], _: Sequence[str]) -> str:
+def _neox(entries: Sequence[Entry], _: Reading) -> str:
     log.info("NeoX also needs validation and test data; replace valid_text_document and test_text_document.")
     config = {
         "train_data_paths": _quoted([entry.paths[0] for entry in entries]),
@@ -92,41 +107,69 @@ def _neox(entries: Sequence[Entry], _: Sequence[str]) -> str:
     )
 
 
-def _levanter(entries: Sequence[Entry], fields: Sequence[str]) -> str:
-    text_field, *others = fields
+def _levanter(entries: Sequence[Entry], reading: Reading) -> str:
+    text_field, *others = reading.fields
     if others:
         raise DsirError(
-            f"Levanter reads one field, and these weights are of {some_of(fields)}. Join them first."
+            f"Levanter reads one field, and these weights are of {some_of(reading.fields)}. Join them first."
         )
     text = {} if text_field == "text" else {"format": {"type": "text", "text_key": _Quoted(text_field)}}
     if "." in text_field:
         log.warning("Levanter does not look inside objects; %s must be a key of the row itself.", text_field)
-    data: dict[str, object] = {
-        "configs": {_Quoted(entry.name): {"train_urls": _quoted(entry.paths), **text} for entry in entries},
-        "train_weights": {_Quoted(entry.name): entry.share for entry in entries},
-    }
-    # Each domain's count in a block is rounded down, which costs a domain of ten or more under a tenth.
-    if (least := min(entry.share for entry in entries)) * _BLOCK < 10:
-        data["mixture_block_size"] = math.ceil(min(10 / least, _LARGEST_BLOCK))
-    if lost := [entry.name for entry in entries if entry.share * _LARGEST_BLOCK < 1]:
+    names = _quoted([entry.name for entry in entries])
+    shares = np.array([entry.share for entry in entries])
+    block = block_for(shares)
+    if lost := [name for name, drawn in zip(names, block.drawn, strict=True) if not drawn]:
         log.warning(
             "Levanter never samples a weight below 1/%d, as of %s. "
             "Raise it with `dsir mix --pin`, or use `dsir blend`.",
-            _LARGEST_BLOCK,
+            LARGEST_BLOCK,
             some_of(lost),
         )
+    if inexact := [
+        f"{name} at {ratio:.2f} times its weight"
+        for name, ratio in zip(names, block.drawn / shares, strict=True)
+        if ratio and abs(ratio - 1) > _NOTABLE_ERROR
+    ]:
+        log.warning(
+            "Levanter's shares are multiples of 1/%d, so it samples %s. For exact shares, use `dsir blend`.",
+            LARGEST_BLOCK,
+            some_of(inexact),
+        )
+    components = {
+        name: {"source": {"type": "url", "train_urls": _quoted(entry.paths)}, **text}
+        for name, entry in zip(names, entries, strict=True)
+    }
+    data = {
+        "components": components,
+        "train_weights": dict(zip(names, block.weights, strict=True)),
+        "mixture_block_size": block.size,
+    }
     return _yaml({"data": data})
 
 
-def _mosaic(entries: Sequence[Entry], _: Sequence[str]) -> str:
-    streams = {
-        _Quoted(entry.name): {"local": _Quoted(entry.paths[0]), "split": "train", "proportion": entry.share}
-        for entry in entries
-    }
-    return _yaml({"train_loader": {"dataset": {"streams": streams}}})
+def _mosaic(entries: Sequence[Entry], reading: Reading) -> str:
+    folders = folder_names(entry.name for entry in entries)
+    streams = {}
+    for entry in entries:
+        path = _Quoted(entry.paths[0].removeprefix("file://"))
+        if path.startswith(("http://", "https://")):
+            log.warning("Mosaic cannot download over HTTP. Give %s as a bucket's URL, or a folder.", path)
+        stream: dict[str, object] = {"local": path}
+        if _REMOTE.match(path):
+            # Without a folder to download to, Mosaic makes a temporary one, and a second run fails on it.
+            stream = {"remote": path, "local": _Quoted(f"mds-cache/{folders[entry.name]}")}
+        if entry.split:
+            stream["split"] = _Quoted(entry.split)
+        stream["proportion"] = entry.share
+        streams[_Quoted(entry.name)] = stream
+    dataset: dict[str, object] = {"streams": streams}
+    if reading.sequence_length:
+        dataset["max_seq_len"] = reading.sequence_length
+    return _yaml({"train_loader": {"dataset": dataset}})
 
 
-def _nanotron(entries: Sequence[Entry], _: Sequence[str]) -> str:
+def _nanotron(entries: Sequence[Entry], _: Reading) -> str:
     dataset = {
         "dataset_folder": _quoted([entry.paths[0] for entry in entries]),
         "dataset_weights": [entry.share for entry in entries],
@@ -136,12 +179,44 @@ def _nanotron(entries: Sequence[Entry], _: Sequence[str]) -> str:
     )
 
 
-def _hf(entries: Sequence[Entry], fields: Sequence[str]) -> str:
+_HF_UNCAPPED = """\
+mixture = interleave_datasets(domains, probabilities=probabilities, seed=1, stopping_strategy="all_exhausted")
+"""
+# "all_exhausted" would restart a domain until the slowest has been seen, whatever the cap.
+_HF_CAPPED = """\
+epochs = [{epochs}]  # how often the run sees each domain
+
+
+def repeated(domain, times):
+    domain = domain.cast(Features(text=Value("string")))
+    whole, part = divmod(times, 1)
+    passes = [domain.repeat(int(whole))] if whole else []
+    if part:  # evenly spaced rows
+        passes.append(domain.filter(lambda _, k: int((k + 1) * part) > int(k * part), with_indices=True))
+    return concatenate_datasets(passes)
+
+
+mixture = interleave_datasets(
+    list(map(repeated, domains, epochs)),
+    probabilities=probabilities,
+    seed=1,
+    stopping_strategy="all_exhausted_without_replacement",
+)
+"""
+
+
+def _hf(entries: Sequence[Entry], reading: Reading) -> str:
     files = "".join(f"    {entry.name!r}: {entry.paths!r},\n" for entry in entries)
     tables = {entry.name: entry.format for entry in entries if entry.format != "jsonl"}
+    imports = "interleave_datasets, load_dataset"
+    ending = _HF_UNCAPPED
+    if any(entry.epochs is not None for entry in entries):
+        imports = "Features, Value, concatenate_datasets, " + imports
+        epochs = ", ".join(_decimal(entry.epochs or 0.0) for entry in entries)
+        ending = _HF_CAPPED.format(epochs=epochs)
     return f"""import json
 
-from datasets import interleave_datasets, load_dataset
+from datasets import {imports}
 
 data_files = {{
 {files}}}
@@ -160,7 +235,7 @@ def text_at(value, path):
 
 
 def text_of(row):
-    return {{"text": "\\n".join(text_at(row, field) for field in {list(fields)!r})}}
+    return {{"text": "\\n".join(text_at(row, field) for field in {list(reading.fields)!r})}}
 
 
 def load(name):
@@ -173,11 +248,10 @@ def load(name):
 
 
 domains = [load(name).filter(lambda row: row["text"].strip()) for name in data_files]
-mixture = interleave_datasets(domains, probabilities=probabilities, seed=1, stopping_strategy="all_exhausted")
-"""
+{ending}"""
 
 
-def _doremi(entries: Sequence[Entry], _: Sequence[str]) -> str:
+def _doremi(entries: Sequence[Entry], _: Reading) -> str:
     shares = {os.path.basename(os.path.normpath(entry.paths[0])): entry.share for entry in entries}
     if len(shares) < len(entries):
         raise DsirError("DoReMi knows a domain by its folder's name, and two have the same. Rename one.")
@@ -191,7 +265,9 @@ TRAINERS = {
     "megatron": Trainer(_megatron, "{}_text_document", "{}.bin", 32766),
     "neox": Trainer(_neox, "{}_text_document", "{}.bin", 254),
     "levanter": Trainer(_levanter, formats=("jsonl", "parquet")),
-    "mosaic": Trainer(_mosaic, "mds/{}", "{}/train/*.mds*", units=("tokens", "documents")),
+    "mosaic": Trainer(
+        _mosaic, "mds/{}", "{}/*.mds*", units=("tokens", "documents"), has_splits=True, cuts_documents=True
+    ),
     "nanotron": Trainer(_nanotron, "tokenized/{}", "{}/*.ds"),
     "hf": Trainer(_hf, formats=("jsonl", "parquet", "arrow"), units=("documents", "tokens")),
     "doremi": Trainer(_doremi, "{}", "{}/**", keeps_zeros=True),

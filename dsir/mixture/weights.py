@@ -29,11 +29,14 @@ class Domain:
     rate: float = 1.0  # such tokens for each of ours
     paths: list[str] = field(default_factory=list)  # patterns, if it has files of its own
     words: list[str] = field(default_factory=list)  # if it is a cluster
+    lengths: list[list[int]] = field(default_factory=list)  # documents and our tokens, in bins by length
 
     def __post_init__(self) -> None:
         numbers = all(map(_is_amount, (self.documents, self.tokens, self.bytes, self.rate))) and self.rate
         if not (numbers and isinstance(self.paths, list) and all(isinstance(p, str) for p in self.paths)):
             raise TypeError("a count or a path has the wrong type")
+        if not all(len(pair) == 2 and all(map(_is_amount, pair)) for pair in self.lengths):
+            raise TypeError("the lengths are not pairs of counts")
 
 
 @dataclass(frozen=True)
@@ -45,19 +48,33 @@ class Weights:
     text_field: str | list[str] = "text"
     split_by: str | None = None  # "top level", "paths", "field" or "clusters"
     domain_field: str | None = None
+    # If repetition was capped: the length of the run that the weights are for, and the cap.
+    train_tokens: int | None = None
+    max_epochs: float | None = None
 
     def __post_init__(self) -> None:
         if not (
             self.fields and all(isinstance(name, str) for name in (*self.fields, self.domain_field or ""))
         ):
             raise TypeError("a field's name is no string")
+        cap = (self.train_tokens, self.max_epochs)
+        if cap != (None, None) and not all(_is_amount(number) and number for number in cap):
+            raise TypeError("the cap is not two positive numbers")
 
     @property
     def fields(self) -> list[str]:
         return self.text_field if isinstance(self.text_field, list) else [self.text_field]
 
     def stored(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, "unit": "tokens", **asdict(self)}
+        """The contents of weights.json. A cap that was not set and lengths that are not known have no key."""
+        stored: dict[str, Any] = {"format_version": FORMAT_VERSION, "unit": "tokens", **asdict(self)}
+        if self.max_epochs is None:
+            del stored["train_tokens"]
+            del stored["max_epochs"]
+        for domain in stored["domains"].values():
+            if not domain["lengths"]:
+                del domain["lengths"]
+        return stored
 
     def domain(self, name: str) -> Domain:
         return self.domains.get(name, Domain())

@@ -25,6 +25,7 @@ from dsir.features.ngrams import token_counts
 from dsir.jobs.domains import NO_DOMAIN, Domains
 from dsir.jobs.passes.legs import Mark, finished, head_of, legs
 from dsir.jobs.passes.reading import Bounded
+from dsir.mixture.lengths import BINS, histograms
 from dsir.pile import Lottery, Pile
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Facts, Ledger, digest
@@ -54,6 +55,7 @@ class Census:
 
     def __init__(self, names: Iterable[str], room: int) -> None:
         self.sizes: dict[str, Size] = {}
+        self.lengths: dict[str, Integers] = {}  # each domain's histogram of its rows' tokens
         self.rows, self.losses = 0, Losses()
         self.shard_rows: dict[int, int] = {}  # of a whole pool, by the shard's place in the plan
         self.complete: dict[str, float] = {}  # no piece with a lower lot was passed over
@@ -64,6 +66,7 @@ class Census:
     def meet(self, names: Iterable[str]) -> None:
         if new := [name for name in names if name not in self.sizes and name != NO_DOMAIN]:
             self.sizes |= dict.fromkeys(new, Size())
+            self.lengths |= {name: np.zeros((BINS, 2), np.int64) for name in new}
             self._samples |= {name: Lottery(self._room, distinct=True) for name in new}
             for sample in self._samples.values():
                 sample.shrink(self._room // len(self._samples))
@@ -83,12 +86,14 @@ class Census:
             np.stack([np.ones_like(tokens), tokens, rows.batch.sizes, rows.sizes, tokens**2], 1),
         )
         np.maximum.at(sums[:, 5], owners, tokens)
+        lengths = histograms(tokens, owners, len(names))
         bars = np.zeros(len(names))
         for k, (name, its) in enumerate(zip(names, sums.tolist(), strict=True)):
             if name == NO_DOMAIN:
                 self.losses.count += its[0]
             elif its[0]:
                 self.sizes[name] += Size(*its)
+                self.lengths[name] += lengths[k]
                 bars[k] = min(limits.get(name, 1.0), self._samples[name].limit)
                 self.complete[name] = float(bars[k])
         if self._room:
@@ -100,6 +105,10 @@ class Census:
         arrays: dict[str, NDArray[Any]] = {}
         for k, name in enumerate(self.complete):
             arrays |= self._samples[name].drawn().arrays(f"{k}.")
+        # One array, of only the bins in use: a domain's number, the bin's, its documents and its tokens.
+        lengths = np.array([self.lengths[name] for name in self.complete], np.int64).reshape(-1, BINS, 2)
+        used = lengths[:, :, 0] > 0
+        arrays["lengths"] = np.hstack([np.argwhere(used), lengths[used]])
         limits = self.limits
         domains = [
             [name, astuple(self.sizes[name]), min(lot, limits[name])] for name, lot in self.complete.items()
@@ -109,8 +118,12 @@ class Census:
     def add(self, shard: int, facts: Facts, arrays: Mapping[str, NDArray[Any]]) -> None:
         self.shard_rows[shard] = facts["rows"]
         self.meet(name for name, _, _ in facts["domains"])
+        lengths = np.zeros((len(facts["domains"]), BINS, 2), np.int64)
+        used = arrays["lengths"]
+        lengths[used[:, 0], used[:, 1]] = used[:, 2:]
         for k, (name, size, complete) in enumerate(facts["domains"]):
             self.sizes[name] += Size(*size)
+            self.lengths[name] += lengths[k]
             self.complete[name] = min(complete, self.complete.get(name, 1.0))
             self._samples[name].add(Pile.from_arrays(f"{k}.", arrays))
             self._samples[name].drawn()
@@ -121,6 +134,10 @@ class Census:
         if not len(pile):
             return pile.texts
         return pile.texts.take(np.lexsort(pile["place"].T[::-1]))
+
+    def sample_rows(self, name: str) -> Integers:
+        """For each piece of a sample that is not empty, a number that only the pieces of its row have."""
+        return np.sort(self._samples[name].drawn()["place"][:, 0])
 
 
 def take_census(
@@ -148,7 +165,7 @@ def _count_shard(
     domains: Domains, room: int, ledger: Ledger, needed: Mapping[str, float], item: Bounded, tick: Tick
 ) -> _Entry:
     shard, total = item.shard, Census(domains.names, room)
-    work = digest("census", domains.identity(shard), room, PIECE_BYTES)
+    work = digest("census", domains.identity(shard), room, PIECE_BYTES, BINS)
 
     def key(mark: Mark) -> str:
         return work if mark == head_of(shard) else digest(work, mark)
