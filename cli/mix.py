@@ -30,6 +30,9 @@ from .terminal import run, show, table
 @click.option("--pin", metavar="NAME=SHARE", multiple=True, help="Fix a domain's share; 0 leaves it out.")
 @click.option("--compare", metavar="WEIGHTS", multiple=True, help="Check these weights too.")
 @click.option(
+    "--keep-found", is_flag=True, help="Write the found weights even if a usual mixture beats them."
+)
+@click.option(
     "--proxy", type=click.Choice(["ngram", "transformer"]), help="The small model.  [default: ngram]"
 )
 @click.option(
@@ -86,12 +89,15 @@ def mix(as_json: bool, **given: Any) -> None:
         [row["name"], *(f"{row[key]:.3f}" for key in measures), row["worst_domain"]]
         for row in report["check"]
     ]
+    verdict = words.MIXTURE_VERDICTS[report["verdict"]]
+    if (written := report.get("written", "found")) != "found":
+        verdict = f"The weights that were found lost to the {written} mixture, which was written instead."
     lines = [
         *table(weights),
         "",
         *table(losses),
         "",
-        words.MIXTURE_VERDICTS[report["verdict"]],
+        verdict,
         *report["findings"],
         "",
     ]

@@ -88,7 +88,9 @@ def test_random_characters_fool_group_dro_but_not_the_default(tmp_path):
     write_texts(
         pool / "noise.jsonl", [rng.integers(32, 127, 900, np.uint8).tobytes().decode() for _ in range(200)]
     )
-    assert mix(tmp_path / "default", pool, steps=None, repeats=None).weights["noise"] < 1.25 / 7
+    default = mix(tmp_path / "default", pool, steps=None, repeats=None)
+    assert default.weights["noise"] < 1 / 7
+    assert (default.report["unlearned"], default.report["written"]) == (["noise"], "found")
     chased = mix(tmp_path / "dro", pool, method="group-dro")
     assert chased.weights["noise"] > 0.8
     assert chased.report["collapsed_onto"] == "noise"
@@ -155,7 +157,7 @@ def test_a_target_gets_the_mixture_that_it_was_made_of(tmp_path):
 
 
 def test_cvar_raises_no_domain_past_its_share_over_alpha(tmp_path, pool):
-    rows = mix(tmp_path / "half", pool, method="cvar", alpha=0.8).report["domains"]
+    rows = mix(tmp_path / "half", pool, method="cvar", alpha=0.8, keep_found=True).report["domains"]
     assert 1.05 < max(row["weight"] / row["natural"] for row in rows) <= 1 / 0.8 + 1e-9
     rows = mix(tmp_path / "all", pool, method="cvar", alpha=1).report["domains"]
     assert [row["weight"] for row in rows] == pytest.approx([row["natural"] for row in rows])

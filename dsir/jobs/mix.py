@@ -75,6 +75,7 @@ def mix(
     max_epochs: float | None = None,
     pin: Pins | None = None,
     compare: Paths | None = None,
+    keep_found: bool = False,
     seed: int = 0,
     text_field: Fields = "text",
     on_error: str = "fail",
@@ -129,7 +130,7 @@ def mix(
             how.settings | bounds.settings | {"text_field": reader.setting, "on_error": on_error}
         )
         settings |= in_use(domain_field=domain_field, clusters=clusters, tokenizer=theirs and theirs.name)
-        settings |= in_use(target_field=targets and targets[0].reader.setting)
+        settings |= in_use(target_field=targets and targets[0].reader.setting, keep_found=keep_found)
         files = domains.inputs | in_use(compare=others, tokenizer=theirs and theirs.identity)
         files |= in_use(target=[{"files": source.identity, "share": source.share} for source in targets])
         run = {"command": "mix", "settings": settings, "inputs": files}
@@ -152,7 +153,7 @@ def mix(
             if clusters is not None:
                 domains = replace(domains, clusters=_clusters(domains.pool, int(clusters), runner))
             stock = take_stock(domains, bounds, theirs, how.sample_bytes, ledger, runner)
-            study = Study(how, bounds, stock, wanted)
+            study = Study(how, bounds, stock, wanted, keep_found)
             report = study.report(study.trials(theirs, new_proxy, ledger, trainers), others)
             split_by = (
                 "clusters" if clusters else "field" if domain_field else "paths" if domain else "top level"
@@ -161,6 +162,8 @@ def mix(
             weights = Weights(
                 *shares, stock.domains, settings.get("tokenizer"), reader.setting, split_by, domain_field
             )
+            if bounds.max_epochs:
+                weights = replace(weights, train_tokens=bounds.train_tokens, max_epochs=bounds.max_epochs)
             folder.begin([WEIGHTS, REPORT, PAGE, *([CLUSTERS] if clusters else [])])
             if domains.clusters:
                 with atomic(folder.path / CLUSTERS) as file:

@@ -1,6 +1,7 @@
 """The figures of a mixture's report, and what they say in plain words."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,18 @@ def check(
     mixtures: Mapping[str, Floats],
     losses: Mapping[str, Floats],
     target_parts: Floats,
+    unlearned: Collection[str] = (),
 ) -> list[Facts]:
-    """`losses` are repeats × texts: first the `trained` domains, then the targets."""
+    """One row of the report for each mixture, with its losses and how the found one compares.
+
+    `losses` are repeats × texts: first the `trained` domains, then the targets. The `unlearned` domains are
+    left out of the mean and the worst.
+    """
+    counted = [k for k, name in enumerate(trained) if name not in unlearned]
 
     def measured(repeats: Floats) -> dict[str, Floats]:
         own, targets = np.split(repeats, [len(trained)], axis=1)
+        own = own[:, counted]
         found = {"mean": own.mean(axis=1), "worst": own[:, own.mean(axis=0).argmax()]}
         return found | ({"target": np.average(targets, 1, target_parts)} if targets.size else {})
 
@@ -56,12 +64,30 @@ def check(
         theirs, each = measured(repeats), dict(zip(trained, repeats.mean(axis=0).tolist(), strict=False))
         row: Facts = {"name": name, "weights": dict(zip(names, mixtures[name].tolist(), strict=True))}
         row |= {measure: float(values.mean()) for measure, values in theirs.items()}
-        row |= {"worst_domain": max(each, key=each.__getitem__), "bits_per_byte": each}
+        worst = max((trained[k] for k in counted), key=each.__getitem__)
+        row |= {"worst_domain": worst, "bits_per_byte": each}
         if name != "found":
             judged = ["target"] if "target" in ours else ["mean", "worst"]
             row["found_is"] = {measure: _compare(theirs[measure] - ours[measure]) for measure in judged}
         rows.append(row)
     return rows
+
+
+def to_write(its_check: Sequence[Facts], allowed: Collection[str]) -> str:
+    """The name of the mixture to write, given the rows of `check` and the names that may stand in.
+
+    That is "found", unless an allowed mixture is better by one measure and worse by none. Of several such,
+    it is the one with the lowest loss. A mixture that trades the mean for the worst domain stays.
+    """
+    winners = []
+    for row in its_check[1:]:
+        outcomes = row["found_is"].values()
+        if row["name"] in allowed and "worse" in outcomes and "better" not in outcomes:
+            winners.append(row)
+    if not winners:
+        return "found"
+    measure = "target" if "target" in winners[0] else "mean"
+    return str(min(winners, key=itemgetter(measure))["name"])
 
 
 def report(facts: Facts, its_paths: list[Facts], its_check: list[Facts], signal: bool) -> Facts:
@@ -71,11 +97,18 @@ def report(facts: Facts, its_paths: list[Facts], its_check: list[Facts], signal:
     found["verdict"] = (
         "better" if outcomes == {"better"} else "mixed" if "better" in outcomes else "no better"
     )
-    found["findings"] = _findings(others)
+    found["findings"] = _findings(others) + _alike_findings(facts.get("alike", ()))
+    if unlearned := facts.get("unlearned"):
+        found["findings"].append(
+            f"The mean and the worst domain leave out {some_of(unlearned)}, "
+            "where no proxy did better than a count of bytes."
+        )
     free = [row for row in rows if row["held"] not in ("pinned", "too small")]
     total = sum(row["weight"] for row in free)
     # More than halfway from an equal share to everything.
     collapsed = [row for row in free if len(free) > 1 and row["weight"] > total * (1 + 1 / len(free)) / 2]
+    if _was_replaced(found):
+        collapsed = []
     found |= {"signal": signal, "collapsed_onto": collapsed[0]["name"] if collapsed else None}
     return found | {"warnings": _warnings(found)}
 
@@ -107,12 +140,32 @@ def _findings(others: Sequence[Facts]) -> list[str]:
     return sentences
 
 
+def _alike_findings(groups: Sequence[Sequence[str]]) -> list[str]:
+    if not groups:
+        return []
+    if len(groups) == 1:
+        return [f"These domains are alike, and were weighed as one: {some_of(groups[0])}."]
+    return [
+        f"{sum(map(len, groups)):,} domains fall into {len(groups):,} groups that are alike within, "
+        "and each group was weighed as one. report.json lists them."
+    ]
+
+
+def _was_replaced(found: Facts) -> bool:
+    return bool(found.get("written", "found") != "found")
+
+
 def _listing(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _warnings(found: Facts) -> list[str]:
     rows, warnings = found["domains"], []
+    if _was_replaced(found):
+        warnings.append(
+            f"The check showed the weights that were found to be worse than the {found['written']} mixture, "
+            "so that mixture was written instead. Add --keep-found to write them all the same."
+        )
     if not found["signal"]:
         warnings.append(
             "There was no signal: no weight moved from its start by more than chance. "

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
-from dsir.compiled.jit import Floats
+from dsir.compiled.jit import Floats, Integers
 from dsir.corpus.losses import Losses
 from dsir.errors import DsirError, some_of
 from dsir.features.ngrams import Features
@@ -17,6 +17,7 @@ from dsir.jobs.inputs import Source
 from dsir.jobs.mixing.bounds import Bounds, refuse_unknown
 from dsir.jobs.passes.census import Census, take_census
 from dsir.jobs.tokenizer import Tokenizer
+from dsir.mixture.alike import alike_groups
 from dsir.mixture.clusters import telling_words
 from dsir.mixture.limits import Limits
 from dsir.mixture.weights import Domain
@@ -27,6 +28,9 @@ from dsir.runtime.ledger import Facts, Ledger
 FEWEST_BYTES = 2_000  # of distinct text, to learn a weight from
 _MANY = 20  # domains; if most of these have a single row, the field is an id
 _TARGET_BYTES = 32 << 20
+# In a sample of under this many rows, but of at least this many pieces, each piece counts as a document.
+_FEW_ROWS = 8
+_MANY_PIECES = 16
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Stock:
     tiny: list[str]
     trained: NDArray[np.bool_]  # neither tiny nor pinned to 0
     texts: list[Text]  # of those
+    groups: Integers  # of those; domains that are alike have the same number
     losses: Losses
 
     @property
@@ -81,8 +86,15 @@ def take_stock(
     for name, sample, its_words in zip(names, samples, words, strict=True):
         size = census.sizes[name]
         rate = tokenizer.ratio(sample, Features()) if tokenizer and len(sample) else 1.0
+        lengths = [pair for pair in census.lengths[name].tolist() if any(pair)]
         facts[name] = Domain(
-            size.documents, round(size.tokens * rate), size.bytes, rate, places.get(name, []), its_words
+            size.documents,
+            round(size.tokens * rate),
+            size.bytes,
+            rate,
+            places.get(name, []),
+            its_words,
+            lengths,
         )
         if len(sample.joined) < FEWEST_BYTES:
             tiny[name] = len(sample.joined) / max(size.bytes, 1)
@@ -98,7 +110,11 @@ def take_stock(
     if not limits.apply(tokens)[trained].any():
         raise DsirError("The pins leave nothing for the domains that are large enough to weigh. Lower them.")
     texts = [_split(samples[k]) for k in np.flatnonzero(trained).tolist()]
-    return Stock(facts, tokens, limits, list(tiny), trained, texts, census.losses)
+    excerpts = [
+        _excerpts(samples[k], census.sample_rows(names[k]), len(text.heldout))
+        for k, text in zip(np.flatnonzero(trained).tolist(), texts, strict=True)
+    ]
+    return Stock(facts, tokens, limits, list(tiny), trained, texts, alike_groups(excerpts), census.losses)
 
 
 def read_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor) -> list[Target]:
@@ -118,6 +134,19 @@ def read_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor) 
 
 def _split(sample: Batch) -> Text:
     return Text.split("\n".join(sample[piece] for piece in range(len(sample))))
+
+
+def _excerpts(sample: Batch, rows: Integers, heldout: int) -> Batch:
+    """Independent texts of a domain: one piece of each row in its sample, in the sample's order.
+
+    `rows` tells the pieces' rows apart. Pieces within the first `heldout` characters are left out.
+    """
+    ends = np.cumsum([len(sample[piece]) + 1 for piece in range(len(sample))])
+    pieces = np.flatnonzero(ends > heldout)
+    firsts = np.unique(rows[pieces], return_index=True)[1]
+    if len(firsts) < _FEW_ROWS and len(pieces) >= _MANY_PIECES:
+        return sample.take(pieces)
+    return sample.take(pieces[firsts])
 
 
 def _refuse_unfit(domains: Domains, census: Census, pins: Mapping[str, float]) -> None:

@@ -29,6 +29,7 @@ class Study:
     bounds: Bounds
     stock: Stock
     targets: Sequence[Target]
+    keep_found: bool  # even if a usual mixture beats it
 
     def trials(
         self,
@@ -54,6 +55,7 @@ class Study:
             training,
             heldout,
             documents,
+            self.stock.groups,
             entropies,
             new_proxy,
             ledger,
@@ -61,7 +63,7 @@ class Study:
         )
 
     def report(self, trials: Trials, others: Mapping[str, Mapping[str, float]]) -> Facts:
-        """Find the weights, and check them against the usual mixtures and the `others`."""
+        """Find weights, check them against the usual mixtures and the `others`, and choose which to write."""
         names, trained, limits = self.stock.names, self.stock.trained, self.stock.limits
         compared = dict(self._compared(file, shares) for file, shares in others.items())
         natural, parts = (
@@ -70,9 +72,7 @@ class Study:
         )
         if self.targets:
             wanted = np.average([distribution(target.text.training) for target in self.targets], 0, parts)
-            path = closest(
-                wanted, [distribution(text.training) for text in self.stock.texts], limits[trained].apply
-            )
+            path = closest(wanted, self._distributions(), limits[trained].apply)
             rounds, found = [path[None]], path[-1:]
         else:
             rounds = trials.find(_scaled(natural[trained]), limits[trained])
@@ -86,12 +86,20 @@ class Study:
             "uniform": natural > 0,
         }
         mixtures = {name: limits.apply(_scaled(shares)) for name, shares in usual.items()} | compared
-        losses = trials.check({name: _scaled(shares[trained]) for name, shares in mixtures.items()})
+        losses = trials.check({name: shares[trained] for name, shares in mixtures.items()})
         learners = [name for name, its in zip(names, trained, strict=True) if its]
         start = _scaled(natural[trained] if self.method.method == "cvar" else np.ones(len(learners)))
+        unlearned = self._unlearned(learners, losses, trials.byte_entropies)
+        check = mixture.check(names, learners, mixtures, losses, parts, unlearned)
+        # Of the usual mixtures, only the natural one is sure to keep CVaR's limit on each weight.
+        allowed = ["natural"] if self.method.method == "cvar" else list(usual)
+        written = "found" if self.keep_found else mixture.to_write(check, allowed)
         facts = {
             "method": self.method.method,
-            "domains": self._rows(mixtures["found"], np.array(list(map(limits.apply, repeats)))),
+            "written": written,
+            "domains": self._rows(mixtures[written], np.array(list(map(limits.apply, repeats)))),
+            "alike": self._alike(learners),
+            "unlearned": unlearned,
             "train_tokens": self.bounds.train_tokens,
             "max_epochs": self.bounds.max_epochs,
             "proxy": {
@@ -105,9 +113,40 @@ class Study:
         return mixture.report(
             facts,
             mixture.paths(learners, rounds),
-            mixture.check(names, learners, mixtures, losses, parts),
+            check,
             bool(self.targets) or mixture.has_signal(found, start),
         )
+
+    def _distributions(self) -> list[Floats]:
+        """The n-gram distribution of each trained domain. Domains that are alike have the mean of theirs."""
+        groups = self.stock.groups.tolist()
+        sums: dict[int, Floats] = {}
+        for group, text in zip(groups, self.stock.texts, strict=True):
+            sums[group] = sums.get(group, 0) + distribution(text.training)
+        for group, total in sums.items():
+            total /= groups.count(group)
+        return [sums[group] for group in groups]
+
+    def _alike(self, trained: Sequence[str]) -> list[list[str]]:
+        """The names in each group of two or more domains."""
+        members: dict[int, list[str]] = {}
+        for group, name in zip(self.stock.groups.tolist(), trained, strict=True):
+            members.setdefault(group, []).append(name)
+        return [names for names in members.values() if len(names) > 1]
+
+    def _unlearned(
+        self, trained: Sequence[str], losses: Mapping[str, Floats], entropies: Floats
+    ) -> list[str]:
+        """The domains, such as random characters, where no checked mixture beat the entropy of their bytes.
+
+        More weight lowers even their loss, so they would make a mixture win by spending on noise. There are
+        none for group DRO, whose aim is the highest loss of any kind, or if nothing at all was learned.
+        """
+        best = np.min([repeats.mean(axis=0) for repeats in losses.values()], axis=0)
+        unlearned = best[: len(trained)] >= entropies
+        if self.method.method == "group-dro" or unlearned.all():
+            return []
+        return [trained[k] for k in np.flatnonzero(unlearned).tolist()]
 
     def _rows(self, weights: Floats, repeats: Floats) -> list[Facts]:
         whole, rows = self.stock.tokens.sum(), []
@@ -118,7 +157,12 @@ class Study:
             row["epochs"] = float(weight * (self.bounds.train_tokens or whole) / max(its.tokens, 1))
             row["held"] = self._held(name, weight >= self.stock.limits.caps[k])
             rows.append(
-                row | {key: value for key, value in asdict(its).items() if key not in ("paths", "rate")}
+                row
+                | {
+                    key: value
+                    for key, value in asdict(its).items()
+                    if key not in ("paths", "rate", "lengths")
+                }
             )
         return rows
 

@@ -19,7 +19,7 @@ from dsir.mixture.loop import Objective, bits_per_byte, train
 from dsir.mixture.ngram import bigram_baseline
 from dsir.mixture.proxy import Proxy, Shape, State
 from dsir.mixture.windows import Windows
-from dsir.robust.rules import Cvar, DoReMi, GroupDro
+from dsir.robust.rules import Cvar, DoReMi, GroupDro, Pooled
 from dsir.runtime.executor import Executor, Tick, in_order
 from dsir.runtime.ledger import Ledger, digest
 
@@ -66,6 +66,7 @@ class Trials:
     training: Windows
     heldout: Windows
     documents: Integers
+    groups: Integers  # domains that are alike have the same number
     byte_entropies: Floats
     new_proxy: Callable[[Shape, int, int], Proxy]
     ledger: Ledger
@@ -86,9 +87,16 @@ class Trials:
         return rounds
 
     def check(self, mixtures: Mapping[str, Floats]) -> dict[str, Floats]:
-        """Held-out bits per byte of fresh proxies on each mixture: repeats × texts."""
+        """Held-out bits per byte of fresh proxies on each mixture: repeats × texts.
+
+        Domains that are alike are trained on as one, and each has the mean of their losses. Otherwise a
+        mixture could win by which of them happen to have more text, or harder held-out text.
+        """
         seeds = [(self.method.seed, _CHECKING, k) for k in range(self.method.repeats)]
-        trials = [Trial(seed, mixture, self.shape.steps) for mixture in mixtures.values() for seed in seeds]
+        trials = []
+        for mixture in mixtures.values():
+            shares = np.bincount(self.groups, mixture)
+            trials += [Trial(seed, shares / shares.sum(), self.shape.steps) for seed in seeds]
         found = self._run(self._check, trials, "Checking them")
         return dict(zip(mixtures, np.split(found, len(mixtures)), strict=True))
 
@@ -97,10 +105,11 @@ class Trials:
         probe, text = (None, self.training) if method.paper else self.training.fold(trial.seed[2])
         if method.method == "cvar":
             bigrams = bigram_baseline(text.thinned(self.shape.tokens // len(uniform)), self.vocabulary)
-            objective = Objective(trial.mixture, Cvar(trial.mixture, method.alpha), bigrams, probe=probe)
+            cvar = Pooled(Cvar(trial.mixture, method.alpha), self.groups, trial.mixture)
+            objective = Objective(trial.mixture, cvar, bigrams, probe=probe)
         elif method.method == "group-dro":
             rule = GroupDro(self.documents, method.step_size_for(self.shape), method.group_adjustment)
-            objective = Objective(uniform, rule, probe=probe)
+            objective = Objective(uniform, Pooled(rule, self.groups), probe=probe)
         else:
             reference = trained(Objective(trial.mixture), text)[0]
             doremi = DoReMi(len(uniform), math.log(self.vocabulary), method.step_size_for(self.shape))
@@ -109,12 +118,22 @@ class Trials:
                 bits_per_byte(reference, probe.thinned(_GLANCE)) < self.byte_entropies if probe else None
             )
             objective = Objective(
-                uniform, doremi, lambda rows, _: reference.losses(rows), method.clip, probe, learnable
+                uniform,
+                Pooled(doremi, self.groups),
+                lambda rows, _: reference.losses(rows),
+                method.clip,
+                probe,
+                learnable,
             )
         return trained(objective, text)[1]
 
     def _check(self, trial: Trial, trained: _Train) -> Floats:
-        return bits_per_byte(trained(Objective(trial.mixture), self.training)[0], self.heldout)
+        proxy = trained(Objective(trial.mixture), self.training.merged(self.groups))[0]
+        losses = bits_per_byte(proxy, self.heldout)
+        domains = len(self.groups)  # the targets come after them
+        means = np.bincount(self.groups, losses[:domains]) / np.bincount(self.groups)
+        losses[:domains] = means[self.groups]
+        return losses
 
     def _run(self, work: Callable[[Trial, _Train], Floats], trials: Sequence[Trial], label: str) -> Floats:
         return np.array(in_order(self.executor.map(partial(self._once, work), trials, label, unit="step")))
@@ -149,4 +168,5 @@ class Trials:
         for windows in (self.training, self.heldout):
             for array in vars(windows).values():
                 texts.update(array.data)
-        return [astuple(self.shape), self.vocabulary, self.documents.tolist(), texts.hexdigest()]
+        domains = [self.documents.tolist(), self.groups.tolist()]
+        return [astuple(self.shape), self.vocabulary, domains, texts.hexdigest()]
