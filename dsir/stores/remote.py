@@ -53,7 +53,8 @@ class Remote(RawIOBase):
         system, path = system_of(self._url)
         found = Object.of(system.info(path))
         known = self._known = self._known or found
-        if found.size != known.size or known.version not in ("", found.version):
+        versions = {known.version, found.version} - {""}
+        if found.size != known.size or len(versions) > 1:
             raise DsirError(f"{self._name} changed during the run. Run again once nothing writes to it.")
         self._file = system.open(path, "rb", cache_type="none")
         return found

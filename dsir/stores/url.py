@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
@@ -12,7 +13,7 @@ from typing import Any, BinaryIO, Literal, Self, TypeVar
 from dsir.errors import DsirError
 from dsir.stores.remote import Remote
 from dsir.stores.retries import asked
-from dsir.stores.systems import Object, is_url, system_of
+from dsir.stores.systems import PARALLEL_REQUESTS, Object, is_url, system_of
 
 R = TypeVar("R")
 
@@ -69,9 +70,6 @@ class Url:
         found = self._listed(lambda system, path: system.find(path, detail=True).values())
         return {name: its for name, its in found.items() if its}
 
-    def matches(self, pattern: str) -> dict[str, Object | None]:
-        return self._listed(lambda system, path: system.glob(f"{path}/{pattern}", detail=True).values())
-
     def open(self, mode: Literal["rb"]) -> BinaryIO:
         return BufferedReader(Remote(self.text, self.text))
 
@@ -99,9 +97,18 @@ class Url:
             self._change(lambda system, path: system.rm_file(path))
 
     def clear(self) -> None:
-        """Remove all that is below."""
-        with suppress(FileNotFoundError):
-            self._change(lambda system, path: system.rm(path, recursive=True))
+        """Remove every object below. Each is named singly, since fsspec's `rm` expands patterns."""
+
+        def remove_all(system: Any, path: str) -> None:
+            def remove(name: str) -> None:
+                with suppress(FileNotFoundError):
+                    system.rm_file(f"{path}/{name}")
+
+            with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
+                list(threads.map(remove, names))
+
+        if names := list(self.below()):
+            self._change(remove_all)
 
     def _change(self, request: Callable[[Any, str], object]) -> None:
         def fenced(system: Any, path: str) -> None:
