@@ -51,7 +51,7 @@ def select(as_json: bool, **given: Any) -> None:
     if theirs := manifest.get("tokenizer"):
         lines.append(f"              about {theirs['selected']:,} tokens of {theirs['name']}")
     lines += summary.findings(manifest, report)
-    lines.append(f"Written to    {result.out / 'data' if documents['selected'] else result.out}")
+    lines.append(f"Written to    {result.out / 'data'}")
     show(as_json, {"out": result.out, **counts, **report}, lines + summary.page(result.out))
 
 

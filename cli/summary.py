@@ -22,7 +22,8 @@ def inputs(manifest: dict[str, Any]) -> list[str]:
     if len(targets) > 1 and manifest["command"] == "select":
         taken = (counted(target["selected"]["documents"], "document") for target in manifest["targets"])
         targets = [f"{line} ({documents})" for line, documents in zip(targets, taken, strict=True)]
-    return [f"Pool          {counted(len(manifest['inputs']['pool']), 'file')}", *targets]
+    split = " of the training split" if manifest.get("other_splits") else ""
+    return [f"Pool          {counted(len(manifest['inputs']['pool']), 'file')}{split}", *targets]
 
 
 def amounts(counts: dict[str, int]) -> str:

@@ -16,6 +16,7 @@ __all__ = [
     "ReportResult",
     "ScoreResult",
     "SelectResult",
+    "Texts",
     "UsageError",
     "blend",
     "explain",
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from dsir.corpus.held import Texts
     from dsir.jobs.blend import BlendResult, blend
     from dsir.jobs.explain import ExplainResult, explain
     from dsir.jobs.export import export
@@ -41,6 +43,8 @@ else:
 
     def __getattr__(name: str) -> Any:
         # The jobs import Numba, which `dsir --help` should not wait for.
+        if name == "Texts":
+            return import_module("dsir.corpus.held").Texts
         if name in __all__:
             return getattr(import_module(f"dsir.jobs.{name.removesuffix('Result').lower()}"), name)
         raise AttributeError(f"module 'dsir' has no attribute {name!r}")

@@ -69,16 +69,26 @@ def at_path(value, keys):
 def words(value, outermost=True):
     """Raises TypeError for what is no text."""
     if not isinstance(value, list):
-        return value if value is None else "" + value
+        return None if value is None or value != value else "" + value
     found, keys = [], {"content", "value", "text"}
     if outermost and value and not any(not isinstance(item, dict) or item.keys() & keys for item in value):
         raise TypeError
     for item in value:
         if isinstance(item, dict) and item.keys() & {*keys, "type", "tool_calls"}:
-            said = [item[key] for key in ("content", "value", "text") if item.get(key) is not None]
+            said = [item.get(key) for key in ("content", "value", "text")]
+            said = [its for its in said if its is not None and its == its]
+            may_be_data = not outermost or item.keys() & {"role", "from"}
             item = said[0] if said else None
+            item = words_or_json(item) if may_be_data else item
         found.append(words(item, False))
     return "\n\n".join(part for part in found if part is not None)
+
+
+def words_or_json(content):
+    try:
+        return words(content, False)
+    except TypeError:
+        return json.dumps(content, ensure_ascii=False)
 
 
 def expected(line, field):

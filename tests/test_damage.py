@@ -3,20 +3,26 @@
 import bz2
 import errno
 import gzip
+import io
 import json
 import lzma
 import random
 import zlib
+from itertools import pairwise
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
 from helpers import CONTRACTS, POOL, cli, lines_in, mix, records_in, run, table_in, write
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from storing import read, read_bytes, store, table_bytes
 
 import dsir
 from dsir import DsirError
+from dsir.corpus.compression import Unpacker
 
 LINES, RECORDS = lines_in(POOL)[:400], records_in(POOL)[:400]
 TEXTS = [record["text"] for record in RECORDS]
@@ -39,11 +45,76 @@ def test_a_cut_archive_gives_every_whole_line_before_the_cut(tmp_path, tiny_unit
             read(tmp_path / "a.jsonl.gz")
 
 
+@pytest.mark.parametrize("junk", [b"x", b"\n", b"junk" * 9, b"<html>" * 30_000], ids=len)
 @pytest.mark.parametrize("suffix", PACKERS)
-def test_junk_after_an_archive_is_noticed_and_costs_no_row(tmp_path, suffix):
-    data = PACKERS[suffix](b"".join(LINES[:50])) + b"<html>" * 30_000
+def test_junk_after_an_archive_is_noticed_and_costs_no_row(tmp_path, suffix, junk):
+    data = PACKERS[suffix](b"".join(LINES[:50])) + junk
     texts, _, losses = read_bytes(tmp_path, f"a.jsonl.{suffix}", data, on_error="skip")
     assert (texts, [entry["line"] for entry in losses.damaged]) == (TEXTS[:50], [51])
+    with pytest.raises(DsirError, match=r"line 51: .*more after the end"):
+        read(tmp_path / f"a.jsonl.{suffix}")
+
+
+def with_wrong_checksum(suffix, data):
+    """A stream that unpacks to its end, and only then fails."""
+    packed = bytearray(PACKERS[suffix](data))
+    index_bytes = 4 * (int.from_bytes(packed[-8:-4], "little") + 1)
+    packed[{"gz": -8, "zst": -1, "bz2": -2, "xz": -13 - index_bytes}[suffix]] ^= 1
+    return bytes(packed)
+
+
+@pytest.mark.parametrize("sound", [0, 50])
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_no_row_of_a_stream_whose_checksum_fails_is_kept(tmp_path, tiny_units, suffix, sound):
+    before = PACKERS[suffix](b"".join(LINES[:sound])) if sound else b""
+    data = before + with_wrong_checksum(suffix, b"".join(LINES[50:]) * 3) + PACKERS[suffix](LINES[0])
+    texts, _, losses = read_bytes(tmp_path, f"a.jsonl.{suffix}", data, on_error="skip")
+    assert texts == TEXTS[:sound]
+    assert [entry["line"] for entry in losses.damaged] == [sound + 1]
+    with pytest.raises(DsirError, match="the file is damaged"):
+        read(tmp_path / f"a.jsonl.{suffix}")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.pretty.json", "a.txt"])
+def test_a_failed_checksum_loses_its_rows_in_every_format(tmp_path, tiny_units, name):
+    data = with_wrong_checksum("gz", store(tmp_path / name, RECORDS).read_bytes())
+    texts, _, losses = read_bytes(tmp_path, f"{name}.gz", data, on_error="skip")
+    assert (texts, len(losses.damaged)) == ([], 1)
+
+
+def test_altered_rows_steer_no_fit_and_reach_no_selection(tmp_path, tiny_units):
+    sound = write(tmp_path / "pool/a.jsonl", b"".join(LINES[:200]))
+    altered = gzip.compress(CONTRACTS.read_bytes() * 3, 0).replace(b"shall", b"SHALL", 1)
+    (tmp_path / "pool/b.jsonl.gz").write_bytes(altered)
+    run(tmp_path / "both", tmp_path / "pool", docs=30, on_error="skip")
+    run(tmp_path / "alone", sound, docs=30)
+    assert table_in(tmp_path / "both/index") == table_in(tmp_path / "alone/index")
+
+
+@settings(max_examples=60)
+@given(
+    st.sampled_from(list(PACKERS)),
+    st.lists(st.integers(0, 6_000), max_size=4),
+    st.integers(0, 3),
+    st.integers(1, 300),
+)
+def test_streams_read_as_one_wherever_they_and_the_reads_end(suffix, cuts, padding, read_size):
+    whole = b"".join(LINES)[:6_000]
+    pieces = [whole[start:stop] for start, stop in pairwise([0, *sorted(cuts), None])]
+    zeros = bytes(4 * padding * (suffix in ("gz", "xz")))
+    streams = [PACKERS[suffix](piece) for piece in pieces]
+    if suffix == "gz":  # with an extra field and a name, as bgzip and gzip write them
+        streams[1:] = [b"\x1f\x8b\x08\x0c" + bytes(6) + b"\2\0abname\0" + its[10:] for its in streams[1:]]
+    with patch("dsir.corpus.compression._READ_BYTES", read_size):
+        unpacker = Unpacker(io.BytesIO(zeros.join(streams) + zeros), suffix)
+        assert b"".join(unpacker.chunks()) == whole
+    assert unpacker.verified == len(whole)
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_an_archive_with_a_damaged_head_is_not_taken_for_text(tmp_path, suffix):
+    with pytest.raises(DsirError, match="line 1: the file is damaged"):
+        read_bytes(tmp_path, f"a.jsonl.{suffix}", b"?" + PACKERS[suffix](b"".join(LINES))[1:])
 
 
 def test_frames_long_windows_and_padding_are_no_damage(tmp_path):
@@ -148,11 +219,12 @@ def test_the_other_commands_list_their_losses_too(tmp_path, tiny_units, model, b
 
 
 def test_a_failing_disk_is_not_skipped_as_damage(tmp_path, monkeypatch):
-    def failing(*_):
-        raise OSError(errno.EIO, "Input/output error")
+    class Failing(io.BufferedReader):
+        def read(self, *_):
+            raise OSError(errno.EIO, "Input/output error")
 
     path = store(tmp_path / "a.jsonl.bz2", RECORDS[:2])
-    monkeypatch.setattr(bz2.BZ2File, "read", failing)
+    monkeypatch.setattr("dsir.corpus.files.File.open", lambda file, _: Failing(io.FileIO(file.path)))
     with pytest.raises(OSError, match=r"a\.jsonl\.bz2"):
         read(path, on_error="skip")
 

@@ -163,10 +163,9 @@ def test_every_dropped_row_is_counted_once_by_reason(tmp_path, tiny_units):
     assert "2 matching --exclude, 1 under 50 tokens, 3 failing --quality-filter, 7 copies" in result.stdout
 
 
-def test_filters_that_pass_nothing_end_in_a_warning(tmp_path, caplog):
-    result = run(tmp_path, docs=5, min_tokens=10**6, dedupe=True)
-    assert (result.manifest["documents"]["selected"], result.report["kl_reduction"]) == (0, None)
-    assert "Only 0 of the 5" in caplog.text
+def test_filters_that_pass_nothing_end_in_an_error(tmp_path):
+    with pytest.raises(dsir.DsirError, match="no document passes the filters"):
+        run(tmp_path, docs=5, min_tokens=10**6, dedupe=True)
     assert run(tmp_path, docs=5, min_tokens=10**6, dry_run=True).forecast["selected"]["documents"] == 0
 
 

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -10,10 +12,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
-from helpers import POOL, records_in, run, write
+from helpers import POOL, records_in, run, table_in, write
 from storing import delimited, read, store
 
 from dsir import DsirError
+from dsir.corpus import paths
 
 RECORDS = [{"id": record["id"], "text": record["text"]} for record in records_in(POOL)[::5]]
 CARD = b"""---
@@ -31,7 +34,6 @@ ODD_CARD = b"""---
 configs: [{config_name: default, data_files: "*.csv", sep: "~"}]
 ---
 """
-COMMIT = "a" * 40
 
 
 @pytest.fixture(scope="module")
@@ -90,11 +92,35 @@ def test_a_wrong_name_lists_the_right_ones(owner, which, phrase):
         read(f"hf:{owner}/name{which}")
 
 
+@pytest.mark.parametrize("which", ["name", "name:lines", "odd"])
+def test_a_folder_is_not_taken_for_a_pattern(tmp_path, owner, which):
+    shutil.copytree(owner, tmp_path / "w[1]")
+    for decoy in ("name/tables/train-9.parquet", "name/lines/b.json.gz", "odd/a.csv"):
+        store(tmp_path / "w1" / decoy, [{"text": "decoy"}])
+    assert read(f"hf:{tmp_path}/w[1]/{which}")[1] == RECORDS
+
+
+def test_a_file_is_another_when_the_card_changes_how_it_is_read(tmp_path, owner):
+    def identity(card):
+        write(tmp_path / "odd/README.md", card)
+        return paths.find([f"hf:{tmp_path}/odd"]).files[0].identity
+
+    shutil.copytree(owner / "odd", tmp_path / "odd")
+    assert identity(ODD_CARD) == identity(ODD_CARD + b"More words.")
+    assert identity(ODD_CARD) != identity(ODD_CARD.replace(b"~", b"|"))
+
+
+def commit_of(folder):
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    return hashlib.sha1(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
 def serving(owner):
     """As much of the Hub's HTTP interface as `datasets` needs for the datasets some/*."""
 
     def entry(folder, path):
-        name, oid = path.relative_to(folder).as_posix(), hashlib.sha1(bytes(path)).hexdigest()
+        contents = path.read_bytes() if path.is_file() else b""
+        name, oid = path.relative_to(folder).as_posix(), hashlib.sha1(contents).hexdigest()
         return {
             "type": "file" if path.is_file() else "directory",
             "path": name,
@@ -107,8 +133,11 @@ def serving(owner):
             url = urlsplit(self.path)
             dataset, verb, _, name = [*unquote(url.path).partition("some/")[2].split("/", 3), "", "", ""][:4]
             folder = owner / dataset
-            path, status, headers = folder / name, 200, {"X-Repo-Commit": COMMIT}
-            if not (dataset and path.exists()):
+            commit = commit_of(folder)
+            path, status, headers = folder / name, 200, {"X-Repo-Commit": commit}
+            if "locked" in name and self.command == "GET" and verb == "resolve":
+                status, body = 403, b""
+            elif not (dataset and path.exists()):
                 status, body = 404, b""
                 headers["X-Error-Code"] = "EntryNotFound" if folder.exists() else "RepoNotFound"
             elif verb == "resolve":
@@ -125,7 +154,7 @@ def serving(owner):
                     [entry(folder, folder / its) for its in names if (folder / its).exists()]
                 ).encode()
             else:
-                body = json.dumps({"id": f"some/{dataset}", "sha": COMMIT}).encode()
+                body = json.dumps({"id": f"some/{dataset}", "sha": commit}).encode()
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, str(value))
@@ -141,37 +170,78 @@ def serving(owner):
 
 
 FROM_THE_HUB = """
-import sys, datasets, dsir
+import logging, pathlib, sys, datasets, dsir, huggingface_hub
 datasets.config.USE_PARQUET_EXPORT = False  # which would ask another host
-for name in ("name:tables", "name:lines", "odd"):
-    dsir.select(f"hf:some/{name}", model=sys.argv[1], docs=40, out=name.split(":")[-1], quiet=True)
+model, owner = sys.argv[1:]
+logging.getLogger("dsir").addHandler(logging.StreamHandler(sys.stdout))
+logging.getLogger("dsir").setLevel(logging.INFO)
+
+def select(name, out, **options):
+    try:
+        dsir.select(f"hf:some/{name}", model=model, docs=40, out=out, quiet=True, **options)
+    except dsir.DsirError as error:
+        print(error)
+
+for name in ("name:tables", "name:lines", "odd", "other", "gated"):
+    select(name, name.split(":")[-1])
 dsir.fit("hf:some/name", target="hf:some/name::test=1", out="model.npz", quiet=True)
-try:
-    dsir.select("hf:some/other", model=sys.argv[1], docs=40, out="other")
-except dsir.DsirError as error:
-    print(error)
+
+with open(f"{owner}/name/README.md", "a") as card:
+    card.write("A new paragraph.")
+select("name:tables", "tables")
+select("name:tables", "again", work_dir="tables/.work")
+pathlib.Path(owner, "name/lines/a.json.gz").write_bytes(pathlib.Path("other.json.gz").read_bytes())
+select("name:lines", "lines")
+
+datasets.load_dataset("some/name", "tables")
+datasets.config.HF_HUB_OFFLINE = huggingface_hub.constants.HF_HUB_OFFLINE = True
+select("name:tables", "offline")
+select("odd", "not cached")
 """
 
 
-def test_a_dataset_on_the_hub_is_read_where_it_lies(tmp_path, owner, model):
-    with serving(owner) as server:
+@pytest.fixture(scope="module")
+def hub_runs(tmp_path_factory, owner, model):
+    """The folder in which FROM_THE_HUB ran, what it printed, and the dataset's first commit."""
+    folder = tmp_path_factory.mktemp("hub")
+    copy = shutil.copytree(owner, folder / "owner")
+    store(copy / "gated/locked.parquet", RECORDS)
+    store(folder / "other.json.gz", RECORDS[::-1])
+    commit = commit_of(copy / "name")
+    with serving(copy) as server:
         threading.Thread(target=server.serve_forever).start()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "cache"),
+            "HF_HOME": str(folder / "cache"),
             "HF_UPDATE_DOWNLOAD_COUNTS": "0",
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "NO_PROXY": "127.0.0.1",
         }
-        command = [sys.executable, "-c", FROM_THE_HUB, model]
+        command = [sys.executable, "-c", FROM_THE_HUB, model, copy]
         try:
-            done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+            done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
         finally:
             server.shutdown()
     assert done.returncode == 0, done.stderr
-    assert "hf:some/other: Dataset 'some/other' doesn't exist" in done.stdout
+    return folder, done.stdout, commit
+
+
+def test_a_dataset_on_the_hub_is_read_where_it_lies_or_offline_from_the_cache(
+    tmp_path, owner, model, hub_runs
+):
+    folder, printed, commit = hub_runs
     wanted = read(run(tmp_path / "local", owner / "name/lines", model=model, docs=40).out)[1]
-    assert [read(tmp_path / config)[1] for config in ("tables", "lines", "odd")] == [wanted] * 3
-    inputs = json.loads((tmp_path / "tables/manifest.json").read_text())["inputs"]["pool"]
-    assert inputs[0]["path"] == f"hf://datasets/some/name@{COMMIT}/tables/train-0.parquet"
-    assert not list(tmp_path.glob("cache/**/*.parquet"))
+    assert [read(folder / out)[1] for out in ("tables", "lines", "odd", "offline")] == [wanted] * 4
+    source = table_in(folder / "tables/index")[0]["source"]
+    assert source.startswith(f"hf://datasets/some/name@{commit}/tables/train-")
+    assert not list(folder.glob("cache/**/*odd*/**/*.csv"))
+
+    # An edit of the card changes no file; an edit of a file does.
+    assert "tables already holds this run" in printed
+    assert f"Scores reused: {len(RECORDS)}. Scored now: 0." in printed
+    assert "its pool differs in hf://datasets/some/name/lines/a.json.gz" in printed
+
+    assert "hf:some/other: Dataset 'some/other' doesn't exist" in printed
+    assert re.search(r"(?s)locked.parquet could not be fetched.*403.*hf auth login", printed)
+    assert "Trying again" not in printed
+    assert re.search(r"hf:some/odd: .*\nHF_HUB_OFFLINE is set", printed)

@@ -121,7 +121,7 @@ def test_corners_of_tables(tmp_path, name, saved, rows):
         ("a.json", '[{"text": "a"}]'.encode("utf-16-le"), "line 1: not valid JSON"),
         ("a.json", "[" * 100_000, "more than 500 deep"),
         ("a.json", '{\n"data": [{"text": "a"}]}', r"jq -c '.data\[\]'"),
-        ("a.jsonl", '[{"text": "a"}]', "end its name in .json"),
+        ("a.jsonl", '[{"text": "a"}]\n[{"text": "b"}]', "line 1: the record is an array"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "a"}]}', "--text-field messages,"),
         ("a.jsonl", '{"text": [{"speaker": "a", "said": "b c"}]}', "--text-field text.said,"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),

@@ -211,10 +211,30 @@ def test_filters_that_leave_too_few_rows_warn(tmp_path, caplog):
     assert "Only 2 of the 6 documents" in caplog.text
 
 
-def test_a_budget_below_one_document_selects_nothing_and_says_so(tmp_path):
-    result = cli("select", POOL, "--target", CONTRACTS, "--tokens", 5, "--out", tmp_path)
-    assert (result.exit_code, (tmp_path / "data").exists()) == (0, False)
-    assert "Nothing was selected" in result.stderr
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--tokens", 5], "larger than the budget of 5 tokens"),
+        (["--docs", 5, "--min-tokens", 10**6], "1,380 under 1,000,000 tokens.\nChange --min-tokens"),
+        (["--docs", 5, "--exclude", POOL], "1,380 matching --exclude.\nChange --exclude"),
+    ],
+)
+def test_a_selection_of_no_rows_is_an_error_that_names_the_cause(tmp_path, flags, cause):
+    result = cli("select", POOL, "--target", CONTRACTS, *flags, "--out", tmp_path)
+    assert result.exit_code == 1
+    assert "Error: Nothing was selected" in result.stderr
+    assert cause in result.stderr
+    assert not (tmp_path / "manifest.json").exists()
+    assert cli("select", POOL, "--target", CONTRACTS, "--docs", 5, "--out", tmp_path).exit_code == 0
+
+
+def test_a_selection_of_no_rows_does_not_replace_an_earlier_one(tmp_path, model):
+    select(tmp_path, docs=5)
+    before = snapshot(tmp_path)
+    assert (
+        cli("select", POOL, "--model", model, "--tokens", 5, "--overwrite", "--out", tmp_path).exit_code == 1
+    )
+    assert snapshot(tmp_path) == before
 
 
 def test_a_selection_can_be_the_next_pool(tmp_path):

@@ -6,12 +6,14 @@ import random
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec.config
+import pyarrow as pa
 import pytest
-from helpers import CONTRACTS, POOL, cli, lines_in, records_in, snapshot, table_in, write, write_domains
+from helpers import CONTRACTS, POOL, cli, lines_in, mix, records_in, snapshot, table_in, write, write_domains
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import Moto, free_ports, point_at
-from storing import store
+from storing import read, store
 
 import dsir
 from dsir import DsirError
@@ -21,6 +23,7 @@ from dsir.corpus.reader import Reader
 from dsir.runtime.executor import Threads
 from dsir.runtime.files import atomic
 from dsir.runtime.folder import OutputFolder
+from dsir.stores.systems import system_of
 from dsir.stores.url import Url
 
 pytest.importorskip("s3fs")
@@ -160,7 +163,10 @@ def test_an_object_reads_as_a_file_does(reads, stop):
             assert (file.seek(start), file.read(size)) == (start, data[start : start + size])
 
 
-@pytest.mark.parametrize("name", ["", "/", "/en", "/en/0.jsonl", "/*", "/**/*.jsonl", "/e?/[01].*", "/saved"])
+@pytest.mark.parametrize(
+    "name",
+    ["", "/", "/en", "/en/0.jsonl", "/*", "/**/*.jsonl", "/e?/[01].*", "/saved", "/**", "/*/", "/.c*/*"],
+)
 def test_a_name_finds_the_same_files_as_on_a_disk(tmp_path, s3, bucket, name):
     for file in (
         "en/0.jsonl",
@@ -319,3 +325,53 @@ def test_a_copy_that_fails_leaves_the_record_of_one_that_got_further(s3, bucket,
         first.begin(["data/part"])
         late.__exit__(None, DsirError(), None)
     assert json.loads(s3.cat_file(f"{bucket}/run.json"))["outputs"] == ["data/part"]
+
+
+@pytest.mark.parametrize("name", ["w[1]", "w?", "w*", "w::1"])
+def test_a_folder_in_a_store_is_never_taken_for_a_pattern(s3, bucket, name):
+    keys = [f"{name}/x/a.jsonl", f"{name}/x/deep/b[0].jsonl", "w1/x/keep.jsonl", f"{name}/x2/keep.jsonl"]
+    for key in keys:
+        s3.call_s3("put_object", Bucket=bucket[5:], Key=key, Body=json.dumps({"text": key}).encode())
+    assert read(f"{bucket}/{name}/x")[0] == keys[:2]
+    if "*" not in name:
+        assert read(f"{bucket}/{name}/x/*.jsonl")[0] == keys[:1]
+    Url(f"{bucket}/{name}/x").clear()
+    assert sorted(s3.find(bucket)) == sorted(f"{bucket[5:]}/{key}" for key in keys[2:])
+
+
+def test_domains_below_a_name_with_brackets_are_found_again_by_blend(tmp_path, s3, bucket):
+    for path in write_domains(tmp_path / "pool", web=300, code=900).iterdir():
+        s3.pipe_file(f"{bucket}/v[1]/{path.name}", path.read_bytes())
+        s3.pipe_file(f"{bucket}/v1/{path.name}", LINES[0])
+    named = {name: f"{bucket}/v[1]/{name}.jsonl" for name in ("web", "code")}
+    assert set(mix(tmp_path / "top", f"{bucket}/v[1]", steps=1, repeats=1).weights) == set(named)
+    weights = mix(tmp_path / "mix", None, domain=named, steps=1, repeats=1).out / "weights.json"
+    dsir.blend(weights=weights, tokens="5K", out=tmp_path / "blend", quiet=True)
+    assert {row["meta"]["domain"] for row in records_in(tmp_path / "blend/data")} == set(named)
+
+
+def test_a_delta_table_in_a_store_gives_its_live_rows(tmp_path, s3, bucket):
+    write_deltalake = pytest.importorskip("deltalake").write_deltalake
+    for text in ("old", "new"):
+        table = pa.table({"text": [text], "lang": ["e n"]})
+        write_deltalake(tmp_path / "t", table, mode="overwrite", partition_by=["lang"])
+    s3.put(str(tmp_path / "t"), f"{bucket}/t", recursive=True)
+    for name in ("t", "t/*/*.parquet", "t/lang=e%20n"):
+        assert read(f"{bucket}/{name}")[1] == [{"text": "new", "lang": "e n"}]
+
+
+def test_missing_keys_are_answered_with_the_way_to_anonymous_access(s3, bucket, monkeypatch):
+    from botocore.exceptions import NoCredentialsError
+
+    async def without_keys(*_, **__):
+        raise NoCredentialsError
+
+    s3.pipe_file(f"{bucket}/a.jsonl", LINES[0], ACL="public-read")
+    with monkeypatch.context() as patch:
+        patch.setattr("s3fs.S3FileSystem._call_s3", without_keys)
+        with pytest.raises(DsirError, match="FSSPEC_S3_ANON=true"):
+            read(f"{bucket}/a.jsonl")
+    monkeypatch.setitem(fsspec.config.conf, "s3", {})
+    fsspec.config.set_conf_env(fsspec.config.conf, {"FSSPEC_S3_ANON": "true"})
+    assert system_of(bucket)[0].anon
+    assert read(f"{bucket}/a.jsonl")[1] == [json.loads(LINES[0])]

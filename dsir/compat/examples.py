@@ -15,7 +15,8 @@ import numpy as np
 from tqdm import tqdm
 
 from dsir.batch import Batch
-from dsir.corpus.files import MARK, File, is_spread_out
+from dsir.corpus.detection import format_of
+from dsir.corpus.files import MARK, File
 from dsir.corpus.reader import Reader
 from dsir.corpus.records import BadRecord, record_of, text_in
 from dsir.corpus.shards import Shard, Span
@@ -180,8 +181,7 @@ def numbered_lines(file: File, tick: Tick = lambda _: None) -> Iterator[tuple[in
     with Stored(Span(file), tick) as stored:
         for block in Stream(stored).blocks(0, None):
             if isinstance(block, Gap):
-                line = (block.why.line if isinstance(block.why, Damaged) else None) or before + 1
-                raise DsirError(f"{file.name}, line {line}: {block.why.problem}\n{block.why.fix}.")
+                raise DsirError(f"{file.name}, line {before + 1}: {block.why.problem}\n{block.why.fix}.")
             ends = np.flatnonzero(block.data[: block.size] == ord("\n")) + 1
             starts, data = np.append(0, ends[:-1]), block.data[: block.size].tobytes()
             doubtful = np.isin(block.data[starts], _MAY_BE_BLANK).tolist()
@@ -218,7 +218,11 @@ def _json_lines(name: Any, callback: str) -> File:
 
 
 def _is_another_format(file: File) -> bool:
+    """The package reads lines from a file of any name, so only a .json file is looked into."""
     if file.format != "json":
         return file.format not in ("jsonl", "text")
     with Stored(Span(file)) as stored:
-        return is_spread_out(stored.data.peek())
+        try:
+            return format_of(stored) != "jsonl"
+        except Damaged:
+            return True

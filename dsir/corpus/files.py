@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -16,7 +17,7 @@ from typing import Any, BinaryIO, cast
 
 from dsir.errors import DsirError, UsageError
 from dsir.stores.remote import Remote
-from dsir.stores.systems import Object, is_url
+from dsir.stores.systems import Object, is_url, without_query
 from dsir.stores.url import Url
 
 COMPRESSIONS = {".gz": "gz", ".gzip": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
@@ -25,16 +26,19 @@ FORMATS = {
     ".json": "json",  # JSON Lines or one array
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".arrow", ".feather"], "arrow"),
+    ".wet": "wet",
     ".csv": "csv",
     ".tsv": "tsv",
     **dict.fromkeys([".txt", ".text", ".md", ".markdown"], "text"),
 }
-HELD = "held"  # the format of a `datasets.Dataset` that a program passed
+HELD = "held"  # the format of a table or a `datasets.Dataset` that a program passed
 TABLES = ("parquet", "arrow", "dataset", HELD)
 STDIN = "-"
 MARK = b"\xef\xbb\xbf"
+_COMMIT = re.compile("@[0-9a-f]{40}(?=/)")
 _STREAM = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
-_SPREAD_OUT = re.compile(rb"\s*(\[|\{[ \t]*[\r\n])")
+
+Partition = tuple[tuple[str, Any], ...]  # columns that have one value for a whole file: names and values
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,13 @@ class File:
     modified_ns: int
     kind: str | None = None  # the format, where more is known of it than the name
     dataset: str | None = None  # the hf: name that it is a file of
-    digest: str | None = None  # of a stream, which has no time to know it by
+    loader: str | None = None  # a digest of the options with which that dataset's own loader reads it
+    digest: str | None = None  # of the contents of a stream or an object that has no time or version
     version: str = ""  # of an object in a store: its ETag, or the like
-    # Keeps a stream's bytes on disk, or is the Dataset.
+    found_compression: str | None = None  # of a file whose name does not say that it is compressed
+    partition: Partition = ()
+    deleted: bytes = field(default=b"", repr=False)  # a bit for each row that its Delta table has deleted
+    # Keeps a stream's bytes on disk, or is the table that a program passed.
     copy: Any = field(default=None, compare=False, repr=False)
 
     @classmethod
@@ -84,9 +92,8 @@ class File:
         shown = "standard input" if name == STDIN else name
         if not copy.tell():
             raise DsirError(f"Nothing came from {shown}. Check the pipe; to name it twice, save it first.")
-        copy.seek(0)
-        digest = hashlib.file_digest(cast(BufferedReader, copy), "sha256").hexdigest()
-        return replace(cls.at(copy.name), name=shown, path=STDIN, kind="json", digest=digest, copy=copy)
+        copy.flush()
+        return replace(cls.at(copy.name), name=shown, path=STDIN, kind="json", copy=copy).with_digest()
 
     @cached_property
     def format(self) -> str:
@@ -95,7 +102,7 @@ class File:
     @cached_property
     def compression(self) -> str | None:
         """A table is compressed inside, which is all that a name such as x.parquet.gzip means."""
-        return None if self.format in TABLES else compression_named(self.name)
+        return None if self.format in TABLES else self.found_compression or compression_named(self.name)
 
     @property
     def divisible(self) -> bool:
@@ -105,6 +112,8 @@ class File:
     @property
     def unit(self) -> str:
         """What a place in it is counted in, for a person."""
+        if self.format == "wet":
+            return "record"
         return "row" if self.format in TABLES else "line"
 
     @property
@@ -113,13 +122,25 @@ class File:
 
     @property
     def identity(self) -> dict[str, str | int]:
+        """All that the file's rows depend on. It is recorded in manifests, and is part of ledger keys."""
+        known: dict[str, str | int] = {"path": self.path}
         if self.digest:
-            return {"path": self.path, "size": self.size, "sha256": self.digest}
-        if self.version:
-            return {"path": self.path, "size": self.size, "etag": self.version}
-        more = {} if self.real == self.path else {"links_to": self.real}
-        more |= {"dataset": self.dataset} if self.dataset else {}
-        return {"path": self.path, **more, "size": self.size, "modified_ns": self.modified_ns}
+            known |= {"size": self.size, "sha256": self.digest}
+        elif self.version:
+            # A commit to a Hub repository leaves most of its files as they were.
+            known["path"] = _COMMIT.sub("", self.path, 1) if self.path.startswith("hf:") else self.path
+            known |= {"size": self.size, "etag": self.version}
+        else:
+            known |= {} if self.real == self.path else {"links_to": self.real}
+            known |= {"dataset": self.dataset} if self.dataset else {}
+            known |= {"size": self.size, "modified_ns": self.modified_ns}
+        if self.loader:
+            known["loader"] = self.loader
+        if self.partition:
+            known["partition"] = json.dumps(dict(self.partition), default=str)
+        if self.deleted:
+            known["deleted_rows"] = hashlib.sha256(self.deleted).hexdigest()
+        return known
 
     def open(self, stop: int | None = None) -> BinaryIO:
         """Little is wanted after `stop`."""
@@ -135,14 +156,11 @@ class File:
             "Give it a new time with `touch`, and run again with --overwrite."
         )
 
-    def settled(self) -> "File":
-        """Knowing whether a plain .json file is JSON Lines, which several workers can share."""
-        if self.format != "json" or self.compression or (self.remote and self.dataset):
-            return self
+    def with_digest(self) -> "File":
+        """This file, known by its contents. It is read through for that."""
         with self.open() as file:
-            head = file.read(4096)
-        is_lines = head.removeprefix(MARK).lstrip()[:1] in (b"{", b'"') and not is_spread_out(head)
-        return replace(self, kind="jsonl") if is_lines else self
+            digest = hashlib.file_digest(cast(BufferedReader, file), "sha256")
+        return replace(self, digest=digest.hexdigest())
 
 
 def in_utf8(name: str) -> str:
@@ -154,23 +172,18 @@ def is_stream(name: str) -> bool:
     return _STREAM.fullmatch(name) is not None
 
 
-def is_spread_out(head: bytes) -> bool:
-    """Whether JSON that begins so is an array or a pretty-printed object, and so not JSON Lines."""
-    return _SPREAD_OUT.match(head.removeprefix(MARK)) is not None
-
-
 def compression_named(name: str) -> str | None:
-    return COMPRESSIONS.get(os.path.splitext(name)[1].lower())
+    return COMPRESSIONS.get(os.path.splitext(without_query(name))[1].lower())
 
 
 def format_suffix(name: str) -> str:
-    rest, suffix = os.path.splitext(name.lower())
+    rest, suffix = os.path.splitext(without_query(name).lower())
     return os.path.splitext(rest)[1] if suffix in COMPRESSIONS else suffix
 
 
 def stem(name: str) -> str:
     """A file's name without the suffixes of its format and its compression."""
-    for suffixes in (COMPRESSIONS, FORMATS):
+    for suffixes in (COMPRESSIONS, FORMATS, [".warc"]):
         rest, suffix = os.path.splitext(name)
         name = rest if suffix.lower() in suffixes else name
     return name

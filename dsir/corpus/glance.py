@@ -4,7 +4,8 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from dsir.corpus.files import File
+from dsir.corpus.detection import settled
+from dsir.corpus.files import TABLES, File
 from dsir.corpus.formats import opened
 from dsir.corpus.reader import Reader
 from dsir.corpus.records import has_field
@@ -36,6 +37,10 @@ class Glance:
             return False
         return any(loss.problem.startswith(("no field", "no column")) for loss in rows.losses[:1])
 
+    def is_table(self, file: File) -> bool:
+        """Whether a file whose name tells no format is Parquet or Arrow."""
+        return settled(file).format in TABLES
+
     def _head(self, file: File) -> Rows | None:
-        with opened(Span(file), replace(self.reader, on_error="skip")) as cursor:
+        with opened(Span(file), replace(self.reader, on_error="skip"), verify=False) as cursor:
             return next(cursor.rows(), None)

@@ -1,14 +1,42 @@
-"""A `datasets.Dataset` that a program holds, as an input. It is read where it lies, and never copied."""
+"""Rows that a program holds, as an input: a `datasets.Dataset`, a DataFrame, an Arrow table, or texts."""
 
+import hashlib
 import os
 import sys
-from typing import Any, Protocol, TypeGuard
+from collections.abc import Iterable
+from io import RawIOBase
+from typing import Any, Protocol
 
+import pyarrow as pa
+
+from dsir.corpus import strings
 from dsir.corpus.files import HELD, File
+from dsir.corpus.table import as_strings
 from dsir.errors import UsageError
 
 
-class Dataset(Protocol):
+class Texts:
+    """Strings to be read as rows of text, where a plain list of strings would be taken for paths.
+
+    It serves wherever data is read, such as `target=dsir.Texts(questions)`, whatever the text's field.
+
+    Args:
+        texts: Any iterable of strings, or a column of Arrow, pandas, polars or `datasets`. Nulls, lists of
+            paragraphs and chat messages are read as in a file.
+    """
+
+    def __init__(self, texts: Iterable[Any]) -> None:
+        batches = [as_strings(batch) for batch in strings.column(texts)]
+        self._table = pa.table({"text": pa.chunked_array(batches, pa.large_string())})
+
+    def __len__(self) -> int:
+        return int(self._table.num_rows)
+
+    def __repr__(self) -> str:
+        return f"<dsir.Texts of {len(self):,} strings>"
+
+
+class _Dataset(Protocol):
     """`datasets` has no types of its own."""
 
     @property
@@ -18,8 +46,19 @@ class Dataset(Protocol):
     def cache_files(self) -> list[Any]: ...
 
 
-def is_dataset(given: object) -> TypeGuard[Dataset]:
-    return _is(given, "Dataset", "IterableDataset", "Column")
+class _ArrowTable(Protocol):
+    """Arrow's interface for tables, which the DataFrames of pandas and polars have too."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+InMemory = _Dataset | _ArrowTable | Texts
+TEXTS = "texts"  # begins the name of a file that stands for Texts
+
+
+def is_in_memory(given: object) -> bool:
+    """Whether `given` is one input, and not a path or a list of inputs."""
+    return isinstance(given, Texts) or _is_table(given) or _is(given, "Dataset", "IterableDataset", "Column")
 
 
 def refuse_splits(given: Any) -> None:
@@ -30,7 +69,11 @@ def refuse_splits(given: Any) -> None:
 
 
 def as_file(given: Any) -> File:
-    """Its rows lie evenly over its `size`. It is known by its table, its order and its cache files' times."""
+    """A file that stands for rows in memory, which lie evenly over its `size`. Its name is their digest."""
+    if isinstance(given, Texts):
+        return _table_as_file(given._table, TEXTS)
+    if _is_table(given):
+        return _table_as_file(_as_arrow(given), "table")
     refuse_splits(given)
     if _is(given, "IterableDataset"):
         raise UsageError(
@@ -39,13 +82,14 @@ def as_file(given: Any) -> File:
         )
     if not _is(given, "Dataset"):
         raise UsageError(
-            f"An input must be a path, a datasets.Dataset or a list of those, not {type(given).__name__}.\n"
-            'Texts become a Dataset with Dataset.from_dict({"text": texts}).'
+            "An input must be a path, a datasets.Dataset, a DataFrame, an Arrow table or a list of those, "
+            f"not {type(given).__name__}.\nGive strings as dsir.Texts(strings), and collect a lazy table."
         )
     if given.format["type"] == "custom":
         raise UsageError("The Dataset has a transform, which dsir would not see. Apply it with map instead.")
     from datasets.fingerprint import Hasher
 
+    # It is not read for this: it is known by its table, its order and its cache files' times.
     dataset = given.with_format("arrow")
     stored = [os.stat(its["filename"]) for its in dataset.cache_files]
     name = f"dataset:{Hasher.hash([dataset, [(its.st_size, its.st_mtime_ns) for its in stored]])}"
@@ -53,6 +97,52 @@ def as_file(given: Any) -> File:
     return File(name, name, name, width * len(dataset), 0, HELD, copy=dataset)
 
 
+def _is_table(given: object) -> bool:
+    """A single column has Arrow's interface too, but neither of these attributes."""
+    kind = type(given)
+    return hasattr(kind, "__arrow_c_stream__") and (hasattr(kind, "columns") or hasattr(kind, "schema"))
+
+
+def _as_arrow(given: Any) -> pa.Table:
+    is_pandas = isinstance(given, getattr(sys.modules.get("pandas"), "DataFrame", ()))
+    try:
+        if is_pandas:
+            # An index without a name only numbers the rows.
+            return pa.Table.from_pandas(given, preserve_index=any(given.index.names))
+        return pa.table(given)
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        raise UsageError(
+            f"The {type(given).__name__} cannot be read as a table: {'; '.join(map(str, error.args))}\n"
+            "Give each column one type, as with astype(str), or drop it."
+        ) from None
+
+
+def _table_as_file(table: pa.Table, kind: str) -> File:
+    digest = _Digest()
+    with pa.ipc.new_stream(digest, table.schema) as writer:
+        writer.write_table(table)
+    name = f"{kind}:{digest.sha256.hexdigest()[:16]}"
+    width = table.nbytes // max(table.num_rows, 1) + 1
+    return File(name, name, name, width * table.num_rows, 0, HELD, copy=table)
+
+
+class _Digest(RawIOBase):
+    """A file that keeps only the digest of what is written to it."""
+
+    def __init__(self) -> None:
+        self.sha256 = hashlib.sha256()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.sha256.update(data)
+        return len(data)
+
+
 def _is(given: object, *kinds: str) -> bool:
     """A program that has one has imported `datasets`, and no other should wait for that."""
     return any(isinstance(given, getattr(sys.modules.get("datasets"), kind, ())) for kind in kinds)
+
+
+is_dataset = is_in_memory

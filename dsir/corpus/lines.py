@@ -10,11 +10,11 @@ import numpy as np
 
 from dsir.batch import PAD, Batch, padded
 from dsir.compiled.jit import Bytes, Integers
-from dsir.corpus.files import MARK
+from dsir.corpus.files import MARK, Partition
 from dsir.corpus.reader import Reader
 from dsir.corpus.records import BETWEEN_FIELDS, BadRecord, label_of, text_of
 from dsir.corpus.scanner import scan
-from dsir.corpus.splicing import with_pieces
+from dsir.corpus.splicing import with_members, with_pieces
 
 _SHORT_ROW = 32
 
@@ -59,6 +59,10 @@ class Lines:
 
     def lines(self) -> Batch:
         return self.batch
+
+    def with_columns(self, partition: Partition) -> Self:
+        lines = (self.batch[row] for row in range(len(self)))
+        return replace(self, batch=Batch.of(with_members(lines, partition, self.reader.fields[0])))
 
     def with_pieces(self, rows: Integers, pieces: Batch, starts: Integers, ends: Integers) -> Self:
         stretches = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)

@@ -3,8 +3,11 @@
 This defines what the scanner and the Arrow kernels must give.
 """
 
+import base64
 import json
+import math
 import re
+from datetime import date, time
 from typing import Any
 
 from dsir.errors import some_of
@@ -14,6 +17,7 @@ CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"
 BETWEEN_FIELDS, BETWEEN_ITEMS = "\n", "\n\n"
 SAID = ("content", "value", "text")  # where a chat message has its words
 _WORDLESS = (*SAID, "type", "tool_calls", "function_call")  # keys of a message or a part that may have none
+_TOOLS = ("tool", "function")  # roles whose messages may have none either
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_A_DOWNLOAD = re.compile(
     rb"\s*(<(!doctype|html|\?xml|error|head)|version https://git-lfs)", re.IGNORECASE
@@ -52,17 +56,17 @@ def text_of(line: bytes, field: str, flag: str, alone: bool = True) -> str:
     if not isinstance(record, dict):
         problem = f"the record is {_JSON_TYPES[type(record)]}, not an object."
         if isinstance(record, list):
-            raise BadRecord(problem, "If the file is one JSON array, end its name in .json")
+            raise BadRecord(problem, f'Put it in an object, as in {{"{field}": [...]}}')
         raise BadRecord(problem, f'Write one object such as {{"{field}": "..."}} on each line')
     return text_in(record, field, flag)
 
 
 def text_in(record: dict[str, Any], field: str, flag: str) -> str:
-    """Null is empty, a list is its items' text, and a lone surrogate is U+FFFD."""
-    keys, value = find(record, field)
-    if not keys:
-        raise BadRecord(_lacks(record, field), _suggest(record, field, flag))
+    """Null and NaN are empty, a list is its items' text, and a lone surrogate is U+FFFD."""
     try:
+        keys, value = find(record, field)
+        if not keys:
+            raise BadRecord(_lacks(record, field), _suggest(record, field, flag))
         return without_surrogates(as_text(value) or "")
     except _NotText as error:
         what = _JSON_TYPES.get(type(error.args[0]), "another type")
@@ -84,12 +88,24 @@ def label_of(line: bytes, field: str) -> str:
     value = find(record_of(line), field)[1]
     if isinstance(value, str):
         return without_surrogates(value)
-    return "" if value is None else json.dumps(value)[: len(line)]
+    return "" if is_missing(value) else json.dumps(value)[: len(line)]
 
 
 def why_no_label(line: bytes, field: str) -> str:
     record = record_of(line)
     return f'the field "{field}" is empty.' if has_field(record, field) else _lacks(record, field)
+
+
+def is_missing(value: Any) -> bool:
+    """Whether a value is null, or NaN as pandas writes a missing one."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def spelled(value: Any) -> str:
+    """A value that JSON has no type for, as a string: bytes in base64, and times in ISO 8601."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
 def without_surrogates(text: str) -> str:
@@ -118,7 +134,13 @@ def find(record: Any, field: str) -> tuple[list[str], Any]:
     value, keys = record, field.split(".")
     for depth, key in enumerate(keys):
         if depth and isinstance(value, list):
-            items = [find(item, ".".join(keys[depth:])) for item in value]
+            rest = ".".join(keys[depth:])
+            items = [
+                (keys, _words(item[rest]))
+                if _is_message(item) and rest in SAID and rest in item
+                else find(item, rest)
+                for item in value
+            ]
             if not items or any(found for found, _ in items):
                 return keys[:depth], [item for _, item in items]
         if not isinstance(value, dict) or key not in value:
@@ -129,8 +151,10 @@ def find(record: Any, field: str) -> tuple[list[str], Any]:
 
 
 def as_text(value: Any, inside: bool = False) -> str | None:
-    if value is None or isinstance(value, str):
+    if isinstance(value, str):
         return value
+    if is_missing(value):
+        return None
     if isinstance(value, bytes):
         return value.decode()
     if not isinstance(value, list):
@@ -143,11 +167,25 @@ def as_text(value: Any, inside: bool = False) -> str | None:
         raise _NotText(value[0])  # a message may lack words, but if all do they are under another key
     parts = []
     for item in value:
-        if isinstance(item, dict) and any(key in item for key in _WORDLESS):
-            item = next((item[key] for key in SAID if item.get(key) is not None), None)
+        if isinstance(item, dict) and (any(key in item for key in _WORDLESS) or item.get("role") in _TOOLS):
+            said = next((item[key] for key in SAID if not is_missing(item.get(key))), None)
+            item = _words(said) if _is_message(item) or inside else said
         if (part := as_text(item, True)) is not None:
             parts.append(part)
     return BETWEEN_ITEMS.join(parts)
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and ("role" in item or "from" in item)
+
+
+def _words(content: Any) -> str | None:
+    """The text of a message's content. Data, such as a tool's result, is the JSON that a model sees."""
+    is_part = isinstance(content, dict) and "type" in content and isinstance(content.get("text"), str)
+    try:
+        return as_text([content] if is_part else content, True)
+    except _NotText:
+        return json.dumps(content, ensure_ascii=False, default=spelled)
 
 
 def record_of(line: bytes) -> Any:
@@ -170,8 +208,12 @@ def not_json(error: json.JSONDecodeError, column: int) -> BadRecord:
     reason, near = error.msg.removesuffix(" at"), error.doc[max(error.pos - 20, 0) : error.pos + 20]
     problem = f"not valid JSON ({reason} at column {column}, in {near!r})."
     if error.doc.startswith("[") or error.doc.strip() == "{":
-        return BadRecord(problem, "If the file is one JSON array or is pretty-printed, end its name in .json")
-    return BadRecord(problem, "Write one whole JSON object on each line, in UTF-8 and ending in LF or CRLF")
+        return BadRecord(
+            problem, "Put one record on each line, as `jq -c` does, or only one JSON array in the file"
+        )
+    return BadRecord(
+        problem, "Write one whole JSON object on each line, in UTF-8, and end all the lines alike"
+    )
 
 
 def _depth(record: Any) -> int:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol, Self
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
+from dsir.corpus.files import Partition
 from dsir.corpus.records import BadRecord
 
 
@@ -27,6 +28,9 @@ class Records(Protocol):
 
     def lines(self) -> Batch:
         """As JSON Lines."""
+
+    def with_columns(self, partition: Partition) -> Self:
+        """With these names and values added to each row that has no field of that name."""
 
     def with_pieces(self, rows: Integers, pieces: Batch, starts: Integers, ends: Integers) -> Self:
         """Rows in order, each with a piece of its text, between those characters, in place of the whole."""

@@ -29,13 +29,39 @@ def common_schema(schemas: Sequence[pa.Schema]) -> tuple[pa.Schema, frozenset[st
     fields, mixed = {}, []
     for name, kinds in types.items():
         try:
-            each = [pa.schema({name: kind}) for kind in sorted(kinds, key=str)]
-            fields[name] = pa.unify_schemas(each, promote_options="permissive").field(0).type
+            fields[name] = _common_type(sorted(kinds, key=str))
         except pa.ArrowException:
             fields[name] = pa.string()
             mixed.append(name)
     warn_of_strings(mixed)
     return pa.schema(fields), frozenset(mixed)
+
+
+def _common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """The type that holds the values of all `kinds`. Raises ArrowException if there is none."""
+    each = [pa.schema({"column": kind}) for kind in kinds]
+    return _lossless(pa.unify_schemas(each, promote_options="permissive").field(0).type, kinds)
+
+
+def _lossless(common: pa.DataType, kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """Undo two of Arrow's promotions, at any depth: of strings to bytes, and of decimals to floats."""
+    if pa.types.is_struct(common):
+        fields = []
+        for field in common:
+            having = [kind for kind in kinds if pa.types.is_struct(kind) and field.name in kind.names]
+            inner = [kind.field(field.name).type for kind in having]
+            fields.append(field.with_type(_lossless(field.type, inner)))
+        return pa.struct(fields)
+    if pa.types.is_list(common) or pa.types.is_large_list(common):
+        inner = [kind.value_type for kind in kinds if not pa.types.is_null(kind)]
+        item = common.value_field.with_type(_lossless(common.value_type, inner))
+        return pa.list_(item) if pa.types.is_list(common) else pa.large_list(item)
+    if pa.types.is_floating(common) and any(map(pa.types.is_decimal, kinds)):
+        raise pa.ArrowTypeError("a float would round a decimal")
+    # Some writers, such as Impala, store strings without marking them as text.
+    if any(kind in (pa.string(), pa.large_string()) for kind in kinds):
+        return {pa.binary(): pa.string(), pa.large_binary(): pa.large_string()}.get(common, common)
+    return common
 
 
 def conformed(batch: pa.RecordBatch, schema: pa.Schema, mixed: frozenset[str], source: str) -> pa.RecordBatch:

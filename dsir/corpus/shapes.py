@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from dsir.corpus.records import without_surrogates
+from dsir.corpus.records import is_missing, without_surrogates
 from dsir.corpus.schemas import warn_of_strings
 
 # The type of some JSON values, itself JSON: null if none is known, a name, a list of the items' shape, or an
@@ -21,8 +21,10 @@ _DEEPEST, _MOST_MEMBERS = 24, 500  # more members are a map, such as of URLs, an
 
 
 def shape_of(value: Any, depth: int = 0) -> Shape:
-    if value is None or type(value) in _NAMES:
-        return _NAMES.get(type(value))
+    if is_missing(value):
+        return None
+    if type(value) in _NAMES:
+        return _NAMES[type(value)]
     if isinstance(value, int):
         return "int" if abs(value) <= 1 << 53 else "long" if -1 << 63 <= value < 1 << 63 else _MIXED
     if depth == _DEEPEST:
@@ -74,6 +76,8 @@ def _type(shape: Shape) -> pa.DataType:
 def _fitted(value: Any, shape: Shape) -> Any:
     if value is None or isinstance(value, str):
         return value and without_surrogates(value)
+    if is_missing(value) and shape != "float":
+        return None
     if shape in (_MIXED, {}):
         return without_surrogates(json.dumps(value, ensure_ascii=False))
     if isinstance(value, list):

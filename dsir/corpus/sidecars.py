@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from dsir.corpus.detection import FOREIGN_SUFFIXES
 from dsir.corpus.files import FORMATS, File, compression_named, format_suffix, stem
 from dsir.corpus.folders import Tree
 from dsir.corpus.hub import USUAL_SPLIT
@@ -15,7 +16,8 @@ from dsir.stores.url import place_of
 # With dsir's own among these, one selection can be the next one's pool.
 _METADATA = re.compile(
     r"(manifest|report|run|weights|dataset_infos?|dataset_dict)\.json"
-    r"|_success|_(common_)?metadata|~\$.*"  # Spark's marks, and Excel's locks
+    r"|_success|_(common_)?metadata|_(started|committed)_.*|.*_\$folder\$"  # Spark's marks
+    r"|~\$.*"  # Excel's locks
     r"|.*\.(signals\.json\.gz|(minhash|duplicates)\.parquet)"  # RedPajama's
 )
 _PAPERWORK = re.compile(
@@ -23,14 +25,28 @@ _PAPERWORK = re.compile(
     r"|(md5|sha\d+|check)sums?)(\.[a-z]+)?"
 )
 _MANUALS = re.compile("docs?|notes|logs")
-_PREFERRED = ("jsonl", "json", "parquet", "arrow", "csv", "tsv")
-# A folder, and the name beside it which shows that it describes data.
-_ATTACHED = {"attributes": "documents", "index": "run.json", "scores": "run.json"}
+_PREFERRED = ("jsonl", "json", "parquet", "arrow", "csv", "tsv", "wet")
+_DATATROVE_LOGS = (
+    "executor.json",
+    "ranks_to_run.json",
+    "stats.json",
+    "stats",
+    "logs",
+    "slurm_logs",
+    "completions",
+)
+# A file or a folder, and the name beside it which shows that it is not the data itself.
+_ATTACHED = {
+    "attributes": "documents",  # Dolma's
+    **dict.fromkeys(["index", "scores"], "run.json"),  # dsir's
+    **dict.fromkeys(_DATATROVE_LOGS, "executor.json"),
+    "removed": "output",  # the rows that datatrove's filters dropped, as FineWeb's pipeline keeps them
+}
 _OURS = re.compile(
     r"(manifest|run|report|weights)\.json|report\.html|(model|clusters)\.npz|excluded\.log"
-    r"|index|\.work|\.dsir\.lock"
+    r"|index|\.work|\.dsir\.lock(\.lease)?"
 )
-_NEVER_DATA = ("__MACOSX", "_temporary", "_delta_log")
+_NEVER_DATA = ("__MACOSX", "__pycache__", "_temporary", "_spark_metadata", "_delta_log", "_change_data")
 
 Kinds = dict[str, str | None]
 
@@ -39,6 +55,8 @@ class Glance(Protocol):
     def lacks_text(self, file: File) -> bool: ...
 
     def first_text(self, file: File) -> str | None: ...
+
+    def is_table(self, file: File) -> bool: ...
 
 
 def entries_in(tree: Tree, folder: str) -> tuple[list[str], list[str]]:
@@ -79,6 +97,15 @@ def data_among(tree: Tree, paths: Sequence[str], glance: Glance | None) -> list[
     """Only where formats are mixed are files looked into."""
     paths = [path for path in paths if not _is(_METADATA, path) and not _is_paperwork(path)]
     kinds = {path: _kind(path) for path in paths}
+    if glance and any(kinds.values()):
+        # Hive and Trino give their Parquet files no suffix.
+        unnamed = (path for path in paths if kinds[path] is None and not _names_format(path))
+        kinds |= {path: "parquet" for path in unnamed if glance.is_table(tree.file(path))}
+        # Archives or MDS shards beside nothing but their index: reading them says what they are.
+        foreign = [path for path in paths if format_suffix(path) in FOREIGN_SUFFIXES]
+        known = (path for path in paths if kinds[path])
+        if foreign and all(kinds[path] == "json" and glance.lacks_text(tree.file(path)) for path in known):
+            return foreign
     if glance and len(set(kinds.values()) - {None}) > 1:
         kinds |= dict.fromkeys(_textless(tree, kinds, glance))
         kinds |= dict.fromkeys(_copies(tree, kinds, glance))

@@ -1,10 +1,11 @@
-"""A line of JSON with a piece of its text in place of the whole, for --chunk."""
+"""Changing one part of a line of JSON, and keeping the rest byte for byte."""
 
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from dsir.corpus.records import BETWEEN_FIELDS, as_text, find
+from dsir.corpus.files import Partition
+from dsir.corpus.records import BETWEEN_FIELDS, as_text, find, spelled
 
 _MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*+")\s*:\s*')  # all before a value
 _DECODER = json.JSONDecoder()
@@ -27,6 +28,23 @@ def with_pieces(source: str, fields: Sequence[str], stretches: Iterable[tuple[in
         for (start, stop), holds in sorted(places.items(), reverse=True):
             row = row[:start] + json.dumps(text[first:last] * holds, ensure_ascii=False) + row[stop:]
         yield row.encode(errors="backslashreplace")
+
+
+def with_members(lines: Iterable[str], partition: Partition, text_field: str) -> Iterator[str]:
+    """Each valid row, with the partition's columns as its last members, unless it has such keys already.
+
+    A row that is a bare string becomes an object, with that string in `text_field`.
+    """
+    members = []
+    for name, value in partition:
+        key = json.dumps(name, ensure_ascii=False)
+        members.append((name, key, f", {key}: {json.dumps(value, ensure_ascii=False, default=spelled)}"))
+    for line in lines:
+        if line.lstrip().startswith('"'):
+            line = f"{{{json.dumps(text_field)}: {line.strip()}}}\n"
+        added = [member for name, key, member in members if key not in line or name not in json.loads(line)]
+        end = line.rindex("}")
+        yield line[:end] + "".join(added) + line[end:]
 
 
 def _bounds(source: str, keys: Sequence[str]) -> tuple[int, int]:

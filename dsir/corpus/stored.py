@@ -3,18 +3,16 @@
 import errno
 import os
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from io import BufferedReader, RawIOBase, TextIOWrapper
 from typing import Any, Self, cast
 
-from xopen import xopen
-
+from dsir.corpus.compression import FIRST_CHUNK, Unpacker, compression_of
 from dsir.corpus.files import TABLES, compression_named
 from dsir.corpus.records import BadRecord, not_a_download
 from dsir.corpus.shards import Span
 from dsir.errors import DsirError
-
-_FIRST_CHUNK, _CHUNK = 64 << 10, 1 << 20
 
 
 class Damaged(BadRecord):
@@ -22,7 +20,6 @@ class Damaged(BadRecord):
 
     def __init__(self, problem: str, fix: str = "Copy or download it again") -> None:
         super().__init__(problem, fix)
-        self.line: int | None = None  # of the unpacked file, if known
 
     @classmethod
     def by(cls, reason: object) -> "Damaged":
@@ -36,11 +33,12 @@ class Stored:
         self.span, self.file = span, span.file
         self.damage: Damaged | None = None  # what ended `data` early
         self._data: BufferedReader | None = None
+        self._corrupt_from: tuple[int, Damaged] | None = None  # an unpacked offset, and what is wrong there
         self._tick, self._ticked = tick, span.start
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self.raw = stack.enter_context(self.file.open(self.span.stop))
+            self.raw = cast(BufferedReader, stack.enter_context(self.file.open(self.span.stop)))
             self.refuse_change()
             self._stack = stack.pop_all()
         return self
@@ -52,16 +50,48 @@ class Stored:
         """For a generator that its owner holds: that cycle would keep its buffers until a collection."""
         self._stack.callback(release)
 
+    @cached_property
+    def compression(self) -> str | None:
+        """As the file's first bytes show it. Must first be asked for while `raw` is at its start."""
+        if self.span.start:  # only a plain file is cut into ranges
+            return None
+        head = self.raw.peek()
+        if not_a_download(head):  # an error page in place of an archive is one loss, not a bad record a line
+            return self.file.compression
+        return compression_of(head, self.file.compression)
+
     @property
     def data(self) -> BufferedReader:
         """The unpacked bytes. They end where they can be read no further, and `damage` then says why."""
-        if self._data is None:
-            self._data = self._xopen()
-            if self._data is not self.raw:
-                self._stack.callback(self._data.close)
-                self._data = BufferedReader(_Forward(chunks := self._chunks(self._data)), _FIRST_CHUNK)
-                self.at_close(chunks.close)
-        return self._data
+        if self._data is None and self.compression:
+            chunks = self._chunks(Unpacker(self.raw, self.compression))
+            self.at_close(chunks.close)
+            self._data = BufferedReader(_Forward(chunks), FIRST_CHUNK)
+        return self._data or self.raw
+
+    def rewind(self) -> None:
+        """Begin `data` again at the file's start."""
+        self.raw.seek(0)
+        self._data = None
+        self.damage = None
+
+    def verify(self) -> None:
+        """Unpack the whole file once, so that `data` will end before any stream that is corrupt.
+
+        A stream's checksum comes at its end, long after its altered rows. A stream that is only cut short
+        has no checksum to fail, and is kept up to the cut.
+        """
+        if not self.compression:
+            return
+        unpacker = Unpacker(self.raw, self.compression)
+        try:
+            with self.reading():
+                for _ in unpacker.chunks():
+                    self._tick(0)
+        except Damaged as damage:
+            if not isinstance(damage.__cause__, EOFError):
+                self._corrupt_from = (unpacker.verified, damage)
+        self.rewind()
 
     def text(self) -> TextIOWrapper:
         """`data`, with lines ending in LF. A byte that is not UTF-8 is escaped, to fail just its record."""
@@ -98,45 +128,20 @@ class Stored:
                     f"{self.file.name} changed during the run. Run again once nothing writes to it."
                 )
 
-    def _xopen(self) -> BufferedReader:
-        return cast(BufferedReader, xopen(self.raw, "rb", threads=0, format=self.file.compression))
-
-    def _chunks(self, data: BufferedReader) -> Generator[bytes, None, None]:
-        """Always in the same steps, so that every pass gets equally far in a damaged file."""
-        done = 0
+    def _chunks(self, unpacker: Unpacker) -> Generator[bytes, None, None]:
+        chunks = unpacker.chunks()
         try:
             while True:
+                if self._corrupt_from and unpacker.unpacked == self._corrupt_from[0]:
+                    raise self._corrupt_from[1]
                 with self.reading():
-                    chunk = data.read(min(max(done, _FIRST_CHUNK), _CHUNK))
+                    chunk = next(chunks, None)
                 self.passed()
-                if not chunk:
-                    break
-                done += len(chunk)
+                if chunk is None:
+                    return
                 yield chunk
-            if not self.file.size:  # an archive of nothing still has a header
-                raise Damaged.by("it has no bytes")
-            if self.raw.read(1):  # bzip2 and xz take a damaged second stream for the end
-                raise Damaged.by("there is more after the end of the compressed data")
         except Damaged as damage:
-            rest, damage.line = self._up_to_damage(done)
-            yield rest
             self.damage = damage
-
-    def _up_to_damage(self, done: int) -> tuple[bytes, int]:
-        """A read that fails gives nothing, so go over it byte by byte. Also counts the lines."""
-        self.raw.seek(0)
-        rest, line = bytearray(), 1
-        with suppress(Damaged), self._xopen() as again:
-            while len(rest) < _CHUNK:
-                with self.reading():
-                    piece = again.read1(min(done, _CHUNK))
-                    while not done and len(rest) < _CHUNK and (byte := again.read1(1)):
-                        rest += byte
-                if not piece:
-                    break
-                done, line = done - len(piece), line + piece.count(b"\n")
-                self._tick(0)
-        return bytes(rest), line + rest.count(b"\n")
 
 
 class _Forward(RawIOBase):

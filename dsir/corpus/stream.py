@@ -20,7 +20,7 @@ _LONG_LINE, _BLOCKS_OF_LONG = 512, 4
 LONGEST_ROW = 256 << 20
 _SHORT_GAP = 16 << 10  # reading through this much costs no more than a seek
 _NEWLINE = ord("\n")
-_ONE_A_LINE = "Put one record on each line, or end the name of a JSON array in .json"
+_ONE_A_LINE = "Put one record on each line"
 
 
 class TooLong(BadRecord):

@@ -1,11 +1,9 @@
 """Rows that are an Arrow table. Arrow's kernels read the usual types, and `records` any other."""
 
-import base64
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import date, time
 from typing import Any, Self
 
 import numpy as np
@@ -16,9 +14,10 @@ import pyarrow.compute as pc
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
 from dsir.corpus import stream
+from dsir.corpus.files import Partition
 from dsir.corpus.lines import Lines
 from dsir.corpus.reader import Reader
-from dsir.corpus.records import BETWEEN_FIELDS, BETWEEN_ITEMS, SAID, BadRecord, not_utf8, text_in
+from dsir.corpus.records import BETWEEN_FIELDS, BETWEEN_ITEMS, SAID, BadRecord, not_utf8, spelled, text_in
 from dsir.errors import DsirError
 
 _STRINGS = (pa.string(), pa.large_string(), pa.null())
@@ -71,6 +70,8 @@ class Table:
             while keys and pa.types.is_struct(array.type):
                 array, keys = _child(array, keys[0]), keys[1:]
             kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+            if not keys and kind in _BYTES:
+                return _as_batch(_text(array, []))
             if not keys and (kind in _STRINGS or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
                 return _as_batch(array.cast(pa.large_string()))
         if not (name := column_of(field, self.batch.schema.names)):
@@ -82,17 +83,29 @@ class Table:
         return texts.sizes + others + self.unread + 1
 
     def lines(self) -> Batch:
-        batch = self.batch
-        for k, column in enumerate(batch.schema):
-            if column.name in self.reader.fields and column.type in _BYTES:
-                batch = batch.set_column(k, column.name, batch.column(k).cast(pa.large_string()))
         try:
+            batch = self.to_write()
             return Batch.of_bytes([as_json(row) + b"\n" for row in _rows(batch)])
         except (ValueError, OverflowError, TypeError, pa.ArrowException) as error:
             raise DsirError(
                 f"{self.source} has a value that JSON cannot hold: {error}\n"
                 "Mend it, or keep the rows in Parquet with --format parquet."
             ) from error
+
+    def to_write(self) -> pa.RecordBatch:
+        """The rows, with their text as strings even if the file stored it as bytes."""
+        rows = pa.struct(self.batch.schema)
+        for field in self.reader.fields:
+            rows = _with_strings(rows, [field] if field in self.batch.schema.names else field.split("."))
+        schema = pa.schema(rows, self.batch.schema.metadata)
+        return self.batch if schema == self.batch.schema else self.batch.cast(schema)
+
+    def with_columns(self, partition: Partition) -> Self:
+        batch = self.batch
+        for name, value in partition:
+            if name not in batch.schema.names:
+                batch = batch.append_column(name, pa.repeat(value, len(self)))
+        return replace(self, batch=batch)
 
     def with_pieces(self, rows: Integers, pieces: Batch, starts: Integers, ends: Integers) -> Self:
         # The text goes first, or a long row would be copied whole for each of its pieces.
@@ -149,7 +162,7 @@ def as_strings(batch: Batch) -> pa.Array:
 
 
 def as_json(value: Any) -> bytes:
-    return orjson.dumps(value, _spelled, orjson.OPT_NON_STR_KEYS)
+    return orjson.dumps(value, spelled, orjson.OPT_NON_STR_KEYS)
 
 
 def values_of(array: pa.Array) -> list[Any]:
@@ -172,6 +185,26 @@ def _widened(kind: pa.DataType) -> pa.DataType:
     return next((plain for view, plain in _FOR_VIEWS.items() if kind == view), kind)
 
 
+def _with_strings(kind: pa.DataType, keys: Sequence[str]) -> pa.DataType:
+    """A type with strings for bytes, wherever `_text` would find text by following `keys`."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _with_strings(kind.value_type, keys), kind.ordered)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        item = kind.value_field.with_type(_with_strings(kind.value_type, keys))
+        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    if pa.types.is_struct(kind):
+        followed = keys[:1] or SAID
+        return pa.struct(
+            [
+                its.with_type(_with_strings(its.type, keys[1:])) if its.name in followed else its
+                for its in kind
+            ]
+        )
+    if kind in _BYTES and not keys:
+        return pa.string() if kind == pa.binary() else pa.large_string()
+    return kind
+
+
 def _rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
     names = batch.schema.names
     return (dict(zip(names, row, strict=True)) for row in zip(*map(values_of, batch.columns), strict=True))
@@ -186,12 +219,6 @@ def _decoded(value: Any, kind: pa.DataType) -> Any:
     if isinstance(value, dict) and pa.types.is_struct(kind):
         return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
     return value
-
-
-def _spelled(value: Any) -> str:
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.isoformat() if isinstance(value, date | time) else str(value)
 
 
 def _child(array: pa.Array, key: str) -> pa.Array:

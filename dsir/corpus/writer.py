@@ -53,7 +53,8 @@ class Output:
 
     def column(self, records: Records) -> pa.Array:
         if self.schema is not None and isinstance(records, Table):
-            return schemas.conformed(records.batch, self.schema, self.mixed, records.source).to_struct_array()
+            batch = schemas.conformed(records.to_write(), self.schema, self.mixed, records.source)
+            return batch.to_struct_array()
         return as_strings(records.lines()).view(pa.large_binary())
 
     def shape_of(self, column: pa.Array) -> dict[str, Shape]:

@@ -89,7 +89,10 @@ def lenders_in(folders: Sequence[Place], pool: Source, run: Facts, chunk: int | 
             "Run `dsir score` with each such --part, or wait for it."
         )
     lenders = {
-        f: its for f in pool.files for identity, its in scored.get(f.path, ()) if identity == f.identity
+        file: lender
+        for file in pool.files
+        for identity, lender in scored.get(str(file.identity["path"]), ())
+        if identity == file.identity
     }
     if others := [file.name for file in pool.files if file not in lenders]:
         why = f"were made with another {', '.join(sorted(differences))}" if differences else "do not hold"

@@ -13,7 +13,7 @@ from dsir.corpus.reader import Fields, Reader
 from dsir.corpus.writer import Output
 from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
 from dsir.jobs.domains import Domains
-from dsir.jobs.inputs import Data, NamedData, PathLike, Source, in_use, listed
+from dsir.jobs.inputs import Data, NamedData, PathLike, Source, in_use, is_given, listed
 from dsir.jobs.mixing.bounds import refuse_unknown
 from dsir.jobs.passes import blending, shuffling
 from dsir.jobs.passes.blending import Blending
@@ -115,11 +115,11 @@ def _domains(
         )
     if mixture.split_by == "paths":
         places = {name: its.paths for name, its in mixture.domains.items()}
-        if not pool:
+        if pool is None or not is_given(pool):
             if unplaced := [name for name, its in places.items() if not its]:
                 raise UsageError(f"{file} has no paths for {some_of(unplaced)}. Give each --domain.")
             return Domains.find(None, reader, places, None, False)
-        source = Source.find(pool, reader)
+        source = Source.find_pool(pool, reader)
         names = {
             found.real: name
             for name, its in places.items()
@@ -237,7 +237,7 @@ def _write(
         | {"epochs": its.tokens / its.rate / census.sizes[name].tokens}
         for name, its in found.items()
     }
-    return folder.finish(**facts, **census.losses.facts())
+    return folder.finish(**facts, **census.losses.facts(), **plan.domains.pool.facts)
 
 
 def _warn(manifest: Facts) -> None:

@@ -1,13 +1,11 @@
 """Which domain a row belongs to: by its file, by a field, or by the cluster that it is nearest."""
 
-import glob
 import logging
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from pathlib import PurePath
 
 import numpy as np
@@ -21,11 +19,12 @@ from dsir.corpus.rows import Rows
 from dsir.corpus.shards import Shard
 from dsir.errors import DsirError, UsageError, some_of
 from dsir.features.digests import digests
-from dsir.jobs.inputs import Data, NamedData, Source, named_paths
+from dsir.jobs.inputs import Data, NamedData, Source, is_given, named_paths
 from dsir.jobs.passes.legs import Mark, Step
 from dsir.jobs.passes.reading import blocks_of
 from dsir.mixture.clusters import Clusters
 from dsir.runtime.executor import Tick
+from dsir.stores.systems import without_query
 
 log = logging.getLogger(__name__)
 
@@ -60,16 +59,16 @@ class Domains:
         if bool(named) + (domain_field is not None) + clusters > 1:
             raise UsageError("Give only one of --domain, --domain-field and --clusters.")
         if named:
-            found = cls.named({name: Source.find(places, reader) for name, places in named.items()})
-            if pool:
-                found.warn_of_others(Source.find(pool, reader).files)
+            found = cls.named({name: Source.find_pool(places, reader) for name, places in named.items()})
+            if pool is not None and is_given(pool):
+                found.warn_of_others(Source.find_pool(pool, reader).files)
             return found
-        source = Source.find(() if pool is None else pool, reader)
+        source = Source.find_pool(() if pool is None else pool, reader)
         if domain_field is not None or clusters:
             return cls(source, label=domain_field_of(domain_field))
         if any(file.kind == HELD for file in source.files):
             raise UsageError(
-                "A Dataset has no name to call a domain by. Give domain={NAME: dataset, ...}, "
+                "A Dataset or a table has no name to call a domain by. Give domain={NAME: dataset, ...}, "
                 "domain_field or clusters."
             )
         return cls(source, _top_level(source))
@@ -84,7 +83,9 @@ class Domains:
         parts = list(sources.values())
         names, files = [n for part in parts for n in part.names], [f for part in parts for f in part.files]
         folders = set().union(*(part.folders for part in parts))
-        return cls(replace(parts[0], names=names, files=files, folders=folders), of_files)
+        other_splits = dict(sum((Counter(part.other_splits) for part in parts), Counter[str]()))
+        pool = replace(parts[0], names=names, files=files, folders=folders, other_splits=other_splits)
+        return cls(pool, of_files)
 
     @property
     def names(self) -> list[str]:
@@ -155,11 +156,8 @@ class Domains:
 
 def _top_level(pool: Source) -> dict[str, str]:
     """Each of several arguments is a domain; so is each entry of one folder, or of a pattern's fixed part."""
-    given = [PurePath(os.path.abspath(name)).parts for name in pool.names]
-    roots = [
-        parts if os.path.exists(name) else tuple(takewhile(lambda part: glob.escape(part) == part, parts))
-        for name, parts in zip(pool.names, given, strict=True)
-    ]
+    given = [_parts(name) for name in pool.names]
+    roots = [_parts(paths.fixed_part(name)) for name in pool.names]
     # Arguments such as web/train and code/train are told apart by the first level at which they differ.
     clash = len({parts[-1] for parts in given}) < len(set(given))
     shared = len(PurePath(os.path.commonpath([PurePath(*parts) for parts in given])).parts)
@@ -169,7 +167,7 @@ def _top_level(pool: Source) -> dict[str, str]:
     }
     crowds, found = Counter(root[: shared + 1] for root in levels), {}
     for file in pool.files:
-        parts = PurePath(os.path.abspath(file.name)).parts
+        parts = _parts(file.name)
         root = next(parts[:n] for n in range(len(parts), 0, -1) if parts[:n] in levels)
         if clash and root != parts and crowds[root[: shared + 1]] > 1:  # such as en/web, en/code and de/web
             name = "/".join(root[shared:])
@@ -180,3 +178,7 @@ def _top_level(pool: Source) -> dict[str, str]:
     if len(names) > 1 and len({re.sub(r"\d{2,}", "", name) for name in names}) == 1:
         log.warning("The domains are named like shards of one corpus: %s. %s", some_of(names), WAYS)
     return found
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    return PurePath(os.path.abspath(without_query(name))).parts

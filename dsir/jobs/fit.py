@@ -80,7 +80,7 @@ def fit(
     rule = Rule.of(min_tokens=min_tokens, temperature=temperature, chunk=chunk, **shape)
     fitting = Fitting(rule, Targets.find(target, heldout, reader, target_field))
     filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, fitting.sources)
-    source = Source.find(pool, reader)
+    source = Source.find_pool(pool, reader)
     goal = Goal(budget, None if tokenizer is None else Tokenizer(tokenizer), filters)
     sources = [source, *fitting.sources, *filters.sources]
     path = checked("--out", out, sources)

@@ -137,7 +137,7 @@ def _timings(surveyor: Surveyor, model: Model) -> tuple[float, float, float, int
         for span in plan[pick].spans:
             # A range of Parquet may hold no row group, or one that is far larger than itself.
             timed = Span(span.file) if span.file.format == "parquet" else span
-            with opened(timed, reader, stored.append) as cursor:
+            with opened(timed, reader, stored.append, verify=False) as cursor:
                 for rows in cursor.rows():
                     began = perf_counter()
                     surveyor.screen.apply(rows.batch).score(model.scorer, model.tables)

@@ -1,23 +1,25 @@
 """Checking what a job was given, before any work starts."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any
 
 from dsir.corpus import paths
 from dsir.corpus.files import STDIN, File
 from dsir.corpus.glance import Glance
-from dsir.corpus.held import Dataset, as_file, is_dataset, refuse_splits
+from dsir.corpus.held import InMemory, as_file, is_in_memory, refuse_splits
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
 from dsir.errors import DsirError, UsageError, some_of
 from dsir.options import positive_number
+from dsir.stores.systems import without_query
 from dsir.stores.url import plain
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
-Data = PathLike | Dataset | Sequence[PathLike | Dataset]
+Data = PathLike | InMemory | Sequence[PathLike | InMemory]
 Named = Mapping[str, Paths] | Sequence[str]
 NamedData = Mapping[str, Data] | Sequence[str]
 Targets = Data | Mapping[Any, float]
@@ -32,6 +34,7 @@ class Source:
     folders: set[str]  # searched to find them
     reader: Reader
     share: float | None = None
+    other_splits: dict[str, int] = field(default_factory=dict)  # how many files of each were left out
 
     @classmethod
     def of_file(cls, name: PathLike, reader: Reader) -> "Source":
@@ -40,13 +43,24 @@ class Source:
 
     @classmethod
     def find(
-        cls, given: Data | File, reader: Reader, share: float | None = None, streams: bool = False
+        cls,
+        given: Data | File,
+        reader: Reader,
+        share: float | None = None,
+        streams: bool = False,
+        training_only: bool = False,
     ) -> "Source":
-        """With `streams`, standard input will do."""
+        """The files that `given` stands for. `streams` and `training_only` are as for `paths.find`."""
         if not (each := each_of(given)):
             raise UsageError("Name at least one file, folder or pattern to read.")
         names = [its.name if isinstance(its, File) else its for its in each]
-        return cls(names, *paths.find(each, Glance(reader), streams), reader, share)
+        found = paths.find(each, Glance(reader), streams, training_only)
+        return cls(names, found.files, found.folders, reader, share, found.other_splits)
+
+    @classmethod
+    def find_pool(cls, given: Data, reader: Reader) -> "Source":
+        """A pool, whose folders and patterns give only their training split."""
+        return cls.find(given, reader, training_only=True)
 
     @property
     def name(self) -> str:
@@ -55,6 +69,11 @@ class Source:
     @property
     def identity(self) -> list[dict[str, str | int]]:
         return [file.identity for file in self.files]
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a manifest says of the files that were not read."""
+        return in_use(other_splits=self.other_splits)
 
     def no_text(self, role: str, losses: Losses) -> DsirError:
         why = f"; {losses.count:,} bad records were skipped" if losses.count else ""
@@ -112,11 +131,21 @@ def listed(given: Paths) -> list[str]:
 
 
 def each_of(given: Data | File | None) -> list[str | File]:
-    """Paths as strings, and each Dataset as a file."""
-    one = (
-        isinstance(given, str | os.PathLike | Mapping) or is_dataset(given) or not isinstance(given, Iterable)
-    )
-    return [] if given is None else [_one(its) for its in ([given] if one else cast(Iterable[object], given))]
+    """Paths as strings, and each Dataset, table or Texts as a file."""
+    if given is None:
+        return []
+    if (
+        isinstance(given, str | os.PathLike | Mapping)
+        or is_in_memory(given)
+        or not isinstance(given, Iterable)
+    ):
+        return [_one(given)]
+    return [_one(its) for its in given]
+
+
+def is_given(given: object) -> bool:
+    """Whether an optional input is there. A DataFrame has no truth value of its own."""
+    return is_in_memory(given) or bool(given)
 
 
 def _one(given: object) -> str | File:
@@ -128,6 +157,8 @@ def _one(given: object) -> str | File:
 def _split_share(name: str) -> tuple[str, str | None]:
     """PATH=SHARE, unless the whole is a path, as with partition folders such as year=2024."""
     path, equals, share = name.rpartition("=")
+    if without_query(path) != path:  # a server would answer to the whole, as in x.jsonl?download=true=0.5
+        return (path, share) if re.search(r"=[^&]*=[\d.]+$", name) else (name, None)
     if not equals or paths.matches_anything(name) or not paths.matches_anything(path):
         return name, None
     return path, share

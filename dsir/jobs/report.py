@@ -65,7 +65,7 @@ def report(
     targets = Targets.find(target, heldout, reader, target_field)
     chosen, source = (
         Source.find(selected, reader.on(selected_field, "--selected-field")),
-        Source.find(pool, reader),
+        Source.find_pool(pool, reader),
     )
     path, work = folder_places(out, work_dir, [chosen, source, *targets.sources, *targets.heldout])
     settings = {"features": features, "text_field": reader.setting, **targets.settings, "on_error": on_error}
@@ -82,7 +82,7 @@ def report(
             found, facts = _report(*gathered, wanted, shape, runner.local)
             folder.begin([REPORT, PAGE])
             write_report(folder.path, found, facts | run)
-            manifest = folder.finish(**facts)
+            manifest = folder.finish(**facts, **source.facts)
     Losses.in_manifest(manifest).warn("the selection and the pool")
     return ReportResult(path, manifest, found)
 

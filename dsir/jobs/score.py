@@ -75,7 +75,7 @@ def score(
     if not (models := [Stored.load(name, chunk=chunk) for name in dict.fromkeys(listed(model))]):
         raise UsageError("Give at least one --model.")
     filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, [])
-    source = Source.find(pool, reader)
+    source = Source.find_pool(pool, reader)
     path, work = folder_places(
         out,
         work_dir,
@@ -98,7 +98,7 @@ def score(
             if not (portion or scored[0].totals["tokens"]):
                 raise source.no_text("pool", scored[0].losses)
             facts = _write(folder, models, scored, ledger, runner)
-            manifest = folder.finish(**facts, **in_use(work_dir=work_dir and str(work)))
+            manifest = folder.finish(**facts, **source.facts, **in_use(work_dir=work_dir and str(work)))
     Losses.in_manifest(manifest).warn("the pool")
     return ScoreResult(path, manifest)
 

@@ -9,14 +9,14 @@ from dsir.corpus.files import File
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Fields, Reader, domain_field_of
 from dsir.corpus.writer import Output
-from dsir.errors import UsageError, plain_os_errors
+from dsir.errors import DsirError, UsageError, plain_os_errors
 from dsir.jobs import inputs
 from dsir.jobs.array_jobs import lenders_in
 from dsir.jobs.assessment import PAGE, REPORT, assess, write_report
 from dsir.jobs.display import Displayed
 from dsir.jobs.forecast import forecast
 from dsir.jobs.goal import Goal
-from dsir.jobs.inputs import Data, PathLike, Paths, Source, find_each, in_use, listed
+from dsir.jobs.inputs import Data, PathLike, Paths, Source, find_each, in_use, is_given, listed
 from dsir.jobs.passes.choosing import Choice, choose
 from dsir.jobs.passes.copying import Copying, sample_rates
 from dsir.jobs.passes.excluded import write_log
@@ -48,6 +48,7 @@ from dsir.stores.url import Place, place_of
 log = logging.getLogger(__name__)
 
 _MODEL, _EXCLUDED = "model.npz", "excluded.log"
+_FLAGS = {"min_tokens": "--min-tokens", "excluded": "--exclude", "quality_filter": "--quality-filter"}
 _FILLED = 0.9
 _FAR = 4  # times the budget that a model was fitted for
 
@@ -119,7 +120,7 @@ def select(
     if target is not None and model is None:
         recipe = Fitting(Rule.of(**rule), Targets.find(target, heldout, reader, target_field))
     elif model is not None and target is None:
-        if target_field and not heldout:
+        if target_field and not is_given(heldout):
             raise UsageError("--target-field does not go with --model, which reads no target.")
         recipe = Stored.load(model, find_each(heldout, reader.on(target_field, "--target-field")), **rule)
     else:
@@ -127,7 +128,7 @@ def select(
     if scores is not None and model is None:
         raise UsageError("--scores needs the --model that made them.")
     filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, recipe.sources)
-    source = Source.find(pool, reader)
+    source = Source.find_pool(pool, reader)
     goal = Goal(budget, None if tokenizer is None else Tokenizer(tokenizer), filters)
     sources = [source, *recipe.sources, *filters.sources]
     path, work = folder_places(out, work_dir, sources)
@@ -159,6 +160,7 @@ def select(
             manifest, report = job.run(folder, run, spills, lenders)
         spills.clear()
     Losses.in_manifest(manifest).warn("the pool")
+    _refuse_empty(manifest)
     _warn_of_shortfall(manifest)
     return SelectResult(path, manifest, report)
 
@@ -199,6 +201,8 @@ class _Job:
         if isinstance(self.recipe, Stored):
             warnings += _warn_of_other_budget(model, amount / scored.totals[self.draw.unit])
         choice = choose(scored, self.draw, amount, shares, screen.dedupe, ledger, executor)
+        facts = _facts(scored, model, choice, amount) | self.pool.facts
+        _refuse_empty(facts | run)
         giving = (shard.files for shard in scored.shards if choice.given_by(shard).any())
         files = [self.pool.files[k] for k in sorted(set().union(*giving))]
         output = with_schema(self.output, files, self.pool.reader, bool(screen.chunk), executor)
@@ -224,7 +228,7 @@ class _Job:
             rates=sample_rates(scored, choice),
         )
         writing = Writing(copying, spills, [file.path for file in self.pool.files], len(parts) * self.shuffle)
-        evidence, facts = write_parts(writing, stretches, executor), _facts(scored, model, choice, amount)
+        evidence = write_parts(writing, stretches, executor)
         if goal.tokenizer:
             ratio = goal.tokenizer.ratio(evidence.selected.drawn().texts, model.features)
             facts["tokenizer"] = {
@@ -270,23 +274,42 @@ def _warn_of_other_budget(model: Model, share: float) -> list[str]:
     return [warning]
 
 
+def _name_of_unit(manifest: Facts) -> str:
+    unit: str = manifest["budget"]["unit"]
+    if unit == "tokens" and "tokenizer" in manifest["inputs"]:
+        return "words and marks (--tokenizer's tokens, converted)"
+    return unit
+
+
+def _refuse_empty(manifest: Facts) -> None:
+    """Raise, with the cause, if a run has selected no row."""
+    documents = manifest["documents"]
+    if documents["selected"]:
+        return
+    if documents["filtered"] == documents["read"]:
+        flags = [
+            _FLAGS[reason] for reason, count in manifest["filtered"].items() if count and reason in _FLAGS
+        ]
+        raise DsirError(
+            f"Nothing was selected: no document passes the filters. Left out: {left_out(manifest)}.\n"
+            f"Change {' or '.join(flags) or '--text-field'}, or check the pool."
+        )
+    raise DsirError(
+        f"Nothing was selected: the best document is larger than the budget of "
+        f"{manifest['budget']['amount']:,} {_name_of_unit(manifest)}.\n"
+        "Raise the budget, or cut long rows into pieces with --chunk."
+    )
+
+
 def _warn_of_shortfall(manifest: Facts) -> None:
     budget = manifest["budget"]
     unit, amount = budget["unit"], budget["amount"]
     taken = manifest[unit]["selected"]
-    name = (
-        "words and marks (--tokenizer's tokens, converted)"
-        if unit == "tokens" and "tokenizer" in manifest
-        else unit
-    )
+    name = _name_of_unit(manifest)
     if budget["exhausted"] and taken < amount:
         log.warning(
             f"Only {taken:,} of the {amount:,} {name} asked for pass the filters, and all were taken. "
             f"Left out: {left_out(manifest)}."
-        )
-    elif not taken:
-        log.warning(
-            f"Nothing was selected: the best document is larger than the budget of {amount:,} {name}."
         )
     else:
         if taken < _FILLED * amount:

@@ -38,4 +38,6 @@ def left_out(facts: dict[str, Any]) -> str:
     parts = [f"{count:,} {why}" for why, count in counts.items() if count]
     if damaged := len({entry["path"] for entry in facts.get("damaged", ())}):
         parts.append(f"what could not be read of {damaged:,} damaged file{'s' * (damaged > 1)}")
+    for split, files in facts.get("other_splits", {}).items():
+        parts.append(f"the {split} split ({files:,} file{'s' * (files > 1)})")
     return ", ".join(parts)

@@ -12,6 +12,7 @@ from dsir.corpus.stored import Damaged
 from dsir.corpus.table import Table, workable
 
 _MAGIC = b"ARROW1"
+_FEATHER_1_MAGIC = b"FEA1"
 
 
 class Arrow(Decoded):
@@ -41,9 +42,15 @@ class Arrow(Decoded):
             for table in Dataset.parse(file.dataset).streamed(file):
                 yield from table.combine_chunks().to_batches()
             return
-        is_file, options = raw.read(len(_MAGIC)) == _MAGIC, pa.ipc.IpcReadOptions(use_threads=False)
+        magic = raw.read(len(_MAGIC))
         raw.seek(0)
-        if is_file:
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        if magic.startswith(_FEATHER_1_MAGIC):  # which has no batches, so it is read whole
+            from pyarrow import feather
+
+            yield from feather.read_table(raw, use_threads=False).to_batches()
+            return
+        if magic == _MAGIC:
             whole = pa.ipc.open_file(raw, options=options)
             yield from map(whole.get_batch, range(whole.num_record_batches))
             return

@@ -175,3 +175,14 @@ class Converted(Decoded):
                 found = Lines(Batch.of_bytes(lines), self.reader, self.header)
                 arrays = np.array(starts, np.int64), np.array(numbers, np.int64)
                 yield Block(found, *arrays, place, range(before + 1, last + 1), bad)
+
+
+class Unreadable(Converted):
+    """A file in a format that dsir does not read. It is one loss."""
+
+    def __init__(self, stored: Stored, reader: Reader, why: Damaged) -> None:
+        super().__init__(stored, reader)
+        self._why = why
+
+    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
+        yield 1, self._why

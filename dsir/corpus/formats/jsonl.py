@@ -6,9 +6,12 @@ from functools import partial
 
 from dsir.batch import Batch
 from dsir.compiled.jit import Integers
+from dsir.corpus import stream
 from dsir.corpus.formats.cursor import Cursor, Unparsed, Window
+from dsir.corpus.formats.decoded import Converted
 from dsir.corpus.lines import Lines, parse
 from dsir.corpus.reader import Reader
+from dsir.corpus.records import BadRecord
 from dsir.corpus.rows import Loss, Records, Rows
 from dsir.corpus.stored import Damaged, Stored
 from dsir.corpus.stream import BLOCK_BYTES, Block, Gap, Stream
@@ -63,8 +66,28 @@ class JsonLines(Cursor):
     def _lost(self, gap: Gap) -> Rows:
         damage = gap.why if isinstance(gap.why, Damaged) else None
         if not self.reader.skips:
-            raise self.refusal((damage and damage.line) or self._stream.line_at(gap.offset), gap.why)
+            raise self.refusal(self._stream.line_at(gap.offset), gap.why)
         line = Batch.of_bytes([gap.start + b"\n"])
         rows = self._parsed(Block(gap.offset, line.data, len(line.joined)))
         loss = Loss(len(rows.batch), gap.why.problem, 1, bool(damage))
         return replace(rows, stop=gap.offset + 1, losses=[loss])
+
+
+class CarriageReturnLines(Converted):
+    """JSON Lines with CR for a line end, at which the scanner and the ranges of a plain file cannot cut."""
+
+    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
+        text = self.stored.text()
+        number = 1
+        while line := text.readline(stream.LONGEST_ROW + 1):
+            if not line.endswith("\n") and len(line) > stream.LONGEST_ROW:
+                yield number, stream.TooLong()
+                while line and not line.endswith("\n"):
+                    line = text.readline(stream.BLOCK_BYTES)
+            elif row := line.removeprefix("\ufeff").strip(" \t\n"):
+                if self.stored.damage and not line.endswith("\n"):
+                    break
+                yield number, row.encode(errors="surrogateescape") + b"\n"
+            number += 1
+        if self.stored.damage:
+            yield number, self.stored.damage

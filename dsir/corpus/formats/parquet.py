@@ -1,15 +1,18 @@
 """Parquet. A span has the row groups that begin in it, and places count rows on from the span's start."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
 
 from dsir.corpus import stream
+from dsir.corpus.files import Partition
 from dsir.corpus.formats.cursor import Window
 from dsir.corpus.formats.decoded import Block, Decoded
+from dsir.corpus.formats.int96 import with_exact_times
 from dsir.corpus.reader import Reader
 from dsir.corpus.rows import Rows
 from dsir.corpus.sample import likely_bytes
@@ -39,13 +42,10 @@ class Parquet(Decoded):
                 self._file = open_parquet(stored)
                 names = self._file.schema_arrow.names
                 self._groups = self._own_groups()
+                self._columns = _columns_to_read(names, reader, keep, stored.file.partition)
+                self._file = with_exact_times(self._file, self._columns, partial(open_parquet, stored))
         except Damaged as damage:
             self._damage = damage
-            return
-        wanted = [column_of(field, names) for field in (*reader.fields, *(keep or ()))]
-        # Where a column is missing, the error lists what there is.
-        everything = keep is None or not all(wanted)
-        self._columns = None if everything else [name for name in dict.fromkeys(wanted) if name]
 
     def blocks(self) -> Iterator[Block]:
         span = self.stored.span
@@ -124,8 +124,20 @@ class Parquet(Decoded):
             self.stored.passed(
                 span.start + int((group.start + done * (group.stop - group.start)) * span.size)
             )
-            yield Block(table, place + rows, line + rows, place + len(rows), range(line, line + len(rows)))
+            lines = range(line, line + len(rows))
+            yield self._live(Block(table, place + rows, line + rows, place + len(rows), lines))
             place += len(rows)
+
+    def _live(self, block: Block) -> Block:
+        """The block, less the rows that its Delta table has deleted."""
+        if not self.stored.file.deleted:
+            return block
+        first_byte, first_bit = divmod(block.lines.start - 1, 8)
+        bits = first_bit + len(block.lines)
+        marks = np.frombuffer(self.stored.file.deleted, np.uint8)[first_byte:][: bits // 8 + 1]
+        # The marks may end before the file does.
+        deleted = np.unpackbits(np.pad(marks, (0, bits // 8 + 1 - len(marks))))[first_bit:bits]
+        return block.take(np.flatnonzero(deleted == 0))
 
     def _unread(self, group: _Group) -> int:
         if self._columns is None:
@@ -136,5 +148,20 @@ class Parquet(Decoded):
         return max(int(sum(chunk.total_uncompressed_size for chunk in left)), 0) // len(group.places)
 
 
-def open_parquet(stored: Stored) -> pq.ParquetFile:
-    return pq.ParquetFile(stored.raw, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)
+def _columns_to_read(
+    names: Sequence[str], reader: Reader, keep: Sequence[str] | None, partition: Partition
+) -> list[str] | None:
+    """The columns that hold the text and the fields to `keep`. None is all of them."""
+    if keep is None:
+        return None
+    known = [*names, *dict(partition)]
+    wanted = [column_of(field, known) for field in (*reader.fields, *keep)]
+    if not all(wanted):  # so that the error can list what there is
+        return None
+    return [name for name in dict.fromkeys(wanted) if name and name in names]
+
+
+def open_parquet(stored: Stored, **options: Any) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        stored.raw, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True, **options
+    )

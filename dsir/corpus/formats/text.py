@@ -1,7 +1,6 @@
 """Plain text and Markdown: a file is one document."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 import orjson
 
@@ -10,7 +9,6 @@ from dsir.corpus.files import MARK, in_utf8
 from dsir.corpus.formats.decoded import Converted
 from dsir.corpus.reader import Reader
 from dsir.corpus.records import CONVERT, BadRecord, not_a_download, not_utf8, text_of
-from dsir.corpus.shards import Span
 from dsir.corpus.stored import Stored
 
 
@@ -18,7 +16,7 @@ class Text(Converted):
     def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
         data = self.stored.data.read(stream.LONGEST_ROW + 1)
         if damage := self.stored.damage:
-            yield damage.line or 1, damage
+            yield data.count(b"\n") + 1, damage
             return
         if len(data) > stream.LONGEST_ROW:
             yield 1, stream.TooLong("A text file is one document; split it")
@@ -42,9 +40,13 @@ class Text(Converted):
 
 def holds_records(stored: Stored, reader: Reader) -> bool:
     """Whether a file with the name of a text is JSON Lines: its first line is an object with the field."""
-    if stored.data.peek().removeprefix(MARK).lstrip().startswith(b"{"):
-        with Stored(Span(stored.file)) as again, suppress(BadRecord):
-            lines = iter(lambda: again.data.readline(stream.LONGEST_ROW), b"")
-            text_of(next(filter(bytes.strip, lines)), reader.fields[0], reader.flag)
-            return True
-    return False
+    if not stored.data.peek().removeprefix(MARK).lstrip().startswith(b"{"):
+        return False
+    lines = iter(lambda: stored.data.readline(stream.LONGEST_ROW), b"")
+    first = next(filter(bytes.strip, lines))
+    stored.rewind()
+    try:
+        text_of(first, reader.fields[0], reader.flag)
+    except BadRecord:
+        return False
+    return True

@@ -127,7 +127,8 @@ class Fetcher:
     def _cursor(self, span: Span) -> Cursor:
         if self._open is None or self._open[0] != span:
             self._file.close()
-            self._open = span, self._file.enter_context(opened(span, self._copying.reader, self._tick, None))
+            opening = opened(span, self._copying.reader, self._tick, None, verify=False)
+            self._open = span, self._file.enter_context(opening)
         return self._open[1]
 
 

@@ -89,9 +89,8 @@ def _schemas(reader: Reader, chunked: bool, shard: Shard, tick: Tick) -> list[pa
     for _, blocks in blocks_of(shard, reader, tick, None):
         records = next((rows.records(none) for rows in blocks if len(rows.batch)), None)
         if isinstance(records, Table):
-            schema = (
-                records.with_pieces(none, Batch.of([]), none, none) if chunked else records
-            ).batch.schema
+            table = records.with_pieces(none, Batch.of([]), none, none) if chunked else records
+            schema = table.to_write().schema
             schemas += [] if schema in schemas else [schema]
     return schemas
 

@@ -73,7 +73,8 @@ def blocks_of(
     """Each of the item's spans, with its rows; of a shard, from `start`. `keep` is as for `opened`."""
     if isinstance(item, Sample):
         for span, windows in item.stretches():
-            with opened(span, reader, tick, keep) as cursor:
+            head_only = item.is_guess(span) and item.rate < 1
+            with opened(span, reader, tick, keep, verify=not head_only) as cursor:
                 yield span, cursor.sample(windows, item.small)
         return
     first, place = start or head_of(item)
@@ -93,7 +94,7 @@ def correction(files: Sequence[File], reader: Reader) -> float:
     guessed = unpacked = 0.0
     for span in serial[:: -(-len(serial) // _PROBES)]:
         stored: list[int] = []
-        with opened(span, reader, stored.append) as cursor:
+        with opened(span, reader, stored.append, verify=False) as cursor:
             unpacked += max((rows.stop for rows in cursor.sample([(0, _PROBE_BYTES)], 0)), default=0)
         guessed += sum(stored) * sample.likely_bytes(span) / span.size
     return unpacked / guessed if guessed and unpacked else 1.0

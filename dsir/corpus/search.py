@@ -1,0 +1,180 @@
+"""The data files of one file, folder, pattern or dataset that a user names."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from dsir.corpus import hub, lakes, partitions, sidecars, splits
+from dsir.corpus.files import FORMATS, File, format_suffix, is_stream
+from dsir.corpus.folders import Tree
+from dsir.errors import DsirError, some_of
+from dsir.stores.systems import is_url
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Search:
+    """For the files of one name."""
+
+    tree: Tree
+    tables: lakes.Tables
+    glance: sidecars.Glance | None
+    training_only: bool
+    folders: set[str] = field(default_factory=set)
+    passed_over: list[str] = field(default_factory=list)
+    held_out: dict[str, str] = field(default_factory=dict)  # paths, and their splits
+    spelled: dict[str, partitions.Spelled] = field(default_factory=dict)  # partition values, by real path
+    _live: dict[str, lakes.LiveFile] = field(default_factory=dict)  # the paths that are in Delta tables
+    _entries: dict[str, set[str]] = field(default_factory=dict)  # each folder's names that may be data
+
+    def files(self, name: str) -> list[File]:
+        if self.tree.is_folder(name):
+            return self._searched(name, name, [])
+        if self.tree.exists(name):
+            return [self._named(name)]
+        if is_stream(name):
+            raise DsirError(
+                "Standard input can be a target, but not this, which is read twice. Save it first."
+            )
+        if name.startswith(hub.PREFIX) and not is_url(name):
+            return self._dataset(hub.Dataset.parse(name))
+        root, parts = self.tree.split(name)
+        if not (parts and (matches := self.tree.glob(name))):
+            raise _nothing_at(name, bool(parts))
+        if matches == [unescaped := re.sub(r"\[([*?[])\]", r"\1", name)]:  # a name, as `patterns` writes it
+            return self.files(unescaped)
+        return self._searched(name, root, parts, matches)
+
+    def data(
+        self, name: str, root: str, parts: Sequence[str], matches: Sequence[str] | None = None
+    ) -> list[str]:
+        """The paths of the data in the folder `root`, or among what a pattern's `parts` match there."""
+        if matches is None:
+            matches = self.tree.glob(name) if parts else [root]
+        reached = {match for match in sorted(matches) if self._is_reached(match, root, parts)}
+        found = {path for match in sorted(reached) for path in self._walk(match)}
+        ordered = sorted(
+            (path for path in found if self._is_live(path, root)), key=lambda path: path.split("/")
+        )
+        data = sidecars.data_among(self.tree, ordered, self.glance)
+        if not data and found == reached:  # a pattern for nothing else, such as **/README.md
+            data = ordered
+        self.passed_over[:0] = sorted(set(ordered).difference(data))
+        if self.training_only:
+            self.held_out = splits.held_out(data, root, name)
+        return [path for path in data if path not in self.held_out]
+
+    def _searched(
+        self, name: str, root: str, parts: Sequence[str], matches: Sequence[str] | None = None
+    ) -> list[File]:
+        data = self.data(name, root, parts, matches)
+        if others := [
+            path for path in dict.fromkeys(self.passed_over) if not sidecars.goes_unsaid(self.tree, path)
+        ]:
+            log.warning(
+                "Passed over, as not the data itself: %s. Name a file to have it read.", some_of(others)
+            )
+        if not data:
+            raise DsirError(f"{name} holds no data files. Check the path.")
+        files = [self._file(path, root) for path in data]
+        formats = {FORMATS[suffix] for path in data if (suffix := format_suffix(path)) in FORMATS}
+        if len(formats := {format.replace("jsonl", "json") for format in formats}) > 1:
+            log.warning(
+                "%s has data in several formats, and all are read: %s.", name, ", ".join(sorted(formats))
+            )
+        return files
+
+    def _named(self, path: str) -> File:
+        """A file that is named is read in any case. Its Delta table may still delete rows of it."""
+        folder = os.path.dirname(path)
+        table = None
+        if format_suffix(path) == ".parquet":
+            with suppress(DsirError, OSError):  # the right to read a file gives none to list its folder
+                table = self.tables.holding(folder, folder)
+        if table and self.tables.format_at(table) == lakes.DELTA and not self._is_live(path, folder):
+            log.warning("%s is no longer in its Delta table. Name the folder to read only live rows.", path)
+        return self._file(path, folder)
+
+    def _file(self, path: str, root: str) -> File:
+        file = self.tree.file(path)
+        if live := self._live.get(path):
+            return lakes.as_live(file, live)
+        if values := partitions.values_in(path, root):
+            self.spelled[file.real] = values
+        return file
+
+    def _dataset(self, dataset: hub.Dataset) -> list[File]:
+        if os.path.isdir(dataset.name):
+            if saved := sidecars.saved_splits(self.tree, dataset.name):
+                return self.files(os.path.join(dataset.name, dataset.split_among(saved)))
+            if sidecars.saved_files(self.tree, dataset.name) is not None:
+                dataset.split_among([hub.USUAL_SPLIT])
+                return self.files(dataset.name)
+            self.folders.add(os.path.realpath(dataset.name))
+        return dataset.files()
+
+    def _is_reached(self, match: str, root: str, parts: Sequence[str]) -> bool:
+        """Whether a search of `root` would come to a pattern's match, or the pattern spells out the way."""
+        folder = root
+        for name in filter(None, match.removeprefix(root).split("/")):
+            if folder not in self._entries:
+                self._entries[folder] = set(sidecars.entries_in(self.tree, folder)[0])
+            path = os.path.join(folder, name)
+            # Only a pattern that asks for hidden names matches them.
+            if not (name in self._entries[folder] or name in parts or name.startswith(".")):
+                self.passed_over.append(path)
+                return False
+            folder = path
+        return True
+
+    def _is_live(self, path: str, root: str) -> bool:
+        """False for a file of a table that the table's log has removed, or never added."""
+        if path in self._live or format_suffix(path) != ".parquet":
+            return True
+        folder, name = os.path.split(path)
+        if (table := self.tables.holding(folder, root)) is None:
+            return True
+        if live := self.tables.live_files(table).get(os.path.join(self.tree.real(folder), name)):
+            self._live[path] = live
+        return live is not None
+
+    def _walk(self, path: str) -> Iterator[str]:
+        """The files below `path`. Links are followed, to each folder once."""
+        if not self.tree.is_folder(path):
+            yield path
+            return
+        real = self.tree.real(path)
+        if real in self.folders:
+            return
+        self.folders.add(real)
+        self.tree.prefetch(path)
+        if self.tables.format_at(path):
+            for file, live in self.tables.live_files(path).items():
+                name = (
+                    os.path.join(path, file.removeprefix(f"{real}/")) if file.startswith(f"{real}/") else file
+                )
+                self._live[name] = live
+                yield name
+            return
+        wanted, others = sidecars.entries_in(self.tree, path)
+        if sidecars.saved_files(self.tree, path) is None:
+            self.passed_over.extend(
+                os.path.join(path, name) for name in others if name != "dataset_dict.json"
+            )
+        for entry in wanted:
+            yield from self._walk(os.path.join(path, entry))
+
+
+def _nothing_at(name: str, is_pattern: bool) -> DsirError:
+    if len(name.split()) > 3:
+        return DsirError(
+            f"{name[:200]}: no such file or folder. Check the path.\n"
+            "From Python, strings are paths; to give the texts themselves, pass dsir.Texts(strings)."
+        )
+    if is_pattern:
+        return DsirError(f"{name}: this pattern matches nothing. Check it; ** stands for any folders.")
+    return DsirError(f"{name}: no such file or folder. Check the path.")
