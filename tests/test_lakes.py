@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import os
 import struct
 import sys
 import uuid
@@ -140,3 +141,14 @@ def test_a_folder_named_metadata_makes_no_table(tmp_path):
     store(tmp_path / "data/0.parquet", RECORDS)
     store(tmp_path / "metadata/README.md", [])
     assert len(read(tmp_path)[0]) == len(RECORDS)
+
+
+def test_a_pool_is_read_below_a_folder_that_may_not_be_listed(tmp_path, monkeypatch):
+    def refusing(folder, listdir=os.listdir):
+        if os.fspath(folder) == str(tmp_path):
+            raise PermissionError(folder)
+        return listdir(folder)
+
+    files = [store(tmp_path / name, RECORDS) for name in ("data/0.parquet", "1.parquet")]
+    monkeypatch.setattr(os, "listdir", refusing)
+    assert read(files[0].parent)[1] == read(files[1])[1] == RECORDS

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import struct
 
 import pandas as pd
 import pyarrow as pa
@@ -13,7 +14,13 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from storing import read, read_bytes, store, table_bytes
 
+from dsir import DsirError
+
 END_OF_TIME = datetime.datetime(9999, 12, 31, 23, 59, 59, 999_999)
+
+
+def at_midnight(day):
+    return datetime.datetime.combine(day, datetime.time())
 
 
 def int96(table, with_arrow_schema=False):
@@ -23,7 +30,14 @@ def int96(table, with_arrow_schema=False):
 
 
 @settings(max_examples=30)
-@given(st.lists(st.none() | st.datetimes(), min_size=1, max_size=5), st.booleans())
+@given(
+    st.lists(
+        st.none() | st.datetimes(datetime.datetime(1970, 1, 1)) | st.dates().map(at_midnight),
+        min_size=1,
+        max_size=5,
+    ),
+    st.booleans(),
+)
 @example([END_OF_TIME, datetime.datetime(1, 1, 1)], True)
 def test_int96_times_keep_their_values_at_any_depth(tmp_path_factory, times, with_arrow_schema):
     rows = [{"text": "a", "at": at, "meta": {"n": 1, "seen": [at]}} for at in times]
@@ -40,6 +54,24 @@ def test_int96_times_keep_their_nanoseconds(tmp_path, model, nested):
     )
     out = run(tmp_path / "out", write(tmp_path / "a.parquet", int96(table)), model=model, docs=3).out
     assert table_in(out / "data") == table.to_pylist()
+
+
+@pytest.mark.parametrize(
+    "as_written", [(86_399 * 10**9, 2_440_587), (-(10**9), 2_440_588)], ids=["Spark", "old Arrow"]
+)
+def test_int96_times_before_1970_are_read_as_each_writer_means_them(tmp_path, as_written):
+    def stored(*others):
+        """With the nanoseconds and the Julian day of its first time replaced."""
+        table = pa.table({"text": ["a"] * (1 + len(others)), "at": [datetime.datetime(1970, 1, 2), *others]})
+        data = table_bytes(table, "parquet", use_deprecated_int96_timestamps=True, compression="none")
+        return data.replace(struct.pack("<qi", 0, 2_440_589), struct.pack("<qi", *as_written))
+
+    assert read_bytes(tmp_path, "a.parquet", stored())[1][0]["at"] == "1969-12-31T23:59:59"
+    if as_written[0] < 0:
+        with pytest.raises(DsirError, match="times before 1970 are malformed"):
+            read_bytes(tmp_path, "a.parquet", stored(END_OF_TIME))
+    else:
+        assert read_bytes(tmp_path, "a.parquet", stored(END_OF_TIME))[1][0]["at"] == "1969-12-31T23:59:59"
 
 
 def test_files_with_near_and_far_times_share_one_output(tmp_path, model):

@@ -49,13 +49,22 @@ class Tables:
     def format_at(self, folder: str) -> str | None:
         """The format of the table whose own folder this is, if any."""
         if folder not in self._formats:
-            names = set(self.tree.names(folder))
+            names = self._names(folder)
             found = [format for format, marks in _MARKS.items() if marks <= names]
             metadata = os.path.join(folder, "metadata")
             if "metadata" in names and self.tree.is_folder(metadata):
-                found += ["Iceberg"] * any(map(_ICEBERG_METADATA.fullmatch, self.tree.names(metadata)))
+                found += ["Iceberg"] * any(map(_ICEBERG_METADATA.fullmatch, self._names(metadata)))
             self._formats[folder] = found[0] if found else None
         return self._formats[folder]
+
+    def _names(self, folder: str) -> set[str]:
+        """Empty for a folder that may not be listed: the right to read a file gives none to its parents."""
+        try:
+            return set(self.tree.names(folder))
+        except (PermissionError, DsirError) as error:
+            if isinstance(error, DsirError) and not isinstance(error.__cause__, PermissionError):
+                raise
+            return set()
 
     def holding(self, folder: str, top: str) -> str | None:
         """The real folder of the table that `folder` is a part of, if any.

@@ -44,8 +44,8 @@ class Reader:
 
     @property
     def identity(self) -> list[str]:
-        # Work stored under plain "skip" may have left out rows whose text is a list.
-        return [self.fields[0], "skip, with lists" if self.skips else self.on_error, *self.fields[1:]]
+        # A release's ledger may hold rows that failed their checksum, under another word for skipping.
+        return [self.fields[0], "skip, verified" if self.skips else self.on_error, *self.fields[1:]]
 
 
 def checked_field(flag: str, field: object) -> str:

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from dsir.corpus import hub, lakes, partitions, sidecars, splits
@@ -91,10 +90,7 @@ class Search:
     def _named(self, path: str) -> File:
         """A file that is named is read in any case. Its Delta table may still delete rows of it."""
         folder = os.path.dirname(path)
-        table = None
-        if format_suffix(path) == ".parquet":
-            with suppress(DsirError, OSError):  # the right to read a file gives none to list its folder
-                table = self.tables.holding(folder, folder)
+        table = self.tables.holding(folder, folder) if format_suffix(path) == ".parquet" else None
         if table and self.tables.format_at(table) == lakes.DELTA and not self._is_live(path, folder):
             log.warning("%s is no longer in its Delta table. Name the folder to read only live rows.", path)
         return self._file(path, folder)
@@ -121,15 +117,18 @@ class Search:
         """Whether a search of `root` would come to a pattern's match, or the pattern spells out the way."""
         folder = root
         for name in filter(None, match.removeprefix(root).split("/")):
-            if folder not in self._entries:
-                self._entries[folder] = set(sidecars.entries_in(self.tree, folder)[0])
             path = os.path.join(folder, name)
             # Only a pattern that asks for hidden names matches them.
-            if not (name in self._entries[folder] or name in parts or name.startswith(".")):
+            if not (name in parts or name.startswith(".") or name in self._may_be_data(folder)):
                 self.passed_over.append(path)
                 return False
             folder = path
         return True
+
+    def _may_be_data(self, folder: str) -> set[str]:
+        if folder not in self._entries:
+            self._entries[folder] = set(sidecars.entries_in(self.tree, folder)[0])
+        return self._entries[folder]
 
     def _is_live(self, path: str, root: str) -> bool:
         """False for a file of a table that the table's log has removed, or never added."""

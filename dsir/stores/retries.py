@@ -113,6 +113,8 @@ def _advice(url: str, error: Exception) -> str:
             "Check the credentials and what they allow. "
             "To read a public bucket anonymously, without keys, set FSSPEC_S3_ANON=true."
         )
+    if "range requests" in str(error):
+        return "Download the file first."
     if _may_pass(error):
         return "Run the same command again to carry on."
     return "Check the address, the credentials and what they allow, and run again."

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dsir.compiled.jit import Integers
+from dsir.corpus.stored import Damaged
 from dsir.corpus.table import column_of
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,24 @@ def with_exact_times(
     coarse = reopen(metadata=file.metadata, coerce_int96_timestamp_unit="us")
     has_far_times = False
     has_nanoseconds = False
+    has_negative_times = False
     for group in range(file.num_row_groups):
         with suppress(pa.ArrowException, OSError):  # reading the group's rows will report its damage
             for micro, nano in zip(_times(coarse, group, leaves), _times(file, group, leaves), strict=True):
-                has_far_times |= bool((np.abs(micro) >= _MOST_MICROSECONDS).any())
-                has_nanoseconds |= bool((nano != micro * 1000).any())  # both wrap around alike
-    if has_nanoseconds and has_far_times:
+                is_far = np.abs(micro) >= _MOST_MICROSECONDS
+                differs = nano != micro * 1000  # both wrap around alike
+                # Older versions of Arrow wrote a negative time of day before 1970. Only nanoseconds read
+                # that rightly; in microseconds it lands 584 years later, on no whole microsecond.
+                is_negative = is_far & differs & (micro > 0) & (micro <= 2 * _MOST_MICROSECONDS)
+                has_far_times |= bool((is_far & ~is_negative).any())
+                has_nanoseconds |= bool(differs.any())
+                has_negative_times |= bool(is_negative.any())
+    if has_far_times and has_negative_times:
+        raise Damaged(
+            "its INT96 times before 1970 are malformed, and cannot be read beside those after 2262.",
+            "Write the file again without INT96",
+        )
+    if has_far_times and has_nanoseconds:
         log.warning("Times outside the years 1677 to 2262 leave no room for nanoseconds, which are dropped.")
     return file if has_nanoseconds and not has_far_times else coarse
 

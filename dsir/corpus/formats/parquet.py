@@ -46,6 +46,7 @@ class Parquet(Decoded):
                 self._file = with_exact_times(self._file, self._columns, partial(open_parquet, stored))
         except Damaged as damage:
             self._damage = damage
+            self._groups = []
 
     def blocks(self) -> Iterator[Block]:
         span = self.stored.span
