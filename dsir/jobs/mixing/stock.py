@@ -29,7 +29,7 @@ FEWEST_BYTES = 2_000  # of distinct text, to learn a weight from
 _MANY = 20  # domains; if most of these have a single row, the field is an id
 _TARGET_BYTES = 32 << 20
 # In a sample of under this many rows, but of at least this many pieces, each piece counts as a document.
-_FEW_ROWS = 8
+_FEW_ROWS = 3
 _MANY_PIECES = 16
 
 
