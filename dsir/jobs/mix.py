@@ -6,14 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dsir.corpus.held import is_dataset
 from dsir.corpus.reader import Fields, Reader
 from dsir.errors import DsirError, UsageError, needs_extra, plain_os_errors
 from dsir.jobs import inputs
 from dsir.jobs.assessment import PAGE, REPORT, write_report
 from dsir.jobs.display import Displayed
 from dsir.jobs.domains import MOST, Domains
-from dsir.jobs.inputs import Data, NamedData, PathLike, Paths, Source, find_targets, in_use, listed
+from dsir.jobs.inputs import Data, NamedData, PathLike, Paths, Source, find_targets, in_use, is_given, listed
 from dsir.jobs.mixing.bounds import Bounds, Pins
 from dsir.jobs.mixing.method import Method
 from dsir.jobs.mixing.stock import read_targets, take_stock
@@ -87,9 +86,10 @@ def mix(
     quiet: bool = False,
 ) -> MixResult:
     """Write weights.json and a report to `out`. The keywords are `dsir mix`'s options."""
-    target = [target] if is_dataset(target) else target  # an empty one is false, but was given
+    target = target if is_given(target) else None
+    has_target = target is not None
     how = Method.of(
-        method or ("target" if target else "doremi"),
+        method or ("target" if has_target else "doremi"),
         proxy,
         seed,
         size=size,
@@ -104,7 +104,7 @@ def mix(
         group_adjustment=group_adjustment,
         alpha=alpha,
     )
-    if (how.method == "target") != bool(target) or (target_field and not target):
+    if (how.method == "target") != has_target or (target_field and not has_target):
         raise UsageError("--target, --target-field and --method target go together; --target is needed.")
     if clusters is not None and whole_number("--clusters", clusters, 2) > MOST:
         raise UsageError(f"--clusters must be {MOST:,} at most.")
@@ -120,7 +120,7 @@ def mix(
                 return MixResult(place_of(out), {}, {}, {})
             new_proxy, trainers = team.proxy, Threads(1, quiet)  # PyTorch has threads of its own
         domains = Domains.find(pool, reader, domain, domain_field, clusters is not None)
-        targets = find_targets(target, reader.on(target_field, "--target-field")) if target else []
+        targets = [] if target is None else find_targets(target, reader.on(target_field, "--target-field"))
         others = {name: Weights.load(place_of(name)).weights for name in listed(compare or ())}
         theirs = None if tokenizer is None else Tokenizer(tokenizer)
         path, work = folder_places(
