@@ -48,7 +48,8 @@ def windows(corpus):
 def weights_of(mixture, corpus, store):
     if mixture in FOUND:
         out = store / mixture.replace(", ", "-")
-        return dsir.mix(corpus / "raw", out=out, overwrite=True, quiet=True, **FOUND[mixture]).weights
+        options = FOUND[mixture] | {"keep_found": True}
+        return dsir.mix(corpus / "raw", out=out, overwrite=True, quiet=True, **options).weights
     sizes = {name: len(its) if mixture == "natural" else 1 for name, its in windows(corpus).items()}
     return {name: size / sum(sizes.values()) for name, size in sizes.items()}
 
