@@ -85,8 +85,14 @@ def words(value, outermost=True):
 
 
 def words_or_json(content):
+    parts = [content] if isinstance(content, dict) else content
     try:
-        return words(content, False)
+        if parts and isinstance(parts, list):
+            known = {"content", "value", "text", "type", "tool_calls"}
+            parts = [part for part in parts if not isinstance(part, dict) or part.keys() & known]
+            if not parts:
+                raise TypeError
+        return words(parts, False)
     except TypeError:
         return json.dumps(content, ensure_ascii=False)
 

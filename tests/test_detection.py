@@ -75,7 +75,9 @@ def test_cr_line_ends_are_found_after_a_long_first_row_and_a_bad_row_costs_only_
     assert [entry["line"] for entry in losses.listed] == [2]
 
 
-@pytest.mark.parametrize("first", [b"[INFO] started", b"[1, 2]", b'["a", "b"]', b"{", b'{"text":\r1}'])
+@pytest.mark.parametrize(
+    "first", [b"[INFO] started", b"[1, 2]", b'["a", "b"]', b'["a", "b"', b"[", b"{", b'{"text":\r1}']
+)
 def test_a_bad_first_line_does_not_change_the_format(tmp_path, first):
     _, records, losses = read_bytes(tmp_path, "a.jsonl", first + b"\n" + LINES, on_error="skip")
     assert (records, losses.count) == (RECORDS, 1)
@@ -92,6 +94,8 @@ def test_parquet_without_a_suffix_is_data_among_other_shards(tmp_path):
     write(tmp_path / "000000_0", table_bytes(pa.Table.from_pylist(RECORDS[:5]), "parquet"))
     store(tmp_path / "part-1.parquet", RECORDS[5:])
     write(tmp_path / "Makefile", b"all:")
+    write(tmp_path / "part-1.parquet.1", (tmp_path / "part-1.parquet").read_bytes())  # as wget leaves it
+    (tmp_path / "latest-1").symlink_to("gone")
     assert [file.format for file in Source.find(tmp_path, Reader()).files] == ["parquet"] * 2
 
 
@@ -118,6 +122,7 @@ def archive(kind):
         ("download", archive("zip"), "a zip archive"),
         ("shard.00000.mds", b"\2\0\0\0\xff", "a Mosaic MDS shard"),
         ("shard.00000.mds.zstd", zstandard.compress(b"\2\0\0\0\xff"), "a Mosaic MDS shard"),
+        ("a.jsonl.gz", gzip.compress(gzip.compress(LINES)), "a file that was compressed twice"),
         ("a.gz", gzip.compress(CONTENTS["parquet"]()), "Parquet inside a compressed file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -133,6 +138,13 @@ def test_a_folder_of_mds_shards_is_named_as_such(tmp_path, model):
     write(tmp_path / "pool/index.json", b'{"shards": [{"format": "mds"}], "version": 2}')
     write(tmp_path / "pool/shard.00000.mds", b"\2\0\0\0\xff")
     with pytest.raises(DsirError, match="this is a Mosaic MDS shard"):
+        run(tmp_path / "out", tmp_path / "pool", model=model, docs=1)
+
+
+def test_a_stray_document_does_not_hide_a_wrong_field(tmp_path, model):
+    write(tmp_path / "pool/a.json", b'[{"content": "words"}]')
+    write(tmp_path / "pool/paper.pdf", b"%PDF-1.7")
+    with pytest.raises(DsirError, match="Use --text-field content"):
         run(tmp_path / "out", tmp_path / "pool", model=model, docs=1)
 
 

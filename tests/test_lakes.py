@@ -46,6 +46,7 @@ def test_a_delta_table_gives_the_rows_that_its_library_reads(tmp_path, deltalake
         assert (
             by_id(table_in(run(tmp_path / f"out{k}", name, model=model, fraction=1).out / "data")) == wanted
         )
+    assert len(read(f"hf:{path}")[0]) == len(wanted)
     assert {row["id"] for row in read(path / "lang=007")[1]} == set(range(22, len(RECORDS), 3))
     assert len(read(path / "lang=007/day=2024-01-02/uncommitted.parquet")[0]) == len(RECORDS)
     assert "uncommitted.parquet is no longer in its Delta table" in caplog.text

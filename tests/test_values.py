@@ -117,6 +117,8 @@ def test_other_columns_are_merged_without_changing_a_value(tmp_path, model):
     [
         ({"celsius": 21, "sky": "é"}, '{"celsius": 21, "sky": "é"}'),
         ([{"celsius": 21}], '[{"celsius": 21}]'),
+        ([{"type": "hotel", "name": "Ritz"}], '[{"type": "hotel", "name": "Ritz"}]'),
+        ([{"type": "text", "text": "warm"}, {"image": "AAAA"}], "warm"),
         (21.5, "21.5"),
         (True, "true"),
         ({"type": "text", "text": "warm"}, "warm"),
@@ -127,6 +129,20 @@ def test_a_tools_result_is_the_json_that_a_model_sees(tmp_path, field, content, 
     chat = [{"role": "user", "content": "Weather?"}, {"role": "tool", "content": content}]
     assert read(write(tmp_path / "a.jsonl", [{"messages": chat}]), field)[0] == [f"Weather?\n\n{words}"]
     assert read(store(tmp_path / "a.parquet", [{"messages": chat[1:]}]), field)[0] == [words]
+
+
+def test_a_tools_data_is_not_taken_for_parts_of_a_message(tmp_path):
+    content = [{"name": "heat", "value": "high"}]
+    for name in ("a.jsonl", "a.parquet"):
+        path = store(tmp_path / name, [{"messages": [{"role": "tool", "content": content}]}])
+        assert read(path, "messages")[0] == [json.dumps(content)]
+
+
+def test_bytes_that_are_no_text_in_a_column_of_strings_do_not_stop_the_run(tmp_path, model):
+    store(tmp_path / "pool/0.parquet", [{"text": "a", "site": "x"}])
+    store(tmp_path / "pool/1.parquet", [{"text": "b", "site": b"y"}, {"text": "c", "site": b"\xff"}])
+    rows = table_in(run(tmp_path / "out", tmp_path / "pool", model=model, docs=3).out / "data")
+    assert [row["site"] for row in rows] == ["x", "y", "/w=="]
 
 
 def test_nan_is_a_missing_value(tmp_path, model):

@@ -18,6 +18,9 @@ _FOREIGN = [
     ("a 7-Zip archive", _UNPACK, (".7z",), rb"7z\xbc\xaf\x27\x1c"),
     ("a RAR archive", _UNPACK, (".rar",), rb"Rar!\x1a\x07"),
     ("an LZ4 file", "Unpack it, or compress it with zstd", (".lz4",), rb"\x04\x22\x4d\x18"),
+    ("a file of Hadoop's compression", "Write it with gzip or zstd", (".snappy", ".deflate", ".lzo"), None),
+    ("a file that was compressed twice", "Unpack it once", (), rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd"),
+    ("a Python pickle", _CONVERT, (".pkl", ".pickle"), rb"\x80[\x02-\x05]"),
     ("a Mosaic MDS shard", _CONVERT, (".mds",), None),
     ("an ORC file", _CONVERT, (".orc",), rb"ORC[\0-\x08\x0e-\x1f]"),
     ("an Avro file", _CONVERT, (".avro",), rb"Obj\x01"),
@@ -37,9 +40,11 @@ _WARC = re.compile(rb"WARC/\d\.\d+\r?\n")
 _ARRAY_OR_INDENTED = re.compile(rb"\s*(\[|\{[ \t]*[\r\n])")
 # Under any name but .json, a bad first line must not make JSON Lines pass for these.
 _SURELY_ARRAY_OR_INDENTED = re.compile(rb'\s*(\[\s*[]{"]|\{[ \t]*[\r\n]\s*")')
-_ARRAY_ON_A_LINE = re.compile(rb"\s*\[[^\r\n]*\][ \t]*[\r\n]\s*[^\s,\]]")
+# An array that ends with its first line and has more after it; or objects on lines without commas between.
+_ARRAY_AMONG_LINES = re.compile(rb"\s*\[([^\r\n]*\][ \t]*[\r\n]\s*[^\s,\]]|(?s:.*?)\}[ \t\r]*\n\{)")
 _ENDS_IN_CR = re.compile(rb'[}"][ \t]*\r[ \t\r]*(\xef\xbb\xbf)?[{"]')
 _SIGNATURE_BYTES = 512
+_ARRAY_HEAD = 256 << 10
 _LONGEST_HEAD = 16 << 20
 
 
@@ -75,7 +80,7 @@ def format_of(stored: Stored) -> str:
 def _json_layout(head: bytes, named_json: bool) -> str:
     if named_json and _ARRAY_OR_INDENTED.match(head):
         return "json"
-    if _SURELY_ARRAY_OR_INDENTED.match(head) and not _ARRAY_ON_A_LINE.match(head):
+    if _SURELY_ARRAY_OR_INDENTED.match(head) and not _ARRAY_AMONG_LINES.match(head):
         return "json"
     first_line = head.lstrip().partition(b"\n")[0]
     return "jsonl with CR" if b"\r" in first_line and _ENDS_IN_CR.search(first_line) else "jsonl"
@@ -88,6 +93,8 @@ def _head(stored: Stored, two_lines: bool) -> bytes:
         if len(head) < _SIGNATURE_BYTES:
             return False
         inner = head.strip()
+        if inner.startswith(b"[") and len(head) < _ARRAY_HEAD:
+            return False
         return not two_lines or b"\n" in inner or b"\r" in inner or len(head) >= _LONGEST_HEAD
 
     head = stored.data.peek()

@@ -24,7 +24,7 @@ COMPRESSIONS = {".gz": "gz", ".gzip": "gz", ".zst": "zst", ".zstd": "zst", ".bz2
 FORMATS = {
     **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "jsonl"),
     ".json": "json",  # JSON Lines or one array
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+    **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
     **dict.fromkeys([".arrow", ".feather"], "arrow"),
     ".wet": "wet",
     ".csv": "csv",
@@ -48,7 +48,7 @@ class File:
     real: str  # what that leads to, if it is a link
     size: int
     modified_ns: int
-    kind: str | None = None  # the format, where more is known of it than the name
+    kind: str | None = None  # the format, if not by its name: as `detection.format_of` gives it, or "foreign"
     dataset: str | None = None  # the hf: name that it is a file of
     loader: str | None = None  # a digest of the options with which that dataset's own loader reads it
     digest: str | None = None  # of the contents of a stream or an object that has no time or version

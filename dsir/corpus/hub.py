@@ -40,15 +40,16 @@ class Dataset:
         name, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")
         return cls(given, name, revision or None, config or None, split or None)
 
-    def files(self) -> list[File]:
-        """The files of the split, as they are now."""
+    def files(self, every_split: bool = False) -> list[File]:
+        """The files of the split, or of all splits, as they are now."""
         with self._asking():
             Dataset._builder.cache_clear()
             builder = self._builder()
             if builder.config.data_files is None:  # `datasets` has fallen back on its cache
-                return self._cached_files(builder)
+                return self._cached_files(builder, every_split)
             splits = {str(name): urls for name, urls in builder.config.data_files.items()}
-            urls = splits[self.split_among(list(splits))]
+            wanted = splits if every_split else [self.split_among(list(splits))]
+            urls = [url for split in wanted for url in splits[split]]
             options = {
                 option.name: getattr(builder.config, option.name)
                 for option in fields(builder.config)
@@ -103,7 +104,7 @@ class Dataset:
             return file
         return replace(file, kind="dataset", loader=hashlib.sha256(loader.encode()).hexdigest()[:16])
 
-    def _cached_files(self, builder: Any) -> list[File]:
+    def _cached_files(self, builder: Any, every_split: bool) -> list[File]:
         """The Arrow files that an earlier `load_dataset` left on this machine."""
         from datasets import config
 
@@ -117,7 +118,8 @@ class Dataset:
                 f"{self.given}: HF_HUB_OFFLINE is set, and the cached copy may be of another revision.\n"
                 f"Unset it, or leave out @{self.revision}."
             )
-        dataset = builder.as_dataset(self.split_among(list(builder.info.splits)))
+        splits = list(builder.info.splits)
+        dataset = builder.as_dataset("+".join(splits) if every_split else self.split_among(splits))
         files = [File.at(cached["filename"]) for cached in dataset.cache_files]
         return [replace(file, name=f"{self.given}/{os.path.basename(file.name)}") for file in files]
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from dsir.corpus.files import Partition, in_utf8
 from dsir.stores.systems import without_query
 
-_FOLDER = re.compile(r"([^\W\d][\w%.-]*)=([^=]*)")
+_FOLDER = re.compile(r"([^\W\d][\w%. -]*)=([^=]*)")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 

@@ -15,7 +15,7 @@ from dsir.corpus import hub, lakes, partitions, sidecars
 from dsir.corpus.detection import needs_a_look, settled
 from dsir.corpus.files import HELD, File, is_stream, stem
 from dsir.corpus.folders import tree_of
-from dsir.corpus.search import Search
+from dsir.corpus.search import Search, WhichSplits
 from dsir.errors import DsirError, some_of
 from dsir.stores.systems import PARALLEL_REQUESTS, is_http, is_url
 
@@ -32,12 +32,12 @@ def find(
     names: Sequence[str | File],
     glance: sidecars.Glance | None = None,
     streams: bool = False,
-    training_only: bool = False,
+    which_splits: WhichSplits = "usual",
 ) -> Found:
     """The files that `names` stand for.
 
     `glance` looks into files to tell data from what lies beside it. With `streams`, standard input may be
-    named. With `training_only`, folders and patterns give only their training split.
+    named. `which_splits` says which splits of a folder, a pattern or a dataset are wanted.
     """
     files: dict[str, File] = {}
     folders: set[str] = set()
@@ -52,7 +52,7 @@ def find(
             found = [File.of_stream(name)]
         else:
             known = tables.setdefault(is_url(name), lakes.Tables(tree_of(name)))
-            search = Search(known.tree, known, glance, training_only)
+            search = Search(known.tree, known, glance, which_splits)
             found = search.files(name)
             folders |= search.folders
             held_out |= search.held_out
@@ -63,7 +63,7 @@ def find(
     if repeated:
         log.warning("Named more than once, and read once: %s.", some_of(repeated))
     for real, partition in zip(spelled, partitions.typed(list(spelled.values())), strict=True):
-        files[real] = replace(files[real], partition=partition)
+        files[real] = replace(files[real], partition=files[real].partition + partition)
     read = {file.name for file in files.values()}
     left_out = {path: split for path, split in held_out.items() if path not in read}
     if left_out:
@@ -127,7 +127,7 @@ def patterns(files: Sequence[File]) -> list[str]:
 def _finds_all(pattern: str, count: int) -> bool:
     """Whether dsir, given a pattern as a pool, would pass over none of the `count` files that it matches."""
     tree = tree_of(pattern)
-    search = Search(tree, lakes.Tables(tree), None, training_only=True)
+    search = Search(tree, lakes.Tables(tree), None, which_splits="training")
     with suppress(DsirError):
         return len(search.data(pattern, *tree.split(pattern))) == count
     return False

@@ -7,6 +7,7 @@ import base64
 import json
 import math
 import re
+from contextlib import suppress
 from datetime import date, time
 from typing import Any
 
@@ -136,7 +137,7 @@ def find(record: Any, field: str) -> tuple[list[str], Any]:
         if depth and isinstance(value, list):
             rest = ".".join(keys[depth:])
             items = [
-                (keys, _words(item[rest]))
+                (keys, _words(item, rest))
                 if _is_message(item) and rest in SAID and rest in item
                 else find(item, rest)
                 for item in value
@@ -168,8 +169,9 @@ def as_text(value: Any, inside: bool = False) -> str | None:
     parts = []
     for item in value:
         if isinstance(item, dict) and (any(key in item for key in _WORDLESS) or item.get("role") in _TOOLS):
-            said = next((item[key] for key in SAID if not is_missing(item.get(key))), None)
-            item = _words(said) if _is_message(item) or inside else said
+            if (said := next((key for key in SAID if not is_missing(item.get(key))), None)) is None:
+                continue
+            item = _words(item, said) if _is_message(item) or inside else item[said]
         if (part := as_text(item, True)) is not None:
             parts.append(part)
     return BETWEEN_ITEMS.join(parts)
@@ -179,13 +181,22 @@ def _is_message(item: Any) -> bool:
     return isinstance(item, dict) and ("role" in item or "from" in item)
 
 
-def _words(content: Any) -> str | None:
-    """The text of a message's content. Data, such as a tool's result, is the JSON that a model sees."""
-    is_part = isinstance(content, dict) and "type" in content and isinstance(content.get("text"), str)
-    try:
-        return as_text([content] if is_part else content, True)
-    except _NotText:
-        return json.dumps(content, ensure_ascii=False, default=spelled)
+def _words(message: dict[str, Any], key: str) -> str | None:
+    """The text of a message's content, under `key`. Data, such as a tool's result, is its JSON.
+
+    In a list of parts, those without words, such as images, are left out.
+    """
+    content = message[key]
+    parts = [content] if isinstance(content, dict) else content
+    if isinstance(parts, list) and parts:
+        # A tool's own data may well have a "type" or a "value".
+        from_tool = message.get("role") in _TOOLS or message.get("type") == "tool_result"
+        keys = ("text", "content") if from_tool else _WORDLESS
+        parts = [part for part in parts if not isinstance(part, dict) or not part.keys().isdisjoint(keys)]
+    with suppress(_NotText):
+        if parts != [] or content == []:
+            return as_text(parts, True)
+    return json.dumps(content, ensure_ascii=False, default=spelled)
 
 
 def record_of(line: bytes) -> Any:

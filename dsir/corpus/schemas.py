@@ -5,10 +5,15 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
+from dsir.corpus.records import spelled
 from dsir.corpus.table import as_json, values_of
 from dsir.errors import DsirError, some_of
 
 log = logging.getLogger(__name__)
+
+
+_STRINGS = (pa.string(), pa.large_string())
+_BYTES = (pa.binary(), pa.large_binary())
 
 
 def warn_of_strings(names: Sequence[str]) -> None:
@@ -59,7 +64,7 @@ def _lossless(common: pa.DataType, kinds: Sequence[pa.DataType]) -> pa.DataType:
     if pa.types.is_floating(common) and any(map(pa.types.is_decimal, kinds)):
         raise pa.ArrowTypeError("a float would round a decimal")
     # Some writers, such as Impala, store strings without marking them as text.
-    if any(kind in (pa.string(), pa.large_string()) for kind in kinds):
+    if any(kind in _STRINGS for kind in kinds):
         return {pa.binary(): pa.string(), pa.large_binary(): pa.large_string()}.get(common, common)
     return common
 
@@ -71,6 +76,8 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema, mixed: frozenset[str], s
     def column(field: pa.Field) -> pa.Array:
         if field.name not in batch.schema.names:
             return pa.nulls(batch.num_rows, field.type)
+        if field.type in _STRINGS and batch[field.name].type in _BYTES:
+            return _decoded(batch[field.name], field)
         if field.name not in mixed:
             return batch[field.name].cast(field.type)
         values = values_of(batch[field.name])
@@ -85,3 +92,19 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema, mixed: frozenset[str], s
             f"{source} does not fit one schema with the rest: {error}\n"
             "Add --format jsonl --overwrite, which scores nothing again."
         ) from error
+
+
+def _decoded(column: pa.Array, field: pa.Field) -> pa.Array:
+    """Bytes as strings. Those that are not UTF-8 are written in base64, as in JSON."""
+
+    def as_string(value: bytes | None) -> str | None:
+        try:
+            return None if value is None else value.decode()
+        except UnicodeDecodeError:
+            return spelled(value)
+
+    try:
+        return column.cast(field.type)
+    except pa.ArrowInvalid:
+        log.warning("The column %s is text in other files; its bytes that are not are in base64.", field.name)
+        return pa.array(map(as_string, column.to_pylist()), field.type)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from dsir.corpus import hub, lakes, partitions, sidecars, splits
 from dsir.corpus.files import FORMATS, File, format_suffix, is_stream
@@ -14,6 +15,10 @@ from dsir.stores.systems import is_url
 
 log = logging.getLogger(__name__)
 
+# "training" is for pools, and "all" for --exclude. With "usual", a folder gives all its files, and a dataset
+# its training split.
+WhichSplits = Literal["training", "usual", "all"]
+
 
 @dataclass
 class Search:
@@ -22,7 +27,7 @@ class Search:
     tree: Tree
     tables: lakes.Tables
     glance: sidecars.Glance | None
-    training_only: bool
+    which_splits: WhichSplits
     folders: set[str] = field(default_factory=set)
     passed_over: list[str] = field(default_factory=list)
     held_out: dict[str, str] = field(default_factory=dict)  # paths, and their splits
@@ -60,10 +65,11 @@ class Search:
             (path for path in found if self._is_live(path, root)), key=lambda path: path.split("/")
         )
         data = sidecars.data_among(self.tree, ordered, self.glance)
-        if not data and found == reached:  # a pattern for nothing else, such as **/README.md
+        matched_only_files = found == reached
+        if not data and matched_only_files:  # a pattern for nothing else, such as **/README.md
             data = ordered
         self.passed_over[:0] = sorted(set(ordered).difference(data))
-        if self.training_only:
+        if self.which_splits == "training":
             self.held_out = splits.held_out(data, root, name)
         return [path for path in data if path not in self.held_out]
 
@@ -98,20 +104,25 @@ class Search:
     def _file(self, path: str, root: str) -> File:
         file = self.tree.file(path)
         if live := self._live.get(path):
-            return lakes.as_live(file, live)
-        if values := partitions.values_in(path, root):
+            file = lakes.as_live(file, live)
+        values = partitions.values_in(path, root)
+        if values := {name: value for name, value in values.items() if name not in dict(file.partition)}:
             self.spelled[file.real] = values
         return file
 
     def _dataset(self, dataset: hub.Dataset) -> list[File]:
+        every_split = self.which_splits == "all" and not dataset.split
         if os.path.isdir(dataset.name):
-            if saved := sidecars.saved_splits(self.tree, dataset.name):
+            saved = sidecars.saved_splits(self.tree, dataset.name)
+            if self.tables.format_at(dataset.name) or (saved and every_split):
+                return self.files(dataset.name)
+            if saved:
                 return self.files(os.path.join(dataset.name, dataset.split_among(saved)))
             if sidecars.saved_files(self.tree, dataset.name) is not None:
                 dataset.split_among([hub.USUAL_SPLIT])
                 return self.files(dataset.name)
             self.folders.add(os.path.realpath(dataset.name))
-        return dataset.files()
+        return dataset.files(every_split)
 
     def _is_reached(self, match: str, root: str, parts: Sequence[str]) -> bool:
         """Whether a search of `root` would come to a pattern's match, or the pattern spells out the way."""
@@ -131,7 +142,7 @@ class Search:
         return self._entries[folder]
 
     def _is_live(self, path: str, root: str) -> bool:
-        """False for a file of a table that the table's log has removed, or never added."""
+        """False for a file that its table's log has removed, or never added. Notes a live one in `_live`."""
         if path in self._live or format_suffix(path) != ".parquet":
             return True
         folder, name = os.path.split(path)
@@ -159,7 +170,7 @@ class Search:
                 self._live[name] = live
                 yield name
             return
-        wanted, others = sidecars.entries_in(self.tree, path)
+        wanted, others = sidecars.entries_in(self.tree, path, train_only=self.which_splits != "all")
         if sidecars.saved_files(self.tree, path) is None:
             self.passed_over.extend(
                 os.path.join(path, name) for name in others if name != "dataset_dict.json"

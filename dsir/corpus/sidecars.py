@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 from dsir.corpus.detection import FOREIGN_SUFFIXES
@@ -40,13 +41,19 @@ _ATTACHED = {
     "attributes": "documents",  # Dolma's
     **dict.fromkeys(["index", "scores"], "run.json"),  # dsir's
     **dict.fromkeys(_DATATROVE_LOGS, "executor.json"),
+    "blobs": "snapshots",  # the Hub's cache, with every revision's files
     "removed": "output",  # the rows that datatrove's filters dropped, as FineWeb's pipeline keeps them
 }
 _OURS = re.compile(
     r"(manifest|run|report|weights)\.json|report\.html|(model|clusters)\.npz|excluded\.log"
     r"|index|\.work|\.dsir\.lock(\.lease)?"
 )
-_NEVER_DATA = ("__MACOSX", "__pycache__", "_temporary", "_spark_metadata", "_delta_log", "_change_data")
+# Folders of unfinished work and of logs. Spark passes over every name that begins with _, but a domain's may.
+_NEVER_DATA = re.compile(
+    r"__MACOSX|__pycache__|_temporary|_tmp([._].*)?|_impala_insert_staging|_logs"
+    r"|_spark_metadata|_delta_log|_change_data"
+)
+_INDEX = re.compile(r".*(index|meta|stats|info).*\.json")
 
 Kinds = dict[str, str | None]
 
@@ -59,16 +66,39 @@ class Glance(Protocol):
     def is_table(self, file: File) -> bool: ...
 
 
-def entries_in(tree: Tree, folder: str) -> tuple[list[str], list[str]]:
-    """The names in a folder that may be data or hold it, in order; and the others."""
+def entries_in(tree: Tree, folder: str, train_only: bool = False) -> tuple[list[str], list[str]]:
+    """The names in a folder that may be data or hold it, in order; and the others.
+
+    With `train_only`, a saved DatasetDict gives only its training split, if it has one.
+    """
     names = sorted(tree.names(folder))
     wanted = saved_files(tree, folder)
-    if wanted is None and USUAL_SPLIT in (saved_splits(tree, folder) or ()):
+    if wanted is None and train_only and USUAL_SPLIT in (saved_splits(tree, folder) or ()):
         wanted = [USUAL_SPLIT]
     if wanted is None:
-        aside = {*_NEVER_DATA, *(name for name, sign in _ATTACHED.items() if sign in names)}
-        wanted = [name for name in names if not name.startswith(".") and name not in aside]
+        aside = {name for name, sign in _ATTACHED.items() if sign in names} | _uncommitted(
+            tree, folder, names
+        )
+        wanted = [
+            name
+            for name in names
+            if not (name.startswith(".") or name in aside or _NEVER_DATA.fullmatch(name))
+        ]
     return wanted, sorted(set(names).difference(wanted))
+
+
+def _uncommitted(tree: Tree, folder: str, names: Sequence[str]) -> set[str]:
+    """The files that Databricks' marks show to be overwritten, or of a write that never finished."""
+    found: set[str] = set()
+    for mark in names:
+        if mark.startswith("_committed_"):
+            found.update(
+                _listed(tree, os.path.join(folder, mark), lambda commit: commit["removed"], "Databricks")
+                or ()
+            )
+        elif mark.startswith("_started_") and mark.replace("_started_", "_committed_") not in names:
+            found.update(name for name in names if f"-tid-{mark.removeprefix('_started_')}-" in name)
+    return found
 
 
 def goes_unsaid(tree: Tree, path: str) -> bool:
@@ -94,17 +124,15 @@ def saved_files(tree: Tree, folder: str) -> list[str] | None:
 
 
 def data_among(tree: Tree, paths: Sequence[str], glance: Glance | None) -> list[str]:
-    """Only where formats are mixed are files looked into."""
+    """The paths that are data. A file is looked into only if formats are mixed, or it has no suffix."""
     paths = [path for path in paths if not _is(_METADATA, path) and not _is_paperwork(path)]
     kinds = {path: _kind(path) for path in paths}
     if glance and any(kinds.values()):
-        # Hive and Trino give their Parquet files no suffix.
-        unnamed = (path for path in paths if kinds[path] is None and not _names_format(path))
-        kinds |= {path: "parquet" for path in unnamed if glance.is_table(tree.file(path))}
+        kinds |= dict.fromkeys(_unnamed_tables(tree, paths, glance), "table")
         # Archives or MDS shards beside nothing but their index: reading them says what they are.
         foreign = [path for path in paths if format_suffix(path) in FOREIGN_SUFFIXES]
         known = (path for path in paths if kinds[path])
-        if foreign and all(kinds[path] == "json" and glance.lacks_text(tree.file(path)) for path in known):
+        if foreign and all(_is(_INDEX, path) and glance.lacks_text(tree.file(path)) for path in known):
             return foreign
     if glance and len(set(kinds.values()) - {None}) > 1:
         kinds |= dict.fromkeys(_textless(tree, kinds, glance))
@@ -122,6 +150,16 @@ def data_among(tree: Tree, paths: Sequence[str], glance: Glance | None) -> list[
     ]
     found = {*shards, *texts}
     return [path for path in paths if path in found] or paths
+
+
+def _unnamed_tables(tree: Tree, paths: Sequence[str], glance: Glance) -> list[str]:
+    """Hive and Trino number their Parquet files, and give them no suffix."""
+    found = []
+    for path in paths:
+        if "." not in os.path.basename(path) and _numbered(path):
+            with suppress(DsirError, FileNotFoundError):  # a pipe, or a link to nothing
+                found += [path] if glance.is_table(tree.file(path)) else []
+    return found
 
 
 def _textless(tree: Tree, kinds: Kinds, glance: Glance) -> list[str]:
@@ -195,12 +233,12 @@ def _above(folder: str) -> list[str]:
     return [folder, *(_above(parent) if parent != folder else ())]
 
 
-def _listed(tree: Tree, path: str, read: Callable[[Any], list[str]]) -> list[str] | None:
+def _listed(
+    tree: Tree, path: str, read: Callable[[Any], list[str]], writer: str = "`save_to_disk`"
+) -> list[str] | None:
     if not tree.exists(path):
         return None
     try:
         return read(json.loads(place_of(path).read_bytes()))
     except (ValueError, KeyError, TypeError):
-        raise DsirError(
-            f"{path} is not as `save_to_disk` writes it. Save or copy the dataset again."
-        ) from None
+        raise DsirError(f"{path} is not as {writer} writes it. Save or copy the dataset again.") from None

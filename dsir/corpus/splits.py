@@ -5,24 +5,41 @@ The words are those by which `datasets` knows splits. Unlike there, a file that 
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 from dsir.corpus.files import FORMATS, format_suffix, stem
 from dsir.errors import DsirError
 
 TRAIN = "train"
-_WORDS = {
+_SPLITS = {
     **dict.fromkeys(["train", "training"], TRAIN),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
     **dict.fromkeys(["heldout", "holdout"], "heldout"),
 }
-_SEPARATORS = re.compile(r"[-._ =\d]+")
-_NUMBERS = r"([-._]?\d+|-of)*"
-# A text file is a document, whose title may have any word: only wiki.test.txt and the like name a split.
-_TEXT_OF_A_SPLIT = re.compile(rf"(.*\.)?({'|'.join(_WORDS)}){_NUMBERS}")
-# These name a split even if nothing is named for training, as the Pile's val.jsonl.zst beside 00.jsonl.zst.
-_PLAINLY_HELD_OUT = re.compile(rf"(split=)?(validation|valid|val|test|heldout|holdout){_NUMBERS}")
+_ALSO_TOPICS = ("dev", "testing", "eval", "evaluation")  # as in python-dev and unit-testing
+_WORD = re.compile(rf"(?<![^-._ =\d])({'|'.join(_SPLITS)})(?:set|data)?(?![^-._ \d])")
+_NUMBERING = re.compile(r"-of-|[-._ \d]")
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
+
+Names = tuple[str, ...]  # from the pool's folder down to a file or a folder, in lower case
+
+
+class _Label(NamedTuple):
+    """The word of a split in a name, and the letters around it."""
+
+    word: str
+    before: str
+    after: str
+
+    @property
+    def split(self) -> str:
+        return _SPLITS[self.word]
+
+    @property
+    def is_alone(self) -> bool:
+        return self.before in ("", "split=") and not self.after
 
 
 def held_out(paths: Sequence[str], root: str, name: str) -> dict[str, str]:
@@ -31,21 +48,9 @@ def held_out(paths: Sequence[str], root: str, name: str) -> dict[str, str]:
     A folder with only one split is read whole, whichever that is. `name` is for the error if it has several,
     and none for training.
     """
-    parts = {path: tuple(path.removeprefix(root).lstrip("/").lower().split("/")) for path in paths}
-    # The folders that directly hold something of the training split, and those where that is Hub shards.
-    with_training: set[tuple[str, ...]] = set()
-    with_shards = set()
-    for names in parts.values():
-        with_training.update(names[:depth] for depth, split in _splits_in(names) if split == TRAIN)
-        if (shard := _HUB_SHARD.fullmatch(names[-1])) and shard[1] == TRAIN:
-            with_shards.add(names[:-1])
-    found = {}
-    for path, names in parts.items():
-        split = _split_of(names, with_training)
-        if split is None and names[:-1] in with_shards and (shard := _HUB_SHARD.fullmatch(names[-1])):
-            split = shard[1]
-        if split is not None and split != TRAIN:
-            found[path] = split
+    names = [tuple(path.removeprefix(root).lstrip("/").lower().split("/")) for path in paths]
+    layout = _Layout(names)
+    found = {path: split for path, its in zip(paths, names, strict=True) if (split := layout.held_out(its))}
     if len(found) < len(paths):
         return found
     if len(splits := sorted(set(found.values()))) > 1:
@@ -56,29 +61,77 @@ def held_out(paths: Sequence[str], root: str, name: str) -> dict[str, str]:
     return {}
 
 
-def _split_of(names: tuple[str, ...], with_training: set[tuple[str, ...]]) -> str | None:
-    """The split of one file, given the names on the way to it."""
-    named = _splits_in(names)
-    for depth, split in named:
-        if split != TRAIN and names[:depth] in with_training:
-            return split
-    if not named:
+class _Layout:
+    """What each folder of a pool holds for training, by which the names beside it are judged."""
+
+    def __init__(self, files: Sequence[Names]) -> None:
+        self._training: dict[Names, set[_Label]] = {}
+        self._training_texts: dict[Names, set[_Label]] = {}
+        self._unlabelled: dict[Names, set[str]] = {}  # the letters of the files that name no split
+        self._with_hub_shards: set[Names] = set()
+        for names in files:
+            for depth, label in _labels(names):
+                if label.split == TRAIN:
+                    known = self._training_texts if _is_text(names[depth]) else self._training
+                    known.setdefault(names[:depth], set()).add(label)
+            if _label(names[-1]) is None:
+                self._unlabelled.setdefault(names[:-1], set()).add(_letters(stem(names[-1])))
+            if (shard := _HUB_SHARD.fullmatch(names[-1])) and shard[1] == TRAIN:
+                self._with_hub_shards.add(names[:-1])
+
+    def held_out(self, names: Names) -> str | None:
+        """A file's split, unless it is for training."""
+        labels = _labels(names)
+        for depth, label in labels:
+            if label.split != TRAIN and self._has_training_beside(names, depth, label):
+                return label.split
+        if labels:
+            # The innermost name decides, so test/train-0.jsonl is a domain's training data.
+            depth, label = labels[-1]
+            if label.split == TRAIN:
+                return None
+            if self._is_clear_alone(names, depth, label):
+                return label.split
+        shard = _HUB_SHARD.fullmatch(names[-1])
+        return shard[1] if shard and names[:-1] in self._with_hub_shards else None
+
+    def _has_training_beside(self, names: Names, depth: int, label: _Label) -> bool:
+        """Whether the name at `depth` has a counterpart for training, as c4-validation has c4-train."""
+        if _is_text(names[depth]):  # a document, whose title may have any word
+            beside = self._training_texts.get(names[:depth], ())
+            return any((other.before, other.after) == (label.before, label.after) for other in beside)
+        return any(other.before == label.before for other in self._training.get(names[:depth], ()))
+
+    def _is_clear_alone(self, names: Names, depth: int, label: _Label) -> bool:
+        """Whether a name means a split even without a counterpart."""
+        is_file = depth == len(names) - 1
+        if _is_text(names[-1]):
+            return False
+        if label.word in _ALSO_TOPICS:
+            return label.is_alone and bool(self._training) and (is_file or names[:depth] in self._training)
+        if label.is_alone:  # as the Pile's val.jsonl.zst beside 00.jsonl.zst
+            return True
+        # As wiki_val.jsonl beside wiki.jsonl, or mmlu_test.jsonl in a pool that names its training data.
+        is_part = not label.after and label.before in self._unlabelled.get(names[:depth], ())
+        return is_file and (is_part or bool(self._training))
+
+
+def _labels(names: Names) -> list[tuple[int, _Label]]:
+    return [(depth, label) for depth, name in enumerate(names) if (label := _label(name))]
+
+
+@lru_cache(1 << 12)
+def _label(name: str) -> _Label | None:
+    """None unless the name has the words of exactly one split: train_test_split is none."""
+    name = stem(name)
+    words = list(_WORD.finditer(name))
+    if len({_SPLITS[word[1]] for word in words}) != 1:
         return None
-    # So dev/train-0.jsonl is for training, with dev as the name of a domain.
-    depth, split = named[-1]
-    if with_training:
-        return split
-    return split if _PLAINLY_HELD_OUT.fullmatch(stem(names[depth])) and not _is_text(names[-1]) else None
+    return _Label(words[0][1], _letters(name[: words[0].start()]), _letters(name[words[0].end() :]))
 
 
-def _splits_in(names: tuple[str, ...]) -> list[tuple[int, str]]:
-    """The depth and the split of each name that has the word of exactly one split."""
-    found = []
-    for depth, name in enumerate(names):
-        splits = {_WORDS[word] for word in _SEPARATORS.split(name) if word in _WORDS}
-        if len(splits) == 1 and (not _is_text(name) or _TEXT_OF_A_SPLIT.fullmatch(stem(name))):
-            found.append((depth, splits.pop()))
-    return found
+def _letters(name: str) -> str:
+    return _NUMBERING.sub("", name)
 
 
 def _is_text(name: str) -> bool:

@@ -241,6 +241,10 @@ def _text(array: pa.Array, keys: Sequence[str], listed: bool = False) -> pa.Arra
     if pa.types.is_struct(kind) and keys:
         return _text(_child(array, keys[0]), keys[1:], listed and len(keys) == 1)
     if pa.types.is_struct(kind) and listed and (said := [key for key in SAID if key in kind.names]):
+        for kind in (array.type.field(key).type for key in said):
+            item = getattr(kind, "value_type", kind)
+            if pa.types.is_struct(item) and "text" not in item.names:  # a tool's data, and no list of parts
+                raise _Unusual
         return pc.coalesce(*(_text(_child(array, key), []) for key in said))
     if kind in _BYTES and not keys:
         return array.cast(pa.large_binary()).view(pa.large_string())

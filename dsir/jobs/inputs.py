@@ -12,6 +12,7 @@ from dsir.corpus.glance import Glance
 from dsir.corpus.held import InMemory, as_file, is_in_memory, refuse_splits
 from dsir.corpus.losses import Losses
 from dsir.corpus.reader import Reader
+from dsir.corpus.search import WhichSplits
 from dsir.errors import DsirError, UsageError, some_of
 from dsir.options import positive_number
 from dsir.stores.systems import without_query
@@ -48,19 +49,19 @@ class Source:
         reader: Reader,
         share: float | None = None,
         streams: bool = False,
-        training_only: bool = False,
+        which_splits: WhichSplits = "usual",
     ) -> "Source":
-        """The files that `given` stands for. `streams` and `training_only` are as for `paths.find`."""
+        """The files that `given` stands for. `streams` and `which_splits` are as for `paths.find`."""
         if not (each := each_of(given)):
             raise UsageError("Name at least one file, folder or pattern to read.")
         names = [its.name if isinstance(its, File) else its for its in each]
-        found = paths.find(each, Glance(reader), streams, training_only)
+        found = paths.find(each, Glance(reader), streams, which_splits)
         return cls(names, found.files, found.folders, reader, share, found.other_splits)
 
     @classmethod
     def find_pool(cls, given: Data, reader: Reader) -> "Source":
         """A pool, whose folders and patterns give only their training split."""
-        return cls.find(given, reader, training_only=True)
+        return cls.find(given, reader, which_splits="training")
 
     @property
     def name(self) -> str:
@@ -102,8 +103,8 @@ def find_targets(given: Targets, reader: Reader) -> list[Source]:
     return sources
 
 
-def find_each(given: Data | None, reader: Reader) -> list[Source]:
-    return [] if given is None else [Source.find(name, reader, streams=True) for name in each_of(given)]
+def find_each(given: Data | None, reader: Reader, which_splits: WhichSplits = "usual") -> list[Source]:
+    return [Source.find(name, reader, streams=True, which_splits=which_splits) for name in each_of(given)]
 
 
 def named_paths(flag: str, given: Named | None, known: Collection[str] = ()) -> dict[str, list[str]]:
@@ -157,7 +158,8 @@ def _one(given: object) -> str | File:
 def _split_share(name: str) -> tuple[str, str | None]:
     """PATH=SHARE, unless the whole is a path, as with partition folders such as year=2024."""
     path, equals, share = name.rpartition("=")
-    if without_query(path) != path:  # a server would answer to the whole, as in x.jsonl?download=true=0.5
+    if without_query(path) != path:
+        # A server answers to any query, so go by the form: ?v=2 has no share, and ?download=true=0.5 has.
         return (path, share) if re.search(r"=[^&]*=[\d.]+$", name) else (name, None)
     if not equals or paths.matches_anything(name) or not paths.matches_anything(path):
         return name, None

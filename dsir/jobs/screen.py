@@ -112,7 +112,7 @@ class Filters:
         reader: Reader,
         targets: Sequence[Source],
     ) -> "Filters":
-        sources = find_each(exclude, reader.on(exclude_field, "--exclude-field"))
+        sources = find_each(exclude, reader.on(exclude_field, "--exclude-field"), which_splits="all")
         if exclude_field and not sources:
             raise UsageError("--exclude-field needs --exclude.")
         for k, source in enumerate([] if exclude_field else sources):
