@@ -143,6 +143,3 @@ class _Digest(RawIOBase):
 def _is(given: object, *kinds: str) -> bool:
     """A program that has one has imported `datasets`, and no other should wait for that."""
     return any(isinstance(given, getattr(sys.modules.get("datasets"), kind, ())) for kind in kinds)
-
-
-is_dataset = is_in_memory

@@ -170,7 +170,7 @@ def mix(
                     domains.clusters.write(file)
             write_json(folder.path / WEIGHTS, weights.stored())
             write_report(folder.path, report, run, "mixture.html")
-            manifest = folder.finish(**stock.totals)
+            manifest = folder.finish(**stock.totals, **domains.pool.facts)
     for warning in report["warnings"]:
         log.warning(warning)
     return MixResult(path, _column(report, "weight"), manifest, report)
