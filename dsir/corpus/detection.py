@@ -60,14 +60,10 @@ def format_of(stored: Stored) -> str:
         return file.format
     head = _head(stored, two_lines=file.format not in ("text", "csv", "tsv"))
     suffix = format_suffix(file.name)
-    for table, signature in _TABLE_SIGNATURES.items():
-        if signature.match(head) and stored.compression:
+    if not head.startswith(b'{"') and (table := _binary_format(head, suffix)):
+        if stored.compression:
             raise Damaged(f"this is {table.title()} inside a compressed file.", "Unpack it")
-        if signature.match(head):
-            return table
-    for description, fix, suffixes, pattern in _FOREIGN:
-        if (suffix in suffixes and not head.startswith(b'{"')) or (pattern and re.match(pattern, head)):
-            raise Damaged(f"this is {description}, which dsir does not read.", fix)
+        return table
     if file.compression and not stored.compression and _BINARY.search(head[:_SIGNATURE_BYTES]):
         raise Damaged.by(f"it does not begin as a .{file.compression} file does")
     if file.format in ("text", "csv", "tsv"):
@@ -75,6 +71,17 @@ def format_of(stored: Stored) -> str:
     if file.format == "wet" or _WARC.match(head):
         return "wet"
     return _json_layout(head.removeprefix(MARK), FORMATS.get(suffix) == "json" or file.path == STDIN)
+
+
+def _binary_format(head: bytes, suffix: str) -> str | None:
+    """The table format that a file's `head` shows, if any. Raises Damaged for a format that is not read."""
+    for table, signature in _TABLE_SIGNATURES.items():
+        if signature.match(head):
+            return table
+    for description, fix, suffixes, pattern in _FOREIGN:
+        if suffix in suffixes or (pattern and re.match(pattern, head)):
+            raise Damaged(f"this is {description}, which dsir does not read.", fix)
+    return None
 
 
 def _json_layout(head: bytes, named_json: bool) -> str:

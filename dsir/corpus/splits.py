@@ -20,6 +20,7 @@ _SPLITS = {
 }
 _ALSO_TOPICS = ("dev", "testing", "eval", "evaluation")  # as in python-dev and unit-testing
 _WORD = re.compile(rf"(?<![^-._ =\d])({'|'.join(_SPLITS)})(?:set|data)?(?![^-._ \d])")
+_ANY_WORD = re.compile("|".join(_SPLITS))
 _NUMBERING = re.compile(r"-of-|[-._ \d]")
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 
@@ -49,6 +50,8 @@ def held_out(paths: Sequence[str], root: str, name: str) -> dict[str, str]:
     and none for training.
     """
     names = [tuple(path.removeprefix(root).lstrip("/").lower().split("/")) for path in paths]
+    if not any(_ANY_WORD.search(name) for its in names for name in its):  # saves time on many files
+        return {}
     layout = _Layout(names)
     found = {path: split for path, its in zip(paths, names, strict=True) if (split := layout.held_out(its))}
     if len(found) < len(paths):
