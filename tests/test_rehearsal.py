@@ -104,6 +104,20 @@ def test_a_dry_run_warns_of_a_budget_that_is_too_large(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("flags", "causes"),
+    [
+        (["--docs", "5", "--min-tokens", "1000000"], ["passes the filters"]),
+        (["--tokens", "3"], ["less than one document"]),
+        (["--docs", "1"], []),
+    ],
+)
+def test_a_dry_run_says_why_nothing_would_be_selected(tmp_path, flags, causes):
+    result = cli("select", POOL, "--target", CONTRACTS, *flags, "--out", tmp_path / "out", "--dry-run")
+    known = ("passes the filters", "less than one document")
+    assert [cause for cause in known if cause in result.stderr] == causes
+
+
 @pytest.mark.parametrize("budget", [{"tokens": 60_000}, {"fraction": 0.07}, {"fraction": 1}], ids=str)
 def test_a_budget_counts_the_tokenizers_tokens(tmp_path, letters, budget):
     result = run(tmp_path / "out", tokenizer=letters.parent, **budget)

@@ -55,6 +55,10 @@ def forecast(
         )
     taken = tried.chances.sum(0) * pool[unit] / (survey.read[unit] * survey.kept_share)
     selected = {name: round((taken * rounds.sizes_of(survey, name)).sum()) for name in UNITS}
+    if not tried.first.read["passed_cost"]:
+        log.warning("No sampled document passes the filters, so expect the run to fail. Change the filters.")
+    elif not selected["documents"]:
+        log.warning("The budget holds less than one document, so expect the run to fail. Raise it.")
     output = packing = unpacked = 0.0
     if selected["documents"]:
         extra = (taken * survey.pile["extra_bytes"] / survey.pile["copies"]).sum()
