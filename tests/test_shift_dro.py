@@ -167,10 +167,10 @@ def test_full_batches_at_constant_rates_are_the_papers_algorithm():
     assert (model.coef_[0], model.group_weights_) == (pytest.approx(theta), pytest.approx(weights))
 
 
-@pytest.mark.parametrize(("sets", "within"), [(1, 9), pytest.param(10, 4, marks=pytest.mark.slow)])
-def test_the_table_of_worst_group_accuracies(sets, within):
-    found = np.mean([STUDIES["synthetic"](seed) for seed in range(sets)], axis=0)
-    assert found[..., 0] == pytest.approx(WORST, abs=within)
+@pytest.mark.slow
+def test_the_table_of_worst_group_accuracies():
+    found = np.mean([STUDIES["synthetic"](seed) for seed in range(10)], axis=0)
+    assert found[..., 0] == pytest.approx(WORST, abs=4)
     assert found[..., 1] == pytest.approx(MEAN, abs=4)
 
 

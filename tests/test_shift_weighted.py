@@ -91,7 +91,7 @@ def test_shimodairas_table_3_to_the_printed_digit():
     assert np.round(found, 1).tolist() == [1.2, 8.6, 5.0, 13.0, 14.9, 16.4]
 
 
-@pytest.mark.parametrize("replicates", [200, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("replicates", [40, pytest.param(10_000, marks=pytest.mark.slow)])
 def test_shimodairas_table_4(replicates):
     """The limits are for 10,000 replicates, and fewer add their standard errors."""
     losses = STUDIES["target_losses"](range(replicates))

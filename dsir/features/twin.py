@@ -16,10 +16,20 @@ REFERENCE_TOKEN = r"\w+|[^\w\s]+"
 def tokens(text: str, kind: str) -> list[str]:
     if kind == "reference":
         return re.findall(REFERENCE_TOKEN, text.lower())
-    entries = [divmod(int(characters.frozen()[0][ord(char)]), 1 << characters.KIND_BITS) for char in text]
-    lowered = "".join(chr(ord(char) + shift) for char, (shift, _) in zip(text, entries, strict=True))
-    kinds = "".join("wps m"[kind] for _, kind in entries)  # word, punctuation, single, space, mark
+    lowered, kinds = "".join(map(_lowered, text)), "".join(map(_kind, text))
     return [lowered[run.start() : run.end()] for run in re.finditer("[wm]+|p[pm]*|sm*", kinds)]
+
+
+@lru_cache(1 << 14)
+def _lowered(char: str) -> str:
+    shift = int(characters.frozen()[0][ord(char)]) >> characters.KIND_BITS
+    return chr(ord(char) + shift)
+
+
+@lru_cache(1 << 14)
+def _kind(char: str) -> str:
+    """The first letter of word, punctuation, single or mark, or a space."""
+    return "wps m"[int(characters.frozen()[0][ord(char)]) % (1 << characters.KIND_BITS)]
 
 
 @lru_cache(1 << 14)
