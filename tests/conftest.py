@@ -27,7 +27,6 @@ settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=200,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

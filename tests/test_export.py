@@ -78,7 +78,6 @@ def test_a_domain_may_be_named_like_a_key_of_the_file(tmp_path, name, within):
 
 
 @given(st.dictionaries(st.text(max_size=200), st.floats(1e-12, 1), min_size=1, max_size=4))
-@settings(max_examples=100)
 def test_any_name_and_share_survive_yaml(tmp_path, shares):
     printed = cli("export", write(tmp_path / "w.json", [shares]), "--to", "levanter").stdout
     wanted = {name: share / sum(shares.values()) for name, share in shares.items()}

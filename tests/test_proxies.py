@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from helpers import POOL, texts_in
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from dsir.mixture.bpe import BytePairs
@@ -134,7 +134,6 @@ def test_with_equal_weights_the_count_model_is_kneser_and_neys(rows, context):
 
 
 @given(some_rows, st.tuples(letter, letter), st.lists(st.floats(0, 12, width=32), min_size=8, max_size=8))
-@settings(max_examples=100)
 def test_with_any_weights_its_chances_add_up_to_one(rows, context, weights):
     assert chances_after(context, rows, weights).sum() == pytest.approx(1, abs=1e-5)
 
