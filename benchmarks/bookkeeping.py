@@ -18,20 +18,20 @@ from pathlib import Path
 
 import numpy as np
 
-from dsir.corpus import shards
-from dsir.corpus.files import File
-from dsir.corpus.reader import Reader
-from dsir.jobs.inputs import Source
-from dsir.jobs.passes.choosing import choose
-from dsir.jobs.passes.legs import LEG_ROWS
-from dsir.jobs.passes.scored import ScoredPool
-from dsir.jobs.places import folder_places
+from dsir.commands.run import folder_places
+from dsir.io import shards
+from dsir.io.files import File
+from dsir.io.reading import SEGMENT_ROWS
+from dsir.io.records import Reader
+from dsir.io.sources import Source
+from dsir.pipeline.budget import Budget
+from dsir.pipeline.candidates import Draw
+from dsir.pipeline.score import ScoredPool
+from dsir.pipeline.threshold import choose
 from dsir.runtime.executor import Threads
-from dsir.runtime.folder import OutputFolder
 from dsir.runtime.ledger import Ledger
-from dsir.selection.budget import Budget
-from dsir.selection.draw import Draw
-from dsir.selection.noise import gumbel
+from dsir.runtime.output_folder import OutputFolder
+from dsir.sampling import gumbel
 
 LEVELS = 1_000
 
@@ -48,8 +48,8 @@ class Simulated:
 
 def simulated_pool(scores):
     pool, shard = ScoredPool(), shards.Shard((shards.Span(File("", "", "", 1, 0)),))
-    for number, first in enumerate(range(0, scores, LEG_ROWS)):
-        rows = min(LEG_ROWS, scores - first)
+    for number, first in enumerate(range(0, scores, SEGMENT_ROWS)):
+        rows = min(SEGMENT_ROWS, scores - first)
         facts = {"documents": rows, "tokens": 0, "bytes": 0, "runs": []}
         pool.add(shard, [0], Simulated(), [(facts, json.dumps([number, rows]))])
     return pool
@@ -100,7 +100,7 @@ def plan(count):
         ledger = Ledger(work)
         run = {"command": "select", "settings": {}, "inputs": {"pool": source.identity}}
         with OutputFolder(out, work, run, False) as folder:
-            planned, pool = shards.plan(source.files), ScoredPool()
+            planned, pool = shards.plan_shards(source.files), ScoredPool()
             seconds = time.process_time() - start
             for k, shard in enumerate(planned):
                 facts = {"documents": 1, "tokens": 1, "bytes": 1, "runs": [{"span": 0, "rows": 1}]}

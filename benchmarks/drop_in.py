@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, rounded, run, write_repeated
 
-from dsir.selection.budget import Budget
+from dsir.pipeline.budget import Budget
 
 SCRIPT = """
 import sys

@@ -35,12 +35,12 @@ import dsir
 from dsir.runtime.executor import Executor
 
 UNITS = {  # as shares of the pool
-    "dsir.corpus.stream.BLOCK_BYTES": 1 / 400,
-    "dsir.corpus.shards.SHARD_BYTES": 1 / 16,
-    "dsir.corpus.shards.SMALL_BYTES": 1 / 200,
-    "dsir.jobs.passes.legs.LEG_BYTES": 1 / 40,
-    "dsir.jobs.passes.shuffling.PART_BYTES": 1 / 50,
-    "dsir.jobs.passes.shuffling.RUN_BYTES": 1 / 400,
+    "dsir.io.stream.BLOCK_BYTES": 1 / 400,
+    "dsir.io.shards.SHARD_BYTES": 1 / 16,
+    "dsir.io.shards.SMALL_BYTES": 1 / 200,
+    "dsir.io.reading.SEGMENT_BYTES": 1 / 40,
+    "dsir.io.spills.PART_BYTES": 1 / 50,
+    "dsir.io.spills.RUN_BYTES": 1 / 400,
 }
 
 
@@ -167,7 +167,7 @@ def near_the_end(pool, target, out):
 def main():
     from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, write_repeated
 
-    from dsir.selection.budget import Budget
+    from dsir.pipeline.budget import Budget
 
     parser = corpus_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=1)

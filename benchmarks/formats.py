@@ -45,7 +45,7 @@ def prepare(pool, size, folder):
     import pyarrow.parquet as pq
     import zstandard
 
-    from dsir.selection.budget import Budget
+    from dsir.pipeline.budget import Budget
 
     texts = [json.loads(line)["text"] for line in lines_of(pool, MOST_LOADED)]
     random.Random(0).shuffle(texts)

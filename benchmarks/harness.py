@@ -17,7 +17,7 @@ MOST_LOADED = 500_000_000
 def lines_of(name, most):
     from xopen import xopen
 
-    from dsir.corpus.paths import find
+    from dsir.io.paths import find
 
     files, lines = find([str(name)])[0], []
     for file in files:

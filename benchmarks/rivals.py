@@ -23,7 +23,7 @@ def logistic(pool, target, scratch):
     from sklearn.preprocessing import normalize
 
     features = Features(buckets=1 << 16)
-    walked = features.walk(Batch.of([*pool, *target]), listing=True)
+    walked = features.extract(Batch.of([*pool, *target]), listing=True)
     ones = np.ones(len(walked.listed), np.float32)
     x = sparse.csr_matrix((ones, walked.listed, walked.bounds), (len(walked.tokens), features.buckets))
     x.sum_duplicates()

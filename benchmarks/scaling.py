@@ -43,7 +43,7 @@ def prepare(options, folder):
     from xopen import xopen
 
     import dsir
-    from dsir.selection.budget import Budget
+    from dsir.pipeline.budget import Budget
 
     size, rows = int(Budget.one_of(bytes=options.size).amount), int(Budget.one_of(docs=options.rows).amount)
     lines = lines_of(pool_in(options.corpus), MOST_LOADED)

@@ -51,7 +51,7 @@ def by_script(lines):
 def prepare(options, folder):
     import zstandard
 
-    from dsir.selection.budget import Budget
+    from dsir.pipeline.budget import Budget
 
     size, peer_size = (int(Budget.one_of(bytes=given).amount) for given in (options.size, options.peer_size))
     lines = lines_of(pool_in(options.corpus), MOST_LOADED)

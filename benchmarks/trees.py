@@ -63,7 +63,7 @@ class Remembering(Encoder):
         self.known = {}
         super().__init__(name, layer)
 
-    def vectors(self, sentences, tick=None):
+    def vectors(self, sentences, progress=None):
         if new := list(set(map(tuple, sentences)) - self.known.keys()):
             self.known.update(zip(new, super().vectors(new), strict=True))
         return [self.known[tuple(words)] for words in sentences]

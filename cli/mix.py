@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import dsir
-from dsir.reporting import words
+from dsir.reporting import text
 
 from . import options, summary
 from .terminal import run, show, table
@@ -83,13 +83,13 @@ def mix(as_json: bool, **given: Any) -> None:
         weights.append(
             [row["name"], f"{row['natural']:.3f}", f"{row['weight']:.3f}", f"{row['epochs']:.2f}", remark]
         )
-    measures = [measure for measure in words.MEASURES if measure in report["check"][0]]
+    measures = [measure for measure in text.MEASURES if measure in report["check"][0]]
     losses = [["Held-out bits per byte", *map(str.capitalize, measures), ""]]
     losses += [
         [row["name"], *(f"{row[key]:.3f}" for key in measures), row["worst_domain"]]
         for row in report["check"]
     ]
-    verdict = words.MIXTURE_VERDICTS[report["verdict"]]
+    verdict = text.MIXTURE_VERDICTS[report["verdict"]]
     if (written := report.get("written", "found")) != "found":
         verdict = f"The weights that were found lost to the {written} mixture, which was written instead."
     lines = [

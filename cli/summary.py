@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from dsir.reporting import words
+from dsir.reporting import text
 
 from .terminal import counted, size
 
 if TYPE_CHECKING:
-    from dsir.stores.url import Place
+    from dsir.stores.url import AnyPath
 
 _INDENT = " " * 14
 _DOMAINS = 4
@@ -31,12 +31,12 @@ def amounts(counts: dict[str, int]) -> str:
     return f"{documents}, {tokens}, {size(counts['bytes'])} of text"
 
 
-def page(out: "Place") -> list[str]:
+def page(out: "AnyPath") -> list[str]:
     return [f"Report        {out / 'report.html'}"] if (out / "report.html").is_file() else []
 
 
 def left_out(manifest: dict[str, Any]) -> list[str]:
-    return [f"Left out      {counts}"] if (counts := words.left_out(manifest)) else []
+    return [f"Left out      {counts}"] if (counts := text.left_out(manifest)) else []
 
 
 def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
@@ -55,14 +55,14 @@ def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
         )
     if equal := report.get("equal_to_target"):
         lines.append(f"Target rows   {equal:,} in the selection; --exclude drops them")
-    judged_on = words.JUDGED_ON[report.get("judged_on", "target" if report["in_sample"] else "tenth")]
+    judged_on = text.JUDGED_ON[report.get("judged_on", "target" if report["in_sample"] else "tenth")]
     lines.append(f"KL reduction  {_figure(report)}, {judged_on}")
     paper = f"; the paper's figure is {report['paper']:.3f}" if "paper" in report else ""
     lines.append(f"{_INDENT}random {report['kl_random']:.3f}, selected {report['kl_selected']:.3f}{paper}")
     for part in (report["targets"] if len(report["targets"]) > 1 else []) + report.get("parts", []):
         lines.append(f"{_INDENT}{_figure(part)} for {part['name']}{', in-sample' * part['in_sample']}")
     verdict = report.get("verdict", "closer" if report["kl_reduction"] > 0 else "further")
-    return lines if verdict == "closer" else [*lines, _INDENT + words.VERDICTS[verdict]]
+    return lines if verdict == "closer" else [*lines, _INDENT + text.VERDICTS[verdict]]
 
 
 def _figure(figures: dict[str, Any]) -> str:

@@ -29,24 +29,26 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from dsir.corpus.held import Texts
-    from dsir.jobs.blend import BlendResult, blend
-    from dsir.jobs.explain import ExplainResult, explain
-    from dsir.jobs.export import export
-    from dsir.jobs.fit import FitResult, fit
-    from dsir.jobs.mix import MixResult, mix
-    from dsir.jobs.model import Model
-    from dsir.jobs.report import ReportResult, report
-    from dsir.jobs.score import ScoreResult, score
-    from dsir.jobs.select import SelectResult, select
+    from dsir.commands.blend import BlendResult, blend
+    from dsir.commands.explain import ExplainResult, explain
+    from dsir.commands.export import export
+    from dsir.commands.fit import FitResult, fit
+    from dsir.commands.mix import MixResult, mix
+    from dsir.commands.report import ReportResult, report
+    from dsir.commands.score import ScoreResult, score
+    from dsir.commands.select import SelectResult, select
+    from dsir.io.in_memory import Texts
+    from dsir.model import Model
 else:
 
     def __getattr__(name: str) -> Any:
         # The jobs import Numba, which `dsir --help` should not wait for.
         if name == "Texts":
-            return import_module("dsir.corpus.held").Texts
+            return import_module("dsir.io.in_memory").Texts
+        if name == "Model":
+            return import_module("dsir.model").Model
         if name in __all__:
-            return getattr(import_module(f"dsir.jobs.{name.removesuffix('Result').lower()}"), name)
+            return getattr(import_module(f"dsir.commands.{name.removesuffix('Result').lower()}"), name)
         raise AttributeError(f"module 'dsir' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

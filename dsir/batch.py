@@ -6,8 +6,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from dsir.compiled.jit import Bytes, Integers, kernel
-from dsir.compiled.simd import WIDTH, copy64
+from dsir.simd.jit import Bytes, Integers, kernel
+from dsir.simd.vectors import WIDTH, copy64
 
 # Kernels load and store whole vectors, so a buffer goes on this far past its last byte. What the
 # spare bytes hold never affects a result.

@@ -7,15 +7,15 @@ import numpy as np
 from datatrove.pipeline.filters.base_filter import BaseFilter
 
 from dsir.batch import Batch
-from dsir.corpus import strings
 from dsir.errors import UsageError
-from dsir.features.digests import digests
-from dsir.jobs.inputs import PathLike
-from dsir.jobs.model import Model, Weigher
-from dsir.jobs.passes.tables import weight_columns
+from dsir.features.hashing import digests
+from dsir.io import in_memory
+from dsir.io.sources import PathLike
+from dsir.io.writer import weight_columns
+from dsir.model import Model, Weigher
 from dsir.options import whole_number
-from dsir.selection.draw import PASSED, REASONS, verdicts
-from dsir.selection.noise import gumbel
+from dsir.pipeline.candidates import PASSED, REASONS, verdicts
+from dsir.sampling import gumbel
 
 __all__ = ["DsirFilter"]
 
@@ -52,14 +52,14 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
         return self.filter_batch([doc])[0]
 
     def filter_batch(self, batch: list[Any]) -> list[bool | tuple[bool, str]]:
-        texts = list(strings.column(doc.text for doc in batch))
+        texts = list(in_memory.column(doc.text for doc in batch))
         keys, tokens = self._weigher(texts)
         for name, values in weight_columns(keys).items():
             for doc, value in zip(batch, values.tolist(), strict=True):
                 doc.metadata[name] = value
         if self._seed is not None and batch:
             # No row numbers are known here. Ids may repeat between files, and texts within one.
-            ids = Batch.of_bytes([strings.encoded(str(doc.id)) for doc in batch])
+            ids = Batch.of_bytes([in_memory.encoded(str(doc.id)) for doc in batch])
             numbers = digests(Batch.join(texts))[:, 0] ^ digests(ids)[:, 1]
             keys = keys + [gumbel(numbers, self._seed, target) for target in range(len(keys))]
         reached = (np.count_nonzero(keys >= self._cutoffs, axis=0) > 0).tolist()

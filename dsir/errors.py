@@ -24,7 +24,7 @@ def needs_extra(what: str, extra: str) -> str:
     return f"{what} needs an extra. In dsir's folder, run: pip install '.[{extra}]'"
 
 
-def refuse_later(name: object, version: int, known: int) -> None:
+def check_format_version(name: object, version: int, known: int) -> None:
     """For a stored file's format version."""
     if version > known:
         raise DsirError(f"{name} was written by a later version of dsir. Upgrade to use it.")

@@ -1,9 +1,45 @@
 """Checks of single options, each under the name by which the user gave it."""
 
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
+from fractions import Fraction
 
 from dsir.errors import UsageError
+
+Amount = int | float | str
+
+_COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SIZES = {"": 1, "b": 1} | {
+    letter + ending: base**power
+    for power, letter in enumerate("kmgtp", 1)
+    for ending, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
+_SUFFIXES: dict[str, Mapping[str, int | Fraction]] = {
+    "docs": _COUNTS,
+    "tokens": _COUNTS,
+    "bytes": _SIZES,
+    "fraction": {"": 1, "%": Fraction(1, 100)},
+}
+_EXPECTED = {
+    "docs": "a whole number above 0, such as 5000 or 10M",
+    "tokens": "a whole number above 0, such as 5000 or 2.5B",
+    "bytes": "a size above 0, such as 5000 or 40GB",
+    "fraction": "above 0 and at most 1, such as 0.1",
+}
+
+
+def amount_of(option: str, value: Amount, flag: str) -> Fraction:
+    """The value of `flag`, which is written like that of the budget `option`."""
+    match = re.fullmatch(
+        r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\D*)", str(value).lower().replace("_", "")
+    )
+    amount = Fraction(match[1]) * _SUFFIXES[option].get(match[2], 0) if match else Fraction(0)
+    if option == "bytes":
+        amount = Fraction(int(amount))  # 1.3GiB is no whole number
+    if not (0 < amount <= 1 if option == "fraction" else amount > 0 and amount.denominator == 1):
+        raise UsageError(f"{flag} must be {_EXPECTED[option]}, not {value}.")
+    return amount
 
 
 def whole_number(flag: str, value: object, least: int = 0) -> int:

@@ -36,9 +36,9 @@ settings.load_profile("seeded")
 def brief_report(request, monkeypatch):
     """The report's judge, its interval and its names of n-grams are over half the cost of a small run."""
     if not request.node.get_closest_marker("full_report"):
-        monkeypatch.setattr("dsir.reporting.kl.JUDGE", SMALL_JUDGE)
+        monkeypatch.setattr("dsir.reporting.kl.KL_FEATURES", SMALL_JUDGE)
         monkeypatch.setattr("dsir.reporting.kl._REPLICATES", 10)
-        monkeypatch.setattr("dsir.reporting.drivers.NAMING_BYTES", 5_000)
+        monkeypatch.setattr("dsir.reporting.top_ngrams.NAMING_BYTES", 5_000)
 
 
 @pytest.fixture(autouse=True)
@@ -50,25 +50,25 @@ def no_waiting_for_the_disk(monkeypatch):
 @pytest.fixture
 def tiny_units(monkeypatch):
     """Shrink blocks, shards and segments, so that the sample data crosses every kind of boundary."""
-    monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 9_000)
-    monkeypatch.setattr("dsir.corpus.stream._SHORT_GAP", 700)
-    monkeypatch.setattr("dsir.corpus.shards.SHARD_BYTES", 100_000)
-    monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 20_000)
-    monkeypatch.setattr("dsir.jobs.passes.legs.LEG_BYTES", 30_000)
-    monkeypatch.setattr("dsir.jobs.passes.copies.BLOCK_ROWS", 500)
+    monkeypatch.setattr("dsir.io.stream.BLOCK_BYTES", 9_000)
+    monkeypatch.setattr("dsir.io.stream._SHORT_GAP", 700)
+    monkeypatch.setattr("dsir.io.shards.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("dsir.io.shards.SMALL_BYTES", 20_000)
+    monkeypatch.setattr("dsir.io.reading.SEGMENT_BYTES", 30_000)
+    monkeypatch.setattr("dsir.pipeline.dedupe.BLOCK_ROWS", 500)
 
 
 @pytest.fixture
 def tiny_parts(monkeypatch):
-    monkeypatch.setattr("dsir.jobs.passes.shuffling.PART_BYTES", 40_000)
-    monkeypatch.setattr("dsir.jobs.passes.shuffling.RUN_BYTES", 10_000)
+    monkeypatch.setattr("dsir.io.spills.PART_BYTES", 40_000)
+    monkeypatch.setattr("dsir.io.spills.RUN_BYTES", 10_000)
 
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """For tests of reading and writing, which need not wait for a fit."""
     out = tmp_path_factory.mktemp("model") / "model.npz"
-    with patch("dsir.reporting.kl.JUDGE", SMALL_JUDGE):
+    with patch("dsir.reporting.kl.KL_FEATURES", SMALL_JUDGE):
         return dsir.fit(POOL, target=CONTRACTS, out=out, method="dsir", min_tokens=0, quiet=True).out
 
 

@@ -12,8 +12,8 @@ import sys
 import numpy as np
 
 from dsir.batch import PAD
-from dsir.corpus.lines import parse
-from dsir.corpus.reader import Reader
+from dsir.io.json_lines import parse
+from dsir.io.records import Reader
 
 BLANK, BAD, MISSING = object(), object(), object()
 PIECES = [

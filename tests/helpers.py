@@ -10,14 +10,14 @@ from click.testing import CliRunner
 from dsir_cli.main import main
 
 import dsir
-from dsir.reporting.kl import JUDGE
+from dsir.reporting.kl import KL_FEATURES
 
 ROOT = Path(__file__).parent.parent
 POOL = ROOT / "sample_data" / "pool"
 CONTRACTS = ROOT / "sample_data" / "target" / "contracts.jsonl"
 ASTRONOMY = ROOT / "sample_data" / "target" / "astronomy.jsonl"
 AWKWARD = {"no": 0.7, "Wikipedia (en)": 0.29999, "off": 0, "rare": 0.00001}  # as weights
-SMALL_JUDGE = replace(JUDGE, buckets=2048)
+SMALL_JUDGE = replace(KL_FEATURES, buckets=2048)
 PACKERS = {"": bytes, ".gz": gzip.compress, ".zst": zstandard.compress}
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 
-from dsir.runtime import private_ray
+from dsir.runtime import local_ray
 
 # Drivers read this when they import Ray, and then keep to loopback.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -140,7 +140,7 @@ SECOND_NODE_BYTES = 300_000_000
 def two_nodes():
     """A Ray cluster's address, and the process that is its second node. Its workers can import this file."""
     command = [sys.executable, "-c", _CLUSTER, str(SECOND_NODE_BYTES)]
-    with private_ray.environment() as variables:
+    with local_ray.environment() as variables:
         variables["PYTHONPATH"] = os.pathsep.join(sys.path)
         # A cluster that `ray.init` did not start reports that its reporting is off.
         variables["RAY_USAGE_STATS_REPORT_URL"] = variables["http_proxy"]

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from xopen import xopen
 
-from dsir.corpus import paths, shards
-from dsir.corpus.losses import Losses
-from dsir.corpus.reader import Reader
-from dsir.jobs.passes.reading import blocks_of
+from dsir.io import paths, shards
+from dsir.io.reading import read_blocks
+from dsir.io.records import Reader
+from dsir.io.rows import SkippedRecords
 
 
 def delimited(records, **dialect):
@@ -58,9 +58,9 @@ def store(path, records):
 
 def read(place, *fields, on_error="fail"):
     """The texts, the rows as JSON has them, and what was lost."""
-    reader, texts, records, losses = Reader(fields or ("text",), on_error), [], [], Losses()
-    for shard in shards.plan(paths.find([str(place)])[0]):
-        for span, blocks in blocks_of(shard, reader, lambda _: None, None):
+    reader, texts, records, losses = Reader(fields or ("text",), on_error), [], [], SkippedRecords()
+    for shard in shards.plan_shards(paths.find([str(place)])[0]):
+        for span, blocks in read_blocks(shard, reader, lambda _: None, None):
             for rows in blocks:
                 texts += [rows.batch[k] for k in range(len(rows.batch))]
                 lines = rows.records(rows.starts.argsort()).lines()

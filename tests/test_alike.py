@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from dsir.batch import Batch
 from dsir.mixture.alike import alike_groups
-from dsir.mixture.loop import Objective, train
-from dsir.mixture.proxy import Shape
-from dsir.mixture.windows import Windows
+from dsir.proxies.training import Objective, Shape, train
+from dsir.proxies.windows import Windows
 from dsir.reporting.mixture import check, to_write
 from dsir.robust.rules import Cvar, DoReMi, Pooled
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import dsir
 from dsir import DsirError
-from dsir.corpus import shards
-from dsir.corpus.files import File
-from dsir.corpus.stored import Stored
+from dsir.io import shards
+from dsir.io.decompress import OpenFile
+from dsir.io.files import File
 
 LINES = lines_in(POOL)[::3]
 
@@ -38,8 +38,8 @@ def select(pool, model, out, **options):
 @given(st.lists(st.sampled_from([0, 1000, 200_000, 1 << 20, 1 << 30]), max_size=200), st.integers(1, 9))
 def test_the_parts_are_the_pools_own_shards_in_order_and_even(sizes, count):
     files = [File(f"{k}.jsonl", f"/{k}", f"/{k}", size, 0) for k, size in enumerate(sizes)]
-    parts = [shards.portion(files, k, count) for k in range(count)]
-    assert [shard for part in parts for shard in shards.plan(part)] == shards.plan(files)
+    parts = [shards.files_of_part(files, k, count) for k in range(count)]
+    assert [shard for part in parts for shard in shards.plan_shards(part)] == shards.plan_shards(files)
     assert max(sum(file.size for file in part) for part in parts) <= sum(sizes) / count + max(
         [shards.BUNDLE_BYTES, *sizes]
     )
@@ -117,8 +117,8 @@ def test_several_models_read_the_pool_once_and_score_as_each_alone(
     models = [
         dsir.fit(pool, out=tmp_path / f"{name}.npz", quiet=True, **its).out for name, its in fits.items()
     ]
-    opened, real = [], Stored.__enter__
-    monkeypatch.setattr(Stored, "__enter__", lambda self: opened.append(self.span) or real(self))
+    opened, real = [], OpenFile.__enter__
+    monkeypatch.setattr(OpenFile, "__enter__", lambda self: opened.append(self.span) or real(self))
     result = score(pool, models, "all")
     assert len(opened) == len(set(opened))
     assert [its["scores"] for its in result.manifest["models"]] == [

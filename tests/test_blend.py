@@ -12,16 +12,17 @@ from hypothesis import strategies as st
 
 import dsir
 from dsir.features import twin
-from dsir.jobs.passes import blending, shuffling
-from dsir.mixture.quota import fill
+from dsir.io import spills
+from dsir.mixture import blending
+from dsir.mixture.blending import fill
 
 SHARES = {path.stem: 0.0 for path in POOL.iterdir()} | {"code": 0.5, "contracts": 0.3, "astronomy": 0.2}
 
 
 @pytest.fixture
 def blend(tmp_path, monkeypatch):
-    monkeypatch.setattr(shuffling, "PART_BYTES", 200_000)
-    monkeypatch.setattr(shuffling, "RUN_BYTES", 30_000)
+    monkeypatch.setattr(spills, "PART_BYTES", 200_000)
+    monkeypatch.setattr(spills, "RUN_BYTES", 30_000)
     usual = {"weights": write(tmp_path / "shares.json", [SHARES]), "tokens": 100_000, "quiet": True}
     return lambda out, pool=POOL, **options: dsir.blend(pool, out=tmp_path / out, **usual | options)
 
@@ -64,7 +65,7 @@ def test_every_shard_is_a_shuffled_sample_of_the_whole(blend):
 def test_the_files_depend_on_the_seed_and_not_on_workers_or_units(blend, request, monkeypatch):
     first = snapshot(blend("one", workers=1).out)
     request.getfixturevalue("tiny_units")
-    monkeypatch.setattr(shuffling, "MOST_GROUPS", 2)
+    monkeypatch.setattr(spills, "MOST_GROUPS", 2)
     assert snapshot(blend("many", workers=4).out) == first
     assert snapshot(blend("other", seed=1).out / "data") != snapshot(blend("one").out / "data")
 
@@ -139,7 +140,7 @@ def test_after_a_crash_the_pool_is_not_read_again(tmp_path, blend, monkeypatch):
         blend("out", workers=1)
     assert not (tmp_path / "out/manifest.json").exists()
     monkeypatch.setattr(blending, "_write_part", real)
-    monkeypatch.delattr("dsir.jobs.domains.blocks_of")
+    monkeypatch.delattr("dsir.mixture.domains.blocks_of")
     assert snapshot(blend("out").out) == whole
 
 

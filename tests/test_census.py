@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from helpers import texts_in, write_texts
 
-from dsir.corpus.reader import Reader
-from dsir.jobs.domains import Domains
-from dsir.jobs.passes.census import PIECE_BYTES, take_census
+from dsir.io.records import Reader
+from dsir.mixture.counts import PIECE_BYTES, count_domains
+from dsir.mixture.domains import Domains
 from dsir.runtime.executor import Threads
 from dsir.runtime.ledger import Ledger
 
@@ -14,7 +14,7 @@ from dsir.runtime.ledger import Ledger
 def samples(pool, work, room):
     domains = Domains.find(pool, Reader(), None, None, False)
     with Threads(1, True) as threads:
-        census = take_census(domains, room, Ledger(work), threads)
+        census = count_domains(domains, room, Ledger(work), threads)
     return {name: list(census.sample(name)) for name in census.sizes}
 
 
@@ -43,7 +43,7 @@ def test_every_row_is_in_the_histogram_of_lengths_however_the_pool_is_cut(tmp_pa
     domains = Domains.find(tmp_path / "pool", Reader(), None, None, False)
     for _ in ("counted", "from the ledger"):
         with Threads(1, True) as threads:
-            lengths = take_census(domains, 0, Ledger(tmp_path / "work"), threads).lengths["a"]
+            lengths = count_domains(domains, 0, Ledger(tmp_path / "work"), threads).lengths["a"]
         assert lengths[lengths.any(axis=1)].tolist() == [[200, 0], [200, 2000], [200, 200_000]]
 
 

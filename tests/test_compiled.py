@@ -10,7 +10,7 @@ from numba.core.codegen import get_host_cpu_features
 
 OVERRUN = """
 import numba, numpy
-from dsir.compiled.simd import copy64
+from dsir.simd.vectors import copy64
 copy = numba.njit(lambda data, at: copy64(data, at, data, 0))
 copy(numpy.zeros(100, numpy.uint8), 36)
 print("fits")

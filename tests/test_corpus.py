@@ -13,12 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsir import DsirError
-from dsir.compiled.reads import read_stretches
-from dsir.corpus import paths, shards
-from dsir.corpus.files import File
-from dsir.corpus.shards import Span
-from dsir.corpus.stored import Stored
-from dsir.corpus.stream import Gap, Stream
+from dsir.io import paths, shards
+from dsir.io.decompress import OpenFile
+from dsir.io.files import File
+from dsir.io.shards import Span
+from dsir.io.stream import Gap, Stream, read_stretches
 
 LINES = st.lists(st.integers(0, 40), max_size=25).map(
     lambda sizes: [b"%c" % (65 + k) * n for k, n in enumerate(sizes)]
@@ -27,7 +26,7 @@ LINES = st.lists(st.integers(0, 40), max_size=25).map(
 
 @contextmanager
 def opened(file):
-    with Stored(Span(file)) as stored:
+    with OpenFile(Span(file)) as stored:
         yield Stream(stored)
 
 
@@ -38,8 +37,8 @@ def read(stream, start, stop):
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
-    monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 32)
-    monkeypatch.setattr("dsir.corpus.stream._SHORT_GAP", 12)
+    monkeypatch.setattr("dsir.io.stream.BLOCK_BYTES", 32)
+    monkeypatch.setattr("dsir.io.stream._SHORT_GAP", 12)
 
 
 @pytest.mark.parametrize("suffix", PACKERS)
@@ -96,7 +95,7 @@ def test_lines_are_fetched_as_usual_after_a_read_that_was_cut_short(tmp_path, ti
     def only_one(descriptor, starts, bounds, out):
         return read_stretches(descriptor, starts[:1], bounds[:2], out)
 
-    monkeypatch.setattr("dsir.corpus.stream.read_stretches", only_one)
+    monkeypatch.setattr("dsir.io.stream.read_stretches", only_one)
     file = File.at(str(write(tmp_path / "a.jsonl", b"".join(b"%03d\n" % k for k in range(100)))))
     with opened(file) as stream:
         ((_, lines),) = stream.lines(np.arange(40, 400, 80), np.full(5, 4))
@@ -118,8 +117,8 @@ def test_joined_archives_are_read_to_the_end(tmp_path, name, pack):
 def test_just_the_lines_over_the_limit_are_gaps(
     tmp_path, tiny_blocks, monkeypatch, suffix, lines, ending, limit
 ):
-    monkeypatch.setattr("dsir.corpus.stream.LONGEST_ROW", limit)
-    monkeypatch.setattr("dsir.corpus.stream.BLOCK_BYTES", 8)  # so that no block is over the limit
+    monkeypatch.setattr("dsir.io.stream.LONGEST_ROW", limit)
+    monkeypatch.setattr("dsir.io.stream.BLOCK_BYTES", 8)  # so that no block is over the limit
     data = b"\n".join(lines) + ending
     with opened(File.at(str(write(tmp_path / f"a.jsonl{suffix}", data)))) as stream:
         assert read(stream, 0, None).splitlines() == [
@@ -140,7 +139,7 @@ def test_a_file_that_changes_is_noticed(tmp_path):
 )
 def test_shards_cover_each_file_once_in_order(stored):
     files = [File(name, f"/{k}", f"/{k}", size, 0) for k, (size, name) in enumerate(stored)]
-    plan = shards.plan(files)
+    plan = shards.plan_shards(files)
     spans = [span for shard in plan for span in shard.spans]
     assert (
         [span.file for span in spans if span.start == 0] == files == [s.file for s in spans if s.stop is None]
@@ -151,7 +150,7 @@ def test_shards_cover_each_file_once_in_order(stored):
 
 def test_small_files_share_shards():
     files = [File("a.jsonl", f"/{k}", f"/{k}", 2_000, 0) for k in range(20_000)]
-    assert len(shards.plan(files)) == 10
+    assert len(shards.plan_shards(files)) == 10
 
 
 def test_folders_and_patterns_give_sorted_shards_and_note_the_rest(tmp_path, monkeypatch, caplog):

@@ -22,7 +22,7 @@ from storing import read, read_bytes, store, table_bytes
 
 import dsir
 from dsir import DsirError
-from dsir.corpus.compression import Unpacker
+from dsir.io.decompress import Unpacker
 
 LINES, RECORDS = lines_in(POOL)[:400], records_in(POOL)[:400]
 TEXTS = [record["text"] for record in RECORDS]
@@ -105,7 +105,7 @@ def test_streams_read_as_one_wherever_they_and_the_reads_end(suffix, cuts, paddi
     streams = [PACKERS[suffix](piece) for piece in pieces]
     if suffix == "gz":  # with an extra field and a name, as bgzip and gzip write them
         streams[1:] = [b"\x1f\x8b\x08\x0c" + bytes(6) + b"\2\0abname\0" + its[10:] for its in streams[1:]]
-    with patch("dsir.corpus.compression._READ_BYTES", read_size):
+    with patch("dsir.io.decompress._READ_BYTES", read_size):
         unpacker = Unpacker(io.BytesIO(zeros.join(streams) + zeros), suffix)
         assert b"".join(unpacker.chunks()) == whole
     assert unpacker.verified == len(whole)
@@ -224,7 +224,7 @@ def test_a_failing_disk_is_not_skipped_as_damage(tmp_path, monkeypatch):
             raise OSError(errno.EIO, "Input/output error")
 
     path = store(tmp_path / "a.jsonl.bz2", RECORDS[:2])
-    monkeypatch.setattr("dsir.corpus.files.File.open", lambda file, _: Failing(io.FileIO(file.path)))
+    monkeypatch.setattr("dsir.io.files.File.open", lambda file, _: Failing(io.FileIO(file.path)))
     with pytest.raises(OSError, match=r"a\.jsonl\.bz2"):
         read(path, on_error="skip")
 
@@ -234,7 +234,7 @@ def test_a_failing_disk_is_not_skipped_as_damage(tmp_path, monkeypatch):
     [("a.jsonl", b'"'), ("a.json", b'["'), ("a.csv", b"text\n"), ("a.csv", b'text\n"\n'), ("a.txt", b"")],
 )
 def test_an_endless_row_is_refused_without_reading_it_all(tmp_path, monkeypatch, name, start):
-    monkeypatch.setattr("dsir.corpus.stream.LONGEST_ROW", 1 << 21)
+    monkeypatch.setattr("dsir.io.stream.LONGEST_ROW", 1 << 21)
     path = tmp_path / f"{name}.zst"
     path.write_bytes(zstandard.compress(start) + zstandard.compress(b"a" * (1 << 24)) * 10_000)  # 168 GB
     with pytest.raises(DsirError, match="longer than the limit of 2 MB"):

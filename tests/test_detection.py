@@ -15,8 +15,8 @@ from storing import read, read_bytes, store, table_bytes
 from warcio.warcwriter import WARCWriter
 
 from dsir import DsirError
-from dsir.corpus.reader import Reader
-from dsir.jobs.inputs import Source
+from dsir.io.records import Reader
+from dsir.io.sources import Source
 
 RECORDS = [{"id": record["id"], "text": record["text"]} for record in records_in(POOL)[::4]]
 LINES = "".join(json.dumps(record) + "\n" for record in RECORDS).encode()

@@ -5,7 +5,7 @@ from helpers import CONTRACTS, POOL, ROOT, cli, run, table_in, texts_in, write_t
 
 import dsir
 from dsir.features import twin
-from dsir.selection.model import Model
+from dsir.scorers.model import Model
 
 pytestmark = pytest.mark.full_report
 

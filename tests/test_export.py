@@ -15,8 +15,7 @@ from storing import store
 
 import dsir
 from dsir import DsirError
-from dsir.mixture.lengths import histograms, mean_cut_length
-from dsir.mixture.weights import Weights, folder_names
+from dsir.mixture.weights import Weights, folder_names, histograms, mean_cut_length
 
 KEPT = {name: share for name, share in AWKWARD.items() if share}
 PATHS = {"no": "no", "Wikipedia (en)": "1e3", "rare": "a:#[b]"}

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsir.batch import PAD, Batch
-from dsir.features import characters, twin
+from dsir.features import tokenizer, twin
 from dsir.features.ngrams import KINDS, Features
 from dsir.features.tally import FAR, window_for
 
@@ -47,14 +47,14 @@ def test_kernels_equal_the_twin(kind, texts, ngrams, buckets, seed):
     wanted = [twin.buckets(text, features) for text in texts]
     counts, tables = features.zeros(), np.random.default_rng(0).normal(size=(2, buckets))
     tokens = features.count(batch, counts)
-    walked = features.walk(batch, tables=tables, listing=True)
+    walked = features.extract(batch, tables=tables, listing=True)
     sums, tokens_again = walked.sums, walked.tokens
     assert [walked.listed[a:b].tolist() for a, b in pairwise(walked.bounds)] == wanted
     assert {bucket: counts[bucket] for bucket in np.flatnonzero(counts)} == Counter(
         b for row in wanted for b in row
     )
     assert tokens.tolist() == tokens_again.tolist() == [len(twin.tokens(text, kind)) for text in texts]
-    assert features.grams(tokens).tolist() == list(map(len, wanted))
+    assert features.ngram_count(tokens).tolist() == list(map(len, wanted))
     np.testing.assert_allclose(sums, [[table[row].sum() for row in wanted] for table in tables], atol=1e-9)
 
 
@@ -91,7 +91,7 @@ def test_bytes_that_are_not_utf8_stay_in_bounds(kind, data):
     features = Features(kind)
     counts = features.zeros()
     tokens = features.count(batch, counts)
-    assert counts.sum() == features.grams(tokens).sum() <= 4 * len(data)
+    assert counts.sum() == features.ngram_count(tokens).sum() <= 4 * len(data)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_the_windows_hold_when_their_clock_is_wound_back(monkeypatch, buckets, l
     rng, features = np.random.default_rng(0), Features(buckets=buckets)
     sizes = [*rng.integers(0, 900, 30), 40_000, *range(40)]
     texts = [" ".join(map(str, rng.zipf(1.2, size) % 3000)) for size in sizes]
-    walked = features.walk(Batch.of(texts), fresh=True, listing=True)
+    walked = features.extract(Batch.of(texts), fresh=True, listing=True)
     for text, (start, stop), novel in zip(texts, pairwise(walked.bounds), walked.novel, strict=True):
         row = twin.buckets(text, features)
         assert walked.listed[start:stop].tolist() == list(compress(row, twin.is_fresh(row, features)))
@@ -118,7 +118,7 @@ def test_tokens_of_every_length_in_every_lane(kind):
     features = Features(kind, 1, 1 << 20)
     texts = ["a " * place + "x" * size + " é" for place in (*range(9), 63, 64) for size in range(1, 50)]
     wanted = [bucket for text in texts for bucket in twin.buckets(text, features)]
-    assert features.walk(Batch.of(texts), listing=True).listed.tolist() == wanted
+    assert features.extract(Batch.of(texts), listing=True).listed.tolist() == wanted
 
 
 def test_sha256_at_every_message_length():
@@ -130,8 +130,8 @@ def test_sha256_at_every_message_length():
 @pytest.mark.parametrize("slots", [1, 1 << 18])
 def test_ngrams_that_differ_in_one_byte_are_not_taken_for_each_other(monkeypatch, slots):
     """At every place, either side of the memo's longest. With one slot, each is compared with the last."""
-    monkeypatch.setattr("dsir.features.memo.SLOTS", slots)
-    monkeypatch.setattr("dsir.features.memo._THREAD", threading.local())
+    monkeypatch.setattr("dsir.features.reference.SLOTS", slots)
+    monkeypatch.setattr("dsir.features.reference._THREAD", threading.local())
     texts = ["\0" * size for size in range(25, 0, -1)]
     texts += [
         "x" * at + char + "x" * (size - at) for size in range(25) for at in range(size + 1) for char in "xxy"
@@ -139,7 +139,7 @@ def test_ngrams_that_differ_in_one_byte_are_not_taken_for_each_other(monkeypatch
     for buckets in (1 << 24, 1000, 7, 1 << 24):
         features = Features("reference", 1, buckets)
         wanted = [bucket for text in texts for bucket in twin.buckets(text, features)]
-        assert features.walk(Batch.of(texts), listing=True).listed.tolist() == wanted
+        assert features.extract(Batch.of(texts), listing=True).listed.tolist() == wanted
 
 
 def test_reference_buckets_are_the_papers():
@@ -169,7 +169,7 @@ def test_fast_tokens(text, tokens):
 
 
 def test_the_frozen_table_agrees_with_this_python():
-    table = characters.frozen()[0].tolist()
+    table = tokenizer.frozen()[0].tolist()
     for char in EVERYTHING:
         category = unicodedata.category(char)
         if category == "Cn" or char in "ςİ\u200b\ufeff":
@@ -177,9 +177,9 @@ def test_the_frozen_table_agrees_with_this_python():
         shift, kind = divmod(table[ord(char)], 8)
         if unicodedata.category(lower := chr(ord(char) + shift)) != "Cn":
             assert lower == char.lower()
-        assert (kind == characters.SPACE) == char.isspace()
-        assert (kind == characters.MARK) == (category in ("Mn", "Mc", "Me", "Cf"))
-        assert (kind in (characters.WORD, characters.SINGLE)) == bool(re.match(r"\w", char))
+        assert (kind == tokenizer.SPACE) == char.isspace()
+        assert (kind == tokenizer.MARK) == (category in ("Mn", "Mc", "Me", "Cf"))
+        assert (kind in (tokenizer.WORD, tokenizer.SINGLE)) == bool(re.match(r"\w", char))
 
 
 @pytest.mark.parametrize(

@@ -26,12 +26,12 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 import dsir
 from dsir.batch import Batch
-from dsir.corpus.splicing import with_pieces
 from dsir.features import chunks, twin
-from dsir.features.digests import digests
-from dsir.features.overlap import Runs, runs_of
-from dsir.features.quality import QualityFilter
-from dsir.selection.noise import gumbel
+from dsir.features.hashing import digests
+from dsir.filters.contamination import Runs, runs_of
+from dsir.filters.quality import QualityFilter
+from dsir.io.json_lines import with_pieces
+from dsir.sampling import gumbel
 
 TEXTS = texts_in(POOL)
 
@@ -181,8 +181,8 @@ def test_digests_are_equal_for_equal_texts_only(texts):
 def test_dedupe_takes_each_texts_best_row_and_fills_the_budget(
     tmp_path, tiny_units, monkeypatch, target, top_k
 ):
-    monkeypatch.setattr("dsir.jobs.passes.copies.PARTITION_ROWS", 700)
-    monkeypatch.setattr("dsir.runtime.spill.BUFFER_BYTES", 2000)
+    monkeypatch.setattr("dsir.pipeline.dedupe.PARTITION_ROWS", 700)
+    monkeypatch.setattr("dsir.pipeline.dedupe.BUFFER_BYTES", 2000)
     rng = np.random.default_rng(0)
     texts = [TEXTS[row][:200] for row in rng.permutation([*range(len(TEXTS)), *rng.zipf(1.3, 1500) % 300])]
     pool = write_texts(tmp_path / "pool.jsonl", texts)

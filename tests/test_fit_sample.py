@@ -14,10 +14,10 @@ ROWS, WORDS = 20_000, 20
 
 @pytest.fixture
 def small_limits(monkeypatch, tiny_units):
-    monkeypatch.setattr("dsir.corpus.sample.WINDOW_BYTES", 1_000)
-    monkeypatch.setattr("dsir.jobs.passes.survey.WHOLE_BYTES", 200_000)
-    monkeypatch.setattr("dsir.jobs.passes.survey.SAMPLE_BYTES", 300_000)
-    monkeypatch.setattr("dsir.jobs.passes.survey._SAMPLE_BYTES_PER_BUCKET", 0)
+    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 1_000)
+    monkeypatch.setattr("dsir.pipeline.sample.WHOLE_BYTES", 200_000)
+    monkeypatch.setattr("dsir.pipeline.sample.SAMPLE_BYTES", 300_000)
+    monkeypatch.setattr("dsir.pipeline.sample._SAMPLE_BYTES_PER_BUCKET", 0)
 
 
 def sorted_pool(padding=""):

@@ -9,7 +9,7 @@ from helpers import ASTRONOMY, CONTRACTS, POOL, lines_in, mix, records_in, run, 
 from storing import read, store
 
 from dsir import DsirError
-from dsir.corpus import paths
+from dsir.io import paths
 from dsir.runtime.executor import Threads
 
 LINES = lines_in(POOL)[:60]
@@ -100,7 +100,7 @@ def test_an_outage_during_a_run_is_waited_out(server, status):
 
 
 def test_a_long_outage_is_not_called_a_missing_file(server, monkeypatch):
-    monkeypatch.setattr("dsir.stores.retries.PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("dsir.stores.client.PATIENCE_SECONDS", 0.05)
     server.failures = [503] * 10_000
     with pytest.raises(DsirError, match=r"could not be read: 503.*\nRun the same command again"):
         read(f"{server.url}/a.jsonl")

@@ -16,7 +16,7 @@ from helpers import POOL, records_in, run, table_in, write
 from storing import delimited, read, store
 
 from dsir import DsirError
-from dsir.corpus import paths
+from dsir.io import paths
 
 RECORDS = [{"id": record["id"], "text": record["text"]} for record in records_in(POOL)[::5]]
 CARD = b"""---

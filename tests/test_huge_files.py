@@ -17,10 +17,11 @@ from storing import store
 
 import dsir
 from dsir import DsirError
-from dsir.corpus.stored import Stored
-from dsir.jobs.passes import blending, census, copying, scoring
-from dsir.runtime.crew import ahead, helped
-from dsir.runtime.executor import Threads, in_order
+from dsir.io.decompress import OpenFile
+from dsir.mixture import blending, counts
+from dsir.pipeline import fetch
+from dsir.pipeline import score as scoring
+from dsir.runtime.executor import Threads, in_order, read_ahead, run_on_idle_workers
 
 LINES = lines_in(POOL)[::2]
 
@@ -52,8 +53,10 @@ def test_help_changes_neither_the_order_of_results_nor_which_error_comes(jobs, w
 
     numbers = range(len(jobs))
     wanted = gathered(map(job, numbers))
-    assert as_a_task(lambda: gathered(helped(partial(job, k) for k in numbers)), workers) == wanted
-    assert as_a_task(lambda: gathered(ahead(map(job, numbers))), workers) == wanted
+    assert (
+        as_a_task(lambda: gathered(run_on_idle_workers(partial(job, k) for k in numbers)), workers) == wanted
+    )
+    assert as_a_task(lambda: gathered(read_ahead(map(job, numbers))), workers) == wanted
 
 
 def test_idle_workers_score_while_one_unpacks(tmp_path, model, tiny_units, monkeypatch):
@@ -84,9 +87,9 @@ def test_helpers_report_the_first_bad_line(tmp_path, model, tiny_units):
     ("job", "owner", "step"),
     [
         ("select", scoring, "_score"),
-        ("select", copying, "_texts"),
-        ("shuffle", copying, "_texts"),
-        ("blend", census.Census, "count"),
+        ("select", fetch, "_texts"),
+        ("shuffle", fetch, "_texts"),
+        ("blend", counts.DomainCounts, "count"),
         ("blend", blending, "_copies"),
     ],
     ids=["scoring", "writing", "spilling", "counting", "drawing"],
@@ -136,9 +139,9 @@ def test_a_resumed_pass_takes_each_row_once_though_blocks_now_end_elsewhere(
         return real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr("dsir.corpus.stream.BLOCK_BYTES", 700)
-        patch.setattr("dsir.corpus.formats.decoded._FIRST_BLOCK", 700)
-        patch.setattr("dsir.jobs.passes.legs.LEG_BYTES", 1500)
+        patch.setattr("dsir.io.stream.BLOCK_BYTES", 700)
+        patch.setattr("dsir.io.formats.base._FIRST_BLOCK", 700)
+        patch.setattr("dsir.io.reading.SEGMENT_BYTES", 1500)
         patch.setattr(scoring._Draft, "file", full_after_one_leg)
         with pytest.raises(DsirError, match="No space left"):
             score(out=tmp_path / "out")
@@ -158,7 +161,7 @@ def test_a_file_that_was_read_in_part_is_freed_without_a_collection(tmp_path, mo
     try:
         run(out=tmp_path / "out")
         assert [
-            its for its in gc.get_objects() if type(its) is Stored and str(tmp_path) in its.file.path
+            its for its in gc.get_objects() if type(its) is OpenFile and str(tmp_path) in its.file.path
         ] == []
     finally:
         gc.enable()

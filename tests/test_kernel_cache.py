@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 SOURCE = b"""
-from dsir.compiled.jit import kernel
+from dsir.simd.jit import kernel
 
 @kernel
 def total(values):
@@ -153,7 +153,7 @@ def test_no_function_of_the_package_uses_numbas_own_cache_files():
             module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
             functions = filter(numba.extending.is_jitted, vars(module).values())
             caches |= {type(its._cache).__module__ for its in functions if its.stats.cache_path}
-    assert caches == {"dsir.compiled.cache"}
+    assert caches == {"dsir.simd.jit"}
 
 
 def test_an_unexplained_end_of_file_gets_a_message(tmp_path, monkeypatch):

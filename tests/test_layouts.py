@@ -28,10 +28,10 @@ from storing import read, store
 
 import dsir
 from dsir import DsirError
-from dsir.corpus import paths, sample, shards
-from dsir.corpus.reader import Reader
-from dsir.jobs.inputs import Source
-from dsir.jobs.passes.reading import blocks_of
+from dsir.io import paths, shards
+from dsir.io.reading import read_blocks
+from dsir.io.records import Reader
+from dsir.io.sources import Source
 
 RECORDS = [{"id": r["id"], "text": r["text"], "domain": r["meta"]["domain"]} for r in records_in(POOL)[::3]]
 FORMATS = [
@@ -102,7 +102,7 @@ def drawn(out):
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
-    with patch("dsir.reporting.kl.JUDGE", SMALL_JUDGE):
+    with patch("dsir.reporting.kl.KL_FEATURES", SMALL_JUDGE):
         return run(folder / "out", store(folder / "a.jsonl", RECORDS), docs=60, domain_field="domain")
 
 
@@ -195,14 +195,14 @@ def test_scores_reports_mixtures_and_blends_read_alike(tmp_path, model, plain):
 @pytest.mark.parametrize("files", [1, 100])
 @pytest.mark.parametrize("name", ["jsonl", "parquet", "arrow", "csv", "pretty.json.gz"])
 def test_a_sample_is_spread_over_a_sorted_pool_in_any_format(tmp_path, tiny_units, monkeypatch, name, files):
-    monkeypatch.setattr("dsir.corpus.sample.WINDOW_BYTES", 300)
+    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 300)
     rng = np.random.default_rng(0)
     rows = [{"text": f"{k} {rng.bytes(50).hex()}"} for k in range(10_000)]
     for k, part in enumerate(np.array_split(rows, files)):
         store(tmp_path / f"{k:03d}.{name}", part.tolist())
     pool = paths.find([str(tmp_path)])[0]
-    items = sample.spread(shards.plan(pool), sample.likely_total(pool) // 10)[0]
-    blocks = (b for item in items for _, its in blocks_of(item, Reader(), lambda _: None) for b in its)
+    items = shards.plan_sample(shards.plan_shards(pool), shards.estimated_total_bytes(pool) // 10)[0]
+    blocks = (b for item in items for _, its in read_blocks(item, Reader(), lambda _: None) for b in its)
     numbers = [int(block.batch[k].split()[0]) for block in blocks for k in range(len(block.batch))]
     assert len(set(numbers)) == len(numbers)
     assert np.bincount(np.array(numbers) // 2000) == pytest.approx([len(numbers) / 5] * 5, rel=0.1)

@@ -16,9 +16,9 @@ from helpers import POOL, snapshot, write
 import dsir
 from dsir import DsirError
 from dsir.compat.cache import Cache
-from dsir.runtime import disk_lease, mounts
-from dsir.runtime.folder import OutputFolder
+from dsir.runtime import locks, resources
 from dsir.runtime.locks import LEASE_SUFFIX, LOCK, Lock
+from dsir.runtime.output_folder import OutputFolder
 
 # Takes a folder on the named host, and tries to write to it when it gets a line of input.
 HOLDER = """
@@ -58,13 +58,13 @@ def no_flock(monkeypatch):
     """On the host "here". No lease expires within a test, unless it asks for `quick_expiry`."""
     break_flock(monkeypatch, errno.ENOSYS)
     monkeypatch.setattr("socket.gethostname", lambda: "here")
-    monkeypatch.setattr(disk_lease, "RENEW_SECONDS", 0.02)
-    monkeypatch.setattr(disk_lease, "EXPIRY_SECONDS", 60)
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 60)
 
 
 @pytest.fixture
 def quick_expiry(no_flock, monkeypatch):
-    monkeypatch.setattr(disk_lease, "EXPIRY_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 0.1)
 
 
 @contextmanager
@@ -100,7 +100,7 @@ def test_another_nodes_run_keeps_the_folder_until_it_is_killed(tmp_path, model, 
 
     with holder(tmp_path / "out", "elsewhere"), pytest.raises(DsirError, match="Another run is writing"):
         score("out")
-    monkeypatch.setattr(disk_lease, "EXPIRY_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 0.1)
     assert score("out") == score("unbroken")
 
 
@@ -142,9 +142,9 @@ def test_a_run_that_lost_its_lease_leaves_the_next_runs_files_alone(tmp_path):
 @pytest.mark.parametrize("claim", [b"", b'{"released": fa', b"[1]"])
 def test_of_runs_that_find_a_dead_claim_together_one_gets_the_folder(tmp_path, monkeypatch, claim):
     write(tmp_path / (LOCK + LEASE_SUFFIX) / "7", claim)
-    monkeypatch.setattr(disk_lease, "EXPIRY_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 0.1)
     all_have_waited = threading.Barrier(6)
-    is_free = disk_lease.DiskLease._is_free
+    is_free = locks.DiskLease._is_free
 
     def wait_for_the_others(lease, number):
         free = is_free(lease, number)
@@ -158,7 +158,7 @@ def test_of_runs_that_find_a_dead_claim_together_one_gets_the_folder(tmp_path, m
             return None
         return lock
 
-    monkeypatch.setattr(disk_lease.DiskLease, "_is_free", wait_for_the_others)
+    monkeypatch.setattr(locks.DiskLease, "_is_free", wait_for_the_others)
     with ThreadPoolExecutor(6) as threads:
         (winner,) = filter(None, threads.map(acquired, [Lock(tmp_path) for _ in range(6)]))
     winner.release()
@@ -181,7 +181,9 @@ def test_a_shared_file_system_gets_a_lease_even_if_flock_succeeds(tmp_path, monk
     table = (
         f"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:40 / {tmp_path.resolve()} rw - {kind} server:/data rw\n"
     )
-    monkeypatch.setattr(mounts, "PROCESS_FOLDER", write(tmp_path / "proc/mountinfo", table.encode()).parent)
+    monkeypatch.setattr(
+        resources, "PROCESS_FOLDER", write(tmp_path / "proc/mountinfo", table.encode()).parent
+    )
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as it is seen from a second machine
     first = Lock(tmp_path / "out")
     first.acquire()
@@ -196,7 +198,7 @@ def test_scripts_take_turns_at_a_cache_after_another_nodes_script_died(tmp_path,
     write(tmp_path / ".weights.lock.lease/1", b'{"released": false, "machine": "elsewhere"}')
     events = []
     was_refused = threading.Event()
-    acquire = disk_lease.DiskLease.acquire
+    acquire = locks.DiskLease.acquire
 
     def note_refusal(lease):
         acquired = acquire(lease)
@@ -208,9 +210,9 @@ def test_scripts_take_turns_at_a_cache_after_another_nodes_script_died(tmp_path,
         with cache.lock:
             events.append("second")
 
-    monkeypatch.setattr(disk_lease.DiskLease, "acquire", note_refusal)
+    monkeypatch.setattr(locks.DiskLease, "acquire", note_refusal)
     with ThreadPoolExecutor(1) as thread, cache.lock, cache.lock:
-        monkeypatch.setattr(disk_lease, "EXPIRY_SECONDS", 60)
+        monkeypatch.setattr(locks, "EXPIRY_SECONDS", 60)
         thread.submit(second_script)
         assert was_refused.wait(60)
         events.append("first")

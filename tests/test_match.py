@@ -14,9 +14,9 @@ from dsir.batch import Batch
 from dsir.features import twin
 from dsir.features.ngrams import KINDS, Features
 from dsir.features.tally import FAR
-from dsir.jobs.passes.survey import Surveyor
-from dsir.selection.model import Model
-from dsir.selection.noise import gumbel, inclusion
+from dsir.pipeline.sample import Surveyor
+from dsir.sampling import gumbel, inclusion_probabilities
+from dsir.scorers.model import Model
 
 TEXTS = texts_in(POOL)
 
@@ -41,7 +41,7 @@ def novel_ngrams(text, features):
 )
 def test_fresh_ngrams_are_the_twins(kind, texts, ngrams, buckets):
     features = Features(kind, ngrams, buckets)
-    walked = features.walk(Batch.of(texts), fresh=True, listing=True)
+    walked = features.extract(Batch.of(texts), fresh=True, listing=True)
     wanted = [fresh_buckets(text, features).tolist() for text in texts]
     assert [row.tolist() for row in np.split(walked.listed, walked.bounds[1:-1])][: len(texts)] == wanted
     assert walked.novel.tolist() == [novel_ngrams(text, features) for text in texts]
@@ -54,7 +54,7 @@ def test_inclusion_is_what_the_draw_does():
     for seed in range(2000):
         order = np.argsort(-logits - gumbel(np.arange(400), seed, 0))
         taken[order[np.cumsum(sizes[order]) <= 500]] += 1 / 2000
-    np.testing.assert_allclose(inclusion(logits, sizes, np.ones(400), 500)[0], taken, atol=0.04)
+    np.testing.assert_allclose(inclusion_probabilities(logits, sizes, np.ones(400), 500)[0], taken, atol=0.04)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, dense, fraction):
         return np.minimum(means, means * np.interp(novelty, [0.3 * usual, usual], [0, 1])) / 0.03
 
     logits = log_weights(model["tables"][0])
-    have = inclusion(logits, tokens, np.ones(len(x)), fraction * tokens.sum())[0] @ x
+    have = inclusion_probabilities(logits, tokens, np.ones(len(x)), fraction * tokens.sum())[0] @ x
     s, q, p = have + 0.1 * fraction * x.sum(0) + 0.5, x.sum(0) + 0.5, model["target_counts"][0]
     s, q, p = s / s.sum(), q / q.sum(), p / p.sum()
     again = log_weights(np.log(0.8 * p / q + 0.2) + p / s)
@@ -128,11 +128,11 @@ def test_rounds_in_little_memory_do_as_well_as_the_whole_pool(
     options = {"target": topics / "target.jsonl", "docs": docs, "buckets": 4096}
     wanted = run(tmp_path / "whole", topics / "pool.jsonl", **options).report
     for name, value in {"ROOM_BYTES": 300_000, "SAMPLE_BYTES": 400_000, "WHOLE_BYTES": whole_bytes}.items():
-        monkeypatch.setattr(f"dsir.jobs.passes.survey.{name}", value)
-    monkeypatch.setattr("dsir.jobs.passes.survey._SAMPLE_BYTES_PER_BUCKET", 0)
-    monkeypatch.setattr("dsir.corpus.sample.WINDOW_BYTES", 4_000)
-    monkeypatch.setattr("dsir.jobs.rounds.ENOUGH_BYTES", 20_000)
-    monkeypatch.setattr("dsir.jobs.rounds._GROWTH", 4)
+        monkeypatch.setattr(f"dsir.pipeline.sample.{name}", value)
+    monkeypatch.setattr("dsir.pipeline.sample._SAMPLE_BYTES_PER_BUCKET", 0)
+    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 4_000)
+    monkeypatch.setattr("dsir.pipeline.rounds.ENOUGH_BYTES", 20_000)
+    monkeypatch.setattr("dsir.pipeline.rounds._GROWTH", 4)
     surveys, real = [], Surveyor._survey
     monkeypatch.setattr(Surveyor, "_survey", lambda *given: surveys.append(real(*given)) or surveys[-1])
     found = run(tmp_path / "rounds", topics / "pool.jsonl", **options).report

@@ -25,8 +25,8 @@ from helpers import (
 
 from dsir import DsirError
 from dsir.features.twin import tokens as tokens_of
-from dsir.jobs.mixing import trials
-from dsir.mixture.ngram import Ngrams
+from dsir.mixture import trials
+from dsir.proxies.ngram import Ngrams
 
 NAMES = sorted(path.stem for path in POOL.iterdir())
 
@@ -67,7 +67,7 @@ def test_a_weight_is_the_mean_of_its_seeds_and_of_its_path(plain):
 
 
 def test_one_seed_gives_the_same_files_for_any_number_of_workers(tmp_path, tiny_units, monkeypatch):
-    monkeypatch.setattr("dsir.jobs.mixing.method._SAMPLE_BYTES", (200_000, 200_000))
+    monkeypatch.setattr("dsir.mixture.options._SAMPLE_BYTES", (200_000, 200_000))
     one, many = (mix(tmp_path / str(workers), workers=workers) for workers in (1, 5))
     assert snapshot(one.out) == snapshot(many.out)
     assert mix(tmp_path / "other", seed=1).weights != one.weights

@@ -6,8 +6,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from dsir.mixture.closest import closest
-from dsir.mixture.limits import Limits
+from dsir.mixture.options import Limits
+from dsir.mixture.search import closest
 from dsir.reporting.mixture import check, has_signal, report
 
 shares = st.lists(st.floats(0.05, 1), min_size=4, max_size=4).map(np.array)

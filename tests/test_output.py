@@ -15,9 +15,8 @@ from scipy.stats import chi2_contingency, kendalltau
 from storing import read, store
 
 from dsir import UsageError
-from dsir.corpus import shapes
-from dsir.jobs.passes import writing
-from dsir.jobs.passes.layout import Stretch
+from dsir.io import schemas
+from dsir.pipeline.write import Stretch, _cut
 
 RECORDS = records_in(POOL)
 
@@ -31,7 +30,7 @@ def select(tmp_path, model):
 
 def test_parts_have_a_like_size_however_the_pool_is_cut(tmp_path, tiny_parts, monkeypatch, select):
     wanted = lines_in(select("plain") / "data")
-    monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 0)
+    monkeypatch.setattr("dsir.io.shards.SMALL_BYTES", 0)
     for k in range(0, len(RECORDS), 10):
         store(tmp_path / f"many/{k:04d}.jsonl.gz", RECORDS[k : k + 10])
     for name, pool in {"a": tmp_path / "many", "b": store(tmp_path / "one.jsonl.gz", RECORDS)}.items():
@@ -48,7 +47,7 @@ def test_parts_have_a_like_size_however_the_pool_is_cut(tmp_path, tiny_parts, mo
 def test_no_part_is_empty_however_uneven_the_rows(sizes, parts, step):
     stretch = Stretch((), (None,) * min(parts, len(sizes)), len(sizes), sum(sizes))
     batches = [pa.record_batch({"size": sizes[k : k + step]}) for k in range(0, len(sizes), step)]
-    numbers = [number for number, batch in writing._cut(stretch, batches) for _ in range(len(batch))]
+    numbers = [number for number, batch in _cut(stretch, batches) for _ in range(len(batch))]
     assert (len(numbers), sorted(numbers)) == (len(sizes), numbers)
     assert set(numbers) == set(range(len(stretch.parts)))
 
@@ -72,7 +71,7 @@ def test_a_shuffle_mixes_the_same_rows_across_parts(tmp_path, tiny_units, tiny_p
 def test_the_order_depends_on_the_seed_alone(tmp_path, tiny_parts, monkeypatch, select):
     options = {"shuffle": True, "top_k": True}
     first = select("first", workers=1, **options)
-    monkeypatch.setattr("dsir.jobs.passes.shuffling.MOST_GROUPS", 2)
+    monkeypatch.setattr("dsir.io.spills.MOST_GROUPS", 2)
     assert snapshot(select("again", workers=4, **options)) == snapshot(first)
     assert read(select("table", store(tmp_path / "a.arrow", RECORDS), **options))[1] == read(first)[1]
     other = lines_in(select("other", seed=1, **options) / "data")
@@ -157,8 +156,8 @@ def holds(stored, value):
 def test_any_json_values_fit_one_parquet_column(tmp_path, values):
     rows, shape = [{"a": value} for value in values], {}
     for row in rows:
-        shape = shapes.merged(shape, shapes.shape_of(row))
-    pq.write_table(pa.table(shapes.table_of(rows, shape)), tmp_path / "a.parquet")
+        shape = schemas.merged(shape, schemas.shape_of(row))
+    pq.write_table(pa.table(schemas.table_of(rows, shape)), tmp_path / "a.parquet")
     assert holds(table_in(tmp_path / "a.parquet"), rows)
 
 

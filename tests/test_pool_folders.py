@@ -14,9 +14,9 @@ from storing import read, store
 
 import dsir
 from dsir import DsirError
-from dsir.corpus import paths
-from dsir.corpus.reader import Reader
-from dsir.jobs.inputs import Source
+from dsir.io import paths
+from dsir.io.records import Reader
+from dsir.io.sources import Source
 
 RECORDS = [{"id": record["id"], "text": record["text"]} for record in records_in(POOL)[::10]]
 

@@ -9,11 +9,10 @@ from helpers import POOL, texts_in
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsir.mixture.bpe import BytePairs
-from dsir.mixture.loop import Objective, bits_per_byte, mean_excess, train
-from dsir.mixture.ngram import DISCOUNT, STRENGTH, Ngrams
-from dsir.mixture.proxy import Shape
-from dsir.mixture.windows import FOLDS, PADDING, Dealer, Windows
+from dsir.features.subwords import BytePairs
+from dsir.proxies.ngram import DISCOUNT, STRENGTH, Ngrams
+from dsir.proxies.training import Objective, Shape, bits_per_byte, mean_excess, train
+from dsir.proxies.windows import FOLDS, PADDING, BatchSampler, Windows
 from dsir.robust.rules import DoReMi, GroupDro
 
 SHAPE = Shape(steps=40, batch=8, context=16, epochs=4, layers=1, width=32, learning_rate=0.02)
@@ -47,7 +46,7 @@ def new_proxy(request):
     if request.param == "ngram":
         return lambda: Ngrams(LETTERS, SHAPE.tokens)
     torch = pytest.importorskip("torch")
-    from dsir.mixture.transformer import Transformer
+    from dsir.proxies.transformer import Transformer
 
     return lambda: Transformer(SHAPE, LETTERS, 0, torch.device("cpu"))
 
@@ -94,7 +93,7 @@ def test_folds_are_apart_from_their_rest_and_cover_the_text():
 
 
 def test_a_dealer_keeps_the_shares_and_deals_each_window_once_an_epoch():
-    dealer = Dealer(
+    dealer = BatchSampler(
         Windows(np.arange(60).repeat(2).reshape(-1, 2), np.array([10, 50]), np.ones(2)), 8, [0], 2
     )
     batches = [dealer.deal(np.array([0.3, 0.7])) for _ in range(20)]

@@ -17,8 +17,8 @@ from servers import SECOND_NODE_BYTES, alive, describe_worker, free_ports, kill_
 
 import dsir
 from dsir import DsirError
-from dsir.corpus import paths, shards
-from dsir.jobs.running import executor_of
+from dsir.commands.run import executor_of
+from dsir.io import paths, shards
 from dsir.runtime.executor import in_order
 
 pytest.importorskip("ray")
@@ -28,15 +28,15 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
     """One test, since a cluster takes long to start."""
     import ray
 
-    from dsir.runtime import cluster
+    from dsir.runtime import ray_executor
 
-    monkeypatch.setattr("dsir.corpus.shards.SHARD_BYTES", 100_000)
-    monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 20_000)
-    monkeypatch.setattr("dsir.jobs.passes.copies.PARTITION_ROWS", 700)
-    monkeypatch.setattr("dsir.jobs.passes.copies.BLOCK_ROWS", 500)
+    monkeypatch.setattr("dsir.io.shards.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("dsir.io.shards.SMALL_BYTES", 20_000)
+    monkeypatch.setattr("dsir.pipeline.dedupe.PARTITION_ROWS", 700)
+    monkeypatch.setattr("dsir.pipeline.dedupe.BLOCK_ROWS", 500)
     monkeypatch.chdir(tmp_path)  # which is not the workers' folder
     options = {"target": CONTRACTS, "docs": 300, "dedupe": True, "exclude": CONTRACTS, "quiet": True}
-    plan = shards.plan(paths.find([str(POOL)])[0])
+    plan = shards.plan_shards(paths.find([str(POOL)])[0])
     with two_nodes() as (address, node):
         ray.init(address, log_to_driver=False)
         try:
@@ -46,7 +46,7 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
                         found = in_order(executor.map(describe_worker, plan[:1], "Asking"))
                     assert found == [(reserved, os.environ.get("http_proxy"))]
             with subtests.test("a node is lost"):
-                real, results = cluster._outcome, []
+                real, results = ray_executor._outcome, []
 
                 def outcome(reference, failure):
                     results.append(failure.partition(" ")[0])
@@ -54,7 +54,7 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
                         kill_node(node)
                     return real(reference, failure)
 
-                monkeypatch.setattr(cluster, "_outcome", outcome)
+                monkeypatch.setattr(ray_executor, "_outcome", outcome)
                 dsir.select(POOL, out="ray", address=address, **options)
                 dsir.select(POOL, out="threads", **options)
                 assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "threads")

@@ -21,7 +21,7 @@ from helpers import (
 from storing import store
 
 import dsir
-from dsir.jobs.screen import Screen
+from dsir.filters.base import Screen
 
 
 @pytest.fixture
@@ -32,9 +32,9 @@ def sampled(monkeypatch):
         "SAMPLE_BYTES": 300_000,
         "_SAMPLE_BYTES_PER_BUCKET": 0,
     }.items():
-        monkeypatch.setattr(f"dsir.jobs.passes.survey.{name}", value)
-    monkeypatch.setattr("dsir.corpus.sample.WINDOW_BYTES", 3_000)
-    monkeypatch.setattr("dsir.jobs.rounds.ENOUGH_BYTES", 20_000)
+        monkeypatch.setattr(f"dsir.pipeline.sample.{name}", value)
+    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 3_000)
+    monkeypatch.setattr("dsir.pipeline.rounds.ENOUGH_BYTES", 20_000)
 
 
 def size_of(*folders):
@@ -85,8 +85,8 @@ def test_a_dry_run_scales_its_timing_to_the_whole_pool(tmp_path, tiny_units, mon
         return apply(self, batch)
 
     monkeypatch.setattr(Screen, "apply", timed)
-    monkeypatch.setattr("dsir.jobs.forecast.perf_counter", lambda: now[0])
-    monkeypatch.setattr("dsir.jobs.select.perf_counter", lambda: 0.0)
+    monkeypatch.setattr("dsir.pipeline.dry_run.perf_counter", lambda: now[0])
+    monkeypatch.setattr("dsir.commands.select.perf_counter", lambda: 0.0)
     pool = store(tmp_path / name, records)
     if name == "a.parquet":
         pq.write_table(pq.read_table(pool), pool)  # as one row group

@@ -13,7 +13,7 @@ from dsir.batch import Batch
 from dsir.features import twin
 from dsir.features.ngrams import Features
 from dsir.reporting import kl
-from dsir.reporting.evidence import Evidence
+from dsir.reporting.samples import ReportSamples
 from dsir.reporting.text import plain
 
 pytestmark = pytest.mark.full_report
@@ -36,21 +36,21 @@ def test_kl_reduction_of_a_worked_example():
     comparison = kl.Comparison(selected, random)
     figures = comparison.figures(comparison.measure(p))
     assert [figures["kl_reduction"], *figures["interval"]] == pytest.approx([0.490415] * 3, abs=1e-6)
-    assert kl.papers_reduction(p[0], random[0], selected[0]) == pytest.approx(0.490415, abs=1e-6)
+    assert kl.paper_reduction(p[0], random[0], selected[0]) == pytest.approx(0.490415, abs=1e-6)
 
 
 @pytest.mark.parametrize("rows", [30, 300])
 def test_a_random_subsets_interval_covers_zero_as_often_as_it_claims(rows):
     judge, rng, pool = Features(buckets=2048), np.random.default_rng(0), Batch.of(TEXTS)
     target, reductions, reaches = (
-        kl.grouped(Batch.of(texts_in(CONTRACTS) + texts_in(ASTRONOMY)), judge),
+        kl.grouped_counts(Batch.of(texts_in(CONTRACTS) + texts_in(ASTRONOMY)), judge),
         [],
         [],
     )
     for _ in range(150):
         selected, random = (pool.take(rng.permutation(len(pool))[:size]) for size in (rows, 3 * rows))
-        grams = int(judge.walk(selected).bounds[-1])
-        comparison = kl.Comparison(*(kl.grouped(batch, judge, grams) for batch in (selected, random)))
+        grams = int(judge.extract(selected).bounds[-1])
+        comparison = kl.Comparison(*(kl.grouped_counts(batch, judge, grams) for batch in (selected, random)))
         figures = comparison.figures(comparison.measure(target))
         reductions.append(figures["kl_reduction"])
         reaches.append(figures["interval"][1] - figures["kl_reduction"])
@@ -60,8 +60,8 @@ def test_a_random_subsets_interval_covers_zero_as_often_as_it_claims(rows):
 
 def test_samples_are_cut_to_equal_ngrams():
     batch, judge = Batch.of(TEXTS[:40]), Features(buckets=99)
-    assert [kl.grouped(batch, judge, most).sum() for most in (1, 777, 5000)] == [1, 777, 5000]
-    assert kl.grouped(batch, judge).sum(0).tolist() == counts_of(TEXTS[:40], judge).tolist()
+    assert [kl.grouped_counts(batch, judge, most).sum() for most in (1, 777, 5000)] == [1, 777, 5000]
+    assert kl.grouped_counts(batch, judge).sum(0).tolist() == counts_of(TEXTS[:40], judge).tolist()
 
 
 def test_the_figures_are_their_definitions(tmp_path):
@@ -71,7 +71,7 @@ def test_the_figures_are_their_definitions(tmp_path):
     found, chosen = result.report, records_in(tmp_path / "data")
     texts = [record["text"] for record in chosen]
     q, s = (counts_of(rows, Features("reference")) for rows in (TEXTS, texts))
-    judged = counts_of(texts, kl.JUDGE) + 0.5
+    judged = counts_of(texts, kl.KL_FEATURES) + 0.5
     papers = []
     for part, place in zip(found["parts"], (CONTRACTS, ASTRONOMY), strict=True):
         p = counts_of(texts_in(place), Features("reference"))
@@ -79,7 +79,7 @@ def test_the_figures_are_their_definitions(tmp_path):
             p / p.sum() @ (np.log(p / p.sum() + 1e-10) - np.log(x / x.sum() + 1e-10)) for x in (q, s)
         )
         papers.append(before - after)
-        p = counts_of(texts_in(place), kl.JUDGE)
+        p = counts_of(texts_in(place), kl.KL_FEATURES)
         assert part["kl_selected"] == pytest.approx(kl.divergence(p / p.sum(), judged / judged.sum()))
     assert [found["paper"], *(part["paper"] for part in found["parts"])] == pytest.approx(
         [np.mean(papers), *papers]
@@ -119,8 +119,8 @@ def test_report_agrees_with_select(tmp_path):
 def test_heldout_text_is_the_judge_and_all_the_target_is_fitted(tmp_path):
     found = run(tmp_path / "out", docs=80, heldout=ASTRONOMY, method="dsir").report
     p, s = (
-        counts_of(texts_in(ASTRONOMY), kl.JUDGE),
-        counts_of(texts_in(tmp_path / "out/data"), kl.JUDGE) + 0.5,
+        counts_of(texts_in(ASTRONOMY), kl.KL_FEATURES),
+        counts_of(texts_in(tmp_path / "out/data"), kl.KL_FEATURES) + 0.5,
     )
     assert found["kl_selected"] == pytest.approx(kl.divergence(p / p.sum(), s / s.sum()))
     assert (found["judged_on"], found["in_sample"], found["verdict"]) == ("heldout", False, "further")
@@ -155,12 +155,12 @@ def test_duplicates_and_target_rows_are_counted(tmp_path, tiny_units):
 
 @pytest.mark.parametrize("copies", [[], list(range(10_000)), [7] * 10_000], ids=["none", "pairs", "one text"])
 def test_duplicates_are_estimated_in_bounded_memory(monkeypatch, copies):
-    monkeypatch.setattr("dsir.reporting.evidence.DIGESTS", 4000)
-    total = Evidence()
+    monkeypatch.setattr("dsir.reporting.samples.DIGESTS", 4000)
+    total = ReportSamples()
     for numbers in np.array_split(np.array([*range(30_000), *copies]), 3):
-        part = Evidence()
+        part = ReportSamples()
         part.count(Batch.of(map(str, numbers)), np.empty(0, np.int64))
-        total.add(Evidence.from_arrays(part.arrays()))
+        total.add(ReportSamples.from_arrays(part.arrays()))
     share, exact = total.duplicate_share()
     assert share == pytest.approx(len(copies) / (30_000 + len(copies)), rel=0.15)
     assert (exact, total.arrays()["texts"].shape[1]) == (False, 4000)
@@ -244,7 +244,7 @@ def test_one_book_in_the_pool_does_not_make_a_random_subset_look_close(tmp_path)
 
 def test_long_rows_are_cut_to_their_middle_in_both_samples():
     texts = ["a" * 10_000 + "é" * 20_000 + "z" * 10_000, *["short"] * 56_000]
-    for sample in kl.evened([Batch.of(texts[:52_001]), Batch.of(texts)]):
+    for sample in kl.equal_samples([Batch.of(texts[:52_001]), Batch.of(texts)]):
         assert (sample[0], sample[1]) == ("é" * 20_000, "short")
 
 

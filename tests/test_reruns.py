@@ -16,8 +16,8 @@ from storing import store
 
 import dsir
 from dsir import DsirError
-from dsir.jobs.passes.scoring import _Draft
-from dsir.runtime.folder import OutputFolder
+from dsir.pipeline.score import _Draft
+from dsir.runtime.output_folder import OutputFolder
 
 LINES = lines_in(POOL)
 QUARTER = LINES[::4]
@@ -317,8 +317,8 @@ def test_a_resumed_run_keeps_its_cutoff_and_copies_and_clears_leftovers(tmp_path
     wanted = snapshot(tmp_path)
     (tmp_path / "manifest.json").unlink()
     write(tmp_path / "data/.left.dsir-partial", b"half")
-    for task in ("choosing._histogram", "choosing._tally", "copies._send_rivals"):
-        monkeypatch.setattr(f"dsir.jobs.passes.{task}", None)
+    for task in ("threshold._histogram", "threshold._tally", "dedupe._send_rivals"):
+        monkeypatch.setattr(f"dsir.pipeline.{task}", None)
     select(tmp_path, dedupe=True)
     assert snapshot(tmp_path) == wanted
 
@@ -328,8 +328,8 @@ def test_a_fit_that_is_cut_short_keeps_its_work_until_it_is_done(tmp_path, monke
         return dsir.fit(POOL, target=CONTRACTS, method="dsir", out=tmp_path / "m.npz", quiet=True)
 
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("dsir.jobs.fit.atomic", None) or fit()
-    monkeypatch.setattr("dsir.jobs.recipe.Fitting._fit", None)
+        patch.setattr("dsir.commands.fit.atomic_write", None) or fit()
+    monkeypatch.setattr("dsir.pipeline.fit.Fitting._fit", None)
     assert os.listdir(fit().out.parent) == ["m.npz"]
 
 
@@ -337,5 +337,5 @@ def test_a_report_reads_a_shard_of_the_selection_once(tmp_path, monkeypatch):
     options = {"pool": POOL, "target": CONTRACTS, "out": tmp_path, "quiet": True}
     first = dsir.report(POOL / "code.jsonl", **options)
     (tmp_path / "manifest.json").unlink()
-    monkeypatch.setattr("dsir.reporting.evidence.Evidence.count", None)
+    monkeypatch.setattr("dsir.reporting.samples.ReportSamples.count", None)
     assert dsir.report(POOL / "code.jsonl", **options) == first

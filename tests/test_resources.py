@@ -13,9 +13,9 @@ from helpers import CONTRACTS, POOL, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dsir.commands.run import executor_of
 from dsir.compat import HashedNgramDSIR, workers
-from dsir.jobs.running import executor_of
-from dsir.runtime import cluster, mounts, resources
+from dsir.runtime import ray_executor, resources
 
 CORES = 64
 GB = 10**9
@@ -49,7 +49,7 @@ def container(tmp_path, monkeypatch):
             write((mount if version == 2 else mount / controller) / name, f"{text}\n".encode())
         write(folder / "proc/cgroup", membership.encode())
         write(folder / "proc/mountinfo", table.encode())
-        monkeypatch.setattr(mounts, "PROCESS_FOLDER", folder / "proc")
+        monkeypatch.setattr(resources, "PROCESS_FOLDER", folder / "proc")
 
     return enter
 
@@ -91,7 +91,7 @@ def v1_quota(microseconds, group="."):
 def test_the_default_workers_fit_the_container(container, version, group, files, root, threads, ray_cpus):
     container(version, group, files, root)
     assert executor_of(None, None, None, quiet=True).workers == threads
-    assert cluster._private_cpus() == ray_cpus
+    assert ray_executor._private_cpus() == ray_cpus
 
 
 LEVEL = st.tuples(st.none() | st.integers(1_000, 9_000_000), st.none() | st.integers(4096, 500 * GB))
@@ -117,7 +117,7 @@ def test_the_tightest_of_nested_groups_binds(container, tmp_path, version, level
 
 
 def test_without_cgroups_the_machine_is_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(mounts, "PROCESS_FOLDER", tmp_path)
+    monkeypatch.setattr(resources, "PROCESS_FOLDER", tmp_path)
     assert resources.cpu_quota() is None
     assert resources.memory_limit() == psutil.virtual_memory().total
 
@@ -154,5 +154,5 @@ run(job, {})
 def test_a_commands_libraries_keep_to_the_quota(container):
     container(2, "/", {"cpu.max": "100000 100000"})
     variables = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    command = [sys.executable, "-c", LIBRARY_THREADS, mounts.PROCESS_FOLDER]
+    command = [sys.executable, "-c", LIBRARY_THREADS, resources.PROCESS_FOLDER]
     assert subprocess.check_output(command, env=variables, text=True) == "{1}\n"

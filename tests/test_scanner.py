@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 @pytest.fixture
 def no_parser(monkeypatch):
     monkeypatch.setattr(
-        "dsir.corpus.lines.text_of", lambda line, **_: pytest.fail(f"the scanner gave up on {line!r}")
+        "dsir.io.json_lines.text_of", lambda line, **_: pytest.fail(f"the scanner gave up on {line!r}")
     )
 
 

@@ -15,7 +15,7 @@ from helpers import ASTRONOMY, CONTRACTS, PACKERS, POOL, cli, lines_in, records_
 import dsir
 from dsir.features import twin
 from dsir.features.ngrams import Features
-from dsir.selection.noise import gumbel
+from dsir.sampling import gumbel
 
 LINES = lines_in(POOL)
 TEXTS = [json.loads(line)["text"] for line in LINES]
@@ -128,8 +128,8 @@ def test_workers_change_no_byte(tmp_path, tiny_units):
 @pytest.mark.parametrize("suffix", PACKERS)
 @pytest.mark.parametrize(("files", "method"), [(1, "match"), (5, "dsir"), (150, "match")])
 def test_storage_changes_no_row(tmp_path, request, monkeypatch, suffix, files, method):
-    monkeypatch.setattr("dsir.jobs.passes.survey.ROOM_BYTES", 400_000)
-    monkeypatch.setattr("dsir.reporting.evidence.SAMPLE_BYTES", 50_000)
+    monkeypatch.setattr("dsir.pipeline.sample.ROOM_BYTES", 400_000)
+    monkeypatch.setattr("dsir.reporting.samples.SAMPLE_BYTES", 50_000)
     # With few buckets the weights are close, and the noise decides.
     options = {"docs": 100, "buckets": 4, "seed": 3, "method": method}
     wanted = select(tmp_path / "wanted", **options)

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsir import UsageError
-from dsir.selection.budget import Budget
-from dsir.selection.cutoff import find_cutoff, histogram, next_digits
-from dsir.selection.draw import Draw, Scores, find_cutoffs
-from dsir.selection.model import log_ratio
-from dsir.selection.noise import gumbel
+from dsir.pipeline.budget import Budget
+from dsir.pipeline.candidates import Draw, Scores, find_cutoffs
+from dsir.pipeline.cutoff import find_cutoff, histogram, next_digits
+from dsir.sampling import gumbel
+from dsir.scorers.model import log_ratio
 
 # The chance of each of the weights 1, 2, 3, 4 to be among two drawn without replacement.
 INCLUSION = [0.2345, 0.4413, 0.6083, 0.7159]

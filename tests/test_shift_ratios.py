@@ -18,7 +18,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import dsir
 from dsir.features import twin
-from dsir.selection.model import Model
+from dsir.scorers.model import Model
 from dsir.shift import DensityRatioWarning, table_density_ratio, text_density_ratio
 from dsir.shift.weights import clipped
 

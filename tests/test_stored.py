@@ -59,7 +59,7 @@ def test_a_finished_run_is_known_and_summed_up(store, command):
 
 
 def test_stored_scores_give_the_stored_selection_without_scoring(store, tmp_path, monkeypatch):
-    monkeypatch.delattr("dsir.jobs.passes.scoring._steps")
+    monkeypatch.delattr("dsir.pipeline.score._steps")
     flags = f"{URL}/pool --model {MODEL} --scores {URL}/score --docs 6 {FILTERS}"
     assert cli("select", *flags.split(), "--out", tmp_path, "--workers", 1).exit_code == 0
     assert lines_in(tmp_path / "data") == lines_in(RUNS / "select/data")

@@ -17,13 +17,13 @@ from storing import read, store
 
 import dsir
 from dsir import DsirError
-from dsir.corpus import paths
-from dsir.corpus.glance import Glance
-from dsir.corpus.reader import Reader
+from dsir.io import paths
+from dsir.io.records import Reader
+from dsir.io.sidecars import Glance
+from dsir.runtime.atomic import atomic_write
 from dsir.runtime.executor import Threads
-from dsir.runtime.files import atomic
-from dsir.runtime.folder import OutputFolder
-from dsir.stores.systems import system_of
+from dsir.runtime.output_folder import OutputFolder
+from dsir.stores.client import system_of
 from dsir.stores.url import Url
 
 pytest.importorskip("s3fs")
@@ -83,8 +83,8 @@ def folder_at(url, seed, overwrite=False):
 def test_a_store_that_keeps_failing_gives_the_rows_of_a_disk(
     tmp_path, server, s3, bucket, pool, model, tiny_parts, monkeypatch, caplog, options
 ):
-    monkeypatch.setattr("dsir.corpus.shards.SHARD_BYTES", 100_000)
-    monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 20_000)
+    monkeypatch.setattr("dsir.io.shards.SHARD_BYTES", 100_000)
+    monkeypatch.setattr("dsir.io.shards.SMALL_BYTES", 20_000)
     options = options | {"docs": 90, "quiet": True}
     dsir.select(pool, model=model, out=tmp_path / "disk", **options)
     s3.put_file(str(model), f"{bucket}/model.npz")
@@ -110,7 +110,7 @@ def test_an_outage_ends_a_run_in_bounded_time_and_it_then_resumes(
         if "/data/" in path:
             server.fault = lambda *_: "before"
 
-    monkeypatch.setattr("dsir.stores.retries.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("dsir.stores.client.PATIENCE_SECONDS", 0.2)
     command = ["select", f"{bucket}/pool", "--model", model, "--docs", 50, "--out", f"{bucket}/out"]
     server.fault = away_from_the_first_part_on
     failed = cli(*command)
@@ -128,7 +128,7 @@ def test_an_outage_ends_a_run_in_bounded_time_and_it_then_resumes(
 
 
 def test_an_object_is_known_by_its_etag(tmp_path, s3, bucket, model, monkeypatch, caplog):
-    monkeypatch.setattr("dsir.corpus.shards.SMALL_BYTES", 100)
+    monkeypatch.setattr("dsir.io.shards.SMALL_BYTES", 100)
     caplog.set_level(logging.INFO, "dsir")
     options = {"model": model, "out": tmp_path / "out", "work_dir": f"{bucket}/work", "quiet": True}
     s3.pipe(
@@ -158,7 +158,7 @@ def test_an_object_reads_as_a_file_does(reads, stop):
     data, url = random.Random(0).randbytes(60_000), Url("memory://ranges/object")
     url.write_bytes(data)
     with pytest.MonkeyPatch.context() as patch, paths.find([url.text])[0][0].open(stop) as file:
-        patch.setattr("dsir.stores.remote._LEAST", 100)
+        patch.setattr("dsir.stores.client._LEAST", 100)
         for start, size in reads:
             assert (file.seek(start), file.read(size)) == (start, data[start : start + size])
 
@@ -249,7 +249,7 @@ def test_a_store_that_does_not_answer_is_not_waited_for_at_the_start(tmp_path, s
 
 def test_a_failed_write_leaves_no_object(s3, bucket):
     def write_half():
-        with atomic(Url(f"{bucket}/part")) as file:
+        with atomic_write(Url(f"{bucket}/part")) as file:
             file.write(b"half")
             raise KeyboardInterrupt
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from storing import read, read_bytes, store, table_bytes
 
 from dsir import DsirError
-from dsir.corpus.files import File
-from dsir.corpus.formats import opened
-from dsir.corpus.lines import Lines
-from dsir.corpus.reader import Reader
-from dsir.corpus.shards import Span
-from dsir.corpus.table import Table
+from dsir.io.files import File
+from dsir.io.formats import open_span
+from dsir.io.json_lines import LineRecords
+from dsir.io.records import Reader
+from dsir.io.shards import Span
+from dsir.io.tables import TableRecords
 
 TEXT = st.none() | st.text(max_size=8)
 
@@ -41,10 +41,12 @@ COLUMNS = {
 @settings(max_examples=40)
 @given(data=st.data())
 def test_arrows_kernels_give_the_text_that_json_does(tmp_path, monkeypatch, column, data):
-    monkeypatch.setattr(Table, "_text_at", lambda *_: pytest.fail("a Python object was made for a row"))
+    monkeypatch.setattr(
+        TableRecords, "_text_at", lambda *_: pytest.fail("a Python object was made for a row")
+    )
     field, values = COLUMNS[column]
     rows = data.draw(st.lists(st.fixed_dictionaries({"a": values, "c": TEXT}), min_size=2, max_size=6))
-    table = Table(pa.RecordBatch.from_pylist(rows).slice(1), Reader((field, "c")), "a")
+    table = TableRecords(pa.RecordBatch.from_pylist(rows).slice(1), Reader((field, "c")), "a")
     texts, bad = table.texts()
     wanted = read(store(tmp_path / "a.jsonl", rows[1:]), field, "c")[0]
     assert ([texts[k] for k in range(len(texts))], bad) == (wanted, [])
@@ -70,9 +72,9 @@ def test_text_may_have_any_string_type(tmp_path, kind, column):
 
 @pytest.mark.parametrize("values", [["a", None], [7, None], [True, False], [1.5, None], [["a"], []]])
 def test_a_label_is_the_same_as_in_json(values):
-    table = Table(pa.RecordBatch.from_pylist([{"m": {"d": value}} for value in values]), Reader(), "a")
+    table = TableRecords(pa.RecordBatch.from_pylist([{"m": {"d": value}} for value in values]), Reader(), "a")
     for field in ("m.d", "m.missing", "missing"):
-        ours, theirs = table.labels(field), Lines(table.lines(), Reader()).labels(field)
+        ours, theirs = table.labels(field), LineRecords(table.lines(), Reader()).labels(field)
         assert [ours[0], ours[1]] == [theirs[0], theirs[1]]
     assert table.labels("m.d")[0] == (values[0] if values[0] == "a" else json.dumps(values[0]))
 
@@ -113,14 +115,14 @@ def test_a_bad_row_is_named_or_counted(tmp_path, columns, phrase, kept):
 def test_progress_counts_a_block_before_it_is_handed_on(tmp_path, kind):
     """A forecast divides by it, having timed perhaps one block."""
     path, ticks = store(tmp_path / f"a.{kind}", [{"text": f"{k}" * 1000} for k in range(10)]), []
-    with opened(Span(File.at(str(path))), Reader(), ticks.append) as cursor:
+    with open_span(Span(File.at(str(path))), Reader(), ticks.append) as cursor:
         assert len(next(cursor.rows()).batch) == 10
         assert sum(ticks) == pytest.approx(path.stat().st_size, rel=0.05)
 
 
 def test_rows_that_a_dictionary_holds_still_come_in_small_blocks(tmp_path, tiny_units, monkeypatch):
-    sizes, real = [], Table.texts
-    monkeypatch.setattr(Table, "texts", lambda self: sizes.append(len(self)) or real(self))
+    sizes, real = [], TableRecords.texts
+    monkeypatch.setattr(TableRecords, "texts", lambda self: sizes.append(len(self)) or real(self))
     data = table_bytes(pa.table({"text": ["a" * 1000] * 500}), "parquet", 500)
     assert len(read_bytes(tmp_path, "a.parquet", data)[0]) == 500
     assert max(sizes) == 16

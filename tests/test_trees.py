@@ -117,7 +117,7 @@ def test_parse_is_a_filter_in_any_locale_and_loads_no_more_than_it_needs(parser)
     text = AWKWARD.format(*["_\t_"] * 3).encode()
     done = subprocess.run(command, input=text, capture_output=True, env={"PYTHONIOENCODING": "ascii"})
     assert done.stdout.decode() == AWKWARD.format("2\tnsubj", "0\troot", "2\tobj")
-    assert not {b"sklearn", b"torch", b"pyarrow", b"dsir.jobs"} & set(done.stderr.split())
+    assert not {b"sklearn", b"torch", b"pyarrow", b"dsir.commands"} & set(done.stderr.split())
 
 
 BAD = {

@@ -11,13 +11,13 @@ from dsir.compat.cache import Array
 from dsir.compat.drawing import Mask
 from dsir.compat.driver import Driver, stock
 from dsir.compat.examples import Load, Parse, default_load_dataset_fn, default_parse_example_fn, steps_of
-from dsir.compiled.jit import Floats
 from dsir.errors import UsageError, plain_os_errors
-from dsir.jobs.inputs import PathLike
+from dsir.io.sources import PathLike
 from dsir.options import number_up_to, whole_number
 from dsir.runtime.resources import visible_cores
-from dsir.selection.model import shares_of
-from dsir.stores.url import place_of
+from dsir.scorers.model import shares_of
+from dsir.simd.jit import Floats
+from dsir.stores.url import to_path
 
 __all__ = ["DSIR", "default_load_dataset_fn", "default_parse_example_fn"]
 
@@ -97,12 +97,12 @@ class DSIR:
     @plain_os_errors()
     def save(self, path: PathLike) -> None:
         """Write a dsir model file, with every attribute that is plain data or an array."""
-        saving.save(place_of(path), self, self._dsir_driver(self).model())
+        saving.save(to_path(path), self, self._dsir_driver(self).model())
 
     @plain_os_errors()
     def load(self, path: PathLike, exclude_keys: Collection[str] | None = None) -> None:
         """Take the attributes that `save` wrote, but for `exclude_keys`. Callbacks stay this object's own."""
-        saving.load(place_of(path), self, exclude_keys or (), self._dsir_driver(self).attributes_of)
+        saving.load(to_path(path), self, exclude_keys or (), self._dsir_driver(self).attributes_of)
 
     def _get_virtually_sharded_datasets(self, datasets: Sequence[Any]) -> list[dict[str, Any]]:
         """How the cache's files are numbered, for a subclass that writes them itself."""

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dsir.compat.numbered import aside, numbered, publish
 from dsir.errors import DsirError
-from dsir.runtime.files import atomic
+from dsir.runtime.atomic import atomic_write
 from dsir.runtime.locks import taking_turns
 
 FORMAT_VERSION = 1
@@ -43,7 +43,7 @@ class Folders:
     def put(self, strand: int, weights: Array, metadata: Array | None) -> None:
         for path, array in zip(self.paths(strand), (weights, metadata), strict=True):
             if array is not None:
-                with atomic(path) as file:
+                with atomic_write(path) as file:
                     np.save(file, array, allow_pickle=False)
 
     def get(self, strand: int) -> list[Array]:
@@ -84,7 +84,7 @@ class Cache(Folders):
 
     def stamp(self, stamp: Stamp) -> None:
         facts: dict[str, Any] = {name: value for name, value in vars(stamp).items() if name != "probe"}
-        with atomic(self._stamp) as file:
+        with atomic_write(self._stamp) as file:
             np.savez(file, *stamp.probe, format_version=FORMAT_VERSION, **facts)
 
     def stamped(self) -> Stamp | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.compiled.jit import Floats, Integers
+from dsir.simd.jit import Floats, Integers
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from dsir.compat import freshness, output, weighing
 from dsir.compat.cache import Array, Cache, Folders, Stamp
 from dsir.compat.drawing import Mask, draw, quotas_of
 from dsir.compat.examples import Input, Strand, is_path, strands_of
-from dsir.compiled.jit import Floats
 from dsir.errors import DsirError, UsageError
 from dsir.runtime.ledger import digest
-from dsir.selection.model import Model
-from dsir.stores.url import Place
+from dsir.scorers.model import Model
+from dsir.simd.jit import Floats
+from dsir.stores.url import AnyPath
 
 if TYPE_CHECKING:
     from dsir.compat.base import DSIR
@@ -109,7 +109,7 @@ class Driver:
         """The estimator in dsir's terms, if it has any for it."""
         return None
 
-    def attributes_of(self, model: Model, path: Place) -> dict[str, Any]:
+    def attributes_of(self, model: Model, path: AnyPath) -> dict[str, Any]:
         raise DsirError(f"{path} is a model of `dsir fit`, which only HashedNgramDSIR can load.")
 
     @freshness.seeds_kept()

@@ -15,17 +15,16 @@ import numpy as np
 from tqdm import tqdm
 
 from dsir.batch import Batch
-from dsir.corpus.detection import format_of
-from dsir.corpus.files import MARK, File
-from dsir.corpus.reader import Reader
-from dsir.corpus.records import BadRecord, record_of, text_in
-from dsir.corpus.shards import Shard, Span
-from dsir.corpus.stored import Damaged, Stored
-from dsir.corpus.stream import Gap, Stream
-from dsir.corpus.strings import batches_of
 from dsir.errors import DsirError, UsageError
-from dsir.jobs.passes.reading import blocks_of
-from dsir.runtime.executor import Tick
+from dsir.io.decompress import Damaged, OpenFile
+from dsir.io.files import MARK, File
+from dsir.io.formats.detection import format_of
+from dsir.io.in_memory import batches_of
+from dsir.io.reading import read_blocks
+from dsir.io.records import BadRecord, Reader, record_of, text_in
+from dsir.io.shards import Shard, Span
+from dsir.io.stream import Gap, Stream
+from dsir.runtime.executor import Progress
 from dsir.stores.url import plain
 
 Load = Callable[[Any], Iterable[Any]]
@@ -128,12 +127,12 @@ class Strand:
                 result = function(example, self._text(example))
             yield result
 
-    def batches(self, tick: Tick) -> Iterator[Batch]:
+    def batches(self, progress: Progress) -> Iterator[Batch]:
         if not (file := self.input.texts_in):
             yield from batches_of(self.map(lambda _, text: self._string(text)))
             return
         seen = 0
-        for _, blocks in blocks_of(Shard((Span(file),)), self.input.reader, tick):
+        for _, blocks in read_blocks(Shard((Span(file),)), self.input.reader, progress):
             for rows in blocks:
                 own = slice((self.first - seen) % self.step, None, self.step)
                 yield rows.batch.take(own) if self.step > 1 else rows.batch
@@ -175,10 +174,10 @@ def by_input(strands: Sequence[Strand]) -> list[Sequence[Strand]]:
     return [strands[its.number : its.number + its.step] for its in strands if not its.first]
 
 
-def numbered_lines(file: File, tick: Tick = lambda _: None) -> Iterator[tuple[int, bytes]]:
+def numbered_lines(file: File, progress: Progress = lambda _: None) -> Iterator[tuple[int, bytes]]:
     """Those that are not blank, which are the rows."""
     before = 0
-    with Stored(Span(file), tick) as stored:
+    with OpenFile(Span(file), progress) as stored:
         for block in Stream(stored).blocks(0, None):
             if isinstance(block, Gap):
                 raise DsirError(f"{file.name}, line {before + 1}: {block.why.problem}\n{block.why.fix}.")
@@ -221,7 +220,7 @@ def _is_another_format(file: File) -> bool:
     """The package reads lines from a file of any name, so only a .json file is looked into."""
     if file.format != "json":
         return file.format not in ("jsonl", "text")
-    with Stored(Span(file)) as stored:
+    with OpenFile(Span(file)) as stored:
         try:
             return format_of(stored) != "jsonl"
         except Damaged:

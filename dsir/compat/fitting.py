@@ -10,15 +10,15 @@ import numpy as np
 from dsir.compat.examples import Input, Strand, strands_of
 from dsir.compat.hashing import Hashing
 from dsir.compat.workers import results
-from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DsirError, some_of
 from dsir.features.ngrams import Features
-from dsir.pile import Lottery, Pile
 from dsir.reporting import kl
-from dsir.reporting.drivers import drivers
-from dsir.runtime.executor import Tick
+from dsir.reporting.top_ngrams import top_ngrams
+from dsir.runtime.executor import Progress
 from dsir.runtime.ledger import digest, sparse
-from dsir.selection.model import Model, Target, Yardstick
+from dsir.sampling import Reservoir, RowSample
+from dsir.scorers.model import HeldoutCounts, Model, Target
+from dsir.simd.jit import Floats, Integers
 
 _SAMPLE_BYTES = 2 << 20  # for a saved model's report, and for the names of its n-grams
 
@@ -28,7 +28,7 @@ class Counted:
     name: str
     counts: Integers
     documents: int = 0
-    sample: Lottery = field(default_factory=lambda: Lottery(_SAMPLE_BYTES))
+    sample: Reservoir = field(default_factory=lambda: Reservoir(_SAMPLE_BYTES))
 
 
 class Fit(NamedTuple):
@@ -45,13 +45,13 @@ def count(inputs: Sequence[Input], hashing: Hashing, most: int | None, num_proc:
     for part in results(task, strands, f"Counting the {role} data", num_proc, in_threads):
         total.counts += part.counts
         total.documents += part.documents
-        total.sample.add(part.sample.drawn())
+        total.sample.add(part.sample.rows())
     if not total.counts.any():
         raise DsirError(
             f"The {role} dataset {total.name} is empty: it has no text.\n"
             f"Check {role}_datasets and {role}_parse_example_fn."
         )
-    total.sample.drawn()
+    total.sample.rows()
     return total
 
 
@@ -59,9 +59,9 @@ def _nothing(name: str, hashing: Hashing) -> Counted:
     return Counted(name, np.zeros(hashing.buckets, np.int64))
 
 
-def _count(hashing: Hashing, most: int | None, strand: Strand, tick: Tick) -> Counted:
+def _count(hashing: Hashing, most: int | None, strand: Strand, progress: Progress) -> Counted:
     found, total, rng = _nothing(strand.name, hashing), 0, np.random.default_rng(strand.number)
-    for batch in strand.batches(tick):
+    for batch in strand.batches(progress):
         grams = hashing.count(batch, found.counts)
         if full := most is not None and total + grams.sum() > most:
             wanted, surplus = np.cumsum(grams) - grams <= most - total, np.zeros_like(found.counts)
@@ -70,20 +70,20 @@ def _count(hashing: Hashing, most: int | None, strand: Strand, tick: Tick) -> Co
             grams *= wanted
         total, lots = total + int(grams.sum()), rng.random(len(batch))
         found.documents += int(np.count_nonzero(grams))
-        found.sample.add(Pile(text=batch, lot=lots).take((grams > 0) & (lots < found.sample.limit)))
+        found.sample.add(RowSample(text=batch, key=lots).take((grams > 0) & (lots < found.sample.limit)))
         if full:
             break
-    found.sample.drawn()
+    found.sample.rows()
     return found
 
 
 def model_of(features: Features, fit: Fit, tables: Floats) -> Model:
     pool, targets = fit
-    judged = [kl.grouped(its.sample.drawn().texts, kl.JUDGE) for its in targets]
+    judged = [kl.grouped_counts(its.sample.rows().texts, kl.KL_FEATURES) for its in targets]
     # A text has one n-gram fewer of each greater length.
     surplus = features.ngrams * (features.ngrams - 1) // 2
     tokens = [(int(its.counts.sum()) + surplus * its.documents) // features.ngrams for its in targets]
-    pools = pool.counts, pool.sample.drawn().texts
+    pools = pool.counts, pool.sample.rows().texts
     return Model(
         method="dsir",
         features=features,
@@ -95,16 +95,16 @@ def model_of(features: Features, fit: Fit, tables: Floats) -> Model:
         target_counts=np.array([its.counts for its in targets]),
         pool_counts=pool.counts,
         pool_skipped=0,
-        judge=kl.JUDGE,
+        judge=kl.KL_FEATURES,
         heldout_counts=np.array([groups.sum(axis=0) for groups in judged]),
         fitted_on=digest("compat", pool.name, [its.name for its in targets]),
         yardsticks=tuple(
-            Yardstick(its.name, k, tokens[k], sparse(judged[k].ravel()), its.counts)
+            HeldoutCounts(its.name, k, tokens[k], sparse(judged[k].ravel()), its.counts)
             for k, its in enumerate(targets)
         ),
         target_digests=np.empty(0, np.int64),
         ngrams=[
-            drivers(table, features, False, (its.counts, its.sample.drawn().texts), pools)
+            top_ngrams(table, features, False, (its.counts, its.sample.rows().texts), pools)
             for table, its in zip(tables, targets, strict=True)
         ],
     )

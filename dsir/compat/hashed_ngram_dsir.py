@@ -22,12 +22,12 @@ from dsir.compat.examples import (
 from dsir.compat.fitting import Counted, Fit
 from dsir.compat.hashing import Hashing, get_ngram_counts, hash_buckets, tokenizer_named
 from dsir.compat.ngram_driver import NgramDriver
-from dsir.compiled.jit import Floats, Integers
 from dsir.errors import UsageError, plain_os_errors
-from dsir.jobs.inputs import PathLike
-from dsir.jobs.passes.survey import REFERENCE_NGRAMS_PER_BUCKET
+from dsir.io.sources import PathLike
 from dsir.options import number_up_to
-from dsir.selection.model import Model, log_ratio, shares_of
+from dsir.pipeline.sample import REFERENCE_NGRAMS_PER_BUCKET
+from dsir.scorers.model import Model, log_ratio, shares_of
+from dsir.simd.jit import Floats, Integers
 
 __all__ = ["HashedNgramDSIR", "get_ngram_counts", "hash_buckets"]
 

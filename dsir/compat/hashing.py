@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
-from dsir.compiled.jit import Integers
-from dsir.corpus.strings import encoded
 from dsir.errors import DsirError, UsageError
 from dsir.features.ngrams import MOST_BUCKETS, MOST_NGRAMS, Features
 from dsir.features.twin import REFERENCE_TOKEN
+from dsir.io.in_memory import encoded
 from dsir.options import whole_number
+from dsir.simd.jit import Integers
 
 Tokenizer = Callable[[str], Sequence[str]]
 
@@ -90,7 +90,7 @@ class Hashing:
     def count(self, batch: Batch, counts: Integers) -> Integers:
         """Add a batch's n-grams to `counts`. Returns how many each text has."""
         if features := self.features:
-            return np.diff(features.walk(batch, counts=counts).bounds)
+            return np.diff(features.extract(batch, counts=counts).bounds)
         grams = np.zeros(len(batch), np.int64)
         for k in range(len(batch)):
             tokens = self.tokenizer(batch[k].lower())

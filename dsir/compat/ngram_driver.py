@@ -15,11 +15,11 @@ from dsir.compat.driver import Driver, is_stock
 from dsir.compat.examples import Strand
 from dsir.compat.hashing import Hashing, wordpunct
 from dsir.compat.weighing import Table
-from dsir.compiled.jit import Floats
 from dsir.errors import DsirError
 from dsir.runtime.ledger import digest
-from dsir.selection.model import Model, shares_of
-from dsir.stores.url import Place
+from dsir.scorers.model import Model, shares_of
+from dsir.simd.jit import Floats
+from dsir.stores.url import AnyPath
 
 if TYPE_CHECKING:
     from dsir.compat.hashed_ngram_dsir import HashedNgramDSIR
@@ -77,7 +77,7 @@ class NgramDriver(Driver):
         least = max(math.ceil(self.script.min_example_length), 0)
         return replace(model, features=table.features, tables=table.tables, targets=targets, min_tokens=least)
 
-    def attributes_of(self, model: Model, path: Place) -> dict[str, Any]:
+    def attributes_of(self, model: Model, path: AnyPath) -> dict[str, Any]:
         if (
             (model.method, model.features.kind) != ("dsir", "reference")
             or model.chunk

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from dsir.aside import UNFINISHED
+from dsir.runtime.atomic import UNFINISHED
 
 
 def numbered(folder: Path, suffix: str) -> list[Path]:

@@ -18,10 +18,10 @@ from dsir.compat.drawing import Mask
 from dsir.compat.examples import Input, Strand, by_input, is_path, numbered_lines
 from dsir.compat.numbered import aside, numbered, publish
 from dsir.compat.workers import results
-from dsir.corpus.files import MARK
 from dsir.errors import DsirError
-from dsir.runtime.executor import Tick
-from dsir.runtime.files import atomic
+from dsir.io.files import MARK
+from dsir.runtime.atomic import atomic_write
+from dsir.runtime.executor import Progress
 
 _SUFFIX = ".jsonl"
 
@@ -93,13 +93,16 @@ def _interleaved(masks: Sequence[Mask]) -> Mask:
     return whole
 
 
-def _copy(folder: Path, wanted: _Wanted, tick: Tick) -> None:
+def _copy(folder: Path, wanted: _Wanted, progress: Progress) -> None:
     its, rows = wanted.strands[0].input, 0
-    found = (line for _, line in numbered_lines(its.lines_in, tick)) if its.lines_in else its.load(its.given)
+    found = (
+        (line for _, line in numbered_lines(its.lines_in, progress)) if its.lines_in else its.load(its.given)
+    )
     chosen = map(int, np.flatnonzero(wanted.chosen))
     with ExitStack() as stack:
         files = [
-            stack.enter_context(atomic(folder / f"{strand.number}{_SUFFIX}")) for strand in wanted.strands
+            stack.enter_context(atomic_write(folder / f"{strand.number}{_SUFFIX}"))
+            for strand in wanted.strands
         ]
         due = next(chosen, None)
         for rows, example in enumerate(found, 1):

@@ -12,9 +12,9 @@ import numpy as np
 from dsir.compat.examples import default_load_dataset_fn, default_parse_example_fn
 from dsir.compat.hashing import TOKENIZERS
 from dsir.errors import DsirError
-from dsir.runtime.files import atomic
-from dsir.selection.model import COMPAT, FORMAT_VERSION, Model, opened_model
-from dsir.stores.url import Place
+from dsir.runtime.atomic import atomic_write
+from dsir.scorers.model import COMPAT, FORMAT_VERSION, Model, opened_model
+from dsir.stores.url import AnyPath
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class _NotData(Exception):
     pass
 
 
-def save(path: Place, script: object, model: Model | None) -> None:
+def save(path: AnyPath, script: object, model: Model | None) -> None:
     stored, left_out, arrays = {}, [], dict[str, Any]()
     for name in sorted(vars(script).keys() - {_FIT}):
         try:
@@ -39,7 +39,7 @@ def save(path: Place, script: object, model: Model | None) -> None:
         except (_NotData, RecursionError):
             left_out.append(name)
     arrays[COMPAT] = json.dumps({"attributes": stored, "left_out": left_out})
-    with atomic(path) as file:
+    with atomic_write(path) as file:
         if model:
             model.save(file, **arrays)
         else:
@@ -49,7 +49,10 @@ def save(path: Place, script: object, model: Model | None) -> None:
 
 
 def load(
-    path: Place, script: object, excluded: Collection[str], of_model: Callable[[Model, Place], dict[str, Any]]
+    path: AnyPath,
+    script: object,
+    excluded: Collection[str],
+    of_model: Callable[[Model, AnyPath], dict[str, Any]],
 ) -> None:
     """`of_model` gives the attributes for a file of `dsir fit`, which has none."""
     model, attributes, left_out = _read(path)
@@ -65,7 +68,7 @@ def load(
         log.warning("%s could not hold these, which stay as they were: %s.", path, ", ".join(lost))
 
 
-def _read(path: Place) -> tuple[Model | None, dict[str, Any], list[str]]:
+def _read(path: AnyPath) -> tuple[Model | None, dict[str, Any], list[str]]:
     with opened_model(path) as file:
         with np.load(file, allow_pickle=False) as stored:
             arrays = {name: stored[name] for name in stored if name.startswith(COMPAT)}

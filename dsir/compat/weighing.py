@@ -15,18 +15,17 @@ from dsir.compat.cache import Array, Folders
 from dsir.compat.examples import Strand, by_input
 from dsir.compat.hashing import Hashing
 from dsir.compat.workers import results, threads
-from dsir.compiled.jit import Floats, Integers
-from dsir.corpus.files import File
 from dsir.errors import DsirError
 from dsir.features.ngrams import Features
-from dsir.jobs.inputs import Source
-from dsir.jobs.passes.scored import Segment
-from dsir.jobs.passes.scoring import Scoring, score_pool
-from dsir.jobs.screen import Screen
-from dsir.runtime.executor import Tick
-from dsir.runtime.files import atomic, remove_folder
+from dsir.filters.base import Screen
+from dsir.io.files import File
+from dsir.io.sources import Source
+from dsir.pipeline.score import Scoring, Segment, score_pool
+from dsir.runtime.atomic import atomic_write, remove_folder
+from dsir.runtime.executor import Progress
 from dsir.runtime.ledger import Ledger
-from dsir.selection.model import Scorer
+from dsir.scorers.model import Scorer
+from dsir.simd.jit import Floats, Integers
 
 # From an example and its text to its log-weights, and its metadata if there is any.
 Weigh = Callable[[Any, Any], tuple[Any, ...]]
@@ -50,7 +49,7 @@ class Table:
 
     def columns(self, sums: Floats, tokens: Integers) -> tuple[Array, Array]:
         return sums.T if self.log_diff.ndim == 2 else sums[0], self.hashing.length(
-            self.features.grams(tokens)
+            self.features.ngram_count(tokens)
         )
 
 
@@ -83,7 +82,9 @@ def _deal(
     """One file's scores into its strands' arrays, a segment at a time."""
     total, seen = sum(rows.stop - rows.start for _, rows in pieces), 0
     with ExitStack() as stack:
-        files = [[stack.enter_context(atomic(path)) for path in out.paths(its.number)] for its in strands]
+        files = [
+            [stack.enter_context(atomic_write(path)) for path in out.paths(its.number)] for its in strands
+        ]
         for its, pair in zip(strands, files, strict=True):
             for file, more in zip(pair, (table.log_diff.shape[:-1], ()), strict=True):
                 shape = len(range(its.first, total, its.step)), *more
@@ -103,16 +104,18 @@ def by_batch(table: Table, strands: Sequence[Strand], out: Folders, num_proc: in
     list(results(partial(_weigh_batches, table, out), strands, _LABEL, num_proc, in_threads=False))
 
 
-def _weigh_batches(table: Table, out: Folders, strand: Strand, tick: Tick) -> None:
+def _weigh_batches(table: Table, out: Folders, strand: Strand, progress: Progress) -> None:
     scorer = Scorer(table.features)
-    _put(out, strand, (table.columns(*scorer.score(batch, table.tables)) for batch in strand.batches(tick)))
+    _put(
+        out, strand, (table.columns(*scorer.score(batch, table.tables)) for batch in strand.batches(progress))
+    )
 
 
 def by_example(weigh: Weigh, strands: Sequence[Strand], out: Folders, num_proc: int) -> None:
     list(results(partial(_weigh_examples, weigh, out), strands, _LABEL, num_proc, in_threads=False))
 
 
-def _weigh_examples(weigh: Weigh, out: Folders, strand: Strand, _: Tick) -> None:
+def _weigh_examples(weigh: Weigh, out: Folders, strand: Strand, _: Progress) -> None:
     weighed = strand.map(weigh)
     _put(out, strand, iter(lambda: columns_of(islice(weighed, _AT_ONCE)), []))
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from joblib import Parallel, delayed, effective_n_jobs
 
-from dsir.runtime.executor import Item, Threads, Tick, ordered
+from dsir.runtime.executor import Item, Progress, Threads, ordered
 from dsir.runtime.resources import PROCESS_BYTES, THREAD_BYTES, within_limits
 
 T = TypeVar("T", bound=Item)
@@ -18,7 +18,7 @@ def threads(num_proc: int) -> Threads:
 
 
 def results(
-    task: Callable[[T, Tick], R], items: Sequence[T], label: str, num_proc: int, in_threads: bool
+    task: Callable[[T, Progress], R], items: Sequence[T], label: str, num_proc: int, in_threads: bool
 ) -> Iterator[R]:
     """In order. Processes get lambdas and local classes by value."""
     if in_threads:

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsir.batch import Batch
-from dsir.compiled.jit import Bytes, Integers, kernel
-from dsir.compiled.simd import get
-from dsir.features import characters
-from dsir.features.characters import SINGLE, SPACE, WORD, Table
-from dsir.features.tokenizer import kind_of
+from dsir.features import tokenizer
+from dsir.features.tokenizer import SINGLE, SPACE, WORD, Table, kind_of
+from dsir.simd.jit import Bytes, Integers, kernel
+from dsir.simd.vectors import get
 
 _NEWLINE = ord("\n")
 
@@ -28,7 +27,7 @@ class Pieces:
 def cut(batch: Batch, words: int) -> Pieces:
     room = len(batch.joined) // words + len(batch) + 1
     offsets, rows, starts, ends = (np.empty(room, np.int64) for _ in range(4))
-    count = _cut(batch.data, batch.offsets, characters.frozen(), words, (offsets, rows, starts, ends))
+    count = _cut(batch.data, batch.offsets, tokenizer.frozen(), words, (offsets, rows, starts, ends))
     return Pieces(Batch(batch.data, offsets[: count + 1]), rows[:count], starts[:count], ends[:count])
 
 

@@ -1,11 +1,10 @@
 """The kernel of the `fast` features. `twin.py` says the same in plain Python."""
 
-from dsir.compiled.jit import Bytes, Integers, Words, helper, kernel
-from dsir.compiled.simd import get, multiply, put
-from dsir.features.characters import Table
 from dsir.features.hashing import hash_tokens
 from dsir.features.tally import Results, tally
-from dsir.features.tokenizer import tokenize
+from dsir.features.tokenizer import Table, tokenize
+from dsir.simd.jit import Bytes, Integers, UInt32s, helper, kernel
+from dsir.simd.vectors import get, multiply, put
 
 # Stored models depend on these. They are digits of the golden ratio and e, made odd.
 CHAIN, SPREAD = 0x9E3779B1, 0xB7E15163
@@ -18,7 +17,9 @@ def _spread(value: int) -> int:
 
 
 @helper
-def _bucket_ngrams(hashes: Words, tokens: int, ngrams: int, size: int, chains: Words, buckets: Words) -> int:
+def _bucket_ngrams(
+    hashes: UInt32s, tokens: int, ngrams: int, size: int, chains: UInt32s, buckets: UInt32s
+) -> int:
     """Bucket the unigrams, then the bigrams, and so on. All is 32 bits wide, which LLVM vectorises."""
     size &= 0xFFFFFFFF
     for t in range(tokens):
@@ -36,14 +37,14 @@ def _bucket_ngrams(hashes: Words, tokens: int, ngrams: int, size: int, chains: W
 
 
 @kernel
-def walk(
+def extract(
     data: Bytes,
     offsets: Integers,
     table: Table,
     ngrams: int,
     size: int,
     seed: int,
-    scratch: tuple[Bytes, Words, Words, Words, Words],
+    scratch: tuple[Bytes, UInt32s, UInt32s, UInt32s, UInt32s],
     results: Results,
     lengths: Integers,
 ) -> None:

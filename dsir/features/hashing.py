@@ -1,4 +1,7 @@
-"""The hash of a token, 16 bytes a step. `twin.py` says the same in plain Python."""
+"""A 128-bit digest of each text, by which copies are known. It is fast, and not meant to resist forgery.
+
+The hash of a token, 16 bytes a step. `twin.py` says the same in plain Python.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,9 +10,25 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from dsir.compiled.emit import I8, I32, I64, Array, instruction, shuffled, splat
-from dsir.compiled.jit import Bytes, Words, helper
-from dsir.compiled.simd import WIDTH, drop_lowest_bit, first_bits, fold_multiply, get, load8, lowest_bit, put
+from dsir.batch import Batch
+from dsir.simd.jit import Bytes, Integers, UInt32s, helper, kernel
+from dsir.simd.vectors import (
+    I8,
+    I32,
+    I64,
+    WIDTH,
+    Array,
+    drop_lowest_bit,
+    first_bits,
+    fold_multiply,
+    get,
+    instruction,
+    load8,
+    lowest_bit,
+    put,
+    shuffled,
+    splat,
+)
 
 # Stored models depend on these. They are digits of pi and e, made odd.
 START, STIR = 0x243F6A8885A308D3, 0x2B7E151628AED2A7
@@ -69,11 +88,13 @@ def _emit_short(code: Any, text: Array, starts: Array, ends: Array, at: Any, sta
 
 
 # Hash eight tokens in one step. Gives the mask of those that are still to do.
-_hash_short: Callable[[Bytes, Words, Words, int, int, Words], int] = instruction(types.int64, _emit_short)
+_hash_short: Callable[[Bytes, UInt32s, UInt32s, int, int, UInt32s], int] = instruction(
+    types.int64, _emit_short
+)
 
 
 @helper
-def hash_tokens(text: Bytes, starts: Words, ends: Words, tokens: int, seed: int, hashes: Words) -> None:
+def hash_tokens(text: Bytes, starts: UInt32s, ends: UInt32s, tokens: int, seed: int, hashes: UInt32s) -> None:
     for spare in range(tokens, tokens + _LANES):  # the last vector reads the text at these too
         put(starts, spare, 0)
     for first in range(0, tokens, WIDTH):
@@ -90,3 +111,39 @@ def hash_tokens(text: Bytes, starts: Words, ends: Words, tokens: int, seed: int,
                 at, left = at + 16, left - 16
             low, high = last_words(text, at, left)
             put(hashes, t, fold_multiply(low ^ STIR, high ^ state) >> 32)
+
+
+# Each has the byte 0xFF, which UTF-8 lacks, so no text can make a factor zero and wipe out the state.
+_FIRST, _SECOND = 0x6A09E667F3BCFF09, 0x3C6EF372FEFF82B5
+
+
+def digests(batch: Batch) -> Integers:
+    """Two words for each text."""
+    found = np.empty((len(batch), 2), np.int64)
+    _digest(batch.data, batch.offsets, found)
+    return found
+
+
+def digest_to_uniform(words: Integers) -> np.typing.NDArray[np.float64]:
+    """A number in [0, 1) for each word of a digest."""
+    return (words.view(np.uint64) >> np.uint64(11)) / 2.0**53
+
+
+def indices_in(known: Integers, words: Integers) -> Integers:
+    """Where the sorted words `known` have each of those `words` that they have."""
+    if not len(known):
+        return np.empty(0, np.int64)
+    nearest: Integers = np.searchsorted(known, words) % len(known)
+    return nearest[np.flatnonzero(known[nearest] == words)]
+
+
+@kernel
+def _digest(data: Bytes, offsets: Integers, out: Integers) -> None:
+    for item in range(len(out)):
+        at, left = offsets[item], offsets[item + 1] - offsets[item]
+        a, b = START ^ left, STIR
+        while left > 0:
+            low, high = (load8(data, at), load8(data, at + 8)) if left > 16 else last_words(data, at, left)
+            a, b = fold_multiply(low ^ _FIRST, high ^ a), fold_multiply(high ^ _SECOND, low ^ b)
+            at, left = at + 16, left - 16
+        out[item, 0], out[item, 1] = fold_multiply(a ^ _SECOND, STIR), fold_multiply(b ^ _FIRST, START)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsir.batch import PAD, Batch
-from dsir.compiled.jit import Bytes, Floats, Integers, Words
 from dsir.errors import UsageError
-from dsir.features import characters, fast, reference, sha256
+from dsir.features import fast, reference, tokenizer
 from dsir.features.tally import window_for
+from dsir.simd.jit import Bytes, Floats, Integers, UInt32s
 
 KINDS = ("fast", "reference")
 MOST_NGRAMS = 8
@@ -17,11 +17,11 @@ MOST_BUCKETS = 1 << 24
 
 
 @dataclass(frozen=True)
-class Walked:
+class NgramResult:
     tokens: Integers
     sums: Floats  # tables × documents
     bounds: Integers  # document k has the n-grams from `bounds[k]` up to `bounds[k + 1]`
-    listed: Words  # their buckets, if asked for
+    listed: UInt32s  # their buckets, if asked for
     novel: Integers  # how many of a document's n-grams are; zero unless the fresh ones were asked for
 
 
@@ -53,7 +53,7 @@ class Features:
     def zeros(self) -> Integers:
         return np.zeros(self.buckets, np.int64)
 
-    def grams(self, tokens: Integers) -> Integers:
+    def ngram_count(self, tokens: Integers) -> Integers:
         """How many n-grams documents of these lengths have."""
         sizes = np.minimum(tokens, self.ngrams)
         grams: Integers = sizes * tokens - sizes * (sizes - 1) // 2
@@ -61,9 +61,9 @@ class Features:
 
     def count(self, batch: Batch, counts: Integers) -> Integers:
         """Add a batch's n-grams to `counts`. Returns each document's number of tokens."""
-        return self.walk(batch, counts=counts).tokens
+        return self.extract(batch, counts=counts).tokens
 
-    def walk(
+    def extract(
         self,
         batch: Batch,
         *,
@@ -71,7 +71,7 @@ class Features:
         counts: Integers | None = None,
         tables: Floats | None = None,
         listing: bool = False,
-    ) -> Walked:
+    ) -> NgramResult:
         """Go through a batch's n-grams, or its `fresh` ones: add to `counts`, sum `tables`, or list them."""
         if counts is not None and counts.shape != (self.buckets,):
             raise ValueError(f"expected {self.buckets} counts, not {counts.shape}")
@@ -87,24 +87,24 @@ class Features:
         text, starts, ends, hashes = scratch_for(batch)
         buckets = np.empty(len(text) * self.ngrams, np.uint32)
         if self.kind == "fast":
-            settings = characters.frozen(), self.ngrams, self.buckets, self.seed
+            settings = tokenizer.frozen(), self.ngrams, self.buckets, self.seed
             scratch = text, starts, ends, hashes, buckets
-            fast.walk(batch.data, batch.offsets, *settings, scratch, results, lengths)
+            fast.extract(batch.data, batch.offsets, *settings, scratch, results, lengths)
         else:
-            rule = self.ngrams, self.buckets, sha256.place_values(self.buckets)
+            rule = self.ngrams, self.buckets, reference.place_values(self.buckets)
             room = text, np.empty(2 * len(text), np.uint8), starts, ends, buckets
             space = reference.space_for(self.buckets)
-            reference.walk(
-                batch.data, batch.offsets, characters.pythons(), rule, room, space, results, lengths
+            reference.extract(
+                batch.data, batch.offsets, tokenizer.pythons(), rule, room, space, results, lengths
             )
-        return Walked(lengths, sums, bounds, listed[: bounds[-1]], novel)
+        return NgramResult(lengths, sums, bounds, listed[: bounds[-1]], novel)
 
 
 def token_counts(batch: Batch) -> Integers:
-    return Features(ngrams=1, buckets=1).walk(batch).tokens
+    return Features(ngrams=1, buckets=1).extract(batch).tokens
 
 
-def scratch_for(batch: Batch) -> tuple[Bytes, Words, Words, Words]:
+def scratch_for(batch: Batch) -> tuple[Bytes, UInt32s, UInt32s, UInt32s]:
     """Room for any one document's lowered text, and for its tokens' starts, ends and hashes."""
     room = 2 * int(batch.sizes.max(initial=0)) + PAD
     starts, ends, hashes = (np.empty(room, np.uint32) for _ in range(3))

@@ -8,10 +8,20 @@ from llvmlite import ir
 from numba import types
 from numpy.typing import NDArray
 
-from dsir.compiled.emit import I64, Array, instruction, splat
-from dsir.compiled.jit import Floats, Integers, Words, helper
-from dsir.compiled.packing import LANES, WORDS, append_words
-from dsir.compiled.simd import count_bits, first_bits, get, put
+from dsir.simd.jit import Floats, Integers, UInt32s, helper
+from dsir.simd.vectors import (
+    I64,
+    LANES,
+    WORDS,
+    Array,
+    append_words,
+    count_bits,
+    first_bits,
+    get,
+    instruction,
+    put,
+    splat,
+)
 
 # An n-gram is fresh unless its bucket came up among the NEAR before it in the document, and novel unless
 # among the FAR. The unigrams come first and then the bigrams, so these are spans of tokens. With few buckets
@@ -22,9 +32,9 @@ _RUN = 1024  # n-grams whose times are held at once
 _MOST_NARROW = 1 << 18  # buckets; with more, winding the clock back costs more than a small table saves
 
 # When each bucket last came up, by a clock that counts n-grams; room for a run; and the clock's last time.
-Window = tuple[NDArray[np.unsignedinteger], Words, int]
+Window = tuple[NDArray[np.unsignedinteger], UInt32s, int]
 # The window's times, `counts` and `listed` may each be empty, which leaves out that part of the work.
-Results = tuple[Window, Integers, Words, Floats, Floats, Integers, Integers]
+Results = tuple[Window, Integers, UInt32s, Floats, Floats, Integers, Integers]
 
 
 def window_for(buckets: int) -> Window:
@@ -39,11 +49,11 @@ def _emit_earlier(code: Any, times: Array, at: Any, first: Any, moving: Any) -> 
 
 
 # The mask of the 16 times from an index that are before `first`, or before `moving` plus their lane.
-_earlier: Callable[[Words, int, int, int], int] = instruction(types.int64, _emit_earlier)
+_earlier: Callable[[UInt32s, int, int, int], int] = instruction(types.int64, _emit_earlier)
 
 
 @helper
-def _keep_fresh(buckets: Words, grams: int, clock: int, window: Window) -> tuple[int, int, int]:
+def _keep_fresh(buckets: UInt32s, grams: int, clock: int, window: Window) -> tuple[int, int, int]:
     """Move the fresh buckets to the front; count them and the novel, and give the new clock."""
     last_seen, times, last = window
     fresh, novel, far = 0, 0, min(FAR, len(last_seen) // BUCKETS_PER_STEP)
@@ -70,7 +80,7 @@ def _keep_fresh(buckets: Words, grams: int, clock: int, window: Window) -> tuple
 
 
 @helper
-def tally(buckets: Words, grams: int, clock: int, document: int, results: Results) -> int:
+def tally(buckets: UInt32s, grams: int, clock: int, document: int, results: Results) -> int:
     """Count and list the first `grams` buckets, and sum each table over them.
 
     `clock` starts at 1, and the next is returned. `bounds` gets the running total of those tallied.

@@ -3,14 +3,28 @@
 A token is a run of one kind of character, so its bounds are where the kind changes. ASCII is
 classified by vector compares. Any other character's kind is looked up for its first byte, and
 then spread over its other bytes, and over any marks after it, by arithmetic on the masks.
+
+Tables that give each code point its kind and its lower case.
+
+An entry is `(lower - code point) << 3 | kind`, so a letter that is already lower case has zero.
+A glance tells the same from the first three bytes of a character outside ASCII, as far as they can.
 """
 
-from dsir.compiled import utf8
-from dsir.compiled.jit import Bytes, Words, helper
-from dsir.compiled.packing import append_positions
-from dsir.compiled.simd import (
+import re
+import sys
+import unicodedata
+from functools import cache
+from importlib import resources
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsir.simd import utf8
+from dsir.simd.jit import Bytes, UInt32s, helper
+from dsir.simd.vectors import (
     AHEAD,
     WIDTH,
+    append_positions,
     copy64_lower,
     drop_lowest_bit,
     first_bits,
@@ -23,7 +37,71 @@ from dsir.compiled.simd import (
     runs_from,
     swap_bytes,
 )
-from dsir.features.characters import KIND_BITS, PUNCTUATION, SINGLE, SPACE, Table
+
+Table = tuple[NDArray[np.int32], NDArray[np.uint8]]  # entries and glances
+
+# The tokenizer keeps bits 0 and 1 of each byte's kind in two masks. A SINGLE is a token by itself;
+# a MARK continues the token before it.
+WORD, PUNCTUATION, SINGLE, SPACE, MARK = range(5)
+KIND_BITS = 3
+LOOK_AGAIN = 1 << KIND_BITS  # the glance at a character that has a lower case, or that three bytes leave open
+# What Python asks of a capital sigma's neighbours, to choose between its two lower cases.
+UNCASED, CASED, CASE_IGNORABLE = range(3)
+
+_POINTS = sys.maxunicode + 1
+
+
+@cache
+def frozen() -> Table:
+    """The table of the `fast` features, which ships with dsir so that it is the same under any Python."""
+    kinds = {"word": WORD, "single": SINGLE, "space": SPACE, "mark": MARK}
+    table = np.full(_POINTS, PUNCTUATION, np.int32)
+    for line in resources.files(__package__).joinpath("unicode.txt").read_text("ascii").splitlines():
+        name, *pairs = line.split()
+        if name == "#":
+            continue
+        for pair in pairs:
+            first, second = (int(number, 16) for number in pair.split(":"))
+            if name == "lower":
+                table[first] |= (second - first) << KIND_BITS
+            else:
+                table[first : second + 1] = kinds[name]
+    return _with_glances(table)
+
+
+@cache
+def pythons() -> tuple[Table, NDArray[np.uint8]]:
+    """The table of the `reference` features, and each code point's part in the final-sigma rule.
+
+    The paper's package asks the running Python's `re` and `str.lower`, and so does this.
+    """
+    everything = "".join(map(chr, range(_POINTS)))
+    table = np.full(_POINTS, PUNCTUATION, np.int32)
+    for pattern, kind in ((r"\w+", WORD), (r"\s+", SPACE)):
+        for run in re.finditer(pattern, everything):
+            table[run.start() : run.end()] = kind
+    casing = np.full(_POINTS, UNCASED, np.uint8)
+    for char in everything:
+        if unicodedata.category(char) in ("Cn", "Co"):
+            continue
+        if char.lower() != char:
+            lower = ord(char.lower()[0])
+            table[ord(char)] |= (lower - ord(char)) << KIND_BITS
+        if f"A{char}Σ".lower()[-1] == "ς":
+            casing[ord(char)] = CASED if f"{char}Σ".lower()[-1] == "ς" else CASE_IGNORABLE
+    return _with_glances(table), casing
+
+
+def _with_glances(entries: NDArray[np.int32]) -> Table:
+    """Glances are indexed by the three bytes as one number, less the top two bits of each."""
+    kinds = np.where(entries >> KIND_BITS, LOOK_AGAIN, entries).astype(np.uint8)
+    rows = kinds.reshape(-1, 64)
+    of_four_bytes = np.where(rows.min(axis=1) == rows.max(axis=1), rows[:, 0], LOOK_AGAIN).astype(np.uint8)
+    packed = np.concatenate([kinds[:0x800].repeat(64), kinds[:0x10000], of_four_bytes])
+    glances = np.zeros((64, 256, 256), np.uint8)
+    glances[:, :64, :64] = np.pad(packed, (0, 64**3 - len(packed))).reshape(64, 64, 64)
+    return entries, glances.ravel()
+
 
 _letters = matcher(b"09", b"AZ", b"_", b"az", b"\x80\xff")
 _spaces = matcher(b"\t\r", b"\x1c ")
@@ -51,7 +129,9 @@ def _glance_at(data: Bytes, at: int, leads: int, glances: Bytes) -> tuple[int, i
 
 
 @helper
-def tokenize(data: Bytes, at: int, stop: int, table: Table, text: Bytes, starts: Words, ends: Words) -> int:
+def tokenize(
+    data: Bytes, at: int, stop: int, table: Table, text: Bytes, starts: UInt32s, ends: UInt32s
+) -> int:
     """Put `data[at:stop]` in `text`, lowered, with its tokens' bounds. Returns how many there are.
 
     Lowering can lengthen a character, so each output needs room for twice the input, plus padding.

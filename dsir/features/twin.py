@@ -4,7 +4,7 @@ import hashlib
 import re
 from functools import lru_cache
 
-from dsir.features import characters
+from dsir.features import tokenizer
 from dsir.features.fast import CHAIN, SPREAD
 from dsir.features.hashing import START, STIR
 from dsir.features.ngrams import Features
@@ -22,14 +22,14 @@ def tokens(text: str, kind: str) -> list[str]:
 
 @lru_cache(1 << 14)
 def _lowered(char: str) -> str:
-    shift = int(characters.frozen()[0][ord(char)]) >> characters.KIND_BITS
+    shift = int(tokenizer.frozen()[0][ord(char)]) >> tokenizer.KIND_BITS
     return chr(ord(char) + shift)
 
 
 @lru_cache(1 << 14)
 def _kind(char: str) -> str:
     """The first letter of word, punctuation, single or mark, or a space."""
-    return "wps m"[int(characters.frozen()[0][ord(char)]) % (1 << characters.KIND_BITS)]
+    return "wps m"[int(tokenizer.frozen()[0][ord(char)]) % (1 << tokenizer.KIND_BITS)]
 
 
 @lru_cache(1 << 14)

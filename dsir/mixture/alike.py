@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
-from dsir.compiled.jit import Floats, Integers
 from dsir.features.ngrams import Features
+from dsir.simd.jit import Floats, Integers
 
 _FEATURES = Features(ngrams=2, buckets=1 << 18)
 _DIMENSIONS = 512
@@ -55,7 +55,7 @@ def alike_groups(documents: Sequence[Batch]) -> Integers:
 
 def _vectors(documents: Sequence[Batch]) -> list[_Vectors]:
     """For each domain, a unit vector for each document: the n-grams that it has, hashed with signs."""
-    walks = [_FEATURES.walk(batch, fresh=True, listing=True) for batch in documents]
+    walks = [_FEATURES.extract(batch, fresh=True, listing=True) for batch in documents]
     frequencies = np.zeros(_FEATURES.buckets)
     for walk in walks:
         frequencies += np.bincount(walk.listed, minlength=_FEATURES.buckets)

@@ -14,11 +14,11 @@ from typing import BinaryIO
 import numpy as np
 
 from dsir.batch import Batch
-from dsir.compiled.jit import Floats, Integers
-from dsir.errors import DsirError, refuse_later
-from dsir.features import spelling
+from dsir.errors import DsirError, check_format_version
 from dsir.features.ngrams import Features
-from dsir.stores.url import Place
+from dsir.reporting import top_ngrams
+from dsir.simd.jit import Floats, Integers
+from dsir.stores.url import AnyPath
 
 FORMAT_VERSION = 1
 FEATURES = Features(ngrams=1, buckets=1 << 16)
@@ -38,7 +38,7 @@ class Clusters:
         from sklearn.utils.extmath import randomized_svd
         from threadpoolctl import threadpool_limits
 
-        walked = FEATURES.walk(rows, fresh=True, listing=True)
+        walked = FEATURES.extract(rows, fresh=True, listing=True)
         entries = np.ones(len(walked.listed)), walked.listed, walked.bounds
         counts = csr_matrix(entries, (len(rows), FEATURES.buckets))[walked.tokens > 0]
         counts.sum_duplicates()
@@ -68,17 +68,17 @@ class Clusters:
         return hashlib.sha256(np.ascontiguousarray(self.tables).data).hexdigest()
 
     def assign(self, rows: Batch) -> Integers:
-        nearest: Integers = FEATURES.walk(rows, fresh=True, tables=self.tables).sums.argmax(axis=0)
+        nearest: Integers = FEATURES.extract(rows, fresh=True, tables=self.tables).sums.argmax(axis=0)
         return nearest
 
     def write(self, file: BinaryIO) -> None:
         np.savez_compressed(file, format_version=FORMAT_VERSION, tables=self.tables.astype(np.float32))
 
     @classmethod
-    def load(cls, path: Place) -> "Clusters":
+    def load(cls, path: AnyPath) -> "Clusters":
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-                refuse_later(path, int(stored["format_version"]), FORMAT_VERSION)
+                check_format_version(path, int(stored["format_version"]), FORMAT_VERSION)
                 return cls(stored["tables"].astype(np.float64).reshape(-1, FEATURES.buckets))
         except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
             raise DsirError(f"{path} is damaged. `dsir mix --clusters` writes it.") from error
@@ -89,7 +89,7 @@ def telling_words(samples: list[Batch]) -> list[list[str]]:
 
     def shares_of(sample: Batch) -> Floats:
         counts = FEATURES.zeros()
-        FEATURES.walk(sample, fresh=True, counts=counts)
+        FEATURES.extract(sample, fresh=True, counts=counts)
         shares: Floats = counts / max(counts.sum(), 1) + 1e-12
         return shares
 
@@ -97,6 +97,6 @@ def telling_words(samples: list[Batch]) -> list[list[str]]:
     for sample in samples:
         shares = shares_of(sample)
         best = np.argsort(-shares * np.log(shares / mean), kind="stable")[: 5 * _WORDS].tolist()
-        names = spelling.names(best, sample, FEATURES)
+        names = top_ngrams.names(best, sample, FEATURES)
         found.append([names[k] for k in best if any(map(str.isalpha, names.get(k, "")))][:_WORDS])
     return found

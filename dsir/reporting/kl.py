@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from dsir.batch import Batch
-from dsir.compiled.jit import Floats, Integers
-from dsir.features.digests import digests
+from dsir.features.hashing import digests
 from dsir.features.ngrams import Features
+from dsir.simd.jit import Floats, Integers
 
 # A selector can chase the collisions of its own hash, so the judge has another.
-JUDGE = Features("fast", ngrams=2, buckets=1 << 16, seed=0x5EED_0F_1D6E)
+KL_FEATURES = Features("fast", ngrams=2, buckets=1 << 16, seed=0x5EED_0F_1D6E)
 GROUPS = 32
 LEVEL = 0.95
 _REPLICATES, _AT_ONCE = 100, 10
@@ -32,16 +32,16 @@ def divergence(p: Floats, q: Floats) -> float:
     return float(np.sum(p[seen] * np.log(p[seen] / q[seen])))
 
 
-def papers(features: Features, buckets: int = _PAPERS_BUCKETS) -> Features:
+def paper_features(features: Features, buckets: int = _PAPERS_BUCKETS) -> Features:
     return replace(features, buckets=buckets)
 
 
-def papers_reduction(target: Integers, pool: Integers, selected: Integers) -> float:
+def paper_reduction(target: Integers, pool: Integers, selected: Integers) -> float:
     p, q, s = (counts / counts.sum() for counts in (target, pool, selected))
     return float(np.sum(p * (np.log(s + _PAPERS_FLOOR) - np.log(q + _PAPERS_FLOOR))))
 
 
-def evened(samples: Sequence[Batch]) -> list[Batch]:
+def equal_samples(samples: Sequence[Batch]) -> list[Batch]:
     """With very long rows cut to their middle, or one book could be all of a small sample."""
     most = max(min(len(sample.joined) for sample in samples) // _FEWEST_ROWS, _ANY_ROW)
 
@@ -54,14 +54,14 @@ def evened(samples: Sequence[Batch]) -> list[Batch]:
     ]
 
 
-def grouped(batch: Batch, judge: Features, most: int | None = None) -> Integers:
+def grouped_counts(batch: Batch, judge: Features, most: int | None = None) -> Integers:
     """The counts of each group of rows. With `most`, of the first rows only, which have that many n-grams."""
     counts, groups = np.zeros((GROUPS, judge.buckets), np.int64), digests(batch)[:, 0] % GROUPS
     if most is not None:
-        bounds = judge.walk(batch).bounds
+        bounds = judge.extract(batch).bounds
         if (whole := int(np.searchsorted(bounds, most, "right")) - 1) < len(batch):
             listed, left = (
-                judge.walk(batch.take(slice(whole, whole + 1)), listing=True).listed,
+                judge.extract(batch.take(slice(whole, whole + 1)), listing=True).listed,
                 most - bounds[whole],
             )
             np.add.at(counts[groups[whole]], listed[np.arange(left) * len(listed) // max(left, 1)], 1)

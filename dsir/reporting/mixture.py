@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from dsir.compiled.jit import Floats
 from dsir.errors import some_of
-from dsir.reporting.words import COMPARISONS, MEASURES
+from dsir.reporting.text import COMPARISONS, MEASURES
+from dsir.simd.jit import Floats
 
 Facts = dict[str, Any]
 

@@ -6,7 +6,7 @@ from functools import cache
 from itertools import pairwise, takewhile
 from typing import TYPE_CHECKING, Any
 
-from dsir.reporting import words
+from dsir.reporting import text
 from dsir.reporting.text import plain
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ _WIDTH, _HEIGHT = 800, 170  # of a histogram's plotting area
 
 
 def render(report: dict[str, Any], facts: dict[str, Any], template: str) -> str:
-    tools = {"words": words, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
+    tools = {"words": text, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
     return _environment().get_template(template).render(report=report, facts=facts, **tools)
 
 
@@ -56,7 +56,7 @@ def _axis(values: Sequence[float]) -> dict[str, Any]:
     power = 10.0 ** math.floor(math.log10(span / 6))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6)
     ticks = [k * step for k in range(math.ceil(low / step), math.floor(high / step) + 1)]
-    return {"low": low, "span": span, "ticks": [(tick, f"{tick:,.10g}") for tick in ticks]}
+    return {"low": low, "span": span, "ticks": [(progress, f"{progress:,.10g}") for progress in ticks]}
 
 
 def _histogram(

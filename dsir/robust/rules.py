@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from scipy.special import log_softmax, softmax
 
-from dsir.compiled.jit import Floats, Integers
+from dsir.simd.jit import Floats, Integers
 
 _SMOOTHING = 1e-3  # the part of DoReMi's weight that is spread evenly
 _RATE = 0.1  # of CVaR's moving average

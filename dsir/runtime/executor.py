@@ -2,24 +2,124 @@
 
 A pass is a task mapped over items. A task is a module-level function with picklable arguments, keeps
 what is large in the ledger, and returns something small that merges in any order. It may be run twice.
+
+Idle workers help a task, so that one huge file is not one thread's work.
+
+Results come in order, and the same as without help. While every worker has a task, nothing is handed over.
 """
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from functools import partial
 from itertools import islice
-from threading import Lock
-from typing import Any, Protocol, Self, TypeVar
+from threading import Event, Lock
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from tqdm import tqdm
 
 from dsir.errors import UsageError
-from dsir.runtime.crew import Crew
 from dsir.runtime.resources import default_workers
-from dsir.stores.retries import STOPPED
-from dsir.stores.url import Place
+from dsir.stores.client import STOPPED
+from dsir.stores.url import AnyPath
+
+_MOST_WAITING = 16  # jobs of one task; this many helpers outrun any decompressor
+
+R = TypeVar("R")
+
+
+class WorkerPool:
+    """Threads, and how many of them have no task."""
+
+    def __init__(self, workers: int) -> None:
+        self.stopped, self.idle, self._lock = Event(), workers, Lock()
+        self.pool = ThreadPoolExecutor(workers, "dsir", self._join)
+
+    def start(self, task: Callable[[], R]) -> Future[R]:
+        self._count(-1)
+        future = self.pool.submit(task)
+        future.add_done_callback(lambda _: self._count(1))
+        return future
+
+    def stop(self) -> None:
+        self.stopped.set()
+        self.pool.shutdown(cancel_futures=True)
+
+    def _join(self) -> None:
+        _CREW.set(self)
+        STOPPED.set(self.stopped)
+
+    def _count(self, change: int) -> None:
+        with self._lock:
+            self.idle += change
+
+
+_CREW: ContextVar[WorkerPool | None] = ContextVar("crew", default=None)
+
+
+class _Job(Generic[R]):
+    """Offered to the idle workers, if there are any. Its owner does it if none has begun."""
+
+    def __init__(self, work: Callable[[], R]) -> None:
+        crew, self._work = _CREW.get(), work
+        self.future: Future[R] = crew.pool.submit(work) if crew and _idle() else Future()
+
+    def take_back(self) -> bool:
+        if not self.future.cancel():
+            return False
+        self.future = Future()
+        try:
+            self.future.set_result(self._work())
+        except Exception as error:  # raised in its turn, after any earlier job's
+            self.future.set_exception(error)
+        return True
+
+
+def _idle() -> int:
+    crew = _CREW.get()
+    return max(crew.idle, 0) if crew and not crew.stopped.is_set() else 0
+
+
+def _abandon(jobs: Iterable[_Job[Any]]) -> None:
+    wait([job.future for job in jobs if not job.future.cancel()])
+
+
+def run_on_idle_workers(works: Iterable[Callable[[], R]]) -> Generator[R, None, None]:
+    """Each one's result. This thread goes through `works`, and does some only when it is far ahead."""
+    waiting: deque[_Job[R]] = deque()
+
+    def first() -> R:
+        while not waiting[0].future.done() and any(job.take_back() for job in waiting):
+            pass
+        return waiting.popleft().future.result()
+
+    try:
+        for work in works:
+            waiting.append(_Job(work))
+            while waiting and (waiting[0].future.done() or len(waiting) > min(4 * _idle(), _MOST_WAITING)):
+                yield first()
+        while waiting:
+            yield first()
+    finally:
+        _abandon(waiting)
+
+
+def read_ahead(items: Iterator[R]) -> Generator[R, None, None]:
+    """The items, each made while the last is used. Close this before whatever they are read from."""
+    step = partial(next, ([item] for item in items), None)
+    job = _Job(step)
+    try:
+        while True:
+            job.take_back()
+            if not (found := job.future.result()):
+                return
+            job = _Job(step)
+            yield found.pop()
+    finally:
+        _abandon([job])
 
 
 class Item(Protocol):
@@ -34,9 +134,8 @@ class Item(Protocol):
 
 T = TypeVar("T", bound=Item)
 A = TypeVar("A")
-R = TypeVar("R")
 # A task reports the bytes that it has passed. The call raises if the run has been given up.
-Tick = Callable[[int], None]
+Progress = Callable[[int], None]
 
 
 class Executor(ABC):
@@ -55,13 +154,13 @@ class Executor(ABC):
     @abstractmethod
     def __exit__(self, *_: object) -> None: ...
 
-    def sharing(self, *folders: Place) -> Self:
+    def sharing(self, *folders: AnyPath) -> Self:
         """Name the folders that tasks write to."""
         return self
 
     def map(
         self,
-        task: Callable[[T, Tick], R],
+        task: Callable[[T, Progress], R],
         items: Sequence[T],
         label: str,
         *,
@@ -83,7 +182,11 @@ class Executor(ABC):
 
     @abstractmethod
     def _results(
-        self, task: Callable[[T, Tick], R], items: Sequence[T], label: str, progress: Callable[[int], Any]
+        self,
+        task: Callable[[T, Progress], R],
+        items: Sequence[T],
+        label: str,
+        update_bar: Callable[[int], Any],
     ) -> Iterator[tuple[int, R]]:
         """Few tasks are queued at a time, so that their results cannot pile up in memory."""
 
@@ -112,7 +215,7 @@ class Threads(Executor):
         self._workers = workers or default_workers()
         self.quiet = quiet
         self.local = self
-        self._crew = Crew(self._workers)
+        self._crew = WorkerPool(self._workers)
 
     @property
     def workers(self) -> int:
@@ -131,24 +234,28 @@ class Threads(Executor):
         return list(self._crew.pool.map(function, arguments))
 
     def _results(
-        self, task: Callable[[T, Tick], R], items: Sequence[T], label: str, progress: Callable[[int], Any]
+        self,
+        task: Callable[[T, Progress], R],
+        items: Sequence[T],
+        label: str,
+        update_bar: Callable[[int], Any],
     ) -> Iterator[tuple[int, R]]:
         lock = Lock()
 
         def run(index: int, item: T) -> tuple[int, R]:
             left = item.size
 
-            def tick(size: int) -> None:
+            def progress(size: int) -> None:
                 nonlocal left
                 if self._crew.stopped.is_set():
                     raise CancelledError
                 with lock:
                     size = min(size, left)
                     left -= size
-                    progress(size)
+                    update_bar(size)
 
-            result = task(item, tick)
-            tick(left)
+            result = task(item, progress)
+            progress(left)
             return index, result
 
         waiting = enumerate(items)

@@ -20,8 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.errors import DsirError
-from dsir.runtime.files import atomic
-from dsir.stores.url import Place, Url, size_of
+from dsir.runtime.atomic import atomic_write
+from dsir.stores.url import AnyPath, Url, size_of
 
 FORMAT_VERSION = 1
 # Raise this with any change that gives other rows, buckets, scores or draws for the same input.
@@ -30,7 +30,7 @@ KERNELS_VERSION = 1
 _HEADER = "header.json"
 _LAST = threading.local()
 
-Facts = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
 def digest(*ingredients: object) -> str:
@@ -40,30 +40,30 @@ def digest(*ingredients: object) -> str:
 
 @dataclass(frozen=True)
 class Ledger:
-    folder: Place
+    folder: AnyPath
 
-    def put(self, key: str, facts: Facts, **arrays: NDArray[Any]) -> None:
+    def put(self, key: str, facts: JsonObject, **arrays: NDArray[Any]) -> None:
         layout = {name: [array.dtype.str, array.shape] for name, array in arrays.items()}
         header = {"format_version": FORMAT_VERSION, "facts": facts, "arrays": layout}
-        with atomic(self._path(key)) as file, zipfile.ZipFile(file, "w") as entry:
+        with atomic_write(self._path(key)) as file, zipfile.ZipFile(file, "w") as entry:
             entry.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
             for name, array in arrays.items():
                 entry.writestr(zipfile.ZipInfo(name), array.tobytes())
 
-    def get(self, key: str, *names: str) -> tuple[Facts, list[NDArray[Any]]] | None:
+    def get(self, key: str, *names: str) -> tuple[JsonObject, list[NDArray[Any]]] | None:
         """An entry's facts and named arrays, or None if the work is still to do."""
         entry = self.load(key, names)
         return entry and (entry[0], [entry[1][name] for name in names])
 
     def load(
         self, key: str, names: Sequence[str] | None = None
-    ) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
+    ) -> tuple[JsonObject, dict[str, NDArray[Any]]] | None:
         """The same, with the arrays by name; by default all of them."""
         return self._load(key, names, lambda url: io.BytesIO(url.read_bytes()))
 
     def _load(
         self, key: str, names: Sequence[str] | None, fetch: Callable[[Url], io.BytesIO]
-    ) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
+    ) -> tuple[JsonObject, dict[str, NDArray[Any]]] | None:
         path = self._path(key)
         try:
             with zipfile.ZipFile(fetch(path) if isinstance(path, Url) else path) as entry:
@@ -86,11 +86,15 @@ class Ledger:
             return [entry[1][name] for name in names]
         raise DsirError(f"The work file {self._path(key)} was lost or damaged. Run again to redo that part.")
 
-    def put_written(self, key: str, paths: Sequence[Place], facts: Facts, **arrays: NDArray[Any]) -> None:
+    def put_written(
+        self, key: str, paths: Sequence[AnyPath], facts: JsonObject, **arrays: NDArray[Any]
+    ) -> None:
         """An entry for work that left files."""
         self.put(key, facts | {"sizes": list(map(size_of, paths))}, **arrays)
 
-    def load_written(self, key: str, paths: Sequence[Place]) -> tuple[Facts, dict[str, NDArray[Any]]] | None:
+    def load_written(
+        self, key: str, paths: Sequence[AnyPath]
+    ) -> tuple[JsonObject, dict[str, NDArray[Any]]] | None:
         """Such an entry, if its files are still there."""
         entry = self.load(key)
         return entry if entry and entry[0].get("sizes") == list(map(size_of, paths)) else None
@@ -98,7 +102,7 @@ class Ledger:
     def drop(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
 
-    def _path(self, key: str) -> Place:
+    def _path(self, key: str) -> AnyPath:
         return self.folder / "ledger" / key[:2] / f"{key}.zip"
 
 

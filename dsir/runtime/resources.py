@@ -2,14 +2,59 @@
 
 Containers, Slurm and systemd set their limits with control groups (cgroups), and a limit on a group also
 binds the groups below it. joblib and Ray read only the topmost group, so the groups are read here.
+
+The file systems that this process has mounted, as Linux lists them.
 """
 
 import math
 import os
+import re
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from dsir.runtime import mounts
+PROCESS_FOLDER = Path("/proc/self")
+
+
+@dataclass(frozen=True)
+class Mount:
+    point: Path  # where it is mounted
+    root: Path  # the folder of the file system that appears there
+    kind: str  # such as ext4, nfs4 or cgroup2
+    options: list[str]  # of the file system; for cgroup v1, they name its controllers
+
+
+def mounts() -> list[Mount]:
+    """Every mount, in the order of mounting. The list is empty on systems other than Linux."""
+    try:
+        table = os.fsdecode((PROCESS_FOLDER / "mountinfo").read_bytes())
+    except OSError:
+        return []
+    found = []
+    for line in table.split("\n"):
+        # See proc_pid_mountinfo(5). A lone hyphen ends a list of optional fields.
+        before, separator, after = line.partition(" - ")
+        if separator:
+            root, point = before.split(" ")[3:5]
+            kind, *_, options = after.split(" ")
+            found.append(Mount(_unescaped(point), _unescaped(root), kind, options.split(",")))
+    return found
+
+
+def file_system_of(path: Path) -> str:
+    """The kind of file system that holds a path, or "" if that is unknown."""
+    resolved = path.resolve()
+    kinds = {mount.point: mount.kind for mount in mounts()}  # a later mount hides an earlier one
+    for folder in (resolved, *resolved.parents):
+        if folder in kinds:
+            return kinds[folder]
+    return ""
+
+
+def _unescaped(field: str) -> Path:
+    """The kernel writes white space and backslashes in a path as octal escapes."""
+    return Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field))
+
 
 # Peak memory in bytes, rounded up from benchmarks/worker_memory.py.
 BASE_BYTES = 600_000_000  # code, the model and samples
@@ -73,7 +118,7 @@ def _groups(controller: str) -> list[Path]:
     """The folders of this process's group for "cpu" or "memory", and of the visible groups above it."""
     memberships = _memberships()
     folders = []
-    for mount in mounts.mounts():
+    for mount in mounts():
         if mount.kind == "cgroup2":
             group = memberships.get("")
         elif mount.kind == "cgroup" and controller in mount.options:
@@ -90,7 +135,7 @@ def _groups(controller: str) -> list[Path]:
 def _memberships() -> dict[str, Path]:
     """This process's group for each controller of cgroup v1, and under "" its group in cgroup v2."""
     groups = {}
-    for line in _text(mounts.PROCESS_FOLDER / "cgroup").splitlines():
+    for line in _text(PROCESS_FOLDER / "cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         for controller in controllers.split(","):
             groups[controller] = Path(group)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from dsir.compiled.jit import Floats
 from dsir.shift.linear import Matrix
+from dsir.simd.jit import Floats
 
 _BLOCK = 1 << 16  # numbers, which stay in the cache
 _ROUNDING = 1e-13  # of a column's mean; a smaller spread is no spread

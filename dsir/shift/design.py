@@ -6,10 +6,10 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import qr
 
-from dsir.compiled.jit import Floats
 from dsir.errors import DataError
 from dsir.shift.columns import Scaling, inverse_root, moments
 from dsir.shift.linear import Data
+from dsir.simd.jit import Floats
 
 MOST_UNPENALISED = 5_000  # columns; their rank is checked in a dense square matrix
 # A smaller singular value counts as none. A sparse matrix is not factorised but squared, which costs digits.

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from dsir.compiled.jit import Floats
 from dsir.robust.rules import capped_log_softmax, worst_weights
 from dsir.shift.columns import Scaling, inverse_root
 from dsir.shift.problem import Problem, Watcher, scores
+from dsir.simd.jit import Floats
 
 _FIRST_STEP, _GROWTH, _LONGEST_STEP = 2.0, 3.0, 1e4  # for losses of 1
 _LEAST_LOSS = 1e-8

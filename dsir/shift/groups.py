@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError
 from dsir.shift.linear import in_pandas, same_length
+from dsir.simd.jit import Floats, Integers
 
 
 @dataclass(frozen=True)

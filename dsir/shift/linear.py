@@ -10,9 +10,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from dsir.compiled.jit import Floats
 from dsir.errors import DataError
 from dsir.shift.losses import Logistic, Loss, Softmax, Squared
+from dsir.simd.jit import Floats
 
 Matrix = Any  # a two-dimensional float64 array, or a CSR array
 

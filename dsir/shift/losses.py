@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import helmert
 from scipy.special import expit, log_softmax, softmax
 
-from dsir.compiled.jit import Floats
+from dsir.simd.jit import Floats
 
 # Multiplies each row by a symmetric matrix of its own.
 RowMatrices = Callable[[Floats], Floats]

@@ -6,10 +6,10 @@ import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 from scipy.sparse.linalg import LinearOperator, cg
 
-from dsir.compiled.jit import Floats
 from dsir.shift.design import Design
 from dsir.shift.linear import Data
 from dsir.shift.losses import RowMatrices
+from dsir.simd.jit import Floats
 
 MOST_FACTORISED = 2_000  # coefficients; a larger Hessian is never formed
 PROBES = 32

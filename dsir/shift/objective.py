@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers
 from dsir.options import number_up_to, one_of, share
 from dsir.robust.rules import Cvar, GroupDro
+from dsir.simd.jit import Floats, Integers
 
 OBJECTIVES = ("worst", "cvar", "balanced")
 

@@ -8,12 +8,12 @@ from itertools import repeat
 import numpy as np
 from scipy import sparse
 
-from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError
 from dsir.robust.rules import GroupDro
 from dsir.shift.columns import Scaling, inverse_root
 from dsir.shift.linear import Data
 from dsir.shift.problem import Problem, Watcher, scores
+from dsir.simd.jit import Floats, Integers
 
 _STEPS, _FEWEST_EPOCHS = 3_000, 5  # by default
 _RATE, _GROUP_RATE = 0.05, 0.02

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dsir.compiled.jit import Floats
 from dsir.shift.columns import moments
 from dsir.shift.groups import Groups
 from dsir.shift.linear import Data, Matrix
 from dsir.shift.objective import Objective
+from dsir.simd.jit import Floats
 
 # Hears of the coefficients and the groups' weights after each iteration or epoch. True ends the fit.
 Watcher = Callable[[Floats, Floats], bool]

@@ -4,13 +4,13 @@ import warnings
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError
 from dsir.robust.rules import worst_weights
 from dsir.shift.groups import Groups
 from dsir.shift.linear import Data
 from dsir.shift.objective import Objective
 from dsir.shift.problem import scores
+from dsir.simd.jit import Floats, Integers
 
 Validation = tuple[Data, Groups]
 _FEWEST = 10  # rows; with fewer, one row moves a score by over a tenth

@@ -13,11 +13,11 @@ from sklearn.metrics import log_loss
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, SplineTransformer
 
-from dsir.compiled.jit import Floats
 from dsir.errors import DataError
 from dsir.options import whole_number
 from dsir.shift import weights
 from dsir.shift.linear import in_pandas
+from dsir.simd.jit import Floats
 
 _STRENGTHS = 10.0 ** np.arange(-3, 3.1, 0.5)  # LogisticRegression's C
 _KNOTS = 6

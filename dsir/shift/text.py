@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError, plain_os_errors
 from dsir.options import positive_number
 from dsir.shift import weights
+from dsir.simd.jit import Floats, Integers
 
 _NOTHING = 1000.0  # nats, whose exponential no float holds
 
@@ -23,8 +23,8 @@ def text_density_ratio(
     No ratio is above `clip`: "auto" is the root of the number of texts.
     """
     # Users of the estimators alone need not wait for these.
-    from dsir.corpus import strings
-    from dsir.jobs.recipe import Stored
+    from dsir.io import in_memory
+    from dsir.pipeline.fit import Stored
 
     clip, temperature = weights.checked_clip(clip), positive_number("temperature", temperature)
     with plain_os_errors():
@@ -32,7 +32,7 @@ def text_density_ratio(
     tables = np.array([_log_ratios(counts, loaded.pool_counts) for counts in loaded.target_counts])
     # `match` counted fresh n-grams alone, so those are what its counts can judge.
     fresh = loaded.method == "match"
-    walks = [loaded.features.walk(batch, fresh=fresh, tables=tables) for batch in strings.column(texts)]
+    walks = [loaded.features.extract(batch, fresh=fresh, tables=tables) for batch in in_memory.column(texts)]
     if not any(walk.tokens.any() for walk in walks):
         raise DataError("There are no texts, or all are empty. Give the rows that are to be weighted.")
     logs = np.concatenate([walk.sums for walk in walks], axis=1) / temperature

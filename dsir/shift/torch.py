@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers
-from dsir.errors import DataError, needs_extra, refuse_later
+from dsir.errors import DataError, check_format_version, needs_extra
 from dsir.options import positive_number
 from dsir.robust.rules import Cvar, worst_weights
 from dsir.shift.groups import Groups
 from dsir.shift.objective import Objective
+from dsir.simd.jit import Floats, Integers
 
 try:
     import torch
@@ -98,7 +98,7 @@ class GroupDROLoss(torch.nn.Module):
         return {"format_version": FORMAT_VERSION, "rule": type(self._rule).__name__, "state": state}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        refuse_later("This state", state["format_version"], FORMAT_VERSION)
+        check_format_version("This state", state["format_version"], FORMAT_VERSION)
         weights, memory = state["state"].cpu().numpy().copy()
         alike = (state["rule"], len(weights)) == (type(self._rule).__name__, len(self._weights))
         # "balanced" is the rule of "worst" with a step of 0, so it would keep any weights for good.

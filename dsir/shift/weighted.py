@@ -9,12 +9,12 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.exceptions import ConvergenceWarning
 
-from dsir.compiled.jit import Floats
 from dsir.errors import DataError
 from dsir.options import number_up_to
 from dsir.shift import newton, weights
 from dsir.shift.design import Design, RankDeficient
 from dsir.shift.linear import Classifier, Data, Linear, Regressor
+from dsir.simd.jit import Floats
 
 FLATTENINGS = np.arange(21) / 20
 _EXACT = 1e-24  # of the variance of y; a smaller residual variance is rounding

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from dsir.compiled.jit import Floats
 from dsir.errors import DataError, UsageError
 from dsir.options import positive_number
 from dsir.robust.rules import capped_log_softmax
 from dsir.shift.linear import same_length
+from dsir.simd.jit import Floats
 
 Clip = float | str | None
 

@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self, TypeVar
 
 from dsir.errors import DsirError
-from dsir.stores.remote import Remote
-from dsir.stores.retries import asked
-from dsir.stores.systems import PARALLEL_REQUESTS, Object, is_url, system_of
+from dsir.stores.client import PARALLEL_REQUESTS, Object, Remote, asked, is_url, system_of
 
 R = TypeVar("R")
 
@@ -141,10 +139,10 @@ class Url:
         return asked(self.text, verb, lambda: request(*system_of(self.text)))
 
 
-Place = Path | Url
+AnyPath = Path | Url
 
 
-def place_of(given: str | os.PathLike[str]) -> Place:
+def to_path(given: str | os.PathLike[str]) -> AnyPath:
     name = plain(os.fspath(given))
     return Url(name.rstrip("/")) if is_url(name) else Path(name)
 
@@ -154,7 +152,7 @@ def plain(name: str) -> str:
     return name.removeprefix("file://")
 
 
-def size_of(place: Place) -> int | None:
+def size_of(place: AnyPath) -> int | None:
     if isinstance(place, Url):
         return found.size if (found := place.found()) else None
     return place.stat().st_size if place.is_file() else None

@@ -6,7 +6,7 @@ the undirected edges could be directed away from word k.
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, helper, kernel
+from dsir.simd.jit import Floats, helper, kernel
 
 # It keeps three matrices for each word.
 MOST_WORDS = 200

@@ -9,9 +9,9 @@ import warnings
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dsir.compiled.jit import Floats, Integers
 from dsir.errors import DataError, UsageError
 from dsir.options import number_up_to, one_of, whole_number
+from dsir.simd.jit import Floats, Integers
 from dsir.trees import admm, frank_wolfe, game, oracle
 from dsir.trees.matrix_tree import log_sum_and_marginals
 from dsir.trees.play import Board, bounds

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, kernel
+from dsir.simd.jit import Floats, kernel
 from dsir.trees.play import played
 from dsir.trees.problem import Iterate, Problem, Watch
 

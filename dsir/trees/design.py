@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers, Words, kernel
+from dsir.simd.jit import Floats, Integers, UInt32s, kernel
 from dsir.trees.templates import BUCKETS, VALUE, Templates, scores_of
 
 
@@ -87,7 +87,7 @@ class Joined:
 
 
 @kernel
-def _renumber(listed: Words, numbers: Words, buckets: Words, count: int) -> int:
+def _renumber(listed: UInt32s, numbers: UInt32s, buckets: UInt32s, count: int) -> int:
     for k, bucket in enumerate(listed):
         if not numbers[bucket]:
             buckets[count] = bucket
@@ -98,7 +98,7 @@ def _renumber(listed: Words, numbers: Words, buckets: Words, count: int) -> int:
 
 
 @kernel
-def _add(listed: Words, spans: Integers, arcs: Floats, factor: float, weights: Floats) -> None:
+def _add(listed: UInt32s, spans: Integers, arcs: Floats, factor: float, weights: Floats) -> None:
     for head in range(len(arcs)):
         for word in range(len(arcs)):
             amount = arcs[head, word] * factor
@@ -108,7 +108,7 @@ def _add(listed: Words, spans: Integers, arcs: Floats, factor: float, weights: F
 
 
 @kernel
-def _clear(listed: Words, spans: Integers, arcs: Floats, weights: Floats) -> float:
+def _clear(listed: UInt32s, spans: Integers, arcs: Floats, weights: Floats) -> float:
     """Undo `_add`, and return the sum of the squares."""
     squares = 0.0
     for head in range(len(arcs)):

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from dsir.compiled.jit import Floats
+from dsir.simd.jit import Floats
 from dsir.trees.encoder import Vectors
 
 # Training time grows with the square of the width, and BERT's weaker half of directions adds little.

@@ -50,7 +50,7 @@ class Encoder:
             raise UsageError(f"The layer must be from 0 to {depth}, as {name} has them, not {layer}.")
 
     def vectors(
-        self, sentences: Sequence[Sequence[str]], tick: Callable[[int], object] = lambda _: None
+        self, sentences: Sequence[Sequence[str]], progress: Callable[[int], object] = lambda _: None
     ) -> list[Vectors]:
         """The mean of each word's pieces. A long sentence is read in windows that overlap."""
         cut = self._tokenizer(
@@ -73,7 +73,7 @@ class Encoder:
                     if word is not None:
                         sums[owners[k]][word] += state
                         counts[owners[k]][word] += 1
-            tick(sum(k == 0 or owners[k] != owners[k - 1] for k in batch))
+            progress(sum(k == 0 or owners[k] != owners[k - 1] for k in batch))
         for total, count in zip(sums, counts, strict=True):
             total /= np.maximum(count, 1)
         return sums

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers, kernel
+from dsir.simd.jit import Floats, Integers, kernel
 from dsir.trees.oracle import Room, best, differing, inner, move, room_for, total
 
 _MOST_TREES = 100_000

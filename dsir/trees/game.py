@@ -9,9 +9,9 @@ with the other sign.
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers, helper, kernel
 from dsir.errors import UsageError
 from dsir.options import whole_number
+from dsir.simd.jit import Floats, Integers, helper, kernel
 from dsir.trees.oracle import best, differing, total
 from dsir.trees.play import Board, adversary_gain, played, predictor_gain
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from dsir.compiled.jit import Floats, Integers
+from dsir.simd.jit import Floats, Integers
 from dsir.trees.attributes import Attributes, Hashes, mixed
 from dsir.trees.encoder import Vectors
 from dsir.trees.progress import progress

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize
 
-from dsir.compiled.jit import Floats
+from dsir.simd.jit import Floats
 from dsir.trees.matrix_tree import log_sum_and_marginals
 from dsir.trees.problem import Iterate, Problem, Watch
 

@@ -5,7 +5,7 @@ It moves one sentence at a time, as far as is best. The paper moves all at once,
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, kernel
+from dsir.simd.jit import Floats, kernel
 from dsir.trees.oracle import inner
 from dsir.trees.play import Board, turn
 from dsir.trees.problem import Iterate, Problem, Watch

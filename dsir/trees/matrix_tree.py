@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dsir.compiled.jit import Floats
+from dsir.simd.jit import Floats
 from dsir.trees.oracle import best_heads
 
 # The marginals are differences of the inverse's entries, so their error is about 1e-16 times the largest.

@@ -12,8 +12,8 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from dsir.aside import renamed
-from dsir.errors import DsirError, refuse_later
+from dsir.errors import DsirError, check_format_version
+from dsir.runtime.atomic import atomic_local_write
 from dsir.trees.embedding import Embedding
 from dsir.trees.encoder import Encoder, Vectors
 from dsir.trees.labels import Forest, Labeller
@@ -60,7 +60,7 @@ class Model:
         if view.encoder and view.embedding:
             header["encoder"] = {"name": view.encoder.name, "layer": view.encoder.layer}
             arrays |= vars(view.embedding) | {"probe": view.encoder.probe}
-        with renamed(Path(path)) as file:
+        with atomic_local_write(Path(path)) as file:
             np.savez_compressed(
                 file, kind=KIND, format_version=FORMAT_VERSION, header=json.dumps(header), **arrays
             )
@@ -72,7 +72,7 @@ class Model:
             with np.lib.npyio.NpzFile(BytesIO(Path(path).read_bytes())) as stored:
                 if str(stored["kind"]) != KIND:
                     raise ValueError("another kind of file")
-                refuse_later(path, int(stored["format_version"]), FORMAT_VERSION)
+                check_format_version(path, int(stored["format_version"]), FORMAT_VERSION)
                 header, arrays = json.loads(str(stored["header"])), dict(stored)
             table = np.zeros(BUCKETS, np.float32)
             table[arrays["buckets"]] = arrays["weights"]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers, helper, kernel
+from dsir.simd.jit import Floats, Integers, helper, kernel
 
 Room = tuple[Floats, Integers]
 _NEW, _ON_PATH, _DONE = 0, 1, 2

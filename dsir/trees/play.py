@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers, helper, kernel
+from dsir.simd.jit import Floats, Integers, helper, kernel
 from dsir.trees.oracle import Room, arcs_of, best, best_heads, inner, move, room_for
 
 

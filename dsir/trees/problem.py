@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers
+from dsir.simd.jit import Floats, Integers
 from dsir.trees.design import Design
 from dsir.trees.game import TOLERANCE, solved
 from dsir.trees.oracle import arcs_of

@@ -6,7 +6,7 @@ Stored models depend on every template here. A change needs a new format version
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.compiled.jit import Floats, Integers, Words, helper, kernel
+from dsir.simd.jit import Floats, Integers, UInt32s, helper, kernel
 from dsir.trees.attributes import ODD, Attributes, Hashes
 
 BUCKETS = 1 << 23
@@ -75,7 +75,7 @@ class Templates:
         self._heads = np.stack([attributes.joined(row[0], "{} > {} {}".format(*row)) for row in _ROWS], 1)
         self._words = np.stack([attributes.joined(row[1], "{} < {} {}".format(*row)) for row in _ROWS], 1)
 
-    def listed(self, k: int, head: int | None = None) -> tuple[Words, Integers]:
+    def listed(self, k: int, head: int | None = None) -> tuple[UInt32s, Integers]:
         """The buckets of a sentence's arcs, or of one head's, and where each arc's start and stop."""
         nodes = slice(self._starts[k], self._starts[k + 1])
         size = len(self._tags[nodes])
@@ -96,14 +96,14 @@ class Templates:
         return np.concatenate([scores_of(*self.listed(k, head), weights) for head in heads])
 
 
-def scores_of(buckets: Words, spans: Integers, weights: NDArray[np.floating]) -> Floats:
+def scores_of(buckets: UInt32s, spans: Integers, weights: NDArray[np.floating]) -> Floats:
     scores = np.empty(spans.shape[:2])
     _sum(buckets, spans, weights, scores)
     return scores
 
 
 @kernel
-def _sum(buckets: Words, spans: Integers, weights: NDArray[np.floating], scores: Floats) -> None:
+def _sum(buckets: UInt32s, spans: Integers, weights: NDArray[np.floating], scores: Floats) -> None:
     for head in range(len(spans)):
         for word in range(spans.shape[1]):
             score = 0.0
@@ -113,7 +113,7 @@ def _sum(buckets: Words, spans: Integers, weights: NDArray[np.floating], scores:
 
 
 @kernel
-def _list(ends: Ends, first: int, buckets: Words, spans: Integers) -> int:
+def _list(ends: Ends, first: int, buckets: UInt32s, spans: Integers) -> int:
     """Walk away from each head, both ways, keeping count of what has been passed."""
     tags, contexts, count = ends[2], ends[3], 0
     for head in range(first, first + len(spans)):
@@ -136,7 +136,7 @@ def _list(ends: Ends, first: int, buckets: Words, spans: Integers) -> int:
 
 
 @helper
-def _arc(ends: Ends, head: int, word: int, between: int, buckets: Words, count: int) -> int:
+def _arc(ends: Ends, head: int, word: int, between: int, buckets: UInt32s, count: int) -> int:
     heads, words, _, contexts = ends
     direction = np.uint64((word > head) + (head == 0))
     for t in range(len(_CONTEXTS)):

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from dsir.compiled.jit import Floats
 from dsir.errors import DataError, needs_extra
 from dsir.options import number_up_to, one_of
+from dsir.simd.jit import Floats
 from dsir.trees.arrays import centred, checked
 from dsir.trees.game import ROUNDS, TOLERANCE, checked_rounds, solved
 from dsir.trees.oracle import arcs_of

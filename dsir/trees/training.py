@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from dsir.compiled.jit import Floats, Integers
+from dsir.simd.jit import Floats, Integers
 from dsir.trees.attributes import Attributes
 from dsir.trees.design import Bilinear, Design, Hashed, Joined
 from dsir.trees.embedding import Embedding

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsir.compiled.jit import Floats, Integers
+from dsir.simd.jit import Floats, Integers
 from dsir.trees.attributes import Attributes
 from dsir.trees.embedding import Embedding
 from dsir.trees.encoder import Encoder, Vectors
@@ -51,7 +51,7 @@ class View:
     embedding: Embedding | None = None
     _missed: set[str] = field(default_factory=set)
 
-    def see(self, sentences: Sequence[Sentence], tick: Callable[[int], object] = lambda _: None) -> Seen:
+    def see(self, sentences: Sequence[Sentence], progress: Callable[[int], object] = lambda _: None) -> Seen:
         for name in {"upos", "xpos"}.intersection(self.tagged) - self._missed:
             if not filled(sentences, name):
                 self._missed.add(name)
@@ -62,6 +62,6 @@ class View:
         nodes = None
         if self.encoder and self.embedding:
             nodes = list(
-                map(self.embedding.nodes, self.encoder.vectors([its.words for its in sentences], tick))
+                map(self.embedding.nodes, self.encoder.vectors([its.words for its in sentences], progress))
             )
         return Seen(Attributes(sentences, self.tagged), nodes)

@@ -1,1 +1,0 @@
-"""Paths to shards to batches of text, and rows back to files. Knows nothing of n-grams."""

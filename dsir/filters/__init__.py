@@ -1,0 +1,1 @@
+"""Filters: each is one reason to drop a document."""

@@ -1,1 +1,0 @@
-"""One module for each command, which composes the other packages."""

@@ -1,0 +1,1 @@
+"""Scorers: each gives every document a score."""
