@@ -13,7 +13,7 @@ from dsir.mixture.alike import alike_groups
 from dsir.proxies.training import Objective, Shape, train
 from dsir.proxies.windows import Windows
 from dsir.reporting.mixture import check, to_write
-from dsir.robust.rules import Cvar, DoReMi, Pooled
+from dsir.robust.rules import Cvar, DoReMi, TiedGroups
 
 
 def varied_texts(rng, count):
@@ -123,13 +123,13 @@ def test_a_gap_that_never_closes_raises_a_weight_only_until_its_text_is_used_up(
 
 
 def test_pooled_groups_have_the_mean_of_the_losses_that_are_present():
-    pooled = Pooled(DoReMi(4, unseen=3), np.array([0, 0, 0, 1])).update(np.array([1, np.nan, 2, np.nan]))
+    pooled = TiedGroups(DoReMi(4, unseen=3), np.array([0, 0, 0, 1])).update(np.array([1, np.nan, 2, np.nan]))
     assert pooled == pytest.approx(DoReMi(4, unseen=3).update(np.array([1.5, 1.5, 1.5, 3])))
 
 
 def test_under_cvar_pooled_groups_share_their_weight_by_size():
     shares = np.array([0.2, 0.6, 0.2])
-    weights = Pooled(Cvar(shares, 0.5), np.array([0, 0, 1]), shares).update(np.array([5.0, 1, 2]))
+    weights = TiedGroups(Cvar(shares, 0.5), np.array([0, 0, 1]), shares).update(np.array([5.0, 1, 2]))
     assert weights == pytest.approx([0.25, 0.75, 0])
 
 

@@ -82,9 +82,9 @@ def test_under_cvar_a_rare_topic_grows_to_its_cap_or_to_half(alpha):
 
 
 @given(vectors(5, -30, 30), vectors(5, 0.2, 1))
-def test_a_capped_softmax_is_what_bisection_finds(logits, most):
+def test_a_capped_softmax_is_what_bisection_finds(logits, caps):
     def weights(shift):
-        return np.minimum(most, np.exp(logits + shift))
+        return np.minimum(caps, np.exp(logits + shift))
 
     shift = brentq(lambda shift: weights(shift).sum() - 1 + 1e-14, -40, 40, xtol=1e-13)
-    assert np.exp(capped_log_softmax(logits, most)) == pytest.approx(weights(shift), abs=1e-9)
+    assert np.exp(capped_log_softmax(logits, caps)) == pytest.approx(weights(shift), abs=1e-9)

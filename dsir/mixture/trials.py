@@ -16,7 +16,7 @@ from dsir.mixture.options import Limits, Method
 from dsir.proxies.ngram import bigram_baseline
 from dsir.proxies.training import Objective, Proxy, Shape, State, bits_per_byte, train
 from dsir.proxies.windows import Windows
-from dsir.robust.rules import Cvar, DoReMi, GroupDro, Pooled
+from dsir.robust.rules import Cvar, DoReMi, GroupDro, TiedGroups
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import Ledger, digest
 from dsir.simd.jit import Floats, Integers
@@ -103,11 +103,11 @@ class Trials:
         probe, text = (None, self.training) if method.paper else self.training.fold(trial.seed[2])
         if method.method == "cvar":
             bigrams = bigram_baseline(text.thinned(self.shape.tokens // len(uniform)), self.vocabulary)
-            cvar = Pooled(Cvar(trial.mixture, method.alpha), self.groups, trial.mixture)
+            cvar = TiedGroups(Cvar(trial.mixture, method.alpha), self.groups, trial.mixture)
             objective = Objective(trial.mixture, cvar, bigrams, probe=probe)
         elif method.method == "group-dro":
             rule = GroupDro(self.documents, method.step_size_for(self.shape), method.group_adjustment)
-            objective = Objective(uniform, Pooled(rule, self.groups), probe=probe)
+            objective = Objective(uniform, TiedGroups(rule, self.groups), probe=probe)
         else:
             reference = trained(Objective(trial.mixture), text)[0]
             doremi = DoReMi(len(uniform), math.log(self.vocabulary), method.step_size_for(self.shape))
@@ -117,7 +117,7 @@ class Trials:
             )
             objective = Objective(
                 uniform,
-                Pooled(doremi, self.groups),
+                TiedGroups(doremi, self.groups),
                 lambda rows, _: reference.losses(rows),
                 method.clip,
                 probe,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from dsir.features.subwords import Tokens
 from dsir.proxies.windows import BatchSampler, Windows, predicted
-from dsir.robust.rules import Rule
+from dsir.robust.rules import UpdateRule
 from dsir.simd.jit import Floats, Integers
 
 State = Mapping[str, NDArray[Any]]
@@ -73,7 +73,7 @@ _SIGNALS = "signals"
 @dataclass(frozen=True)
 class Objective:
     sampling: Floats  # the domains' shares of each batch
-    rule: Rule | None = None  # without one, all windows weigh the same
+    rule: UpdateRule | None = None  # without one, all windows weigh the same
     baseline: Baseline | None = None
     clip: str | None = None  # raise each "token" to zero, or each domain's "mean"
     # Text that no model has learned from, to score in bits per byte. Without it, the batch is scored in nats.
