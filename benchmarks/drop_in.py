@@ -29,7 +29,7 @@ selector.compute_importance_weights()
 selector.resample(out + "/selected", int(rows), out + "/moved", top_k=True)
 """
 PEER = "data-selection"
-WAYS = {
+VARIANTS = {
     "dsir.compat": {},
     "dsir.compat, parse callback": {"options": "raw_parse_example_fn=lambda ex: ex['text']"},
     "dsir.compat, overridden method": {
@@ -39,19 +39,19 @@ WAYS = {
 }
 
 
-def timed(way, pool, target, out, rows):
+def timed(variant, pool, target, out, rows):
     shutil.rmtree(out, ignore_errors=True)
-    script = SCRIPT.format(**{"package": "dsir.compat", "options": "", "change": ""} | WAYS[way])
+    script = SCRIPT.format(**{"package": "dsir.compat", "options": "", "change": ""} | VARIANTS[variant])
     return run(["-c", script, pool, target, out, rows], [min(os.sched_getaffinity(0))])[0]
 
 
-def agreement(ours, theirs):
+def agreement(out, peer_out):
     """The greatest relative difference of a log-weight, and whether the same rows were selected."""
-    found, wanted = (np.load(out / "cache/log_importance_weights/0.npy") for out in (ours, theirs))
-    rows, their_rows = (
-        sorted((out / "selected/0.jsonl").read_bytes().splitlines()) for out in (ours, theirs)
-    )
-    return np.max(np.abs(found - wanted) / np.maximum(np.abs(wanted), 1e-300)), rows == their_rows
+    folders = (out, peer_out)
+    weights, peer_weights = (np.load(folder / "cache/log_importance_weights/0.npy") for folder in folders)
+    rows, peer_rows = (sorted((folder / "selected/0.jsonl").read_bytes().splitlines()) for folder in folders)
+    difference = np.abs(weights - peer_weights) / np.maximum(np.abs(peer_weights), 1e-300)
+    return difference.max(), rows == peer_rows
 
 
 def main():
@@ -60,23 +60,26 @@ def main():
     options = parser.parse_args()
     lines = lines_of(pool_in(options.corpus), MOST_LOADED)
     with tempfile.TemporaryDirectory(prefix="dsir-drop-in-") as name:
-        pool, target = Path(name, "pool.jsonl"), Path(name, "target.jsonl")
+        pool = Path(name, "pool.jsonl")
+        target = Path(name, "target.jsonl")
         target.write_bytes(b"".join(lines_of(options.target, MOST_LOADED) if options.target else lines[:100]))
         random.Random(0).shuffle(lines)
         write_repeated(pool, lines, int(Budget.one_of(bytes=options.size).amount))
-        size, rows = pool.stat().st_size, pool.read_bytes().count(b"\n") // 10
-        outs, seconds = {way: Path(name, str(k)) for k, way in enumerate(WAYS)}, dict.fromkeys(WAYS, 0)
+        size = pool.stat().st_size
+        rows = pool.read_bytes().count(b"\n") // 10
+        outs = {variant: Path(name, str(k)) for k, variant in enumerate(VARIANTS)}
+        seconds = dict.fromkeys(VARIANTS, 0)
         timed("dsir.compat", target, target, outs[PEER], 1)  # compiles
-        for way in [*WAYS, *reversed(list(WAYS)[:-1])]:
-            seconds[way] = max(seconds[way], timed(way, pool, target, outs[way], rows))
+        for variant in [*VARIANTS, *reversed(list(VARIANTS)[:-1])]:
+            seconds[variant] = max(seconds[variant], timed(variant, pool, target, outs[variant], rows))
         print(
             "| Script with | Seconds | MB/s | Times data-selection | Log-weights differ by | Same top tenth |"
         )
         print("|---|--:|--:|--:|--:|---|")
-        for way, taken in seconds.items():
-            error, same = agreement(outs[way], outs[PEER])
+        for variant, taken in seconds.items():
+            error, same = agreement(outs[variant], outs[PEER])
             speeds = f"{rounded(taken)} | {rounded(size / taken / 1e6)} | {seconds[PEER] / taken:.0f}"
-            print(f"| {way} | {speeds} | {error:.1g} | {'yes' if same else 'no'} |")
+            print(f"| {variant} | {speeds} | {error:.1g} | {'yes' if same else 'no'} |")
 
 
 if __name__ == "__main__":

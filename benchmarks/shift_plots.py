@@ -1,4 +1,4 @@
-"""The pictures of shift.py."""
+"""The plots that shift.py draws."""
 
 import numpy as np
 import shift_studies as studies
@@ -16,7 +16,8 @@ def panels(count):
 def flattening(path):
     figure, (left, right) = panels(2)
     x, y = studies.cubic_sample(0)
-    ratios, grid = studies.ratio(x), np.linspace(-0.8, 1.5, 100)
+    ratios = studies.ratio(x)
+    grid = np.linspace(-0.8, 1.5, 100)
     left.scatter(x, y, 4 + 12 * ratios, color="0.6", label="training rows, sized by ratio")
     left.plot(grid, studies.curve(grid), "k:", label="true curve")
     for power in (0, 1):
@@ -34,22 +35,22 @@ def flattening(path):
 
 def worst_groups(path, results):
     figure, axes = panels(max(len(results), 2))
-    places = np.arange(len(studies.METHODS))
+    positions = np.arange(len(studies.METHODS))
     for axis, (title, table) in zip(axes, results.items(), strict=False):
         for k, l2 in enumerate(studies.STRENGTHS):
-            bars = axis.bar(places + 0.4 * k - 0.2, table[:, k, 0], 0.38, label=f"l2 = {l2:g}")
+            bars = axis.bar(positions + 0.4 * k - 0.2, table[:, k, 0], 0.38, label=f"l2 = {l2:g}")
             axis.bar_label(bars, fmt="%.0f")
-        axis.set_xticks(places, [name.replace(", ", ",\n") for name in studies.METHODS])
+        axis.set_xticks(positions, [name.replace(", ", ",\n") for name in studies.METHODS])
         axis.set(title=title, ylim=(0, 100), ylabel="worst group's test accuracy, %")
     figure.legend(*axes[0].get_legend_handles_labels(), frameon=False, loc="outside right upper")
     figure.savefig(path)
 
 
-def fading(path, marks, results):
+def fading(path, checkpoints, results):
     figure, axes = panels(len(results))
     for axis, (title, runs) in zip(axes, results.items(), strict=True):
         for name, values in runs.items():
-            axis.semilogx(marks, values, label=name)
+            axis.semilogx(checkpoints, values, label=name)
         axis.set(title=title, xlabel="steps", ylim=(0, None))
     axes[0].legend(frameon=False)
     figure.savefig(path)

@@ -12,9 +12,13 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from dsir.shift import DensityRatioWarning, GroupDROClassifier, ShiftedLinearRegression, WorstGroupScorer
 
-NOISE, TRAINING, TARGET = 0.3, (0.5, 0.5), (0.0, 0.3)
-DEGREES, FLATTENINGS = (0, 1, 2), (0, 1, "auto")
-STRENGTHS = 1e-5, 0.1
+NOISE = 0.3
+# The mean and standard deviation of x.
+TRAINING = (0.5, 0.5)
+TARGET = (0.0, 0.3)
+DEGREES = (0, 1, 2)
+FLATTENINGS = (0, 1, "auto")
+STRENGTHS = (1e-5, 0.1)  # of the L2 penalty
 METHODS = {
     "ERM": None,
     "Reweighting": {"objective": "balanced"},
@@ -57,7 +61,8 @@ def population_optimism(quantiles=200_000):
 def target_losses(seeds, rows=100):
     """Shimodaira's Table 4, 2n times the target's KL, as seeds × degrees and the chosen × flattenings."""
     nodes, shares = np.polynomial.hermite_e.hermegauss(4)
-    nodes, shares = TARGET[0] + TARGET[1] * nodes, shares / shares.sum()
+    nodes = TARGET[0] + TARGET[1] * nodes
+    shares /= shares.sum()
     losses = np.empty((len(seeds), len(DEGREES) + 1, len(FLATTENINGS)))
     for seed, table in zip(seeds, losses, strict=True):
         x, y = cubic_sample(seed, rows)
@@ -76,31 +81,35 @@ def target_losses(seeds, rows=100):
 def spurious(random, sizes):
     """The second column is sharper than the first, and agrees with the label in the two large groups."""
     groups = np.repeat(np.arange(4), sizes)
-    y, attribute, rows = 2 * (groups // 2) - 1, 2 * (groups % 2) - 1, len(groups)
+    y = 2 * (groups // 2) - 1
+    attribute = 2 * (groups % 2) - 1
+    rows = len(groups)
     signal = [random.normal(y, 0.8), random.normal(attribute, 0.2), np.ones(rows)]
     return np.column_stack([*signal, random.normal(0, np.sqrt(9 / 1000), (rows, 1000))]), y, groups
 
 
-def guarded(method, X, y, groups, **settings):
+def fit_by(method, X, y, groups, **settings):
     options = METHODS[method]
-    return GroupDROClassifier(**options or {}, **settings).fit(
-        X, y, np.zeros(len(y)) if options is None else groups
-    )
+    if options is None:  # With one group, this is the ordinary fit.
+        return GroupDROClassifier(**settings).fit(X, y, np.zeros(len(y)))
+    return GroupDROClassifier(**options, **settings).fit(X, y, groups)
 
 
 def accuracies(model, X, y, groups, shares):
-    each = np.array(list(WorstGroupScorer().by_group(model, X, y, groups).values()))
-    return 100 * each.min(), 100 * each @ shares / np.sum(shares)
+    by_group = np.array(list(WorstGroupScorer().by_group(model, X, y, groups).values()))
+    return 100 * by_group.min(), 100 * by_group @ shares / np.sum(shares)
 
 
 def synthetic(seed, exact=False, methods=METHODS):
     """Methods × strengths × (the worst group's accuracy, and the mean by training shares)."""
-    random, sizes = np.random.default_rng(seed), [450, 50, 25, 225]
-    training, test = spurious(random, sizes), spurious(random, [1000] * 4)
+    random = np.random.default_rng(seed)
+    sizes = [450, 50, 25, 225]
+    training = spurious(random, sizes)
+    test = spurious(random, [1000] * 4)
     descent = {"solver": "sgd", "batch_size": sum(sizes), "max_iter": 3000, "learning_rate": 0.5}
     settings = {"fit_intercept": False} | ({} if exact else descent | {"group_step_size": 0.1})
     return [
-        [accuracies(guarded(method, *training, l2=l2, **settings), *test, sizes) for l2 in STRENGTHS]
+        [accuracies(fit_by(method, *training, l2=l2, **settings), *test, sizes) for l2 in STRENGTHS]
         for method in methods
     ]
 
@@ -113,11 +122,13 @@ def adult(path):
         (StandardScaler(), make_column_selector(dtype_include="number")),
         remainder=OneHotEncoder(handle_unknown="ignore"),
     )
-    features, crossed = table.columns.drop(["income", "split"]), ["sex", "income"]
-    X, sizes = encoder.fit_transform(training[features]), training.groupby(crossed).size().to_numpy()
+    features = table.columns.drop(["income", "split"])
+    crossed = ["sex", "income"]
+    X = encoder.fit_transform(training[features])
+    sizes = training.groupby(crossed).size().to_numpy()
 
-    def judged(method, l2):
-        model = make_pipeline(encoder, guarded(method, X, training["income"], training[crossed], l2=l2))
+    def evaluate(method, l2):
+        model = make_pipeline(encoder, fit_by(method, X, training["income"], training[crossed], l2=l2))
         return accuracies(model, test[features], test["income"], test[crossed], sizes)
 
-    return [[judged(method, l2) for l2 in STRENGTHS] for method in METHODS]
+    return [[evaluate(method, l2) for l2 in STRENGTHS] for method in METHODS]

@@ -20,7 +20,7 @@ import dsir
 from dsir.features import twin
 from dsir.scorers.model import Model
 from dsir.shift import DensityRatioWarning, table_density_ratio, text_density_ratio
-from dsir.shift.weights import clipped
+from dsir.shift.weights import clipped_ratios
 
 pytestmark = pytest.mark.filterwarnings("error::dsir.shift.DensityRatioWarning")
 
@@ -28,7 +28,8 @@ pytestmark = pytest.mark.filterwarnings("error::dsir.shift.DensityRatioWarning")
 @pytest.mark.parametrize(("classifier", "error"), [(None, 0.1), (QuadraticDiscriminantAnalysis(), 0.05)])
 def test_the_ratio_of_two_normals_from_samples_of_unequal_size(classifier, error):
     random = np.random.default_rng(0)
-    X, target = random.normal(0.5, 0.5, (6000, 2)), random.normal([0, 0.5], [0.3, 0.5], (2000, 2))
+    X = random.normal(0.5, 0.5, (6000, 2))
+    target = random.normal([0, 0.5], [0.3, 0.5], (2000, 2))
     true = norm.pdf(X[:, 0], 0, 0.3) / norm.pdf(X[:, 0], 0.5, 0.5)
     assert np.abs(table_density_ratio(X, target, classifier=classifier) - true).mean() < error
 
@@ -52,7 +53,8 @@ def people(seed, shares, rows=3000):
 
 @pytest.mark.parametrize("form", ["frame", "objects", "sparse"])
 def test_categories_gaps_and_dates_need_no_preparation(form):
-    (kinds, X), (others, target) = people(0, [0.6, 0.3, 0.1]), people(1, [0.3, 0.3, 0.4])
+    kinds, X = people(0, [0.6, 0.3, 0.1])
+    others, target = people(1, [0.3, 0.3, 0.4])
     X, target = {
         "frame": (X, target[target.columns[::-1]]),
         "objects": (X.to_numpy(), target.to_numpy()),
@@ -102,7 +104,7 @@ def test_samples_that_do_not_match_are_refused(target, options, message):
 @given(st.lists(st.floats(-1e4, 1e4), min_size=1, max_size=30), st.floats(1, 40) | st.none())
 def test_clipping_keeps_a_mean_of_one_and_the_proportions_under_the_limit(logs, clip):
     logs = np.array(logs)
-    ratios = clipped(logs, clip)
+    ratios = clipped_ratios(logs, clip)
     free = (ratios < (clip or np.inf) * (1 - 1e-9)) & (ratios > 1e-200)
     assert ratios.mean() == pytest.approx(1)
     assert ratios.max() <= (clip or np.inf) * (1 + 1e-9)
@@ -119,16 +121,19 @@ def pool():
 @pytest.mark.parametrize("method", ["match", "dsir"])
 def test_text_ratios_are_those_of_the_counts_and_fall_on_the_targets_domain(method, pool, tmp_path):
     path = dsir.fit(POOL, target=CONTRACTS, method=method, out=tmp_path / "model.npz", quiet=True).out
-    stored, (domains, texts) = Model.load(path), pool
-    (target,), q = stored.target_counts, (stored.pool_counts + 0.5) / (stored.pool_counts + 0.5).sum()
+    stored = Model.load(path)
+    domains, texts = pool
+    (target,) = stored.target_counts
+    q = (stored.pool_counts + 0.5) / (stored.pool_counts + 0.5).sum()
     kinds = np.count_nonzero(target)
-    p, logs = (target + kinds * q) / (target.sum() + kinds), []
+    p = (target + kinds * q) / (target.sum() + kinds)
+    logs = []
     for text in texts[::100]:
         buckets = twin.buckets(text, stored.features)
         counted = np.array(buckets)[twin.is_fresh(buckets, stored.features)] if method == "match" else buckets
         logs.append(sum(times * np.log(p[b] / q[b]) for b, times in Counter(counted).items()) / 500)
-    found = text_density_ratio(path, iter(texts[::100]), clip=None, temperature=500)
-    assert found == pytest.approx(np.exp(logs) / np.exp(logs).mean())
+    ratios = text_density_ratio(path, iter(texts[::100]), clip=None, temperature=500)
+    assert ratios == pytest.approx(np.exp(logs) / np.exp(logs).mean())
     with pytest.warns(DensityRatioWarning, match="Few rows carry the weight"):
         ratios = text_density_ratio(dsir.Model(path), texts)
     assert ratios[domains == "contracts"].sum() > 0.99 * len(texts)
@@ -165,27 +170,30 @@ def test_tables_without_columns_are_refused():
 
 
 def test_a_list_may_be_the_target_of_a_sparse_matrix():
-    X, target = sparse.csr_array(np.eye(2)[[0, 0, 0, 1] * 200]), [[1, 0], [0, 1]] * 400
+    X = sparse.csr_array(np.eye(2)[[0, 0, 0, 1] * 200])
+    target = [[1, 0], [0, 1]] * 400
     assert table_density_ratio(X, target)[2:4] == pytest.approx([2 / 3, 2], rel=0.1)
 
 
 def two_samples():
     random = np.random.default_rng(0)
     days = [random.normal(mean, 100, 200).round() for mean in (1000, 1070)]
-    return [pd.DataFrame({"day": np.append(its, np.nan), "kind": "a"}) for its in days]
+    return [pd.DataFrame({"day": np.append(sample, np.nan), "kind": "a"}) for sample in days]
 
 
 def converted(function):
-    return lambda *tables: [its.assign(day=its["day"].map(function, na_action="ignore")) for its in tables]
+    return lambda *tables: [
+        table.assign(day=table["day"].map(function, na_action="ignore")) for table in tables
+    ]
 
 
 @pytest.mark.parametrize(
     "saved",
     [
         lambda X, target: (X.convert_dtypes(), target.convert_dtypes(dtype_backend="pyarrow")),
-        lambda *tables: [its.convert_dtypes().to_numpy() for its in tables],
-        lambda *tables: [its.to_numpy().tolist() for its in tables],
-        lambda *tables: [tuple(its.itertuples(index=False)) for its in tables],
+        lambda *tables: [table.convert_dtypes().to_numpy() for table in tables],
+        lambda *tables: [table.to_numpy().tolist() for table in tables],
+        lambda *tables: [tuple(table.itertuples(index=False)) for table in tables],
         lambda X, target: (pa.table(X), pa.table(target[["kind", "day"]])),
         converted(Decimal),
         converted(lambda day: date.fromordinal(int(day))),

@@ -31,7 +31,7 @@ LAYOUTS = pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
 seeds = st.integers(0, 10**6)
 
 
-def drawn(seed, classes=0, rows=150):
+def dataset(seed, classes=0, rows=150):
     """A regression without classes. The model is wrong, and the columns are full, half empty and rare."""
     random = np.random.default_rng(seed)
     X = random.normal([3, 0, 1], size=(rows, 3)) * (random.random((rows, 3)) < [1, 0.6, 0.3])
@@ -40,7 +40,7 @@ def drawn(seed, classes=0, rows=150):
     return X, y, np.exp(0.5 * X[:, 1]) * 3
 
 
-def kind_for(classes):
+def estimator_for(classes):
     return ShiftedLogisticRegression if classes else ShiftedLinearRegression
 
 
@@ -63,32 +63,33 @@ def test_scikit_learns_checks_pass(kind, options):
     st.booleans(),
 )
 def test_the_fit_is_scikit_learns_with_those_sample_weights(seed, classes, power, l2, intercept, is_sparse):
-    X, y, ratios = drawn(seed, classes)
+    X, y, ratios = dataset(seed, classes)
     weights = ratios ** (power or 0)
     if classes:
         peer = LogisticRegression(C=1 / (l2 * weights.sum()) if l2 else np.inf, solver="newton-cg", tol=1e-9)
     else:
         peer = Ridge(l2 * weights.sum()) if l2 else LinearRegression()
     peer.set_params(fit_intercept=intercept).fit(X, y, sample_weight=weights)
-    ours = kind_for(classes)(1 if power is None else power, l2=l2, fit_intercept=intercept)
-    ours.fit(sparse.coo_array(X) if is_sparse else X, y, density_ratio=None if power is None else ratios)
-    assert ours.coef_.shape == peer.coef_.shape
-    assert ours.coef_ == pytest.approx(peer.coef_, abs=1e-6)
+    model = estimator_for(classes)(1 if power is None else power, l2=l2, fit_intercept=intercept)
+    model.fit(sparse.coo_array(X) if is_sparse else X, y, density_ratio=None if power is None else ratios)
+    assert model.coef_.shape == peer.coef_.shape
+    assert model.coef_ == pytest.approx(peer.coef_, abs=1e-6)
     for method in ["predict", *["predict_proba", "predict_log_proba", "decision_function"] * bool(classes)]:
-        assert getattr(ours, method)(X) == pytest.approx(getattr(peer, method)(X), abs=1e-5)
-    assert ours.effective_sample_size_ == pytest.approx(weights.sum() ** 2 / (weights**2).sum())
+        assert getattr(model, method)(X) == pytest.approx(getattr(peer, method)(X), abs=1e-5)
+    assert model.effective_sample_size_ == pytest.approx(weights.sum() ** 2 / (weights**2).sum())
 
 
 @pytest.mark.parametrize(("flattening", "criterion"), [(0, 17.066354), (0.5, -7.705596), (1, -10.005330)])
 def test_the_criterion_of_six_worked_rows(flattening, criterion):
-    x, y = np.array([-0.5, 0, 0.25, 0.5, 1, 1.5]), [0.4, 0.1, -0.3, -0.4, 0.1, 1.8]
+    x = np.array([-0.5, 0, 0.25, 0.5, 1, 1.5])
+    y = [0.4, 0.1, -0.3, -0.4, 0.1, 1.8]
     model = ShiftedLinearRegression(flattening).fit(x[:, None], y, density_ratio=STUDIES["ratio"](x))
     assert model.criterion_ == pytest.approx(criterion, abs=1e-6)
 
 
 def test_shimodairas_table_3_to_the_printed_digit():
-    found = STUDIES["population_optimism"](50_000)
-    assert np.round(found, 1).tolist() == [1.2, 8.6, 5.0, 13.0, 14.9, 16.4]
+    optimism = STUDIES["population_optimism"](50_000)
+    assert np.round(optimism, 1).tolist() == [1.2, 8.6, 5.0, 13.0, 14.9, 16.4]
 
 
 @pytest.mark.parametrize("replicates", [40, pytest.param(10_000, marks=pytest.mark.slow)])
@@ -102,9 +103,11 @@ def test_shimodairas_table_4(replicates):
 @pytest.mark.parametrize("classes", [0, 2, 3])
 @LAYOUTS
 def test_the_criterion_is_the_general_formula_by_numerical_derivatives(classes, layout):
-    X, y, ratios = drawn(1, classes)
-    model, weights = kind_for(classes)(0.6).fit(layout(X), y, ratios), ratios**0.6
-    rows, fitted = np.column_stack([X, np.ones(len(X))]), np.append(model.coef_.T, model.intercept_)
+    X, y, ratios = dataset(1, classes)
+    model = estimator_for(classes)(0.6).fit(layout(X), y, ratios)
+    weights = ratios**0.6
+    rows = np.column_stack([X, np.ones(len(X))])
+    fitted = np.append(model.coef_.T, model.intercept_)
     if classes > 2:  # against the first class
         fitted = (fitted.reshape(4, -1)[:, 1:] - fitted.reshape(4, -1)[:, :1]).ravel()
     at = fitted if classes else np.append(fitted, model.noise_variance_)
@@ -119,16 +122,18 @@ def test_the_criterion_is_the_general_formula_by_numerical_derivatives(classes, 
             [(function(theta + h) - function(theta - h)) / 2e-4 for h in 1e-4 * np.eye(len(theta))]
         )
 
-    each = slopes(likelihoods, at)
+    gradients = slopes(likelihoods, at)
     hessian = -slopes(lambda theta: slopes(likelihoods, theta) @ weights, at)
-    optimism = 2 * np.trace(np.linalg.solve(hessian, (each * ratios * weights) @ each.T))
+    optimism = 2 * np.trace(np.linalg.solve(hessian, (gradients * ratios * weights) @ gradients.T))
     assert model.optimism_ == pytest.approx(optimism, rel=1e-5)
     assert model.criterion_ == pytest.approx(optimism - 2 * ratios @ likelihoods(at), rel=1e-6)
 
 
 def test_under_a_penalty_the_optimism_is_what_leaving_one_out_costs():
-    X, y, ratios = drawn(2, classes=2, rows=1000)
-    model, total, cost = ShiftedLogisticRegression(l2=0.1).fit(X, y, ratios), ratios.sum(), 0
+    X, y, ratios = dataset(2, classes=2, rows=1000)
+    model = ShiftedLogisticRegression(l2=0.1).fit(X, y, ratios)
+    total = ratios.sum()
+    cost = 0
     for k, rest in enumerate(~np.eye(len(y), dtype=bool)):
         without = ShiftedLogisticRegression(l2=0.1 * total / (total - ratios[k])).fit(
             X[rest], y[rest], ratios[rest]
@@ -139,10 +144,10 @@ def test_under_a_penalty_the_optimism_is_what_leaving_one_out_costs():
 
 @pytest.mark.parametrize("classes", [0, 2, 3])
 def test_a_hessian_too_large_to_form_gives_the_same_fit_and_nearly_the_same_optimism(classes, monkeypatch):
-    X, y, ratios = drawn(3, classes, rows=400)
+    X, y, ratios = dataset(3, classes, rows=400)
     X = sparse.hstack([X, sparse.random_array((400, 150), density=0.05, random_state=0)])
-    formed = kind_for(classes)(l2=0.003).fit(X, y, ratios)
-    monkeypatch.setattr("dsir.shift.newton.MOST_FACTORISED", 0)
+    formed = estimator_for(classes)(l2=0.003).fit(X, y, ratios)
+    monkeypatch.setattr("dsir.shift.newton.MAX_DENSE_HESSIAN", 0)
     probed = clone(formed).fit(X, y, ratios)
     assert probed.coef_ == pytest.approx(formed.coef_, abs=1e-6)
     assert probed.optimism_ == pytest.approx(formed.optimism_, rel=0.08)
@@ -151,11 +156,11 @@ def test_a_hessian_too_large_to_form_gives_the_same_fit_and_nearly_the_same_opti
 
 @pytest.mark.parametrize("classes", [0, 3])
 def test_auto_is_the_best_of_the_fixed_flattenings(classes):
-    X, y, ratios = drawn(4, classes, rows=600)
-    auto = kind_for(classes)("auto").fit(X, y, ratios)
-    fixed = [kind_for(classes)(k / 20).fit(X, y, ratios) for k in range(21)]
+    X, y, ratios = dataset(4, classes, rows=600)
+    auto = estimator_for(classes)("auto").fit(X, y, ratios)
+    fixed = [estimator_for(classes)(k / 20).fit(X, y, ratios) for k in range(21)]
     best = min(fixed, key=lambda model: model.criterion_)
-    assert auto.criterion_path_ == pytest.approx({its.flattening_: its.criterion_ for its in fixed})
+    assert auto.criterion_path_ == pytest.approx({model.flattening_: model.criterion_ for model in fixed})
     assert 0 < auto.flattening_ == best.flattening_
     assert auto.coef_ == pytest.approx(best.coef_)
 
@@ -163,8 +168,10 @@ def test_auto_is_the_best_of_the_fixed_flattenings(classes):
 @pytest.mark.parametrize("scale", [1e-200, 1e200])
 @pytest.mark.parametrize("classes", [0, 2])
 def test_the_ratios_scale_is_the_criterions_alone(classes, scale):
-    X, y, ratios = drawn(5, classes)
-    plain, scaled = (kind_for(classes)("auto", l2=0.01).fit(X, y, ratios * its) for its in (1, scale))
+    X, y, ratios = dataset(5, classes)
+    plain, scaled = (
+        estimator_for(classes)("auto", l2=0.01).fit(X, y, ratios * factor) for factor in (1, scale)
+    )
     assert (scaled.flattening_, scaled.criterion_ / scale) == pytest.approx(
         (plain.flattening_, plain.criterion_)
     )
@@ -174,16 +181,17 @@ def test_the_ratios_scale_is_the_criterions_alone(classes, scale):
 @LAYOUTS
 @pytest.mark.parametrize("classes", [0, 2])
 def test_columns_in_any_units_and_far_from_zero_fit_alike(classes, layout):
-    X, y, ratios = drawn(6, classes)
+    X, y, ratios = dataset(6, classes)
     odd = X * [1e3, 1e-9, 1e9] + [1.7e9, 0, 0]
-    plain, other = (kind_for(classes)().fit(layout(its), y, ratios) for its in (X, odd))
+    plain, other = (estimator_for(classes)().fit(layout(matrix), y, ratios) for matrix in (X, odd))
     assert other.coef_ * [1e3, 1e-9, 1e9] == pytest.approx(plain.coef_, abs=1e-6)
     assert other.criterion_ == pytest.approx(plain.criterion_)
 
 
 def test_a_polynomial_that_the_normal_equations_would_lose():
     x = np.linspace(0, 1, 200)
-    X, noise = np.vander(x, 12)[:, :-1], np.random.default_rng(0).normal(0, 1e-9, 200)
+    X = np.vander(x, 12)[:, :-1]
+    noise = np.random.default_rng(0).normal(0, 1e-9, 200)
     assert ShiftedLinearRegression().fit(X, X.sum(axis=1) + noise).coef_ == pytest.approx(
         np.ones(11), abs=0.02
     )
@@ -191,11 +199,13 @@ def test_a_polynomial_that_the_normal_equations_would_lose():
 
 @LAYOUTS
 def test_a_category_with_one_class_is_warned_of_and_drops_out_of_the_criterion(layout):
-    X, y, ratios = drawn(7, classes=2)
-    marked = (np.arange(len(y)) < 20) & (y == 1)
+    X, y, ratios = dataset(7, classes=2)
+    in_category = (np.arange(len(y)) < 20) & (y == 1)
     with pytest.warns(ConvergenceWarning, match="grows without end"):
-        model = ShiftedLogisticRegression("auto").fit(layout(np.column_stack([X, marked])), y, ratios)
-    rest = ShiftedLogisticRegression(model.flattening_).fit(X[~marked], y[~marked], ratios[~marked])
+        model = ShiftedLogisticRegression("auto").fit(layout(np.column_stack([X, in_category])), y, ratios)
+    rest = ShiftedLogisticRegression(model.flattening_).fit(
+        X[~in_category], y[~in_category], ratios[~in_category]
+    )
     assert model.criterion_ == pytest.approx(rest.criterion_, rel=1e-4)
 
 
@@ -207,7 +217,8 @@ def test_a_category_with_one_class_is_warned_of_and_drops_out_of_the_criterion(l
     ],
 )
 def test_a_likelihood_without_a_maximum_predicts_but_is_not_chosen_by(kind, y, why):
-    X, ratios = np.arange(8.0)[:, None], np.linspace(1, 2, 8)
+    X = np.arange(8.0)[:, None]
+    ratios = np.linspace(1, 2, 8)
     with pytest.warns(ConvergenceWarning, match=why):
         model = kind().fit(X, y, ratios)
     assert np.isnan(model.criterion_)
@@ -255,7 +266,7 @@ def test_bad_ratios_are_refused(kind, ratios, message):
     ],
 )
 def test_a_rank_deficient_design_is_explained_and_a_penalty_mends_it(kind, layout, extra, message):
-    X, y, _ = drawn(8, classes=2)
+    X, y, _ = dataset(8, classes=2)
     X = layout(np.column_stack([X, extra(X)]))
     with pytest.raises(ValueError, match=f"rank-deficient: .*{message}.*l2"):
         kind().fit(X, y)
@@ -263,8 +274,9 @@ def test_a_rank_deficient_design_is_explained_and_a_penalty_mends_it(kind, layou
 
 
 def test_a_column_that_varies_only_where_the_ratio_is_zero_is_named():
-    X, y, ratios = drawn(9)
-    table, ratios = pd.DataFrame(X, columns=["age", "gain", "loss"]), ratios * (X[:, 2] == 0)
+    X, y, ratios = dataset(9)
+    table = pd.DataFrame(X, columns=["age", "gain", "loss"])
+    ratios = ratios * (X[:, 2] == 0)
     with pytest.raises(ValueError, match="rows that carry the weight: the column 'loss'"):
         ShiftedLinearRegression().fit(table, y, ratios)
     assert list(ShiftedLinearRegression("auto").fit(table, y, ratios).criterion_path_) == [0]
@@ -275,12 +287,12 @@ def test_a_column_that_varies_only_where_the_ratio_is_zero_is_named():
 )
 def test_bad_settings_are_refused(options):
     with pytest.raises(dsir.UsageError, match=next(iter(options))):
-        ShiftedLinearRegression(**options).fit(*drawn(0))
+        ShiftedLinearRegression(**options).fit(*dataset(0))
 
 
 @pytest.mark.filterwarnings("error")
 def test_few_rows_with_all_the_weight_are_warned_of():
-    X, y, ratios = drawn(10)
+    X, y, ratios = dataset(10)
     ratios[:5] = 1000
     for flattening in (1, "auto"):
         with pytest.warns(DensityRatioWarning, match=r"effective sample size is 5\.9 of 150"):
@@ -288,7 +300,7 @@ def test_few_rows_with_all_the_weight_are_warned_of():
     assert ShiftedLinearRegression(0.2).fit(X, y, ratios).effective_sample_size_ > 100
 
 
-def test_the_helper_finds_the_true_degree_and_fits_clones():
+def test_choose_model_finds_the_true_degree_and_fits_clones():
     x, y = STUDIES["cubic_sample"](0, rows=500)
     ratios = STUDIES["ratio"](x)
     candidates = {
@@ -309,14 +321,14 @@ def test_the_helper_finds_the_true_degree_and_fits_clones():
 @pytest.mark.parametrize(
     "candidates", [[], [Ridge()], [ShiftedLinearRegression(), ShiftedLogisticRegression()]]
 )
-def test_the_helper_refuses_what_it_cannot_compare(candidates):
+def test_choose_model_refuses_what_it_cannot_compare(candidates):
     with pytest.raises(dsir.UsageError, match="andidate"):
-        choose_model(candidates, *drawn(0, classes=2))
+        choose_model(candidates, *dataset(0, classes=2))
 
 
 @pytest.mark.parametrize("scoring", [None, "r2"])
 def test_a_search_routes_the_ratios_to_fit_and_to_score(scoring):
-    X, y, ratios = drawn(11)
+    X, y, ratios = dataset(11)
     with config_context(enable_metadata_routing=True):
         model = ShiftedLinearRegression()
         scoring = scoring and get_scorer(scoring).set_score_request(sample_weight="density_ratio")
@@ -324,13 +336,13 @@ def test_a_search_routes_the_ratios_to_fit_and_to_score(scoring):
         search = GridSearchCV(make_pipeline(StandardScaler(), model), grid, cv=3, scoring=scoring)
         search.fit(X, y, density_ratio=ratios)
     fit, test = next(KFold(3).split(X))
-    for power, found in enumerate(search.cv_results_["split0_test_score"]):
+    for power, score in enumerate(search.cv_results_["split0_test_score"]):
         peer = LinearRegression().fit(X[fit], y[fit], ratios[fit] ** power)
-        assert found == pytest.approx(r2_score(y[test], peer.predict(X[test]), sample_weight=ratios[test]))
+        assert score == pytest.approx(r2_score(y[test], peer.predict(X[test]), sample_weight=ratios[test]))
 
 
 def test_a_class_without_weight_is_warned_of_even_under_a_penalty():
-    X, y, ratios = drawn(12, classes=3)
+    X, y, ratios = dataset(12, classes=3)
     with pytest.warns(ConvergenceWarning, match="a class that has no weight"):
         ShiftedLogisticRegression(l2=1).fit(X, y, ratios * (y > 0))
 
@@ -338,7 +350,7 @@ def test_a_class_without_weight_is_warned_of_even_under_a_penalty():
 @LAYOUTS
 @pytest.mark.parametrize(("precision", "mean"), [(np.float32, 0), (np.float32, 300), (np.float64, 1e9)])
 def test_columns_that_only_rounding_tells_apart_are_dependent(layout, precision, mean):
-    X, y, _ = drawn(13)
+    X, y, _ = dataset(13)
     X = (X + mean).astype(precision)
     assert np.isfinite(ShiftedLinearRegression().fit(layout(X), y).criterion_)
     with pytest.raises(ValueError, match="the columns 0, 1, 3 is constant"):
@@ -346,7 +358,7 @@ def test_columns_that_only_rounding_tells_apart_are_dependent(layout, precision,
 
 
 def test_a_refit_that_fails_leaves_no_mixture_of_two_models():
-    X, y, ratios = drawn(14, classes=2)
+    X, y, ratios = dataset(14, classes=2)
     model = ShiftedLogisticRegression().fit(X, y)
     with pytest.raises(ValueError, match="negative"):
         model.fit(X, y + 5, -ratios)
@@ -356,8 +368,8 @@ def test_a_refit_that_fails_leaves_no_mixture_of_two_models():
 
 @LAYOUTS
 def test_of_several_dependencies_the_smallest_is_named(layout):
-    X, y, _ = drawn(15)
-    places = np.arange(len(y))
-    X = layout(np.hstack([X, np.eye(5)[places % 5], 2 * X[:, :1], np.eye(7)[places % 7]]))
+    X, y, _ = dataset(15)
+    rows = np.arange(len(y))
+    X = layout(np.hstack([X, np.eye(5)[rows % 5], 2 * X[:, :1], np.eye(7)[rows % 7]]))
     with pytest.raises(ValueError, match=r"the columns 0, 8 is constant.*In all, 3 columns must go"):
         ShiftedLinearRegression().fit(X, y)

@@ -1,4 +1,4 @@
-"""scikit-learn estimators for data that differs from the target: reweight it, or guard its worst group."""
+"""scikit-learn estimators for distribution shift: importance weighting, and group DRO."""
 
 from dsir.shift.choice import Choice, choose_model
 from dsir.shift.dro import GroupDROClassifier, GroupDRORegressor

@@ -1,8 +1,9 @@
-"""Group DRO to convergence, by the exponential method of multipliers.
+"""Group DRO solved to convergence, by the exponential method of multipliers.
 
-Each round takes group DRO's step on the weights implicitly, at the losses that the model will have after
-it. That makes the model's objective a smooth one for L-BFGS, and the step stable however long it is.
-Once the model is the best for the weights, the worst weights' loss less theirs bounds what is left to gain.
+Each round takes group DRO's step on the groups' weights implicitly: at the losses that the model will have
+after the step. That makes the model's objective smooth enough for L-BFGS, and the step stable however long
+it is. Once the model is optimal for the current weights, the duality gap (the loss under the worst weights,
+less the loss under the current ones) bounds what is left to gain.
 """
 
 from functools import partial
@@ -13,68 +14,85 @@ from scipy.optimize import minimize
 
 from dsir.robust.rules import capped_log_softmax, worst_weights
 from dsir.shift.columns import Scaling, inverse_root
-from dsir.shift.problem import Problem, Watcher, scores
+from dsir.shift.linear import linear_scores
+from dsir.shift.problem import IterateCallback, Problem
 from dsir.simd.jit import Floats
 
-_FIRST_STEP, _GROWTH, _LONGEST_STEP = 2.0, 3.0, 1e4  # for losses of 1
-_LEAST_LOSS = 1e-8
-_FLOOR = -20.0  # of a log-weight between rounds, so that its group can come back
-_MOST_ROUNDS = 200
-_OPTIONS = {"ftol": 1e-15, "maxcor": 30, "maxls": 50, "maxfun": 1 << 30}
+# The step on the groups' log-weights, for losses of about 1. It grows with each round.
+_FIRST_STEP = 2.0
+_STEP_GROWTH = 3.0
+_MAX_STEP = 1e4
+_MIN_LOSS_SCALE = 1e-8
+_MIN_LOG_WEIGHT = -20.0  # between rounds, so that a group which lost its weight can regain it
+_MAX_ROUNDS = 200
+_LBFGS_OPTIONS = {"ftol": 1e-15, "maxcor": 30, "maxls": 50, "maxfun": 1 << 30}
 _lbfgs = partial(minimize, jac=True, method="L-BFGS-B")
 
 
-class Exact:
-    def __init__(self, problem: Problem, watcher: Watcher) -> None:
-        self._problem, self._watcher = problem, watcher
-        centre, second, _ = problem.moments()
-        self._scaling = Scaling(centre, inverse_root(second + 10 * problem.l2 * (second > 0)))
-        self._sizes, self._margins = problem.groups.sizes, problem.margins()
-        self._limits = problem.objective.limits(self._sizes)
-        self._log_weights = np.log(problem.objective.first_weights(self._sizes))
-        self._iterations, self._stopped = 0, False
+class ExactSolver:
+    """Solves one problem, and reports each L-BFGS iteration to the callback."""
+
+    def __init__(self, problem: Problem, callback: IterateCallback) -> None:
+        self._problem = problem
+        self._callback = callback
+        centre, variance, _ = problem.moments()
+        self._scaling = Scaling(centre, inverse_root(np.where(variance > 0, variance + 10 * problem.l2, 0)))
+        self._margins = problem.margins()
+        self._max_weights = problem.objective.max_weights(problem.groups.sizes)
+        self._log_weights = np.log(problem.objective.initial_weights(problem.groups.sizes))
+        self._iterations = 0
+        self._stopped = False
 
     def solve(self, max_iter: int, tol: float) -> bool:
-        """Whether it converged, or was stopped by the watcher."""
-        theta, step, level = self._problem.zeros().ravel(), _FIRST_STEP, 1.0
-        # A round need only be as exact as its weights. If a later one were rougher, they could cycle.
-        rough = 0.01 if self._limits.sum() > 1 + 1e-9 else 0
-        for _ in range(_MOST_ROUNDS):
-            value = partial(self._value, step / level, level)
-            ends = {"maxiter": max_iter - self._iterations, "gtol": max(tol, rough) / np.sqrt(level)}
-            theta = _lbfgs(value, theta, callback=self._moved, options=_OPTIONS | ends).x
+        """Return whether the fit converged, or the callback stopped it, within `max_iter` iterations."""
+        theta = self._problem.zero_coefficients().ravel()
+        step = _FIRST_STEP
+        loss_scale = 1.0
+        # A round need only be as exact as its weights. If a later round were less exact, they could cycle.
+        round_tol = 0.01 if self._max_weights.sum() > 1 + 1e-9 else 0
+        for _ in range(_MAX_ROUNDS):
+            evaluate = partial(self._evaluate, step / loss_scale, loss_scale)
+            stop = {"maxiter": max_iter - self._iterations, "gtol": max(tol, round_tol) / np.sqrt(loss_scale)}
+            theta = _lbfgs(evaluate, theta, callback=self._report, options=_LBFGS_OPTIONS | stop).x
             if self._stopped:
                 return True
-            value(theta)
-            if not self._iterations:  # the start is the optimum
-                self._moved(theta)
-            self._log_weights, weights = np.maximum(self._proposed, _FLOOR), np.exp(self._proposed)
-            worst = float(worst_weights(self._losses, self._limits) @ self._losses)
-            assumed, level = level, max(worst + self._penalty, _LEAST_LOSS)
-            gap = (worst - float(weights @ self._losses)) / level
+            evaluate(theta)
+            if not self._iterations:  # The start is the optimum.
+                self._report(theta)
+            self._log_weights = np.maximum(self._next_log_weights, _MIN_LOG_WEIGHT)
+            worst_loss = float(worst_weights(self._losses, self._max_weights) @ self._losses)
+            assumed_scale = loss_scale
+            loss_scale = max(worst_loss + self._penalty, _MIN_LOSS_SCALE)
+            gap = (worst_loss - float(np.exp(self._next_log_weights) @ self._losses)) / loss_scale
             if self._iterations >= max_iter:
                 return False
-            if gap <= 10 * tol and rough <= tol and level > assumed / 10:
+            if gap <= 10 * tol and round_tol <= tol and loss_scale > assumed_scale / 10:
                 return True
-            step, rough = min(step * _GROWTH, _LONGEST_STEP), min(rough / _GROWTH, gap / 100)
+            step = min(step * _STEP_GROWTH, _MAX_STEP)
+            round_tol = min(round_tol / _STEP_GROWTH, gap / 100)
         return False
 
-    def _value(self, step: float, level: float, flat: Floats) -> tuple[float, Floats]:
+    def _evaluate(self, step: float, loss_scale: float, theta: Floats) -> tuple[float, Floats]:
+        """Return the round's objective and gradient at `theta`, and remember the model and losses there."""
         problem = self._problem
-        data, codes = problem.data, problem.groups.codes
-        self._coefficients = coefficients = self._scaling.coefficients(flat.reshape(data.X.shape[1] + 1, -1))
-        losses, slopes = data.loss(scores(data.X, coefficients), data.y)
-        self._losses = np.bincount(codes, losses) / self._sizes + self._margins
-        self._proposed = capped_log_softmax(self._log_weights + step * self._losses, self._limits)
-        self._penalty = problem.l2 * float(np.sum(coefficients[:-1] ** 2)) / 2
-        weights = np.exp(self._proposed)
-        value = weights @ (self._losses - (self._proposed - self._log_weights) / step) + self._penalty
-        gradient = problem.gradient(data.X, (weights / self._sizes)[codes, None] * slopes, coefficients)
-        return float(value) / level, self._scaling.gradient(gradient).ravel() / level
+        data = problem.data
+        groups = problem.groups
+        self._coefficients = self._scaling.coefficients(theta.reshape(data.X.shape[1] + 1, -1))
+        row_losses, slopes = data.loss(linear_scores(data.X, self._coefficients), data.y)
+        self._losses = groups.means(row_losses) + self._margins
+        self._next_log_weights = capped_log_softmax(
+            self._log_weights + step * self._losses, self._max_weights
+        )
+        self._penalty = problem.l2 * float(np.sum(self._coefficients[:-1] ** 2)) / 2
+        weights = np.exp(self._next_log_weights)
+        value = weights @ (self._losses - (self._next_log_weights - self._log_weights) / step) + self._penalty
+        weighted_slopes = (weights / groups.sizes)[groups.codes, None] * slopes
+        gradient = problem.gradient(data.X, weighted_slopes, self._coefficients)
+        return float(value) / loss_scale, self._scaling.theta_gradient(gradient).ravel() / loss_scale
 
-    def _moved(self, _: Any) -> None:
-        """L-BFGS ends an iteration at the point that it evaluated last."""
+    def _report(self, _: Any) -> None:
+        """Pass the callback the point that was evaluated last, which is where L-BFGS ends an iteration."""
         self._iterations += 1
-        self._stopped = self._watcher(self._coefficients, np.exp(self._proposed))
+        self._stopped = self._callback(self._coefficients, np.exp(self._next_log_weights))
         if self._stopped:
             raise StopIteration

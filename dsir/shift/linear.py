@@ -1,4 +1,4 @@
-"""What the estimators share: checked data on the way in, and coefficients and predictions on the way out."""
+"""The estimators' base classes, which check the data, store the coefficients and predict."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,59 +11,52 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from dsir.errors import DataError
-from dsir.shift.losses import Logistic, Loss, Softmax, Squared
+from dsir.shift.losses import LogisticLoss, RowLoss, SoftmaxLoss, SquaredLoss
 from dsir.simd.jit import Floats
 
 Matrix = Any  # a two-dimensional float64 array, or a CSR array
 
 
 @dataclass(frozen=True)
-class Data:
-    """Classes are numbered. A regression's `y` is the user's, less `offset` and divided by `unit`."""
+class LabelledData:
+    """Checked rows, in the form that the solvers take."""
 
     X: Matrix
-    y: Any
-    loss: Loss
-    offset: float = 0.0
-    unit: float = 1.0
-    rounding: float = 0.0  # relative, of the entries of X as they were given
+    y: Any  # the classes' indices; or the user's values, less `y_offset` and divided by `y_scale`
+    loss: RowLoss
+    y_offset: float = 0.0
+    y_scale: float = 1.0
+    rounding: float = 0.0  # the relative precision of X, in the type that the user gave
 
-    def take(self, rows: Any) -> "Data":
+    def take(self, rows: Any) -> "LabelledData":
         return replace(self, X=self.X[rows], y=self.y[rows])
 
 
-def same_length(name: str, length: int, rows: int, of: str = "X") -> None:
-    if length != rows:
-        raise DataError(f"{name} has {length:,} values, but {of} has {rows:,} rows. Give one for each row.")
+class LinearModel(BaseEstimator):  # type: ignore[misc]
+    """The solvers' `coefficients` have a column for each score, and the intercepts as their last row."""
 
-
-def in_pandas(table: Any) -> Any:
-    """Arrow's and Polars' tables, so that their columns keep their names and types."""
-    return table.to_pandas() if hasattr(table, "to_pandas") else table
-
-
-class Linear(BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
 
-    def _data(self, X: Any, y: Any, like: Data | None = None) -> Data:
-        """Data to fit, or more of the kind of `like`."""
+    def _prepare(self, X: Any, y: Any, training: LabelledData | None = None) -> LabelledData:
+        """Check and encode training data; or, given the `training` data, encode validation data alike."""
         raise NotImplementedError
 
-    def _checked(self, X: Any, y: Any, reset: bool, **options: Any) -> tuple[Matrix, Any, float]:
-        if reset:  # a refit that fails must not leave the old coefficients with the new classes
+    def _validate(self, X: Any, y: Any, reset: bool, **options: Any) -> tuple[Matrix, Any, float]:
+        """Return X as float64, y, and the relative precision that X had."""
+        if reset:  # A refit that fails must not leave the old coefficients with the new classes.
             self.__dict__.pop("coef_", None)
-        kinds = [np.float64, np.float32, np.float16]
-        X, y = validate_data(self, X, y, reset=reset, accept_sparse="csr", dtype=kinds, **options)
-        wide = (sparse.csr_array(X) if sparse.issparse(X) else X).astype(np.float64, copy=False)
-        return wide, y, float(np.finfo(X.dtype).eps)
+        dtypes = [np.float64, np.float32, np.float16]
+        X, y = validate_data(self, X, y, reset=reset, accept_sparse="csr", dtype=dtypes, **options)
+        matrix = sparse.csr_array(X) if sparse.issparse(X) else X
+        return matrix.astype(np.float64, copy=False), y, float(np.finfo(X.dtype).eps)
 
-    def _store(self, data: Data, coefficients: Floats) -> None:
-        """`coefficients` has a column for each score, and the intercepts as its last row."""
-        outputs = data.unit * (coefficients @ data.loss.contrasts)
-        self.coef_, self.intercept_ = outputs[:-1].T.copy(), outputs[-1] + data.offset
+    def _set_coefficients(self, data: LabelledData, coefficients: Floats) -> None:
+        unscaled = data.y_scale * (coefficients @ data.loss.contrasts)
+        self.coef_ = unscaled[:-1].T.copy()
+        self.intercept_ = unscaled[-1] + data.y_offset
 
     def _outputs(self, X: Any) -> Floats:
         check_is_fitted(self, "coef_")
@@ -72,50 +65,77 @@ class Linear(BaseEstimator):  # type: ignore[misc]
         return outputs
 
 
-class Regressor(RegressorMixin, Linear):  # type: ignore[misc]
-    def _data(self, X: Any, y: Any, like: Data | None = None) -> Data:
-        X, y, rounding = self._checked(X, y, like is None, y_numeric=True)
+class Regressor(RegressorMixin, LinearModel):  # type: ignore[misc]
+    def _prepare(self, X: Any, y: Any, training: LabelledData | None = None) -> LabelledData:
+        X, y, rounding = self._validate(X, y, reset=training is None, y_numeric=True)
         y = np.asarray(y, np.float64)
-        offset = like.offset if like else float(y.mean()) * bool(self.fit_intercept)
-        unit = like.unit if like else float(np.sqrt(np.mean((y - offset) ** 2))) or 1.0
-        return Data(X, (y - offset) / unit, Squared(), offset, unit, rounding)
+        if training:
+            return replace(training, X=X, y=(y - training.y_offset) / training.y_scale, rounding=rounding)
+        offset = float(y.mean()) if self.fit_intercept else 0.0
+        scale = float(np.sqrt(np.mean((y - offset) ** 2))) or 1.0
+        return LabelledData(X, (y - offset) / scale, SquaredLoss(), offset, scale, rounding)
 
-    def _store(self, data: Data, coefficients: Floats) -> None:
-        super()._store(data, coefficients)
-        self.coef_, self.intercept_ = self.coef_[0], self.intercept_[0]
+    def _set_coefficients(self, data: LabelledData, coefficients: Floats) -> None:
+        super()._set_coefficients(data, coefficients)
+        self.coef_ = self.coef_[0]
+        self.intercept_ = self.intercept_[0]
 
     def predict(self, X: Any) -> Floats:
+        """Return the predicted value for each row of the matrix `X`."""
         return self._outputs(X)
 
 
-class Classifier(ClassifierMixin, Linear):  # type: ignore[misc]
-    def _data(self, X: Any, y: Any, like: Data | None = None) -> Data:
-        X, y, rounding = self._checked(X, y, like is None)
+class Classifier(ClassifierMixin, LinearModel):  # type: ignore[misc]
+    def _prepare(self, X: Any, y: Any, training: LabelledData | None = None) -> LabelledData:
+        X, y, rounding = self._validate(X, y, reset=training is None)
         check_classification_targets(y)
-        if like is None:
+        if training is None:
             self.classes_ = np.unique(y)
-        elif len(strangers := np.setdiff1d(y, self.classes_)):
-            raise DataError(f"y_val has the class {strangers.tolist()[0]!r}, which y lacks.")
-        if (classes := len(self.classes_)) < 2:
-            raise DataError(
-                f"y has one class, {self.classes_.tolist()[0]!r}. A classifier needs two or more."
-            )
-        loss: Loss = Logistic() if classes == 2 else Softmax(classes)
-        return Data(X, np.searchsorted(self.classes_, y), loss, rounding=rounding)
+        else:
+            unknown = np.setdiff1d(y, self.classes_).tolist()
+            if unknown:
+                raise DataError(f"y_val has the class {unknown[0]!r}, which y lacks.")
+        classes = self.classes_.tolist()
+        if len(classes) < 2:
+            raise DataError(f"y has one class, {classes[0]!r}. A classifier needs two or more.")
+        loss: RowLoss = LogisticLoss() if len(classes) == 2 else SoftmaxLoss(len(classes))
+        return LabelledData(X, np.searchsorted(self.classes_, y), loss, rounding=rounding)
 
     def decision_function(self, X: Any) -> Floats:
-        """The log-odds of the second class; with more than two classes, a logit for each."""
+        """Return each row of `X`'s log-odds of the second class; with more classes, a logit for each."""
         outputs = self._outputs(X)
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs
 
     def predict(self, X: Any) -> Any:
+        """Return the most probable class for each row of the matrix `X`."""
         logits = self.decision_function(X)
         return self.classes_[logits.argmax(axis=1) if logits.ndim > 1 else (logits > 0).astype(int)]
 
     def predict_proba(self, X: Any) -> Any:
+        """Return probabilities, with a row for each row of `X` and a column for each of `classes_`."""
         logits = self.decision_function(X)
         return softmax(logits, axis=1) if logits.ndim > 1 else expit(np.outer(logits, [-1, 1]))
 
     def predict_log_proba(self, X: Any) -> Any:
+        """Return the logarithm of `predict_proba(X)`."""
         logits = self.decision_function(X)
         return log_softmax(logits, axis=1) if logits.ndim > 1 else log_expit(np.outer(logits, [-1, 1]))
+
+
+def linear_scores(X: Matrix, coefficients: Floats) -> Floats:
+    """Return the scores of the rows of `X`, under coefficients whose last row is the intercepts."""
+    scores: Floats = X @ coefficients[:-1] + coefficients[-1]
+    return scores
+
+
+def check_length(name: str, length: int, rows: int, matrix_name: str = "X") -> None:
+    """Raise an error unless the argument `name` has one value for each of the matrix's rows."""
+    if length != rows:
+        raise DataError(
+            f"{name} has {length:,} values, but {matrix_name} has {rows:,} rows. Give one for each row."
+        )
+
+
+def to_pandas(table: Any) -> Any:
+    """Convert an Arrow or Polars table, so that its columns keep their names and types. Pass others on."""
+    return table.to_pandas() if hasattr(table, "to_pandas") else table

@@ -9,24 +9,24 @@ from scipy.special import expit, log_softmax, softmax
 
 from dsir.simd.jit import Floats
 
-# Multiplies each row by a symmetric matrix of its own.
+# A function that multiplies each row of an array by that row's own symmetric matrix.
 RowMatrices = Callable[[Floats], Floats]
 
 
-class Loss(Protocol):
-    contrasts: Floats  # scores @ contrasts are the model's outputs
+class RowLoss(Protocol):
+    contrasts: Floats  # The model's outputs are scores @ contrasts.
 
     def __call__(self, scores: Floats, y: Any) -> tuple[Floats, Floats]:
-        """Each row's loss, and its slopes."""
+        """Return each row's loss, and its slopes: the loss's derivatives by the row's scores."""
 
     def curvature(self, scores: Floats) -> RowMatrices:
-        """Each row's second derivatives."""
+        """Return each row's matrix of second derivatives."""
 
-    def merit(self, scores: Floats, y: Any) -> Floats:
-        """For each row, 1 if its class is predicted and otherwise 0; or minus its squared error."""
+    def metric(self, scores: Floats, y: Any) -> Floats:
+        """Return each row's accuracy, 1 or 0; for a regression, minus its squared error."""
 
 
-class Squared:
+class SquaredLoss:
     """Half the squared error."""
 
     contrasts = np.ones((1, 1))
@@ -38,47 +38,48 @@ class Squared:
     def curvature(self, scores: Floats) -> RowMatrices:
         return lambda rows: rows
 
-    def merit(self, scores: Floats, y: Any) -> Floats:
+    def metric(self, scores: Floats, y: Any) -> Floats:
         return -2 * self(scores, y)[0]
 
 
-class Logistic:
+class LogisticLoss:
     contrasts = np.ones((1, 1))
 
     def __call__(self, scores: Floats, y: Any) -> tuple[Floats, Floats]:
         signs = 1.0 - 2 * y
-        against = signs * scores[:, 0]
-        return np.logaddexp(0, against), (signs * expit(against))[:, None]
+        wrong_logits = signs * scores[:, 0]
+        return np.logaddexp(0, wrong_logits), (signs * expit(wrong_logits))[:, None]
 
     def curvature(self, scores: Floats) -> RowMatrices:
         variances = expit(scores) * expit(-scores)
         return lambda rows: variances * rows
 
-    def merit(self, scores: Floats, y: Any) -> Floats:
+    def metric(self, scores: Floats, y: Any) -> Floats:
         return np.asarray((scores[:, 0] > 0) == y, np.float64)
 
 
-class Softmax:
-    """With a score fewer than classes, so that the fit is unique. Orthonormal contrasts keep L2 as it is."""
+class SoftmaxLoss:
+    """Has one score fewer than classes, so that the fit is unique. Orthonormal contrasts preserve L2."""
 
     def __init__(self, classes: int) -> None:
         self.contrasts: Floats = helmert(classes)
 
     def __call__(self, scores: Floats, y: Any) -> tuple[Floats, Floats]:
-        logs, own = log_softmax(scores @ self.contrasts, axis=1), (np.arange(len(y)), y)
-        slopes = np.exp(logs)
-        slopes[own] -= 1
-        return -logs[own], slopes @ self.contrasts.T
+        log_probabilities = log_softmax(scores @ self.contrasts, axis=1)
+        true_class = (np.arange(len(y)), y)
+        slopes = np.exp(log_probabilities)
+        slopes[true_class] -= 1
+        return -log_probabilities[true_class], slopes @ self.contrasts.T
 
     def curvature(self, scores: Floats) -> RowMatrices:
-        chances = softmax(scores @ self.contrasts, axis=1)
+        probabilities = softmax(scores @ self.contrasts, axis=1)
 
-        def times(rows: Floats) -> Floats:
-            moved = chances * (rows @ self.contrasts)
-            product: Floats = (moved - chances * moved.sum(axis=1, keepdims=True)) @ self.contrasts.T
+        def multiply(rows: Floats) -> Floats:
+            scaled = probabilities * (rows @ self.contrasts)
+            product: Floats = (scaled - probabilities * scaled.sum(axis=1, keepdims=True)) @ self.contrasts.T
             return product
 
-        return times
+        return multiply
 
-    def merit(self, scores: Floats, y: Any) -> Floats:
+    def metric(self, scores: Floats, y: Any) -> Floats:
         return np.asarray((scores @ self.contrasts).argmax(axis=1) == y, np.float64)

@@ -1,4 +1,4 @@
-"""What group DRO minimises: the highest mean of the groups' losses, over weights that have limits."""
+"""What group DRO minimises: the highest weighted mean of the groups' losses, with a cap on each weight."""
 
 from dataclasses import dataclass
 
@@ -12,35 +12,39 @@ OBJECTIVES = ("worst", "cvar", "balanced")
 
 
 @dataclass(frozen=True)
-class Objective:
-    kind: str
+class GroupObjective:
+    """In every method, `sizes` counts each group's rows."""
+
+    kind: str  # one of OBJECTIVES
     cvar_alpha: float
     adjustment: float
 
     @classmethod
-    def of(cls, objective: str, cvar_alpha: object, group_adjustment: object) -> "Objective":
+    def from_settings(cls, objective: str, cvar_alpha: object, group_adjustment: object) -> "GroupObjective":
+        """Check the user's settings of these names."""
         return cls(
             one_of("objective", objective, OBJECTIVES),
             share("cvar_alpha", cvar_alpha),
             number_up_to("group_adjustment", group_adjustment),
         )
 
-    def first_weights(self, sizes: Integers) -> Floats:
-        """Also the groups' shares of a batch."""
+    def initial_weights(self, sizes: Integers) -> Floats:
+        """Return the groups' weights before any update, which are also their shares of a batch."""
         weights: Floats = sizes / sizes.sum() if self.kind == "cvar" else np.full(len(sizes), 1 / len(sizes))
         return weights
 
-    def limits(self, sizes: Integers) -> Floats:
+    def max_weights(self, sizes: Integers) -> Floats:
+        """Return the cap on each group's weight."""
         if self.kind == "worst":
             return np.ones(len(sizes))
-        return np.minimum(self.first_weights(sizes) / (self.cvar_alpha if self.kind == "cvar" else 1), 1)
+        return np.minimum(self.initial_weights(sizes) / (self.cvar_alpha if self.kind == "cvar" else 1), 1)
 
     def margins(self, sizes: Integers) -> Floats:
-        """Added to the losses, for how much worse a small group does on new rows than on its own."""
+        """Return what is added to each group's loss, since a small group overfits more than a large one."""
         return self.adjustment / np.sqrt(sizes)
 
-    def rule(self, sizes: Integers, step_size: float) -> GroupDro | Cvar:
-        """To be told the losses with their margins."""
+    def update_rule(self, sizes: Integers, step_size: float) -> GroupDro | Cvar:
+        """Return the online rule for the groups' weights. The caller adds the margins to the losses."""
         if self.kind == "cvar":
-            return Cvar(self.first_weights(sizes), self.cvar_alpha)
-        return GroupDro(sizes, step_size * (self.kind == "worst"))
+            return Cvar(self.initial_weights(sizes), self.cvar_alpha)
+        return GroupDro(sizes, step_size if self.kind == "worst" else 0.0)

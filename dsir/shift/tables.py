@@ -1,4 +1,4 @@
-"""Density ratios from two samples of a table, by a classifier that tells them apart."""
+"""Density ratios from two samples of a table, by a classifier that tells the samples apart."""
 
 import warnings
 from typing import Any
@@ -16,14 +16,14 @@ from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, SplineTransformer
 from dsir.errors import DataError
 from dsir.options import whole_number
 from dsir.shift import weights
-from dsir.shift.linear import in_pandas
+from dsir.shift.linear import to_pandas
 from dsir.simd.jit import Floats
 
-_STRENGTHS = 10.0 ** np.arange(-3, 3.1, 0.5)  # LogisticRegression's C
+_C_GRID = 10.0 ** np.arange(-3, 3.1, 0.5)  # LogisticRegression's inverse penalty
 _KNOTS = 6
-_CATEGORIES = ("string", "bytes", "boolean", "categorical", "mixed", "mixed-integer", "unknown-array")
-_SUREST = 1e-12
-_LEAST_COVERED = 0.5
+_CATEGORY_DTYPES = ("string", "bytes", "boolean", "categorical", "mixed", "mixed-integer", "unknown-array")
+_MIN_PROBABILITY = 1e-12
+_MIN_COVERAGE = 0.5
 
 
 def table_density_ratio(
@@ -35,15 +35,23 @@ def table_density_ratio(
     cv: int = 5,
     random_state: Any = 0,
 ) -> Floats:
-    """The target's density over the training data's at each row of `X`, with a mean of 1.
+    """Estimate the target's density over the training data's, at each training row.
 
-    The samples are arrays, sparse matrices or DataFrames with the same columns; the target needs no labels.
-    Each row is judged by a clone of `classifier` that was fitted on the other `cv` - 1 folds, and whose
-    probabilities must be calibrated. The default is a logistic regression that is smooth in each number
-    and takes text as categories. No ratio is above `clip`: "auto" is the root of the number of rows.
+    Args:
+        X: The training rows: an array, a sparse matrix or a DataFrame.
+        X_target: A sample of the target, with the same columns. It needs no labels.
+        classifier: A classifier with calibrated probabilities, which is cloned. The default is a logistic
+            regression that is smooth in each numeric column, and takes text as categories.
+        clip: The highest ratio allowed. "auto" is the square root of the number of rows; None is no limit.
+        cv: The number of folds. Each row is judged by a classifier that was fitted on the other folds.
+        random_state: Seeds the division into folds.
+
+    Returns:
+        A ratio for each row of `X`, scaled to a mean of 1.
     """
-    clip, folds = weights.checked_clip(clip), whole_number("cv", cv, 2)
-    both, rows = _stacked(in_pandas(X), in_pandas(X_target))
+    weights.check_clip(clip)
+    folds = whole_number("cv", cv, 2)
+    both, rows = _stack(to_pandas(X), to_pandas(X_target))
     if not both.shape[1]:
         raise DataError("X and X_target have no columns. Give those that the model will be fitted on.")
     is_target = np.arange(both.shape[0]) >= rows
@@ -52,71 +60,79 @@ def table_density_ratio(
             raise DataError(f"{name} has {count} rows, too few for cv={folds}. Give more, or lower cv.")
     splits = list(StratifiedKFold(folds, shuffle=True, random_state=random_state).split(both, is_target))
     if classifier is None:
-        chances = _by_default(both, is_target, splits)
+        probabilities = _default_probabilities(both, is_target, splits)
     else:
-        chances = _chances(classifier, both, is_target, splits)
-    log_ratios = logit(np.clip(chances[:rows], _SUREST, 1 - _SUREST)) + np.log(rows / is_target.sum())
-    # The ratio's mean is the share of the target that lies where the training data does.
-    if (covered := np.exp(logsumexp(log_ratios)) / rows) < _LEAST_COVERED:
+        probabilities = _probabilities(classifier, both, is_target, splits)
+    log_odds = logit(np.clip(probabilities[:rows], _MIN_PROBABILITY, 1 - _MIN_PROBABILITY))
+    log_ratios = log_odds + np.log(rows / is_target.sum())
+    # The ratios' mean is the share of the target that lies where the training data does.
+    coverage = np.exp(logsumexp(log_ratios)) / rows
+    if coverage < _MIN_COVERAGE:
         warnings.warn(
-            f"Only about {covered:.0%} of the target is like any row of X, and no weights make up for the "
+            f"Only about {coverage:.0%} of the target is like any row of X, and no weights make up for the "
             "rest. If a column such as an id or a date gives the samples away, leave it out.",
             weights.DensityRatioWarning,
             stacklevel=2,
         )
-    ratios = weights.clipped(log_ratios, clip)
-    weights.warn_if_few(ratios, 'Lower clip, or fit with flattening="auto".')
+    ratios = weights.clipped_ratios(log_ratios, clip)
+    weights.warn_if_concentrated(ratios, 'Lower clip, or fit with flattening="auto".')
     return ratios
 
 
-def _stacked(X: Any, target: Any) -> tuple[Any, int]:
-    if all(isinstance(its, pd.DataFrame) for its in (X, target)):
-        if len(strays := X.columns.symmetric_difference(target.columns, sort=False)):
-            raise DataError(f"Only one of X and X_target has the column {strays[0]!r}. Give both the same.")
+def _stack(X: Any, target: Any) -> tuple[Any, int]:
+    """Return one table of the rows of `X` and then those of `target`, and the number of rows in `X`."""
+    if isinstance(X, pd.DataFrame) and isinstance(target, pd.DataFrame):
+        unshared = X.columns.symmetric_difference(target.columns, sort=False)
+        if len(unshared):
+            raise DataError(f"Only one of X and X_target has the column {unshared[0]!r}. Give both the same.")
         return pd.concat([X, target], ignore_index=True), len(X)
-    X, target = map(_array, (X, target))
+    X, target = map(_to_array, (X, target))
     if X.ndim != 2 or X.shape[1:] != target.shape[1:]:
         raise DataError(
             f"X has the shape {X.shape} and X_target {target.shape}. Give two tables with the same columns."
         )
     if sparse.issparse(X) or sparse.issparse(target):
-        numbers = (its.astype(np.float64) if its.dtype == object else its for its in (X, target))
-        return sparse.vstack(list(map(sparse.csr_array, numbers)), format="csr"), X.shape[0]
+        numeric = (table.astype(np.float64) if table.dtype == object else table for table in (X, target))
+        return sparse.vstack(list(map(sparse.csr_array, numeric)), format="csr"), X.shape[0]
     return np.vstack([X, target]), len(X)
 
 
-def _array(table: Any) -> Any:
-    """NumPy would turn the numbers of a list that also has text into text."""
-    kind = object if isinstance(table, list | tuple) else None
-    return table if sparse.issparse(table) else np.asarray(table, kind)
+def _to_array(table: Any) -> Any:
+    # Left to itself, NumPy would turn the numbers of a list that also has text into text.
+    dtype = object if isinstance(table, list | tuple) else None
+    return table if sparse.issparse(table) else np.asarray(table, dtype)
 
 
-def _chances(classifier: Any, both: Any, is_target: Any, splits: list[Any]) -> Floats:
-    chances: Floats = cross_val_predict(classifier, both, is_target, cv=splits, method="predict_proba")[:, 1]
-    return chances.astype(np.float64)
+def _probabilities(classifier: Any, both: Any, is_target: Any, splits: list[Any]) -> Floats:
+    """Return each row's out-of-fold probability of coming from the target."""
+    by_class: Floats = cross_val_predict(classifier, both, is_target, cv=splits, method="predict_proba")
+    return by_class[:, 1].astype(np.float64)
 
 
-def _by_default(both: Any, is_target: Any, splits: list[Any]) -> Floats:
+def _default_probabilities(both: Any, is_target: Any, splits: list[Any]) -> Floats:
     """The penalty is eased for as long as that predicts better, so samples that are alike get ratios of 1."""
     if sparse.issparse(both):
         features = MaxAbsScaler().fit_transform(both)
     else:
-        columns = pd.DataFrame(both).items()
-        features = sparse.hstack([_encoded(column) for _, column in columns], format="csr")
-    tried: list[tuple[float, Floats]] = []
-    for strength in _STRENGTHS:
-        model = LogisticRegression(C=strength, solver="newton-cg", tol=1e-6)
-        chances = _chances(model, features, is_target, splits)
-        tried.append((log_loss(is_target, chances), chances))
-        if len(tried) > 1 and tried[-1][0] > tried[-2][0]:
+        features = sparse.hstack([_encode(column) for _, column in pd.DataFrame(both).items()], format="csr")
+    best_loss = np.inf
+    for C in _C_GRID:
+        model = LogisticRegression(C=C, solver="newton-cg", tol=1e-6)
+        probabilities = _probabilities(model, features, is_target, splits)
+        loss = log_loss(is_target, probabilities)
+        if loss > best_loss:
             break
-    return min(tried, key=lambda its: its[0])[1]
+        if loss < best_loss:
+            best_loss = loss
+            best = probabilities
+    return best
 
 
-def _encoded(column: Any) -> Any:
+def _encode(column: Any) -> Any:
     """Numbers and times become splines of their ranks' normal scores, which no scale or outlier affects."""
-    distinct, filled = column.nunique(), column.count()
-    if distinct <= _KNOTS or infer_dtype(column.dropna()) in _CATEGORIES:
+    distinct = column.nunique()
+    filled = column.count()
+    if distinct <= _KNOTS or infer_dtype(column.dropna()) in _CATEGORY_DTYPES:
         if distinct > max(filled / 2, _KNOTS):
             warnings.warn(
                 f"The column {column.name!r} was taken as categories, and most of them occur once, so it "
@@ -125,6 +141,6 @@ def _encoded(column: Any) -> Any:
                 stacklevel=2,
             )
         return OneHotEncoder().fit_transform(pd.factorize(column)[0][:, None])
-    places = column.rank().to_numpy(np.float64, na_value=np.nan)[:, None] / (filled + 1)
-    splines = SplineTransformer(_KNOTS).fit_transform(np.nan_to_num(ndtri(places)))
-    return sparse.csr_array(np.hstack([splines, np.isnan(places)]))
+    quantiles = column.rank().to_numpy(np.float64, na_value=np.nan)[:, None] / (filled + 1)
+    splines = SplineTransformer(_KNOTS).fit_transform(np.nan_to_num(ndtri(quantiles)))
+    return sparse.csr_array(np.hstack([splines, np.isnan(quantiles)]))

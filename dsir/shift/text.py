@@ -26,7 +26,8 @@ def text_density_ratio(
     from dsir.io import in_memory
     from dsir.pipeline.fit import Stored
 
-    clip, temperature = weights.checked_clip(clip), positive_number("temperature", temperature)
+    weights.check_clip(clip)
+    temperature = positive_number("temperature", temperature)
     with plain_os_errors():
         loaded = Stored.load(model, label="The model").loaded
     tables = np.array([_log_ratios(counts, loaded.pool_counts) for counts in loaded.target_counts])
@@ -39,9 +40,11 @@ def text_density_ratio(
     # An empty sum is 0, which is more than most texts have.
     logs[:, np.concatenate([walk.tokens for walk in walks]) == 0] = logs.min() - _NOTHING
     # Each target is scaled alone, or the most distinctive would take all the weight whatever its share.
-    each = [weights.clipped(its, clip) for its in logs]
+    each = [weights.clipped_ratios(its, clip) for its in logs]
     ratios: Floats = np.average(each, axis=0, weights=[target.share for target in loaded.targets])
-    weights.warn_if_few(ratios, "Lower clip or raise temperature, or select the rows with dsir.select.")
+    weights.warn_if_concentrated(
+        ratios, "Lower clip or raise temperature, or select the rows with dsir.select."
+    )
     return ratios
 
 

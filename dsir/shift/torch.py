@@ -9,7 +9,7 @@ from dsir.errors import DataError, check_format_version, needs_extra
 from dsir.options import positive_number
 from dsir.robust.rules import Cvar, worst_weights
 from dsir.shift.groups import Groups
-from dsir.shift.objective import Objective
+from dsir.shift.objective import GroupObjective
 from dsir.simd.jit import Floats, Integers
 
 try:
@@ -49,9 +49,9 @@ class GroupDROLoss(torch.nn.Module):
                 f"The group {usable.argmin()} is empty: its size is {sizes[usable.argmin()]:g}. Number only "
                 "the groups that have examples, from 0."
             )
-        chosen = Objective.of(objective, cvar_alpha, group_adjustment)
-        self._rule = chosen.rule(sizes, positive_number("group_step_size", group_step_size))
-        self._margins, self._weights = chosen.margins(sizes), chosen.first_weights(sizes)
+        chosen = GroupObjective.from_settings(objective, cvar_alpha, group_adjustment)
+        self._rule = chosen.update_rule(sizes, positive_number("group_step_size", group_step_size))
+        self._margins, self._weights = chosen.margins(sizes), chosen.initial_weights(sizes)
         self._shares, self._alpha = sizes / sizes.sum(), chosen.cvar_alpha
         self._balanced = chosen.kind == "balanced"
 
