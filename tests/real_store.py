@@ -21,8 +21,8 @@ def server(tmp_path_factory):
     server.start()
     try:
         until(server.answers)
-        listening = [its for its in psutil.Process(server.process.pid).net_connections() if not its.raddr]
-        assert {its.laddr.ip for its in listening} == {"127.0.0.1"}
+        sockets = psutil.Process(server.process.pid).net_connections()
+        assert {socket.laddr.ip for socket in sockets if not socket.raddr} == {"127.0.0.1"}
         yield server
     finally:
         server.kill()
@@ -35,7 +35,7 @@ def pool(tmp_path_factory):
         lines_in(Path(os.environ["DSIR_POOL"])) if "DSIR_POOL" in os.environ else lines_in(POOL) * 20
     )
     for k in range(COPIES):
-        write(folder / f"{k}.jsonl{'.zst' * (k % 2)}", data)
+        write(folder / (f"{k}.jsonl.zst" if k % 2 else f"{k}.jsonl"), data)
     return folder
 
 

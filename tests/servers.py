@@ -21,7 +21,7 @@ KEY = "dummy"
 
 
 def point_at(monkeypatch, port):
-    """Returns a client."""
+    """Point every S3 client at the loopback `port`, with dummy keys, and return a client."""
     import s3fs
 
     for name in [name for name in os.environ if name.startswith("AWS_")]:
@@ -41,24 +41,25 @@ def point_at(monkeypatch, port):
 
 def free_ports(count):
     with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [its.getsockname()[1] for its in held]
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [bound.getsockname()[1] for bound in sockets]
 
 
 def until(condition, seconds=90):
     end = time.monotonic() + seconds
-    while not (found := condition()):
+    while not (result := condition()):
         assert time.monotonic() < end, "waited in vain"
         time.sleep(0.02)
-    return found
+    return result
 
 
 def alive(processes):
-    found = []
+    running = []
     for process in processes:
         with suppress(psutil.NoSuchProcess):
-            found += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
-    return found
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                running.append(process)
+    return running
 
 
 class Moto:
@@ -69,7 +70,9 @@ class Moto:
         from werkzeug.serving import make_server
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
-        self.fault, self._app, self._lock = None, create_backend_app("s3"), threading.Lock()
+        self.fault = None
+        self._app = create_backend_app("s3")
+        self._lock = threading.Lock()
         self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
         self.port = self._server.server_port
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
@@ -105,7 +108,8 @@ class Seaweed:
         options |= {"s3.config": folder / "s3.json", "s3.port.iceberg": 0, "master.volumeSizeLimitMB": 1024}
         options |= {"volume.max": 64, "volume.preStopSeconds": 0}
         self._command = [program, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
-        self.port, self._folder = ports["s3.port"], folder
+        self.port = ports["s3.port"]
+        self._folder = folder
 
     def start(self):
         with open(self._folder / "log", "ab") as log:

@@ -32,7 +32,7 @@ def opened(file):
 
 def read(stream, start, stop):
     blocks = stream.blocks(start, stop)
-    return b"".join(b"?\n" if isinstance(its, Gap) else bytes(its.data[: its.size]) for its in blocks)
+    return b"".join(b"?\n" if isinstance(block, Gap) else bytes(block.data[: block.size]) for block in blocks)
 
 
 @pytest.fixture
@@ -66,10 +66,8 @@ def test_a_range_holds_the_lines_that_begin_in_it(tmp_path, tiny_blocks, suffix,
 def test_known_lines_are_fetched_exactly(tmp_path, tiny_blocks, suffix, lines, picks):
     lines = [*lines, b"no final newline"]
     file = File.at(str(write(tmp_path / f"a.jsonl{suffix}", b"\n".join(lines))))
-    sizes, picks = (
-        np.array([len(line) + 1 for line in lines]),
-        sorted({pick % len(lines) for pick in picks} or {0}),
-    )
+    sizes = np.array([len(line) + 1 for line in lines])
+    picks = sorted({pick % len(lines) for pick in picks} or {0})
     with opened(file) as stream:
         fetched = b"".join(
             batch.joined for _, batch in stream.lines((np.cumsum(sizes) - sizes)[picks], sizes[picks])
@@ -78,17 +76,18 @@ def test_known_lines_are_fetched_exactly(tmp_path, tiny_blocks, suffix, lines, p
 
 
 @settings(max_examples=80)
-@given(stretches=st.lists(st.tuples(st.integers(0, 260), st.integers(1, 30)), max_size=8))
-def test_stretches_are_read_up_to_the_first_that_the_file_lacks(tmp_path, stretches):
+@given(ranges=st.lists(st.tuples(st.integers(0, 260), st.integers(1, 30)), max_size=8))
+def test_byte_ranges_are_read_up_to_the_first_that_the_file_lacks(tmp_path, ranges):
     data = bytes(range(256))
-    starts, sizes = np.array(stretches, np.int64).reshape(-1, 2).T.copy()
-    bounds, out = np.append(0, np.cumsum(sizes)), np.zeros(sizes.sum(), np.uint8)
-    there = list(takewhile(lambda its: sum(its) <= len(data), stretches))
+    starts, sizes = np.array(ranges, np.int64).reshape(-1, 2).T.copy()
+    bounds = np.append(0, np.cumsum(sizes))
+    out = np.zeros(sizes.sum(), np.uint8)
+    present = list(takewhile(lambda pair: sum(pair) <= len(data), ranges))
     with open(write(tmp_path / "a.jsonl", data), "rb") as file:
-        assert read_stretches(file.fileno(), starts, bounds, out) == len(there)
+        assert read_stretches(file.fileno(), starts, bounds, out) == len(present)
         with pytest.raises(ValueError, match="outside the buffer"):
             read_stretches(file.fileno(), starts, bounds + 1, out)
-    assert out[: bounds[len(there)]].tobytes() == b"".join(data[at : at + size] for at, size in there)
+    assert out[: bounds[len(present)]].tobytes() == b"".join(data[at : at + size] for at, size in present)
 
 
 def test_lines_are_fetched_as_usual_after_a_read_that_was_cut_short(tmp_path, tiny_blocks, monkeypatch):
@@ -107,7 +106,7 @@ def test_lines_are_fetched_as_usual_after_a_read_that_was_cut_short(tmp_path, ti
 )
 def test_joined_archives_are_read_to_the_end(tmp_path, name, pack):
     (tmp_path / name).write_bytes(pack(b"one\ntw") + pack(b"o\nthree\n"))
-    with opened(*paths.find([str(tmp_path)])[0]) as stream:
+    with opened(*paths.find([str(tmp_path)]).files) as stream:
         assert read(stream, 0, None) == b"one\ntwo\nthree\n"
 
 
@@ -168,7 +167,7 @@ def test_folders_and_patterns_give_sorted_shards_and_note_the_rest(tmp_path, mon
     os.symlink("..", "p/a/loop")
 
     def names(*given):
-        return [file.name for file in paths.find(given)[0]]
+        return [file.name for file in paths.find(given).files]
 
     assert names("p") == wanted
     assert "p/README.md, p/manifest.json, p/old.tar.gz" in caplog.text
@@ -180,4 +179,4 @@ def test_folders_and_patterns_give_sorted_shards_and_note_the_rest(tmp_path, mon
 def test_a_name_with_brackets_is_a_name_first(tmp_path):
     path = write(tmp_path / "a[1].jsonl", b"")
     write(tmp_path / "a1.jsonl", b"")
-    assert [file.name for file in paths.find([str(path)])[0]] == [str(path)]
+    assert [file.name for file in paths.find([str(path)]).files] == [str(path)]

@@ -20,7 +20,9 @@ class Handler(BaseHTTPRequestHandler):
         server = self.server
         server.requests += 1
         body = server.files.get(urlsplit(self.path).path[1:])
-        status = server.failures.pop() if server.failures else 404 if body is None else 200
+        status = 404 if body is None else 200
+        if server.failures:
+            status = server.failures.pop()
         if status == 0:
             return  # and hang up
         if status != 200:
@@ -33,7 +35,8 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**server.headers, "Content-Length": str(len(body))}.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(body)
 
     do_HEAD = do_GET
 
@@ -100,14 +103,14 @@ def test_an_outage_during_a_run_is_waited_out(server, status):
 
 
 def test_a_long_outage_is_not_called_a_missing_file(server, monkeypatch):
-    monkeypatch.setattr("dsir.stores.client.PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("dsir.stores.client.RETRY_SECONDS", 0.05)
     server.failures = [503] * 10_000
     with pytest.raises(DsirError, match=r"could not be read: 503.*\nRun the same command again"):
         read(f"{server.url}/a.jsonl")
 
 
 @pytest.mark.parametrize("status", [401, 403])
-def test_a_refusal_is_not_asked_for_again(server, status):
+def test_a_refusal_is_not_retried(server, status):
     (file,) = paths.find([f"{server.url}/a.jsonl"]).files
     server.failures = [status] * 100
     server.requests = 0

@@ -120,12 +120,11 @@ def serving(owner):
 
     def entry(folder, path):
         contents = path.read_bytes() if path.is_file() else b""
-        name, oid = path.relative_to(folder).as_posix(), hashlib.sha1(contents).hexdigest()
         return {
             "type": "file" if path.is_file() else "directory",
-            "path": name,
+            "path": path.relative_to(folder).as_posix(),
             "size": path.stat().st_size,
-            "oid": oid,
+            "oid": hashlib.sha1(contents).hexdigest(),
         }
 
     class Hub(BaseHTTPRequestHandler):
@@ -134,32 +133,38 @@ def serving(owner):
             dataset, verb, _, name = [*unquote(url.path).partition("some/")[2].split("/", 3), "", "", ""][:4]
             folder = owner / dataset
             commit = commit_of(folder)
-            path, status, headers = folder / name, 200, {"X-Repo-Commit": commit}
+            path = folder / name
+            status = 200
+            headers = {"X-Repo-Commit": commit}
+            body = b""
             if "locked" in name and self.command == "GET" and verb == "resolve":
-                status, body = 403, b""
+                status = 403
             elif not (dataset and path.exists()):
-                status, body = 404, b""
+                status = 404
                 headers["X-Error-Code"] = "EntryNotFound" if folder.exists() else "RepoNotFound"
             elif verb == "resolve":
-                body, headers["ETag"] = path.read_bytes(), entry(folder, path)["oid"]
+                body = path.read_bytes()
+                headers["ETag"] = entry(folder, path)["oid"]
                 if wanted := self.headers["Range"]:
                     start, stop = wanted.removeprefix("bytes=").split("-")
-                    status, body = 206, body[int(start) : int(stop or len(body)) + 1]
+                    status = 206
+                    body = body[int(start) : int(stop or len(body)) + 1]
             elif verb == "tree":
                 deep = parse_qs(url.query.lower()).get("recursive") == ["true"]
-                body = json.dumps([entry(folder, its) for its in path.glob("**/*" if deep else "*")]).encode()
+                children = path.glob("**/*" if deep else "*")
+                body = json.dumps([entry(folder, child) for child in children]).encode()
             elif verb == "paths-info":
                 names = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
-                body = json.dumps(
-                    [entry(folder, folder / its) for its in names if (folder / its).exists()]
-                ).encode()
+                asked = [folder / name for name in names]
+                body = json.dumps([entry(folder, path) for path in asked if path.exists()]).encode()
             else:
                 body = json.dumps({"id": f"some/{dataset}", "sha": commit}).encode()
             self.send_response(status)
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, str(value))
             self.end_headers()
-            self.wfile.write(body * (self.command != "HEAD"))
+            if self.command != "HEAD":
+                self.wfile.write(body)
 
         do_HEAD = do_POST = do_GET
 
@@ -226,9 +231,7 @@ def hub_runs(tmp_path_factory, owner, model):
     return folder, done.stdout, commit
 
 
-def test_a_dataset_on_the_hub_is_read_where_it_lies_or_offline_from_the_cache(
-    tmp_path, owner, model, hub_runs
-):
+def test_a_dataset_on_the_hub_is_read_in_place_or_offline_from_the_cache(tmp_path, owner, model, hub_runs):
     folder, printed, commit = hub_runs
     wanted = read(run(tmp_path / "local", owner / "name/lines", model=model, docs=40).out)[1]
     assert [read(folder / out)[1] for out in ("tables", "lines", "odd", "offline")] == [wanted] * 4

@@ -12,7 +12,7 @@ RECORDS = [{"id": r["id"], "text": r["text"], "domain": r["meta"]["domain"]} for
 TABLES = {
     "pandas": lambda rows: pd.DataFrame(rows, index=range(7, 7 + 2 * len(rows), 2)),
     "polars": lambda rows: pytest.importorskip("polars").DataFrame(rows),
-    "arrow": lambda rows: pa.concat_tables(pa.Table.from_pylist(its) for its in (rows[:1], rows[1:])),
+    "arrow": lambda rows: pa.concat_tables(pa.Table.from_pylist(part) for part in (rows[:1], rows[1:])),
     "record batch": pa.RecordBatch.from_pylist,
 }
 
@@ -34,7 +34,7 @@ def test_a_table_selects_as_its_file_does(tmp_path, tiny_units, kind):
         run(out, table([*RECORDS[:-1], RECORDS[-1] | {"domain": "x"}]), format="parquet", **options)
 
 
-def test_a_dataframe_serves_every_job(tmp_path, model):
+def test_a_dataframe_serves_every_command(tmp_path, model):
     frame = pd.DataFrame(RECORDS).set_index("id")
     mixed = mix(tmp_path / "mix", frame, domain_field="domain", target=frame[:30], steps=1, repeats=1)
     assert set(mixed.weights) == set(frame["domain"])

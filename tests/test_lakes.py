@@ -55,7 +55,7 @@ def test_a_delta_table_gives_the_rows_that_its_library_reads(tmp_path, deltalake
 def delete_by_vector(path, rows):
     """Commit a deletion vector for the table's one file, as the Delta protocol lays it out."""
     log = sorted((path / "_delta_log").glob("*.json"))
-    add = [its["add"] for file in log for its in records_in_log(file) if "add" in its][-1]
+    add = [action["add"] for file in log for action in records_in_log(file) if "add" in action][-1]
     # A 64-bit Roaring bitmap of one array container.
     bitmap = struct.pack("<IQI", 1681511377, 1, 0) + struct.pack("<IIHHI", 12346, 1, 0, len(rows) - 1, 16)
     bitmap += struct.pack(f"<{len(rows)}H", *rows)
@@ -75,7 +75,7 @@ def records_in_log(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def test_rows_that_a_deletion_vector_marks_stay_deleted(tmp_path, deltalake, model, tiny_units):
+def test_rows_that_a_deletion_vector_lists_stay_deleted(tmp_path, deltalake, model, tiny_units):
     path = tmp_path / "t"
     small_groups = deltalake.WriterProperties(max_row_group_size=37)
     deltalake.write_deltalake(path, pa.Table.from_pylist(RECORDS), writer_properties=small_groups)
@@ -123,15 +123,15 @@ def test_a_delta_table_with_column_mapping_is_refused(tmp_path, deltalake):
 
 @pytest.mark.parametrize("name", ["..", ".", "data", "data/day=1", "**/*.parquet", "data/*/*"])
 @pytest.mark.parametrize(
-    ("format", "mark"),
+    ("format", "marker"),
     [
         ("Iceberg", "metadata/00001-5e1f6c2a-77aa.metadata.json"),
         ("Iceberg", "metadata/v2.metadata.json"),
         ("Hudi", ".hoodie/hoodie.properties"),
     ],
 )
-def test_other_tables_are_refused_by_name(tmp_path, format, mark, name):
-    write(tmp_path / "t" / mark, b"{}")
+def test_other_tables_are_refused_by_name(tmp_path, format, marker, name):
+    write(tmp_path / "t" / marker, b"{}")
     file = store(tmp_path / "t/data/day=1/0.parquet", RECORDS)
     with pytest.raises(DsirError, match=f"is a table of {format}"):
         read(tmp_path / "t" / name)

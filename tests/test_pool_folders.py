@@ -40,7 +40,7 @@ SPLITS = [
     (["training_data/0.jsonl"], ["eval_data/0.jsonl"]),
     (["train1.csv"], ["val1.csv"]),
 ]
-OUR_SPLITS = [
+SPLITS_BEYOND_DATASETS = [
     (["train/00.jsonl.zst"], ["val.jsonl.zst", "test.jsonl.zst"]),
     (["00.jsonl.zst", "01.jsonl.zst"], ["val.jsonl.zst", "test.jsonl.zst"]),
     (["split=train/0.parquet"], ["split=test/0.parquet"]),
@@ -62,7 +62,9 @@ OUR_SPLITS = [
 
 
 @pytest.mark.parametrize("name", ["", "**", "**/*.*"])
-@pytest.mark.parametrize(("training", "others"), SPLITS + OUR_SPLITS, ids=lambda names: "".join(names[:1]))
+@pytest.mark.parametrize(
+    ("training", "others"), SPLITS + SPLITS_BEYOND_DATASETS, ids=lambda names: "".join(names[:1])
+)
 def test_a_pool_is_its_training_split(tmp_path, training, others, name):
     lay_out(tmp_path / "test", training + others)  # the folder that is named does not count
     assert pool_of(tmp_path / "test", name) == sorted(training)
@@ -71,8 +73,8 @@ def test_a_pool_is_its_training_split(tmp_path, training, others, name):
 @pytest.mark.parametrize(("training", "others"), SPLITS, ids=lambda names: names[0])
 def test_the_training_split_is_that_of_datasets(tmp_path, training, others):
     lay_out(tmp_path, training + others)
-    theirs = paths.find([f"hf:{tmp_path}"]).files
-    assert pool_of(tmp_path) == sorted(os.path.relpath(file.path, tmp_path) for file in theirs)
+    by_datasets = paths.find([f"hf:{tmp_path}"]).files
+    assert pool_of(tmp_path) == sorted(os.path.relpath(file.path, tmp_path) for file in by_datasets)
 
 
 def test_another_split_is_read_when_it_is_named_or_is_no_pool(tmp_path):
@@ -111,7 +113,7 @@ def test_the_paths_of_a_domain_find_the_very_files_that_were_named(tmp_path):
     assert paths.find(paths.patterns(files), which_splits="training").files == files
 
 
-BESIDE = [
+SIDECARS = [
     (["a/part-0.jsonl"], ["_temporary/0/part-1.jsonl", "a/_temporary/0/part-2.jsonl"]),
     (["documents/x/0.jsonl.gz"], ["attributes/quality/x/0.jsonl.gz"]),
     (["0.jsonl"], ["_spark_metadata/0.jsonl", "_started_123"]),
@@ -127,7 +129,7 @@ BESIDE = [
 
 
 @pytest.mark.parametrize("name", ["", "*", "**", "**/*.json*"])
-@pytest.mark.parametrize(("data", "others"), BESIDE, ids=lambda names: names[0])
+@pytest.mark.parametrize(("data", "others"), SIDECARS, ids=lambda names: names[0])
 def test_a_pattern_passes_over_what_a_folder_does(tmp_path, data, others, name):
     lay_out(tmp_path, data + others)
     assert pool_of(tmp_path, name) == data
@@ -150,9 +152,8 @@ def test_every_split_of_an_exclusion_is_excluded(tmp_path, model, monkeypatch, n
     DatasetDict({split: Dataset.from_list(rows) for split, rows in parts.items()}).save_to_disk("saved")
     for split, rows in parts.items():
         write(tmp_path / f"files/{split}.jsonl", rows)
-    assert read(run("out", write(tmp_path / "a.jsonl", RECORDS), model=model, fraction=1, exclude=name).out)[
-        1
-    ]
+    result = run("out", write(tmp_path / "a.jsonl", RECORDS), model=model, fraction=1, exclude=name)
+    assert read(result.out)[1]
     assert not any(row in RECORDS[:4] for row in records_in(tmp_path / "out/data"))
     assert len(Source.find_pool(name, Reader()).files) == 1
 

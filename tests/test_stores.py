@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import secrets
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec.config
@@ -12,18 +13,18 @@ import pytest
 from helpers import CONTRACTS, POOL, cli, lines_in, mix, records_in, snapshot, table_in, write, write_domains
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from servers import Moto, free_ports, point_at
+from servers import Moto, point_at
 from storing import read, store
 
 import dsir
 from dsir import DsirError
 from dsir.io import paths
 from dsir.io.records import Reader
-from dsir.io.sidecars import Glance
+from dsir.io.sidecars import FileInspector
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.executor import Threads
 from dsir.runtime.output_folder import OutputFolder
-from dsir.stores.client import system_of
+from dsir.stores.client import resolve_url
 from dsir.stores.url import Url
 
 pytest.importorskip("s3fs")
@@ -88,7 +89,8 @@ def test_a_store_that_keeps_failing_gives_the_rows_of_a_disk(
     options = options | {"docs": 90, "quiet": True}
     dsir.select(pool, model=model, out=tmp_path / "disk", **options)
     s3.put_file(str(model), f"{bucket}/model.npz")
-    rng, enter = random.Random(0), Threads.__enter__
+    rng = random.Random(0)
+    enter = Threads.__enter__
 
     def fail_from_now_on(self):
         server.fault = lambda *_: rng.choices([None, "before", "after"], [8, 1, 1])[0]
@@ -106,13 +108,13 @@ def test_a_store_that_keeps_failing_gives_the_rows_of_a_disk(
 def test_an_outage_ends_a_run_in_bounded_time_and_it_then_resumes(
     tmp_path, server, s3, bucket, pool, model, monkeypatch, caplog
 ):
-    def away_from_the_first_part_on(method, path):
+    def fail_from_the_first_part_on(method, path):
         if "/data/" in path:
             server.fault = lambda *_: "before"
 
-    monkeypatch.setattr("dsir.stores.client.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("dsir.stores.client.RETRY_SECONDS", 0.2)
     command = ["select", f"{bucket}/pool", "--model", model, "--docs", 50, "--out", f"{bucket}/out"]
-    server.fault = away_from_the_first_part_on
+    server.fault = fail_from_the_first_part_on
     failed = cli(*command)
     assert failed.exit_code == 1
     assert f"Error: {bucket}/out/" in failed.stderr
@@ -143,7 +145,7 @@ def test_an_object_is_known_by_its_etag(tmp_path, s3, bucket, model, monkeypatch
 
 def test_an_object_that_changes_while_it_is_read_is_refused(s3, bucket):
     s3.pipe_file(name := f"{bucket}/a.jsonl", b"a" * 400_000)
-    with Threads(1), paths.find([name])[0][0].open() as file:
+    with Threads(1), paths.find([name]).files[0].open() as file:
         assert file.read(3) == b"aaa"
         s3.pipe_file(name, b"b" * 400_000)
         with pytest.raises(DsirError, match="changed during the run"):
@@ -155,10 +157,11 @@ def test_an_object_that_changes_while_it_is_read_is_refused(s3, bucket):
     st.lists(st.tuples(st.integers(0, 70_000), st.integers(0, 30_000)), max_size=6), st.integers(0, 60_000)
 )
 def test_an_object_reads_as_a_file_does(reads, stop):
-    data, url = random.Random(0).randbytes(60_000), Url("memory://ranges/object")
+    data = random.Random(0).randbytes(60_000)
+    url = Url("memory://ranges/object")
     url.write_bytes(data)
-    with pytest.MonkeyPatch.context() as patch, paths.find([url.text])[0][0].open(stop) as file:
-        patch.setattr("dsir.stores.client._LEAST", 100)
+    with pytest.MonkeyPatch.context() as patch, paths.find([url.text]).files[0].open(stop) as file:
+        patch.setattr("dsir.stores.client._MIN_READ_AHEAD", 100)
         for start, size in reads:
             assert (file.seek(start), file.read(size)) == (start, data[start : start + size])
 
@@ -186,12 +189,11 @@ def test_a_name_finds_the_same_files_as_on_a_disk(tmp_path, s3, bucket, name):
     s3.call_s3("put_object", Bucket=bucket[5:], Key="pool/en/")  # as a console makes for a folder
     s3.pipe_file(f"{bucket}/pool-old/0.jsonl", LINES[0])
 
-    def found(root):
-        return [
-            (its.name.removeprefix(root), its.size) for its in paths.find([root + name], Glance(Reader()))[0]
-        ]
+    def files_in(root):
+        files = paths.find([root + name], FileInspector(Reader())).files
+        return [(file.name.removeprefix(root), file.size) for file in files]
 
-    assert found(f"{bucket}/pool") == found(str(tmp_path))
+    assert files_in(f"{bucket}/pool") == files_in(str(tmp_path))
 
 
 def test_every_command_reads_and_writes_a_store(tmp_path, s3, bucket):
@@ -204,12 +206,12 @@ def test_every_command_reads_and_writes_a_store(tmp_path, s3, bucket):
         dsir.score(pool, model=model, part=part, out=f"{bucket}/scores", quiet=True)
     dsir.select(pool, model=model, scores=f"{bucket}/scores", docs=40, out=tmp_path / "out", quiet=True)
     assert {row["meta"]["domain"] for row in records_in(tmp_path / "out/data")} == {"code"}
-    found = dsir.report(
+    result = dsir.report(
         tmp_path / "out/data", pool=pool, target=f"{target}=1", out=f"{bucket}/report", quiet=True
     )
     assert (
         json.loads(s3.cat_file(f"{bucket}/report/report.json"))["kl_reduction"]
-        == found.report["kl_reduction"]
+        == result.report["kl_reduction"]
     )
     weights = dsir.mix(pool, steps=10, repeats=1, out=f"{bucket}/mix", quiet=True).out / "weights.json"
     dsir.blend(pool, weights=weights, tokens="5K", by_domain=True, out=f"{bucket}/blend", quiet=True)
@@ -233,7 +235,7 @@ def test_every_command_reads_and_writes_a_store(tmp_path, s3, bucket):
         ("s4://pool", "{}/out", "Protocol not known"),
     ],
 )
-def test_a_wrong_place_is_refused_and_nothing_is_written(s3, bucket, model, pool_name, out, message):
+def test_a_wrong_path_is_refused_and_nothing_is_written(s3, bucket, model, pool_name, out, message):
     s3.pipe({f"{bucket}/pool/a.jsonl": LINES[0], f"{bucket}/other/deep/b.jsonl": LINES[0]})
     done = cli("select", pool_name.format(bucket), "--model", model, "--docs", 1, "--out", out.format(bucket))
     assert (done.exit_code, len(s3.find(bucket))) == (1, 2)
@@ -241,9 +243,11 @@ def test_a_wrong_place_is_refused_and_nothing_is_written(s3, bucket, model, pool
 
 
 def test_a_store_that_does_not_answer_is_not_waited_for_at_the_start(tmp_path, server, model, monkeypatch):
-    point_at(monkeypatch, free_ports(1)[0])
-    with pytest.raises(DsirError, match=r"(?s)s3://some/pool could not be read.*Check the address"):
-        dsir.score("s3://some/pool", model=model, out=tmp_path)
+    with socket.socket() as silent:  # holds a port, but does not listen on it
+        silent.bind(("127.0.0.1", 0))
+        point_at(monkeypatch, silent.getsockname()[1])
+        with pytest.raises(DsirError, match=r"(?s)s3://some/pool could not be read.*Check the address"):
+            dsir.score("s3://some/pool", model=model, out=tmp_path)
     point_at(monkeypatch, server.port)
 
 
@@ -278,7 +282,8 @@ def test_a_run_that_slept_through_a_takeover_can_change_nothing(s3, bucket, shor
     monkeypatch.setattr("dsir.runtime.locks.LEASE_SECONDS", 0.1)
     with monkeypatch.context() as patch:
         patch.setattr("dsir.runtime.locks.Lease._beat", lambda _: None)
-        (asleep := folder_at(bucket, 0).__enter__()).begin(["data/part"])
+        asleep = folder_at(bucket, 0).__enter__()
+        asleep.begin(["data/part"])
     with folder_at(bucket, 1, overwrite=True) as folder:
         folder.begin(["data/part"])
         (folder.path / "data/part").write_bytes(b"new")
@@ -373,5 +378,5 @@ def test_missing_keys_are_answered_with_the_way_to_anonymous_access(s3, bucket, 
             read(f"{bucket}/a.jsonl")
     monkeypatch.setitem(fsspec.config.conf, "s3", {})
     fsspec.config.set_conf_env(fsspec.config.conf, {"FSSPEC_S3_ANON": "true"})
-    assert system_of(bucket)[0].anon
+    assert resolve_url(bucket)[0].anon
     assert read(f"{bucket}/a.jsonl")[1] == [json.loads(LINES[0])]

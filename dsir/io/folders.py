@@ -1,18 +1,19 @@
-"""Folders and files as a search sees them: on a disk, or in a store."""
+"""One interface for listing folders and matching patterns, on a disk or in an object store."""
 
 import glob
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 
 from dsir.io.files import File
 from dsir.stores.client import Object, is_http, is_url
 from dsir.stores.url import Url
 
 
-class Tree(ABC):
-    """It remembers what it has seen, so it serves one search."""
+class FolderTree(ABC):
+    """A view of folders and files. It caches listings, so each search for input files makes a new one."""
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...
@@ -21,48 +22,52 @@ class Tree(ABC):
     def is_folder(self, name: str) -> bool: ...
 
     @abstractmethod
-    def names(self, folder: str) -> Collection[str]: ...
+    def names_in(self, folder: str) -> Collection[str]: ...
 
     @abstractmethod
-    def real(self, folder: str) -> str:
-        """The same for every name of one folder."""
+    def real_path(self, folder: str) -> str:
+        """Return a path that is the same for every way to name `folder`."""
 
     @abstractmethod
     def file(self, name: str) -> File: ...
 
     @abstractmethod
     def _matches(self, root: str, parts: Sequence[str]) -> Iterator[str]:
-        """What a pattern of these parts matches in the folder `root`, whose own name is no pattern."""
+        """Yield the matches of a pattern's `parts` in the folder `root`, whose name is taken literally."""
 
     def prefetch(self, folder: str) -> None:  # noqa: B027
-        """Say that everything below a folder is about to be looked at."""
+        """Announce that everything below `folder` is about to be listed."""
 
-    def split(self, pattern: str) -> tuple[str, list[str]]:
-        """A pattern's fixed folder, and its parts after that. A name that is no pattern has no parts.
+    def split_pattern(self, pattern: str) -> tuple[str, list[str]]:
+        """Return a pattern's fixed folder, and its parts after that. A name that is no pattern has no parts.
 
-        A folder that exists is taken as it is spelled, even with [, * or ? in its name.
+        A folder that exists is taken literally, even with [ or ? in its name.
         """
         parts = pattern.split("/")
         for depth, part in enumerate(parts):
             is_fixed = glob.escape(part) == part or is_http(pattern)
             if not is_fixed and ("*" in part or not self.exists("/".join(parts[: depth + 1]))):
-                return "/".join(parts[:depth]) or "/" * bool(depth), parts[depth:]
+                root = "/" if parts[:depth] == [""] else "/".join(parts[:depth])
+                return root, parts[depth:]
         return pattern, []
 
     def glob(self, pattern: str) -> list[str]:
-        """The files and folders that match, as in a shell. `**` stands for any folders."""
-        root, parts = self.split(pattern)
-        return list(self._matches(root, parts)) if parts else [root] * self.exists(root)
+        """Return the files and folders that match `pattern`, as in a shell. `**` stands for any folders."""
+        root, parts = self.split_pattern(pattern)
+        if parts:
+            return list(self._matches(root, parts))
+        return [root] if self.exists(root) else []
 
 
-def tree_of(name: str) -> Tree:
-    return _Store() if is_url(name) else _Disk()
+def tree_for(name: str) -> FolderTree:
+    """Return a new tree of the kind that serves the path or URL `name`."""
+    return _StoreTree() if is_url(name) else _DiskTree()
 
 
-class _Disk(Tree):
+class _DiskTree(FolderTree):
     def __init__(self) -> None:
-        self._real: dict[str, str] = {}
-        self._names: dict[str, list[str]] = {}
+        self._listdir = cache(lambda folder: os.listdir(folder or os.curdir))
+        self._realpath = cache(lambda folder: os.path.realpath(folder))
 
     def exists(self, name: str) -> bool:
         return os.path.exists(name)
@@ -70,78 +75,76 @@ class _Disk(Tree):
     def is_folder(self, name: str) -> bool:
         return os.path.isdir(name)
 
-    def names(self, folder: str) -> Collection[str]:
-        if folder not in self._names:
-            self._names[folder] = os.listdir(folder or os.curdir)
-        return self._names[folder]
+    def names_in(self, folder: str) -> Collection[str]:
+        return self._listdir(folder)
 
-    def real(self, folder: str) -> str:
-        if folder not in self._real:
-            self._real[folder] = os.path.realpath(folder)
-        return self._real[folder]
+    def real_path(self, folder: str) -> str:
+        return str(self._realpath(folder))
 
     def file(self, name: str) -> File:
-        return File.at(name, self.real(os.path.dirname(name)))
+        return File.at(name, self.real_path(os.path.dirname(name)))
 
     def _matches(self, root: str, parts: Sequence[str]) -> Iterator[str]:
         return glob.iglob(os.path.join(glob.escape(root), *parts), recursive=True)
 
 
-class _Store(Tree):
-    """One listing tells of a folder's entries, or of everything below it, with sizes and versions."""
+class _StoreTree(FolderTree):
+    """A listing gives sizes and versions too, so an object that was listed needs no request of its own."""
 
     def __init__(self) -> None:
         self._objects: dict[str, Object] = {}
         self._folders: set[str] = set()
-        self._names: dict[str, set[str]] = {}  # of the folders that have been listed
-        self._whole: set[str] = set()  # the folders of which everything below is known
+        self._listings: dict[str, set[str]] = {}  # the names in each folder that has been listed
+        self._prefetched: set[str] = set()  # the folders that have been listed to any depth
 
     def exists(self, name: str) -> bool:
         return self.is_folder(name) or name in self._objects
 
     def is_folder(self, name: str) -> bool:
-        folder = self.real(name)
-        if not (name in self._objects or folder in self._names or os.path.dirname(folder) in self._names):
-            if name == folder and (found := Url(name).found()):
-                self._objects[name] = found
+        folder = self.real_path(name)
+        is_listed = folder in self._listings or os.path.dirname(folder) in self._listings
+        if not is_listed and name not in self._objects:
+            stored = None if name.endswith("/") else Url(name).found()
+            if stored:
+                self._objects[name] = stored
             else:
                 self.prefetch(folder)
         return folder in self._folders
 
-    def names(self, folder: str) -> Collection[str]:
-        folder = self.real(folder)
-        if is_http(folder):
+    def names_in(self, folder: str) -> Collection[str]:
+        folder = self.real_path(folder)
+        if is_http(folder):  # a web server has no listings
             return ()
-        if folder not in self._names:
+        if folder not in self._listings:
             entries = Url(folder).entries()
-            self._names[folder] = set(entries)
-            for name, found in entries.items():
-                if found:
-                    self._objects[f"{folder}/{name}"] = found
+            self._listings[folder] = set(entries)
+            for name, stored in entries.items():
+                self._folders.add(folder)
+                if stored:
+                    self._objects[f"{folder}/{name}"] = stored
                 else:
                     self._folders.add(f"{folder}/{name}")
-            self._folders.update([folder] if entries else [])
-        return self._names[folder]
+        return self._listings[folder]
 
-    def real(self, folder: str) -> str:
+    def real_path(self, folder: str) -> str:
         return folder.rstrip("/")
 
     def file(self, name: str) -> File:
         return File.of_object(name, self._objects[name]) if name in self._objects else File.at(name)
 
     def prefetch(self, folder: str) -> None:
-        top = self.real(folder)
-        if top in self._whole or is_http(top):  # a web server has no listings
+        top = self.real_path(folder)
+        if top in self._prefetched or is_http(top):
             return
-        self._whole.add(top)
-        self._names.setdefault(top, set())
-        for rest, found in Url(top).below().items():
-            self._objects[f"{top}/{rest}"] = found
+        self._prefetched.add(top)
+        self._listings.setdefault(top, set())
+        for relative, stored in Url(top).objects_below().items():
+            self._objects[f"{top}/{relative}"] = stored
             folder = top
-            for part in filter(None, rest.split("/")):
-                self._names.setdefault(folder, set()).add(part)
+            for part in filter(None, relative.split("/")):
+                self._listings.setdefault(folder, set()).add(part)
                 self._folders.add(folder)
-                self._whole.add(folder)
+                self._prefetched.add(folder)
                 folder = f"{folder}/{part}"
 
     def _matches(self, root: str, parts: Sequence[str]) -> Iterator[str]:
@@ -152,7 +155,7 @@ class _Store(Tree):
         if part == "**":
             self.prefetch(root)
             yield from self._matches(root, rest)
-        for name in sorted(self.names(root)):
+        for name in sorted(self.names_in(root)):
             path = f"{root}/{name}"
             if not fnmatchcase(name, part) or (name.startswith(".") and not part.startswith(".")):
                 continue

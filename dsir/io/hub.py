@@ -1,5 +1,6 @@
-"""Hugging Face datasets. `datasets` says which files make up a split, and dsir reads them where they lie."""
+"""Hugging Face datasets. `datasets` says which files make up a split, and dsir reads them in place."""
 
+import copy
 import glob
 import hashlib
 import os
@@ -14,53 +15,68 @@ from typing import Any
 
 from dsir.errors import DsirError, UsageError
 from dsir.io.files import FORMATS, File, format_suffix
+from dsir.io.splits import TRAIN
+from dsir.stores.client import is_url
 
 PREFIX = "hf:"
-USUAL_SPLIT = "train"
-# The loaders whose files, without options, mean to them what they do to us.
-_OURS = ("parquet", "arrow", "json")
-_NOT_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "features")
+# Without options, these loaders of `datasets` give the same rows as dsir's own readers, which are used.
+_NATIVE_LOADERS = ("parquet", "arrow", "json")
+_NOT_LOADER_OPTIONS = ("name", "version", "data_dir", "data_files", "description", "features")
+
+
+def is_dataset(name: str) -> bool:
+    """Return whether `name` is of the form hf:NAME, rather than a path or an hf:// URL."""
+    return name.startswith(PREFIX) and not is_url(name)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    given: str
-    name: str  # on the Hub, or a folder
+    """A dataset named as hf:NAME[@REVISION][:CONFIG[:SPLIT]]."""
+
+    given: str  # the whole name, as the user wrote it
+    name: str  # a repository on the Hub, or a local folder
     revision: str | None
     config: str | None
     split: str | None
 
     @classmethod
     def parse(cls, given: str) -> "Dataset":
-        name, config, split, *more = [*given.removeprefix(PREFIX).split(":"), "", ""]
-        if not name or any(more):
+        name, config, split, *extra = [*given.removeprefix(PREFIX).split(":"), "", ""]
+        if not name or any(extra):
             raise UsageError(
                 f"{given} must be hf:NAME, hf:NAME:CONFIG, hf:NAME:CONFIG:SPLIT or hf:NAME::SPLIT."
             )
-        name, _, revision = (name, "", "") if os.path.isdir(name) else name.partition("@")
+        revision = ""
+        if not os.path.isdir(name):
+            name, _, revision = name.partition("@")
         return cls(given, name, revision or None, config or None, split or None)
 
     def files(self, every_split: bool = False) -> list[File]:
-        """The files of the split, or of all splits, as they are now."""
-        with self._asking():
+        """Return the current files of the chosen split, or of every split."""
+        with self._explaining_errors():
             Dataset._builder.cache_clear()
             builder = self._builder()
-            if builder.config.data_files is None:  # `datasets` has fallen back on its cache
+            config = builder.config
+            if config.data_files is None:  # `datasets` has fallen back on its cache
                 return self._cached_files(builder, every_split)
-            splits = {str(name): urls for name, urls in builder.config.data_files.items()}
-            wanted = splits if every_split else [self.split_among(list(splits))]
-            urls = [url for split in wanted for url in splits[split]]
+            urls = {str(split): urls for split, urls in config.data_files.items()}
+            splits = list(urls) if every_split else [self.choose_split(list(urls))]
             options = {
-                option.name: getattr(builder.config, option.name)
-                for option in fields(builder.config)
-                if option.name not in _NOT_OPTIONS and getattr(builder.config, option.name) != option.default
+                option.name: getattr(config, option.name)
+                for option in fields(config)
+                if option.name not in _NOT_LOADER_OPTIONS and getattr(config, option.name) != option.default
             }
-            is_plain = builder.info.builder_name in _OURS and not options
+            is_native = builder.info.builder_name in _NATIVE_LOADERS and not options
             loader = repr([builder.info.builder_name, options, builder.info.features])
-            return [self._file(url, builder.base_path, is_plain, loader) for url in urls]
+            return [
+                self._file(url, builder.base_path, is_native, loader)
+                for split in splits
+                for url in urls[split]
+            ]
 
-    def split_among(self, splits: list[str]) -> str:
-        split = self.split or (splits[0] if len(splits) == 1 else USUAL_SPLIT)
+    def choose_split(self, splits: list[str]) -> str:
+        """Return the split that was named, else the only one, else "train". It must be among `splits`."""
+        split = self.split or (splits[0] if len(splits) == 1 else TRAIN)
         if split not in splits:
             raise DsirError(
                 f'{self.given} has no split "{split}". It has: {", ".join(splits)}.\n'
@@ -69,15 +85,13 @@ class Dataset:
         return split
 
     def streamed(self, file: File) -> Iterator[Any]:
-        """One file's rows as Arrow tables, by the dataset's own loader and options."""
-        import copy
-
+        """Yield the rows of `file` as Arrow tables, read by the dataset's own loader and options."""
         from datasets.data_files import DataFilesDict, DataFilesList
 
-        with self._asking(file):
+        with self._explaining_errors(file):
             builder = copy.deepcopy(self._builder())
-            builder.config.data_files = DataFilesDict({USUAL_SPLIT: DataFilesList([file.path], [()])})
-            yield from builder.as_streaming_dataset(USUAL_SPLIT).with_format("arrow").iter(batch_size=256)
+            builder.config.data_files = DataFilesDict({TRAIN: DataFilesList([file.path], [()])})
+            yield from builder.as_streaming_dataset(TRAIN).with_format("arrow").iter(batch_size=256)
 
     @cache  # noqa: B019
     def _builder(self) -> Any:
@@ -93,22 +107,20 @@ class Dataset:
             links = shutil.copytree(folder, os.path.join(scratch, "dataset"), copy_function=os.symlink)
             return load_dataset_builder(links, self.config)
 
-    def _file(self, url: str, base: str, is_plain: bool, loader: str) -> File:
+    def _file(self, url: str, base: str, is_native: bool, loader: str) -> File:
         """`base` is the folder or the repository, as `datasets` saw it."""
-        inside = url.removeprefix(base).lstrip("/")
+        relative = url.removeprefix(base).lstrip("/")
         if os.path.isdir(self.name) and url.startswith(base):
-            url = os.path.join(os.path.realpath(self.name), inside)
+            url = os.path.join(os.path.realpath(self.name), relative)
         # On the Hub, the file's version is its blob's id, which a commit to another file does not change.
-        file = replace(File.at(url), name=f"{self.given}/{inside}", dataset=self.given)
-        if is_plain and format_suffix(url) in FORMATS:
+        file = replace(File.at(url), name=f"{self.given}/{relative}", dataset=self.given)
+        if is_native and format_suffix(url) in FORMATS:
             return file
         return replace(file, kind="dataset", loader=hashlib.sha256(loader.encode()).hexdigest()[:16])
 
     def _cached_files(self, builder: Any, every_split: bool) -> list[File]:
         """The Arrow files that an earlier `load_dataset` left on this machine."""
-        from datasets import config
-
-        if not config.HF_HUB_OFFLINE:
+        if not _is_offline():
             raise DsirError(
                 f"{self.given}: the Hub could not be reached.\n"
                 "Check the connection, or set HF_HUB_OFFLINE=1 to read the copy in the cache of `datasets`."
@@ -119,21 +131,19 @@ class Dataset:
                 f"Unset it, or leave out @{self.revision}."
             )
         splits = list(builder.info.splits)
-        dataset = builder.as_dataset("+".join(splits) if every_split else self.split_among(splits))
+        dataset = builder.as_dataset("+".join(splits) if every_split else self.choose_split(splits))
         files = [File.at(cached["filename"]) for cached in dataset.cache_files]
         return [replace(file, name=f"{self.given}/{os.path.basename(file.name)}") for file in files]
 
     @contextmanager
-    def _asking(self, file: File | None = None) -> Iterator[None]:
+    def _explaining_errors(self, file: File | None = None) -> Iterator[None]:
         try:
             yield
         except (DsirError, MemoryError):
             raise
         except Exception as error:  # datasets, the Hub's client and each loader have errors of their own
             reason = str(error).partition("Example of usage")[0].strip()
-            if getattr(sys.modules.get("datasets.config"), "HF_HUB_OFFLINE", False) and not os.path.isdir(
-                self.name
-            ):
+            if _is_offline() and not os.path.isdir(self.name):
                 raise DsirError(
                     f"{self.given}: {reason}\nHF_HUB_OFFLINE is set, and `datasets` has no cached copy. "
                     f"Unset it, or name the folder of a download, as in {PREFIX}FOLDER."
@@ -144,3 +154,7 @@ class Dataset:
                 f"{self.given}: {reason}\nCheck the name, which is hf:NAME[:CONFIG[:SPLIT]], and the "
                 "connection. A gated dataset needs `hf auth login`."
             ) from error
+
+
+def _is_offline() -> bool:
+    return bool(getattr(sys.modules.get("datasets.config"), "HF_HUB_OFFLINE", False))

@@ -1,10 +1,10 @@
-"""The rows of a unit of work, whether it is a whole shard or a sample of one.
+"""Read the rows of a shard, or of a sample of one, as blocks, and group the blocks into segments.
 
-Going through a shard in legs, each with a ledger entry, so that a crash in a huge file costs one leg.
-
-An entry is filed under the mark at which its leg starts, and names the mark of the next.
+A segment is a part of a shard with a ledger entry of its own, so a crash in a huge file costs one segment.
+The entry is filed under the position at which the segment starts, and gives the next segment's as "next".
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,103 +24,13 @@ from dsir.runtime.ledger import JsonObject
 from dsir.simd.jit import Integers
 
 SEGMENT_BYTES = 256 << 20
-SEGMENT_ROWS = 1 << 19  # bounds what a later pass holds of the scores
+SEGMENT_ROWS = 1 << 19  # bounds the scores that a later pass holds at once
+_MAX_GROUP_ITEMS = 64
+_PROBED_FILES = 8
+_PROBE_BYTES = 8 << 20
 
-Position = list[int]  # a span of the shard, and a place in it
-B = TypeVar("B")
-E = TypeVar("E")
-
-
-class SegmentBlock(NamedTuple, Generic[B]):
-    block: B
-    stop: Position
-    bytes: int
-    rows: int = 0
-
-
-class SegmentReader(Generic[B]):
-    """Its blocks. Once they have been gone through, `next` is the mark of the next leg, if there is one."""
-
-    def __init__(self, start: Position, steps: Iterator[SegmentBlock[B]]) -> None:
-        self.start, self._steps = start, steps
-        self.next: Position | None = None
-
-    def __iter__(self) -> Iterator[B]:
-        size = rows = 0
-        for step in self._steps:
-            yield step.block
-            size, rows = size + step.bytes, rows + step.rows
-            if size >= SEGMENT_BYTES or rows >= SEGMENT_ROWS:
-                self.next = step.stop
-                return
-
-
-def start_of(shard: Shard) -> Position:
-    return [0, shard.spans[0].start]
-
-
-def finished_segments(
-    shard: Shard, entry_at: Callable[[Position], tuple[JsonObject, E] | None]
-) -> tuple[list[tuple[JsonObject, E]], Position | None]:
-    """The entries of the legs that are done, and where the first that is not begins."""
-    entries: list[tuple[JsonObject, E]] = []
-    mark: Position | None = start_of(shard)
-    while mark is not None and (entry := entry_at(mark)):
-        entries.append(entry)
-        mark = entry[0].get("next")
-    return entries, mark
-
-
-def read_segments(
-    start: Position | None, read_from: Callable[[Position], Iterable[SegmentBlock[B]]]
-) -> Iterator[SegmentReader[B]]:
-    steps = iter(() if start is None else read_from(start))
-    while start is not None:
-        yield (leg := SegmentReader(start, steps))
-        start = leg.next
-
-
-_PROBES, _PROBE_BYTES = 8, 8 << 20
-_MOST_TOGETHER = 64
-
+Position = list[int]  # the index of a span in its shard, and an offset in that span
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class ShardWithLimits(ShardTask):
-    """A shard to sample. The caller lowers `limits` as results come, and a task gets the latest."""
-
-    limits: Mapping[str, float]
-
-
-class JoinedRows(NamedTuple):
-    """The rows of several blocks."""
-
-    batch: Batch
-    starts: Integers
-    sizes: Integers
-    skipped: int
-
-    @classmethod
-    def of(cls, blocks: Sequence[RowBlock]) -> "JoinedRows":
-        batch = blocks[0].batch if len(blocks) == 1 else Batch.join([rows.batch for rows in blocks])
-        starts, sizes = (
-            np.concatenate([getattr(rows, name) for rows in blocks]) for name in ("starts", "sizes")
-        )
-        return cls(batch, starts, sizes, sum(rows.skipped for rows in blocks))
-
-
-def group_small(items: Iterable[T], size: Callable[[T], int], blocks: float = 1 / 16) -> Iterator[list[T]]:
-    """Small items in groups of so many blocks, so that they do not each pay for every step of a pass."""
-    group: list[T] = []
-    held = 0
-    for item in items:
-        group.append(item)
-        if (held := held + size(item)) >= blocks * stream.BLOCK_BYTES or len(group) == _MOST_TOGETHER:
-            yield group
-            group, held = [], 0
-    if group:
-        yield group
 
 
 def read_blocks(
@@ -130,17 +40,20 @@ def read_blocks(
     keep: Sequence[str] | None = (),
     start: Position | None = None,
 ) -> Iterator[tuple[Span, Iterator[RowBlock]]]:
-    """Each of the item's spans, with its rows; of a shard, from `start`. `keep` is as for `opened`."""
+    """Yield each span of a shard or a sample with its blocks of rows, to be read before the next span.
+
+    A shard is read from the position `start`. `keep` names the fields to keep, as for `open_span`.
+    """
     if isinstance(item, ShardSample):
-        for span, windows in item.stretches():
+        for span, windows in item.windows_by_span():
             head_only = item.is_guess(span) and item.rate < 1
             with open_span(span, reader, progress, keep, verify=not head_only) as cursor:
-                yield span, cursor.sample(windows, item.small)
+                yield span, cursor.sample(iter(windows), item.head_only_bytes)
         return
-    first, place = start or start_of(item)
-    for index, span in enumerate(item.spans[first:], first):
+    first_span, offset = start or start_of(item)
+    for index, span in enumerate(item.spans[first_span:], first_span):
         with open_span(span, reader, progress, keep) as cursor:
-            blocks = cursor.rows(place if index == first else None)
+            blocks = cursor.rows(offset if index == first_span else None)
             if span.size < shards.SMALL_BYTES:
                 yield span, blocks
             else:
@@ -148,13 +61,97 @@ def read_blocks(
                     yield span, blocks
 
 
+def group_small(items: Iterable[T], size: Callable[[T], int], blocks: float = 1 / 16) -> Iterator[list[T]]:
+    """Group `items` up to the bytes of this many `blocks`, so that small ones share the cost of each step."""
+    return shards.group_by_size(items, size, blocks * stream.BLOCK_BYTES, _MAX_GROUP_ITEMS)
+
+
+class JoinedRows(NamedTuple):
+    """The rows of several blocks. The fields are those of `RowBlock`."""
+
+    batch: Batch
+    starts: Integers
+    sizes: Integers
+    skipped: int
+
+    @classmethod
+    def of(cls, blocks: Sequence[RowBlock]) -> "JoinedRows":
+        batch = blocks[0].batch if len(blocks) == 1 else Batch.join([block.batch for block in blocks])
+        starts = np.concatenate([block.starts for block in blocks])
+        sizes = np.concatenate([block.sizes for block in blocks])
+        return cls(batch, starts, sizes, sum(block.skipped for block in blocks))
+
+
+class SegmentBlock(NamedTuple, Generic[T]):
+    """Whatever a pass makes of a block, with the position after it and the size that it adds to a segment."""
+
+    block: T
+    stop: Position
+    bytes: int
+    rows: int = 0
+
+
+class SegmentReader(Generic[T]):
+    """Iterates over one segment's blocks. After that, `next` is the next segment's position, if any."""
+
+    def __init__(self, start: Position, blocks: Iterator[SegmentBlock[T]]) -> None:
+        self.start = start
+        self.next: Position | None = None
+        self._blocks = blocks
+
+    def __iter__(self) -> Iterator[T]:
+        size = rows = 0
+        for item in self._blocks:
+            yield item.block
+            size += item.bytes
+            rows += item.rows
+            if size >= SEGMENT_BYTES or rows >= SEGMENT_ROWS:
+                self.next = item.stop
+                return
+
+
+def start_of(shard: Shard) -> Position:
+    """Return the position of the first segment of `shard`."""
+    return [0, shard.spans[0].start]
+
+
+def finished_segments(
+    shard: Shard, entry_at: Callable[[Position], tuple[JsonObject, T] | None]
+) -> tuple[list[tuple[JsonObject, T]], Position | None]:
+    """Return the ledger entries of a shard's finished segments, and the position to resume at, if any."""
+    entries = []
+    position: Position | None = start_of(shard)
+    while position is not None and (entry := entry_at(position)):
+        entries.append(entry)
+        position = entry[0].get("next")
+    return entries, position
+
+
+def read_segments(
+    start: Position | None, read_from: Callable[[Position], Iterable[SegmentBlock[T]]]
+) -> Iterator[SegmentReader[T]]:
+    """Cut the blocks of `read_from(start)` into segments. Each must be read to its end before the next."""
+    blocks = iter(() if start is None else read_from(start))
+    while start is not None:
+        segment = SegmentReader(start, blocks)
+        yield segment
+        start = segment.next
+
+
+@dataclass(frozen=True)
+class ShardWithLimits(ShardTask):
+    """A shard to sample. The caller lowers the `limits` on keys as results come; a task gets the latest."""
+
+    limits: Mapping[str, float]
+
+
 def size_correction(files: Sequence[File], reader: Reader) -> float:
-    """How many times larger than guessed the files that are read from their heads are, by a few of them."""
-    serial = [Span(file) for file in files if shards.is_serial(file) and file.size]
-    guessed = unpacked = 0.0
-    for span in serial[:: -(-len(serial) // _PROBES)]:
-        stored: list[int] = []
-        with open_span(span, reader, stored.append, verify=False) as cursor:
-            unpacked += max((rows.stop for rows in cursor.sample([(0, _PROBE_BYTES)], 0)), default=0)
-        guessed += sum(stored) * shards.estimated_bytes(span) / span.size
-    return unpacked / guessed if guessed and unpacked else 1.0
+    """Return true over estimated unpacked size for the `files` that cannot seek, by probing a few."""
+    spans = [Span(file) for file in files if shards.is_sequential(file) and file.size]
+    estimated = unpacked = 0.0
+    for span in spans[:: math.ceil(len(spans) / _PROBED_FILES)]:
+        bytes_read: list[int] = []
+        with open_span(span, reader, bytes_read.append, verify=False) as cursor:
+            unpacked += max((block.stop for block in cursor.sample([(0, _PROBE_BYTES)], 0)), default=0)
+        estimated += sum(bytes_read) * shards.estimated_bytes(span) / span.size
+    return unpacked / estimated if estimated and unpacked else 1.0

@@ -1,11 +1,12 @@
-"""One Parquet schema for rows of JSON. Where a field has no one type, it becomes a string.
+"""Find one Parquet schema for all output records. A field that has no single type becomes a string.
 
-One Parquet schema for tables that may have several. Where a field has no one type, it becomes a string.
+For tables, `common_schema` unifies their schemas and `cast_to_schema` converts each batch. For JSON records,
+`shape_of` and `merged` infer the types and `table_of` converts the records.
 """
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
 
@@ -17,81 +18,83 @@ from dsir.io.tables import as_json, values_of
 
 log = logging.getLogger(__name__)
 
+_STRING_TYPES = (pa.string(), pa.large_string())
+_STRING_OF_BINARY = {pa.binary(): pa.string(), pa.large_binary(): pa.large_string()}
 
-_STRINGS = (pa.string(), pa.large_string())
-_BYTES = (pa.binary(), pa.large_binary())
-
-
-def warn_of_strings(names: Sequence[str]) -> None:
-    if names:
-        log.warning(
-            "No one Parquet type fits, so written as strings, with JSON for the rest: %s.", some_of(names)
-        )
+# The type of some JSON values, itself JSON: null if unknown, a scalar's name, a list of the items' shape, or
+# an object of the members' shapes. Arrow's inference would turn dates into times, and round long integers.
+Shape = Any
+_MIXED = "mixed"
+_SCALAR_SHAPES = {bool: "bool", float: "float", str: "string"}
+_ARROW_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "long": pa.int64(), "float": pa.float64()}
+_WIDER_SHAPE = {frozenset(["int", "long"]): "long", frozenset(["int", "float"]): "float"}
+_MAX_DEPTH = 24
+_MAX_MEMBERS = 500  # an object with more is a map, such as one keyed by URLs, and not a set of columns
 
 
 def common_schema(schemas: Sequence[pa.Schema]) -> tuple[pa.Schema, frozenset[str]]:
-    """The tables' own, if they agree. Also gives the columns that have no one type."""
+    """Return a schema that holds tables of all `schemas`, and the columns that have no single type."""
     if all(schema.equals(schemas[0]) for schema in schemas):
         return schemas[0], frozenset()
-    types: dict[str, set[pa.DataType]] = {}
+    column_types: dict[str, set[pa.DataType]] = {}
     for field in (field for schema in schemas for field in schema):
-        kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
-        types.setdefault(field.name, set()).add(kind)
-    fields, mixed = {}, []
-    for name, kinds in types.items():
+        value_type = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+        column_types.setdefault(field.name, set()).add(value_type)
+    fields = {}
+    mixed = []
+    for name, types in column_types.items():
+        one_column_schemas = [pa.schema({name: kind}) for kind in sorted(types, key=str)]
         try:
-            fields[name] = _common_type(sorted(kinds, key=str))
+            unified = pa.unify_schemas(one_column_schemas, promote_options="permissive")
+            fields[name] = _lossless(unified.field(0).type, list(types))
         except pa.ArrowException:
             fields[name] = pa.string()
             mixed.append(name)
-    warn_of_strings(mixed)
+    _warn_of_strings(mixed)
     return pa.schema(fields), frozenset(mixed)
 
 
-def _common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
-    """The type that holds the values of all `kinds`. Raises ArrowException if there is none."""
-    each = [pa.schema({"column": kind}) for kind in kinds]
-    return _lossless(pa.unify_schemas(each, promote_options="permissive").field(0).type, kinds)
-
-
-def _lossless(common: pa.DataType, kinds: Sequence[pa.DataType]) -> pa.DataType:
-    """Undo two of Arrow's promotions, at any depth: of strings to bytes, and of decimals to floats."""
+def _lossless(common: pa.DataType, types: Sequence[pa.DataType]) -> pa.DataType:
+    """Undo two of Arrow's promotions of `types`, at any depth: strings to bytes, and decimals to floats."""
     if pa.types.is_struct(common):
+        structs = list(filter(pa.types.is_struct, types))
         fields = []
         for field in common:
-            having = [kind for kind in kinds if pa.types.is_struct(kind) and field.name in kind.names]
-            inner = [kind.field(field.name).type for kind in having]
+            inner = [struct.field(field.name).type for struct in structs if field.name in struct.names]
             fields.append(field.with_type(_lossless(field.type, inner)))
         return pa.struct(fields)
     if pa.types.is_list(common) or pa.types.is_large_list(common):
-        inner = [kind.value_type for kind in kinds if not pa.types.is_null(kind)]
+        inner = [kind.value_type for kind in types if not pa.types.is_null(kind)]
         item = common.value_field.with_type(_lossless(common.value_type, inner))
         return pa.list_(item) if pa.types.is_list(common) else pa.large_list(item)
-    if pa.types.is_floating(common) and any(map(pa.types.is_decimal, kinds)):
+    if pa.types.is_floating(common) and any(map(pa.types.is_decimal, types)):
         raise pa.ArrowTypeError("a float would round a decimal")
-    # Some writers, such as Impala, store strings without marking them as text.
-    if any(kind in _STRINGS for kind in kinds):
-        return {pa.binary(): pa.string(), pa.large_binary(): pa.large_string()}.get(common, common)
+    if any(kind in _STRING_TYPES for kind in types):  # some writers, such as Impala, store strings as bytes
+        return _STRING_OF_BINARY.get(common, common)
     return common
 
 
-def conformed(batch: pa.RecordBatch, schema: pa.Schema, mixed: frozenset[str], source: str) -> pa.RecordBatch:
+def cast_to_schema(
+    batch: pa.RecordBatch, schema: pa.Schema, mixed: frozenset[str], source: str
+) -> pa.RecordBatch:
+    """Convert a batch of the file `source` to the `schema` and `mixed` columns from `common_schema`."""
     if batch.schema.equals(schema):
         return batch
 
     def column(field: pa.Field) -> pa.Array:
         if field.name not in batch.schema.names:
             return pa.nulls(batch.num_rows, field.type)
-        if field.type in _STRINGS and batch[field.name].type in _BYTES:
-            return _decoded(batch[field.name], field)
+        array = batch[field.name]
+        if field.type in _STRING_TYPES and array.type in _STRING_OF_BINARY:
+            return _decode_bytes(array, field)
         if field.name not in mixed:
-            return batch[field.name].cast(field.type)
-        values = values_of(batch[field.name])
-        return pa.array([its if isinstance(its, str | None) else as_json(its) for its in values], field.type)
+            return array.cast(field.type)
+        strings = [value if isinstance(value, str | None) else as_json(value) for value in values_of(array)]
+        return pa.array(strings, field.type)
 
     try:
-        if new := set(batch.schema.names).difference(schema.names):
-            raise pa.ArrowInvalid(f"it gains the column {min(new)} midway")
+        if new_columns := set(batch.schema.names).difference(schema.names):
+            raise pa.ArrowInvalid(f"it gains the column {min(new_columns)} midway")
         return pa.record_batch(list(map(column, schema)), schema)
     except (pa.ArrowException, KeyError) as error:
         raise DsirError(
@@ -100,8 +103,8 @@ def conformed(batch: pa.RecordBatch, schema: pa.Schema, mixed: frozenset[str], s
         ) from error
 
 
-def _decoded(column: pa.Array, field: pa.Field) -> pa.Array:
-    """Bytes as strings. Those that are not UTF-8 are written in base64, as in JSON."""
+def _decode_bytes(column: pa.Array, field: pa.Field) -> pa.Array:
+    """Convert bytes to strings. A value that is not UTF-8 is written in base64, as it is in JSON output."""
 
     def as_string(value: bytes | None) -> str | None:
         try:
@@ -116,70 +119,60 @@ def _decoded(column: pa.Array, field: pa.Field) -> pa.Array:
         return pa.array(map(as_string, column.to_pylist()), field.type)
 
 
-# The type of some JSON values, itself JSON: null if none is known, a name, a list of the items' shape, or an
-# object of the members'. Arrow's own inference would turn dates into times, and round long integers.
-Shape = Any
-_MIXED = "mixed"
-_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "long": pa.int64(), "float": pa.float64()}
-_NAMES = {bool: "bool", float: "float", str: "string"}
-_WIDER = {frozenset(["int", "long"]): "long", frozenset(["int", "float"]): "float"}
-_DEEPEST, _MOST_MEMBERS = 24, 500  # more members are a map, such as of URLs, and no set of columns
-
-
 def shape_of(value: Any, depth: int = 0) -> Shape:
+    """Return the shape of a JSON value. An integer is a "long" if a float would round it."""
     if is_missing(value):
         return None
-    if type(value) in _NAMES:
-        return _NAMES[type(value)]
+    if type(value) in _SCALAR_SHAPES:
+        return _SCALAR_SHAPES[type(value)]
     if isinstance(value, int):
-        return "int" if abs(value) <= 1 << 53 else "long" if -1 << 63 <= value < 1 << 63 else _MIXED
-    if depth == _DEEPEST:
+        if abs(value) <= 1 << 53:
+            return "int"
+        return "long" if -1 << 63 <= value < 1 << 63 else _MIXED
+    if depth == _MAX_DEPTH:
         return _MIXED
     if isinstance(value, list):
-        return [reduce(_merged, (shape_of(item, depth + 1) for item in value), None)]
+        return [reduce(_merge_shapes, (shape_of(item, depth + 1) for item in value), None)]
     members = {without_surrogates(key): shape_of(item, depth + 1) for key, item in value.items()}
-    return _MIXED if depth and len(members) > _MOST_MEMBERS else members
+    return _MIXED if depth and len(members) > _MAX_MEMBERS else members
 
 
-def merged(ours: dict[str, Shape], theirs: dict[str, Shape]) -> dict[str, Shape]:
-    return ours if ours == theirs else {key: _merged(ours.get(key), theirs.get(key)) for key in ours | theirs}
+def merged(left: dict[str, Shape], right: dict[str, Shape]) -> dict[str, Shape]:
+    """Return the shape that fits records of both shapes."""
+    if left == right:
+        return left
+    return {key: _merge_shapes(left.get(key), right.get(key)) for key in left | right}
 
 
-def _merged(ours: Shape, theirs: Shape) -> Shape:
-    if ours is None or theirs is None or ours == theirs:
-        return theirs if ours is None else ours
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        return members if len(members := merged(ours, theirs)) <= _MOST_MEMBERS else _MIXED
-    if isinstance(ours, list) and isinstance(theirs, list):
-        return [_merged(ours[0], theirs[0])]
-    both_plain = isinstance(ours, str) and isinstance(theirs, str)
-    return _WIDER.get(frozenset([ours, theirs]), _MIXED) if both_plain else _MIXED
+def _merge_shapes(left: Shape, right: Shape) -> Shape:
+    if left is None or right is None or left == right:
+        return right if left is None else left
+    if isinstance(left, dict) and isinstance(right, dict):
+        members = merged(left, right)
+        return members if len(members) <= _MAX_MEMBERS else _MIXED
+    if isinstance(left, list) and isinstance(right, list):
+        return [_merge_shapes(left[0], right[0])]
+    both_scalars = isinstance(left, str) and isinstance(right, str)
+    return _WIDER_SHAPE.get(frozenset([left, right]), _MIXED) if both_scalars else _MIXED
 
 
 def table_of(records: Sequence[dict[str, Any]], shape: dict[str, Shape]) -> pa.RecordBatch:
-    kind = _type(shape or {"text": "string"})
-    return pa.RecordBatch.from_struct_array(pa.array([_fitted(record, shape) for record in records], kind))
+    """Convert JSON `records` to a table with the columns of `shape`, which must fit them all."""
+    struct = _arrow_type(shape or {"text": "string"})
+    return pa.RecordBatch.from_struct_array(pa.array([_coerce(record, shape) for record in records], struct))
 
 
-def warn_of_mixed(shape: dict[str, Shape]) -> None:
-    def mixed(shape: Shape, path: str) -> list[str]:
-        if isinstance(shape, dict):
-            return [found for key, its in shape.items() for found in mixed(its, f"{path}.{key}")]
-        return mixed(shape[0], path) if isinstance(shape, list) else [path[1:]] * (shape == _MIXED)
-
-    warn_of_strings(mixed(shape, ""))
-
-
-def _type(shape: Shape) -> pa.DataType:
+def _arrow_type(shape: Shape) -> pa.DataType:
     if isinstance(shape, list):
-        return pa.list_(_type(shape[0]))
-    if shape and isinstance(shape, dict):
-        return pa.struct({key: _type(its) for key, its in shape.items()})
-    # Parquet has no struct without fields.
-    return pa.null() if shape is None else _TYPES.get(shape or _MIXED, pa.string())
+        return pa.list_(_arrow_type(shape[0]))
+    if isinstance(shape, dict):
+        fields = {key: _arrow_type(member) for key, member in shape.items()}
+        return pa.struct(fields) if fields else pa.string()  # Parquet has no struct without fields
+    return pa.null() if shape is None else _ARROW_TYPES.get(shape, pa.string())
 
 
-def _fitted(value: Any, shape: Shape) -> Any:
+def _coerce(value: Any, shape: Shape) -> Any:
+    """Return a JSON value as Arrow accepts it for `_arrow_type(shape)`."""
     if value is None or isinstance(value, str):
         return value and without_surrogates(value)
     if is_missing(value) and shape != "float":
@@ -187,11 +180,30 @@ def _fitted(value: Any, shape: Shape) -> Any:
     if shape in (_MIXED, {}):
         return without_surrogates(json.dumps(value, ensure_ascii=False))
     if isinstance(value, list):
-        return [_fitted(item, shape[0]) for item in value]
+        return [_coerce(item, shape[0]) for item in value]
     if isinstance(value, dict):
-        return {
-            name: _fitted(item, shape[name])
-            for key, item in value.items()
-            for name in [without_surrogates(key)]
-        }
+        members = zip(map(without_surrogates, value), value.values(), strict=True)
+        return {key: _coerce(item, shape[key]) for key, item in members}
     return value
+
+
+def warn_of_mixed(shape: dict[str, Shape]) -> None:
+    """Warn of the fields of `shape`, at any depth, that have no single type."""
+    _warn_of_strings([path.removeprefix(".") for path in _mixed_paths(shape, "")])
+
+
+def _mixed_paths(shape: Shape, path: str) -> Iterator[str]:
+    if isinstance(shape, dict):
+        for key, member in shape.items():
+            yield from _mixed_paths(member, f"{path}.{key}")
+    elif isinstance(shape, list):
+        yield from _mixed_paths(shape[0], path)
+    elif shape == _MIXED:
+        yield path
+
+
+def _warn_of_strings(names: Sequence[str]) -> None:
+    if names:
+        log.warning(
+            "No one Parquet type fits, so written as strings, with JSON for the rest: %s.", some_of(names)
+        )

@@ -1,28 +1,40 @@
-"""Which parts of a large pool to read, to learn what all of it is like.
+"""Cut files into shards, the units of work, and plan which parts of the shards a sample of the pool reads.
 
-Cutting files into units of work. The cuts depend on the files alone, never on the workers.
+Both plans depend on the files alone, never on the number of workers.
 """
 
+import itertools
+import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from typing import TypeVar
 
 from dsir.io.files import File
 
-# A plain file is cut in PIECES, to spread over cores, within these bounds on their size.
-PIECES = 16
-LEAST_SHARD_BYTES = 16 << 20
+T = TypeVar("T")
+
+# A file that can be cut gives this many shards, to spread over cores, within the two bounds on their size.
+SHARDS_PER_FILE = 16
+MIN_SHARD_BYTES = 16 << 20
 SHARD_BYTES = 256 << 20
 # Files under SMALL_BYTES share a shard, so that they do not each pay for a ledger entry and an output part.
 SMALL_BYTES = 256 << 10
 BUNDLE_BYTES = 16 << 20
 BUNDLE_FILES = 2_000
 
+WINDOW_BYTES = 64 << 10  # a sample reads the pool in windows of this size
+# Compressed data unpacks to about this many times its size. A wrong guess changes the sample's size.
+_COMPRESSION_RATIO = 4
+_PARQUET_RATIO = 2
+# Some files and row groups can be read only from their start. A sample reads just their head. But one
+# that is over one part in this many of the pool may be sorted by domain, and is read through.
+_HEAD_ONLY_PARTS = 64
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The lines or row groups of a file that begin in `[start, stop)` of its bytes. None is its end."""
+    """The lines or row groups that begin in the bytes `[start, stop)` of a file. None is the file's end."""
 
     file: File
     start: int = 0
@@ -30,13 +42,13 @@ class Span:
 
     @property
     def size(self) -> int:
-        """Bytes as stored."""
+        """Bytes as stored, before any decompression."""
         return (self.file.size if self.stop is None else self.stop) - self.start
 
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    """A file, a range of plain JSON Lines or of Parquet, or a bundle of small files."""
+    """A whole file, a range of an uncompressed JSON Lines or a Parquet file, or a bundle of small files."""
 
     spans: tuple[Span, ...]
 
@@ -49,8 +61,9 @@ class Shard:
         first, *others = self.spans
         if others:
             return f"{first.file.name} and the {len(others):,} small files after it"
-        cut = f", bytes {first.start:,} to {first.start + first.size:,}"
-        return first.file.name + cut * (first.size < first.file.size)
+        if first.size < first.file.size:
+            return f"{first.file.name}, bytes {first.start:,} to {first.start + first.size:,}"
+        return first.file.name
 
     @property
     def identity(self) -> list[object]:
@@ -59,7 +72,7 @@ class Shard:
 
 @dataclass(frozen=True)
 class ShardTask:
-    """A base for items that are a shard, and something for its task alone."""
+    """The base of an executor's work items that consist of a shard and some data for that shard alone."""
 
     shard: Shard
 
@@ -73,108 +86,106 @@ class ShardTask:
 
 
 def plan_shards(files: Sequence[File], *, split: bool = True) -> list[Shard]:
-    """Shards that cover the files in order. Without `split`, no file is cut."""
+    """Return shards that cover `files` in order. Without `split`, no file is cut."""
     groups: list[list[Span]] = []
-    room = 0  # left in the last group, if that is a bundle
+    free_bytes = 0  # in the last group, if that is a bundle
     for file in files:
         if file.size < SMALL_BYTES:
-            if room <= file.size or len(groups[-1]) == BUNDLE_FILES:
+            if free_bytes <= file.size or len(groups[-1]) == BUNDLE_FILES:
                 groups.append([])
-                room = BUNDLE_BYTES
+                free_bytes = BUNDLE_BYTES
             groups[-1].append(Span(file))
-            room -= file.size
+            free_bytes -= file.size
         else:
-            pieces = max(min(file.size // LEAST_SHARD_BYTES, PIECES), -(-file.size // SHARD_BYTES))
-            pieces = pieces if split and file.divisible else 1
-            cuts = [file.size * piece // pieces for piece in range(pieces)]
-            groups += ([Span(file, start, stop)] for start, stop in zip(cuts, [*cuts[1:], None], strict=True))
-            room = 0
+            wanted = min(file.size // MIN_SHARD_BYTES, SHARDS_PER_FILE)
+            count = max(wanted, math.ceil(file.size / SHARD_BYTES)) if split and file.divisible else 1
+            cuts = [file.size * index // count for index in range(count)]
+            groups += ([Span(file, start, stop)] for start, stop in itertools.zip_longest(cuts, cuts[1:]))
+            free_bytes = 0
     return [Shard(tuple(group)) for group in groups]
 
 
 def files_of_part(files: Sequence[File], number: int, count: int) -> list[File]:
-    """The files of one of `count` stretches of about equal bytes, from 0.
+    """Divide `files` into `count` consecutive parts of about equal bytes, and return part `number`, from 0.
 
-    No file is cut, so that rows keep their numbers in it, and no bundle, so that the shards are the pool's.
+    No file is cut, so that rows keep their numbers, and no bundle, so that the shards are the whole pool's.
     """
-    total, before, taken = sum(file.size for file in files) + 1, 0, list[File]()
+    total = sum(file.size for file in files) + 1
+    part: list[File] = []
+    start = 0
     for shard in plan_shards(files, split=False):
-        if (2 * before + shard.size) * count // (2 * total) == number:
-            taken += (span.file for span in shard.spans)
-        before += shard.size
-    return taken
+        if (2 * start + shard.size) * count // (2 * total) == number:  # the shard's middle decides
+            part += (span.file for span in shard.spans)
+        start += shard.size
+    return part
 
 
-WINDOW_BYTES = 64 << 10
-# Compressed text unpacks to about this many times its size. A wrong guess changes the sample's size.
-_TYPICAL_RATIO, _PARQUET_RATIO = 4, 2
-# A file or a row group that can be read only from its head is read through if it is more than one part in
-# this many of the pool, as it may be sorted by domain. Of the others only the head is read.
-_FEW_FILES = 64
-
-
-def estimated_bytes(span: Span) -> int:
-    if span.file.format == "parquet":
-        return span.size * _PARQUET_RATIO
-    return span.size * (_TYPICAL_RATIO if span.file.compression else 1)
-
-
-def estimated_total_bytes(files: Sequence[File]) -> int:
-    return sum(estimated_bytes(Span(file)) for file in files)
-
-
-def is_serial(file: File) -> bool:
-    """Whether its rows can be reached only through those before them."""
-    return not file.divisible and file.format != "text"
-
-
-def _head_only(span: Span, pool_bytes: int) -> bool:
-    return is_serial(span.file) and estimated_bytes(span) * _FEW_FILES <= pool_bytes
+def group_by_size(
+    items: Iterable[T], size: Callable[[T], int], min_size: float, max_items: int | None = None
+) -> Iterator[list[T]]:
+    """Yield consecutive `items` in lists. A list ends once it reaches `min_size` or has `max_items`."""
+    group: list[T] = []
+    total = 0
+    for item in items:
+        group.append(item)
+        total += size(item)
+        if total >= min_size or len(group) == max_items:
+            yield group
+            group = []
+            total = 0
+    if group:
+        yield group
 
 
 @dataclass(frozen=True)
 class ShardSample(ShardTask):
-    """The pool is laid end to end, and one window is placed at random in each `stride` bytes of it."""
+    """A shard's part of a sample. The pool is laid end to end, with one random window in each `stride`.
 
-    origin: int  # the shard's place in the pool
+    All offsets and sizes here are estimates of unpacked bytes.
+    """
+
+    offset: int  # of the shard in the pool
     stride: int
     pool_bytes: int
 
     @property
     def identity(self) -> list[object]:
-        return [self.shard.identity, self.origin, self.stride, self.pool_bytes, WINDOW_BYTES]
+        return [self.shard.identity, self.offset, self.stride, self.pool_bytes, WINDOW_BYTES]
 
     @property
     def rate(self) -> float:
-        """A row's chance to be in the sample, if files unpack as guessed."""
+        """A row's chance to be in the sample, if files unpack as estimated."""
         return WINDOW_BYTES / self.stride
 
     @property
-    def small(self) -> float:
-        return self.pool_bytes / _FEW_FILES
+    def head_only_bytes(self) -> float:
+        """The size up to which a file or row group that cannot seek is sampled from its head alone."""
+        return self.pool_bytes / _HEAD_ONLY_PARTS
 
     def is_guess(self, span: Span) -> bool:
-        return _head_only(span, self.pool_bytes)
+        """Return whether only the head of `span` is read, so that its unpacked size stays an estimate."""
+        return is_sequential(span.file) and estimated_bytes(span) <= self.head_only_bytes
 
-    def stretches(self) -> Iterator[tuple[Span, Iterator[tuple[int, int | None]]]]:
-        """Each span that is in the sample, with its parts, counted from its start. They may pass its end."""
-        origin = self.origin
+    def windows_by_span(self) -> Iterator[tuple[Span, Iterable[tuple[int, int | None]]]]:
+        """Yield each span in the sample with its windows, which count from its start and may pass its end."""
+        offset = self.offset
         for span in self.shard.spans:
             size = estimated_bytes(span)
-            if is_serial(span.file) and not _head_only(span, self.pool_bytes):
-                yield span, self._windows(origin, None)
-            elif windows := list(self._windows(origin, size)):
-                if is_serial(span.file):
+            if is_sequential(span.file) and not self.is_guess(span):
+                yield span, self._windows(offset, None)
+            elif windows := list(self._windows(offset, size)):
+                if is_sequential(span.file):
                     head = sum(stop - start for start, stop in windows)
-                    yield span, iter([(0, head if head < size else None)])
-                elif span.file.divisible or windows[0][0] == 0:
-                    yield span, iter(windows)
-            origin += size
+                    yield span, [(0, head if head < size else None)]
+                elif span.file.divisible or windows[0][0] == 0:  # a text file is one row, at its first byte
+                    yield span, windows
+            offset += size
 
-    def _windows(self, origin: int, size: int | None) -> Iterator[tuple[int, int]]:
-        for stratum in count(origin // self.stride):
+    def _windows(self, offset: int, size: int | None) -> Iterator[tuple[int, int]]:
+        """The windows that overlap the `size` bytes at `offset` in the pool; endless without a size."""
+        for stratum in itertools.count(offset // self.stride):
             jitter = int(random.Random(stratum).random() * (self.stride - WINDOW_BYTES))
-            start = stratum * self.stride + jitter - origin
+            start = stratum * self.stride + jitter - offset
             stop = start + WINDOW_BYTES
             if size is not None and start >= size:
                 return
@@ -183,16 +194,30 @@ class ShardSample(ShardTask):
 
 
 def plan_sample(shards: Sequence[Shard], wanted_bytes: int) -> tuple[list[ShardSample], float]:
-    """About `wanted_bytes` from all over the shards, and the largest share of them that this can be."""
+    """Plan to read about `wanted_bytes` from all over `shards`. Also returns a bound on the share read."""
     sizes = [sum(map(estimated_bytes, shard.spans)) for shard in shards]
     total = sum(sizes)
     stride = max(WINDOW_BYTES * total // wanted_bytes, WINDOW_BYTES)
-    samples, origin = [], 0
-    for shard, size in zip(shards, sizes, strict=True):
-        sample = ShardSample(shard, origin, stride, total)
-        if any(sample.stretches()):
-            samples.append(sample)
-        origin += size
-    # Reading heads does not test the guess of how far files unpack, and they may hardly do so.
-    guessed = any(_head_only(span, total) for shard in shards for span in shard.spans)
-    return samples, WINDOW_BYTES / stride * (_TYPICAL_RATIO if guessed else 1)
+    with_offsets = zip(shards, itertools.accumulate(sizes, initial=0), strict=False)
+    samples = [ShardSample(shard, offset, stride, total) for shard, offset in with_offsets]
+    max_share = WINDOW_BYTES / stride
+    if any(sample.is_guess(span) for sample in samples for span in sample.shard.spans):
+        max_share *= _COMPRESSION_RATIO  # these files may hardly be compressed, which their heads do not show
+    return [sample for sample in samples if any(sample.windows_by_span())], max_share
+
+
+def estimated_bytes(span: Span) -> int:
+    """Estimate the unpacked size of `span`, without reading it."""
+    if span.file.format == "parquet":
+        return span.size * _PARQUET_RATIO
+    return span.size * _COMPRESSION_RATIO if span.file.compression else span.size
+
+
+def estimated_total_bytes(files: Sequence[File]) -> int:
+    """Estimate the unpacked size of all `files`, without reading them."""
+    return sum(estimated_bytes(Span(file)) for file in files)
+
+
+def is_sequential(file: File) -> bool:
+    """Return whether a row of `file` can be reached only by reading the rows before it."""
+    return not file.divisible and file.format != "text"

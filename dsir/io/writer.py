@@ -1,6 +1,6 @@
-"""Parquet files with a line for each of some pool rows: a selection's index, or all the scores.
+"""Write output files: records as JSON Lines or Parquet, and the Parquet tables of a run's index or scores.
 
-Rows to files. The same rows always give the same bytes.
+The same rows always give the same bytes.
 """
 
 import json
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -28,23 +28,25 @@ FORMATS = ("jsonl", "parquet")
 COMPRESSIONS = {"none": "", "gzip": ".gz", "zstd": ".zst"}
 SUFFIXES = (*(f".jsonl{suffix}" for suffix in COMPRESSIONS.values()), ".parquet")
 ROW_GROUP_BYTES = 16 << 20
+FORMAT_VERSION = 1  # of the tables that `row_table` writes
 
 
 @dataclass(frozen=True)
 class OutputFormat:
-    """How rows are written. On the way they are one Arrow column: of lines, or of structs of a `schema`."""
+    """How records are written. Until then they are an Arrow column of JSON lines or `schema` structs."""
 
     format: str
     compression: str
-    first_field: str  # for a row that is a bare string
-    schema: pa.Schema | None = None
-    mixed: frozenset[str] = frozenset()
-    shape: dict[str, Shape] = field(default_factory=dict)  # of lines that become Parquet
+    text_field: str  # the column for a record that is a bare string
+    schema: pa.Schema | None = None  # set when tables become Parquet
+    mixed: frozenset[str] = frozenset()  # the columns of `schema` that are strings for want of one type
+    shape: dict[str, Shape] = field(default_factory=dict)  # set when JSON lines become Parquet
 
     @classmethod
     def for_pool(
         cls, files: Sequence[File], format: str | None, compression: str | None, field: str
     ) -> "OutputFormat":
+        """Fill in the defaults: Parquet with Snappy if all `files` are Parquet, and else plain JSON Lines."""
         format = format or ("parquet" if all(file.format == "parquet" for file in files) else "jsonl")
         return cls(format, compression or ("snappy" if format == "parquet" else "none"), field)
 
@@ -54,34 +56,38 @@ class OutputFormat:
 
     @property
     def infers(self) -> bool:
-        """Whether every row must be seen before the first is written."""
+        """Whether the schema is inferred, so that every record must be seen before the first is written."""
         return self.format == "parquet" and self.schema is None
 
     def column(self, records: Records) -> pa.Array:
+        """Return `records` as the Arrow column that `shape_of` and `writing` take."""
         if self.schema is not None and isinstance(records, TableRecords):
-            batch = schemas.conformed(records.to_write(), self.schema, self.mixed, records.source)
+            batch = schemas.cast_to_schema(records.to_write(), self.schema, self.mixed, records.source)
             return batch.to_struct_array()
         return as_strings(records.lines()).view(pa.large_binary())
 
     def shape_of(self, column: pa.Array) -> dict[str, Shape]:
-        return reduce(schemas.merged, map(schemas.shape_of, self._parsed(column) if self.infers else ()), {})
+        """Return the JSON types of the fields in a column of records, or {} if no schema is inferred."""
+        records = self._parse(column) if self.infers else []
+        return reduce(schemas.merged, map(schemas.shape_of, records), {})
 
     @contextmanager
     def writing(self, file: BinaryIO) -> Iterator[Callable[[pa.Array], object]]:
+        """Give a function that appends a column of records to `file`."""
         if self.format == "jsonl":
             with compressing(file, self.compression) as data:
-                yield lambda column: data.write(_end_to_end(column))
-            return
-        with parquet_writer(file, compression=self.compression, write_page_checksum=True) as add:
-            yield lambda column: add(self._table(column))
+                yield lambda column: data.write(_joined_lines(column))
+        else:
+            with parquet_writer(file, compression=self.compression, write_page_checksum=True) as add:
+                yield lambda column: add(self._as_table(column))
 
-    def _parsed(self, column: pa.Array) -> list[dict[str, Any]]:
+    def _parse(self, column: pa.Array) -> list[dict[str, Any]]:
         records = (json.loads(line.decode()) for line in column.to_pylist())
-        return [{self.first_field: record} if isinstance(record, str) else record for record in records]
+        return [{self.text_field: record} if isinstance(record, str) else record for record in records]
 
-    def _table(self, column: pa.Array) -> pa.RecordBatch:
+    def _as_table(self, column: pa.Array) -> pa.RecordBatch:
         if self.schema is None:
-            return schemas.table_of(self._parsed(column), self.shape)
+            return schemas.table_of(self._parse(column), self.shape)
         return pa.record_batch(column.flatten(), self.schema)
 
 
@@ -89,34 +95,36 @@ class OutputFormat:
 def parquet_writer(
     file: BinaryIO, metadata: dict[str, str] | None = None, **options: Any
 ) -> Iterator[Callable[[pa.RecordBatch], None]]:
-    """Gathers batches into row groups of a useful size."""
-    waiting: list[pa.RecordBatch] = []
-    held, writer = 0, None
+    """Give a function that appends batches to `file`, in row groups. `options` go to `pq.ParquetWriter`."""
+    pending: list[pa.RecordBatch] = []
+    pending_bytes = 0
+    writer = None
     with ExitStack() as stack:
 
         def flush() -> None:
-            nonlocal held, writer
+            nonlocal pending_bytes, writer
             if writer is None:
-                writer = stack.enter_context(pq.ParquetWriter(file, waiting[0].schema, **options))
+                writer = stack.enter_context(pq.ParquetWriter(file, pending[0].schema, **options))
                 if metadata:
                     writer.add_key_value_metadata(metadata)
-            writer.write_table(pa.Table.from_batches(waiting))
-            waiting.clear()
-            held = 0
+            writer.write_table(pa.Table.from_batches(pending))
+            pending.clear()
+            pending_bytes = 0
 
         def add(batch: pa.RecordBatch) -> None:
-            nonlocal held
-            waiting.append(batch)
-            if (held := held + batch.nbytes) >= ROW_GROUP_BYTES:
+            nonlocal pending_bytes
+            pending.append(batch)
+            pending_bytes += batch.nbytes
+            if pending_bytes >= ROW_GROUP_BYTES:
                 flush()
 
         yield add
-        if waiting:
+        if pending:
             flush()
 
 
 def compressing(file: BinaryIO, compression: str) -> AbstractContextManager[Any]:
-    """A writer into `file`, which stays open."""
+    """Return a stream that compresses into `file`. Closing the stream leaves `file` open."""
     if compression == "gzip":
         return xopen(file, "wb", threads=0, format="gz")
     if compression == "zstd":
@@ -126,43 +134,39 @@ def compressing(file: BinaryIO, compression: str) -> AbstractContextManager[Any]
     return nullcontext(file)
 
 
-def _end_to_end(lines: pa.Array) -> pa.Buffer:
+def _joined_lines(lines: pa.Array) -> pa.Buffer:
     _, offsets, data = lines.buffers()
     start = int(np.frombuffer(offsets, np.int64)[lines.offset])
     return data[start : start + lines.total_values_length]
 
 
-FORMAT_VERSION = 1
-
-
-class AddRows(Protocol):
-    def __call__(self, files: Integers, rows: Integers, columns: Mapping[str, Any]) -> None: ...
-
-
 def part_name(number: int, parts: int) -> str:
-    """Names that sort in order, however many there are."""
+    """Return the name of one of `parts` output files, with enough digits for the names to sort in order."""
     return f"part-{number:0{max(5, len(str(parts - 1)))}d}"
 
 
 def weight_columns(log_weights: Floats, name: str = "log_weight") -> dict[str, Any]:
-    """From targets × rows."""
-    return {f"{name}_{k}" if len(log_weights) > 1 else name: its for k, its in enumerate(log_weights)}
+    """Turn an array of targets × rows into columns: `name` for one target, or `name_0` and so on for more."""
+    if len(log_weights) == 1:
+        return {name: log_weights[0]}
+    return {f"{name}_{target}": column for target, column in enumerate(log_weights)}
 
 
 @contextmanager
-def row_table(path: AnyPath, sources: Sequence[str]) -> Iterator[AddRows]:
-    """A table of `source`, `row` and further columns, to be filled in pieces."""
+def row_table(
+    path: AnyPath, sources: Sequence[str]
+) -> Iterator[Callable[[Integers, Integers, Mapping[str, Any]], None]]:
+    """Write a Parquet table with an entry for each of some pool rows: `source`, `row` and further columns.
+
+    Gives a function that appends entries, from indices into the paths `sources`, row numbers, and columns.
+    """
+    metadata = {"format_version": str(FORMAT_VERSION)}
     options = {"compression": "zstd", "use_dictionary": ["source"], "store_schema": False}
-    with (
-        atomic_write(path) as file,
-        parquet_writer(file, {"format_version": str(FORMAT_VERSION)}, **options) as write,
-    ):
+    with atomic_write(path) as file, parquet_writer(file, metadata, **options) as write:
 
         def add(files: Integers, rows: Integers, columns: Mapping[str, Any]) -> None:
-            used, which = np.unique(files, return_inverse=True)
-            names = pa.array([in_utf8(sources[k]) for k in used.tolist()])
-            write(
-                pa.record_batch({"source": names.cast(pa.large_string()).take(which), "row": rows, **columns})
-            )
+            used, inverse = np.unique(files, return_inverse=True)
+            names = pa.array([in_utf8(sources[index]) for index in used.tolist()], pa.large_string())
+            write(pa.record_batch({"source": names.take(inverse), "row": rows, **columns}))
 
         yield add

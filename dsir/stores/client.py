@@ -1,11 +1,7 @@
-"""Reading an object by ranges, each of which can be asked for again.
+"""Requests to object stores and web servers, through fsspec: retries, errors, and reading by ranges.
 
-Making a request to a store, and making it again if the failure may pass.
-
-Until work has begun, only a server that says it is busy is asked again, so that a wrong address fails at
-once. From then on any outage is waited out, for a bounded time. A refusal is never repeated.
-
-From a URL to the file system that serves it.
+Until work has begun, a request is retried only if the server says that it is busy, so that a wrong address
+fails at once. From then on any outage is waited out, for a bounded time. A refusal is never retried.
 """
 
 import errno
@@ -17,30 +13,48 @@ from contextvars import ContextVar
 from datetime import datetime
 from io import RawIOBase
 from threading import Event
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from dsir.errors import DsirError
 
-_URL = re.compile(r"[a-z][a-z0-9+]+://")
-_CHECKSUMS = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest")
-_TIMES = ("LastModified", "Last-Modified", "last_modified", "mtime", "created")
-# fsspec takes any :: for a chain of file systems, but it is one only before another protocol.
-_LITERAL_COLONS = re.compile(r"::(?![a-z][a-z0-9+]+://)")
-_STAND_IN = "\0"
+log = logging.getLogger(__name__)
+R = TypeVar("R")
 
 PARALLEL_REQUESTS = 32
+RETRY_SECONDS = 120.0
+# While work is under way, an executor sets this in its threads to the event that cancels the run.
+STOPPED: ContextVar[Event | None] = ContextVar("stopped", default=None)
+
+_URL = re.compile(r"[a-z][a-z0-9+]+://")
+# fsspec takes any :: for a chain of file systems, but it is a chain only before another protocol.
+_LITERAL_COLONS = re.compile(r"::(?![a-z][a-z0-9+]+://)")
+_CHECKSUM_KEYS = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Digest")
+_TIME_KEYS = ("LastModified", "Last-Modified", "last_modified", "mtime", "created")
+
+_PASSED_THROUGH = (DsirError, FileNotFoundError, FileExistsError, MemoryError)
+_NEVER_RETRIED = (*_PASSED_THROUGH, PermissionError, ValueError, TypeError, NotImplementedError)
+_MISSING = (404, 410)
+_DENIED = (401, 403)
+_BUSY = (408, 429, 500, 502, 503, 504)
+
+_MIN_READ_AHEAD = 128 << 10
+_MAX_READ_AHEAD = 16 << 20
+_SHORT_GAP = 1 << 20  # a request takes about as long as this many bytes, so a shorter gap is read through
 
 
 class Object(NamedTuple):
+    """The size and version of an object in a store."""
+
     size: int
-    version: str  # changes with the contents; empty if the store tells nothing of the kind
+    version: str  # changes with the contents; empty if the store gives neither a checksum nor a time
 
     @classmethod
-    def of(cls, info: Mapping[str, Any]) -> "Object":
+    def from_info(cls, info: Mapping[str, Any]) -> "Object":
+        """Convert the result of fsspec's `info`."""
         if info["size"] is None:
             raise DsirError(f"{info['name']} has no size that its server will tell. Download it first.")
-        version = next((info[key] for key in (*_CHECKSUMS, *_TIMES) if info.get(key)), "")
-        if isinstance(version, datetime):  # a store may list as a number what it describes as a time
+        version = next((info[key] for key in (*_CHECKSUM_KEYS, *_TIME_KEYS) if info.get(key)), "")
+        if isinstance(version, datetime):  # a store may give a number in listings and a datetime in `info`
             version = version.timestamp()
         return cls(info["size"], str(version).strip('"'))
 
@@ -54,45 +68,28 @@ def is_http(name: str) -> bool:
 
 
 def without_query(name: str) -> str:
-    """A path or URL, less what follows the path in an HTTP address, such as ?download=true."""
+    """Remove the query and fragment, such as ?download=true, if `name` is an HTTP address."""
     return re.split("[?#]", name, maxsplit=1)[0] if is_http(name) else name
 
 
-def system_of(url: str) -> tuple[Any, str]:
-    """The file system, and its own name for the URL."""
+def resolve_url(url: str) -> tuple[Any, str]:
+    """Return the fsspec file system that serves `url`, and the path within that file system."""
     import fsspec
 
     try:
-        system, path = fsspec.url_to_fs(_LITERAL_COLONS.sub(_STAND_IN, url))
+        system, path = fsspec.url_to_fs(_LITERAL_COLONS.sub("\0", url))
     except ImportError as error:
         fix = "In dsir's folder, run: pip install '.[s3]'" if url.startswith("s3") else f"{error}."
         raise DsirError(f"{url} needs a package that is not installed. {fix}") from None
     except ValueError as error:
         raise DsirError(f"{url}: {error}. Check the address.") from None
-    return system, path.replace(_STAND_IN, "::")
+    return system, path.replace("\0", "::")
 
 
-if TYPE_CHECKING:
-    import tenacity
+def with_retries(url: str, verb: str, request: Callable[[], R]) -> R:
+    """Return the result of `request`, or raise "`url` could not be `verb`" once retries are over.
 
-log = logging.getLogger(__name__)
-
-PATIENCE_SECONDS = 120.0
-# An executor sets this in its threads, to the event by which it gives up a run.
-STOPPED: ContextVar[Event | None] = ContextVar("stopped", default=None)
-_ANSWERS = (DsirError, FileNotFoundError, FileExistsError, MemoryError)
-_REFUSALS = (PermissionError, ValueError, TypeError, NotImplementedError)
-_MISSING = (404, 410)
-_DENIED = (401, 403)
-_BUSY = (408, 429, 500, 502, 503, 504)
-
-R = TypeVar("R")
-
-
-def asked(name: str, verb: str, request: Callable[[], R]) -> R:
-    """Return the result of `request`, which concerns the URL `name`. `verb` is for the error message.
-
-    A store's failure becomes a DsirError: it must not pass for damage to a file, which may be skipped.
+    A store's failure becomes a DsirError, so that it is never taken for a damaged file, which may be skipped.
     """
     import tenacity
 
@@ -101,28 +98,28 @@ def asked(name: str, verb: str, request: Callable[[], R]) -> R:
     def sleep(seconds: float) -> None:
         stopped.wait(seconds)
 
-    def warn_once(state: "tenacity.RetryCallState") -> None:
+    def warn_once(state: tenacity.RetryCallState) -> None:
         if state.attempt_number == 1 and state.outcome:
             reason = state.outcome.exception()
-            log.warning("%s: %s. Trying again for up to %.0f s.", name, reason, PATIENCE_SECONDS)
+            log.warning("%s: %s. Trying again for up to %.0f s.", url, reason, RETRY_SECONDS)
 
     retrying = tenacity.Retrying(
         sleep,
-        tenacity.stop_after_delay(PATIENCE_SECONDS) | tenacity.stop_when_event_set(stopped),
+        tenacity.stop_after_delay(RETRY_SECONDS) | tenacity.stop_when_event_set(stopped),
         tenacity.wait_random_exponential(0.25, 10),
-        tenacity.retry_if_exception(_may_pass),
+        tenacity.retry_if_exception(_is_transient),
         before_sleep=warn_once,
         reraise=True,
     )
     try:
         return retrying(lambda: _with_true_error(request))
     except FileNotFoundError as error:
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name) from error
-    except _ANSWERS:
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url) from error
+    except _PASSED_THROUGH:
         raise
     except Exception as error:  # each file system has errors of its own
         reason = str(error) or type(error).__name__
-        raise DsirError(f"{name} could not be {verb}: {reason}\n{_advice(name, error)}") from error
+        raise DsirError(f"{url} could not be {verb}: {reason}\n{_advice(url, error)}") from error
 
 
 def _with_true_error(request: Callable[[], R]) -> R:
@@ -131,15 +128,14 @@ def _with_true_error(request: Callable[[], R]) -> R:
         return request()
     except FileNotFoundError as error:
         cause = error.__cause__
-        status = _status(cause)
-        if cause is None or status in _MISSING:
-            raise
-        if status or isinstance(cause, TimeoutError) or type(cause).__module__.startswith("aiohttp"):
+        status = _http_status(cause)
+        is_network_error = isinstance(cause, TimeoutError) or type(cause).__module__.startswith("aiohttp")
+        if cause is not None and status not in _MISSING and (status or is_network_error):
             raise cause from None
         raise
 
 
-def _status(error: BaseException | None) -> int | None:
+def _http_status(error: BaseException | None) -> int | None:
     """The HTTP status behind an error of aiohttp, botocore or the Hub's client, if a server answered."""
     while error is not None:
         response = getattr(error, "response", None)
@@ -153,17 +149,16 @@ def _status(error: BaseException | None) -> int | None:
     return None
 
 
-def _may_pass(error: BaseException) -> bool:
-    if not isinstance(error, Exception) or isinstance(error, (*_ANSWERS, *_REFUSALS)):
+def _is_transient(error: BaseException) -> bool:
+    if not isinstance(error, Exception) or isinstance(error, _NEVER_RETRIED):
         return False
-    status = _status(error)
-    if status in (*_DENIED, *_MISSING):
-        return False
-    return status in _BUSY or STOPPED.get() is not None
+    status = _http_status(error)
+    work_has_begun = STOPPED.get() is not None
+    return status in _BUSY or (work_has_begun and status not in (*_DENIED, *_MISSING))
 
 
 def _advice(url: str, error: Exception) -> str:
-    denied = isinstance(error, PermissionError) or _status(error) in _DENIED
+    denied = isinstance(error, PermissionError) or _http_status(error) in _DENIED
     if url.startswith("hf:") and denied:
         return "Log in with `hf auth login`, and accept the dataset's terms on its page if it is gated."
     if url.startswith("s3") and (denied or type(error).__name__ == "NoCredentialsError"):
@@ -173,25 +168,28 @@ def _advice(url: str, error: Exception) -> str:
         )
     if "range requests" in str(error):
         return "Download the file first."
-    if _may_pass(error):
+    if _is_transient(error):
         return "Run the same command again to carry on."
     return "Check the address, the credentials and what they allow, and run again."
 
 
-# A request costs about as much time as this many bytes do, so a shorter gap is read through.
-_NEAR = 1 << 20
-_LEAST, _MOST = 128 << 10, 16 << 20
-
-
 class Remote(RawIOBase):
-    """Ranges grow while reading goes forward, but not past `stop`. An object that changes is refused."""
+    """A seekable file that reads an object by ranges, each of which is retried on its own.
+
+    The read-ahead grows while reading moves forward, but goes little past the offset `stop`. Reading fails
+    if the object no longer has the `known` size and version. `name` is for messages.
+    """
 
     def __init__(self, url: str, name: str, known: Object | None = None, stop: int | None = None) -> None:
-        self._url, self._name, self._known = url, name, known
+        self._url = url
+        self._name = name
+        self._known = known
         self._file: Any = None
-        self._position = self._start = 0
-        self._held, self._ahead = memoryview(b""), _LEAST
-        self._size = known.size if known else asked(name, "fetched", self._open).size
+        self._position = 0
+        self._range = memoryview(b"")  # the bytes that were fetched last
+        self._range_start = 0
+        self._read_ahead = _MIN_READ_AHEAD
+        self._size = known.size if known else with_retries(name, "fetched", self._open).size
         self._stop = self._size if stop is None else stop
 
     def readable(self) -> bool:
@@ -207,35 +205,38 @@ class Remote(RawIOBase):
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._size:
             return 0
-        if not 0 <= self._position - self._start < len(self._held):
-            near = self._held and 0 <= self._position - self._start - len(self._held) < _NEAR
-            self._ahead = min(8 * self._ahead, _MOST) if near else _LEAST
-            size = max(len(buffer), min(self._ahead, max(self._stop - self._position, 0) + _LEAST))
-            size = min(size, self._size - self._position)
-            self._held = memoryview(asked(self._name, "fetched", lambda: self._fetch(size)))
-            self._start = self._position
-        piece = self._held[self._position - self._start :][: len(buffer)]
-        buffer[: len(piece)] = piece
-        self._position += len(piece)
-        return len(piece)
+        gap = self._position - self._range_start - len(self._range)
+        if gap >= 0 or self._position < self._range_start:
+            is_sequential = self._range and 0 <= gap < _SHORT_GAP
+            grown = min(8 * self._read_ahead, _MAX_READ_AHEAD)
+            self._read_ahead = grown if is_sequential else _MIN_READ_AHEAD
+            ahead = min(self._read_ahead, max(self._stop - self._position, 0) + _MIN_READ_AHEAD)
+            size = min(max(len(buffer), ahead), self._size - self._position)
+            self._range = memoryview(with_retries(self._name, "fetched", lambda: self._fetch(size)))
+            self._range_start = self._position
+        data = self._range[self._position - self._range_start :][: len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
     def _open(self) -> Object:
-        system, path = system_of(self._url)
-        found = Object.of(system.info(path))
-        known = self._known = self._known or found
-        versions = {known.version, found.version} - {""}
-        if found.size != known.size or len(versions) > 1:
+        system, path = resolve_url(self._url)
+        current = Object.from_info(system.info(path))
+        self._known = self._known or current
+        versions = {self._known.version, current.version} - {""}
+        if current.size != self._known.size or len(versions) > 1:
             raise DsirError(f"{self._name} changed during the run. Run again once nothing writes to it.")
         self._file = system.open(path, "rb", cache_type="none")
-        return found
+        return current
 
     def _fetch(self, size: int) -> bytes:
         if self._file is None:
             self._open()
-        file, self._file = self._file, None  # after a failure it is opened, and so checked, again
+        file = self._file
+        self._file = None  # so that after a failure the object is opened, and its version checked, again
         file.seek(self._position)
         data: bytes = file.read(size)
         if len(data) != size:
-            raise ConnectionError(f"{len(data):,} of {size:,} bytes came")
+            raise ConnectionError(f"only {len(data):,} of {size:,} bytes arrived")
         self._file = file
         return data

@@ -1,4 +1,4 @@
-"""A place in an object store, which can stand where a Path does."""
+"""`Url`, a path in an object store, with as much of the interface of `pathlib.Path` as dsir needs."""
 
 import json
 import os
@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self, TypeVar
 
 from dsir.errors import DsirError
-from dsir.stores.client import PARALLEL_REQUESTS, Object, Remote, asked, is_url, system_of
+from dsir.stores.client import PARALLEL_REQUESTS, Object, Remote, is_url, resolve_url, with_retries
 
 R = TypeVar("R")
 
 
 @dataclass(frozen=True)
 class Url:
-    """A store has no folders and no rename, but an object appears whole or not at all.
+    """An object or a prefix. A store has no folders and no rename, but an object appears whole or not at all.
 
-    A `fence` is a lease and a run. Nothing at or below this place is changed unless the lease names that run.
+    `fence` is a lease file and a run's id. Writes at or below this URL fail unless the lease names that run.
     """
 
     text: str
@@ -49,33 +49,33 @@ class Url:
         return self
 
     def found(self) -> Object | None:
-        """The object of this very name."""
+        """Return the size and version of the object with exactly this name, or None if there is none."""
         try:
-            info = self._ask("read", lambda system, path: system.info(path))
+            info = self._request("read", lambda system, path: system.info(path))
         except FileNotFoundError:
             return None
-        return Object.of(info) if info["type"] == "file" else None
+        return Object.from_info(info) if info["type"] == "file" else None
 
     def is_file(self) -> bool:
         return self.found() is not None
 
     def entries(self) -> dict[str, Object | None]:
-        """The names directly below; None is a folder."""
-        return self._listed(lambda system, path: system.ls(path, detail=True))
+        """List the names directly below this prefix. A folder's value is None."""
+        return self._list(lambda system, path: system.ls(path, detail=True))
 
-    def below(self) -> dict[str, Object]:
-        """Every object below, by the rest of its name."""
-        found = self._listed(lambda system, path: system.find(path, detail=True).values())
-        return {name: its for name, its in found.items() if its}
+    def objects_below(self) -> dict[str, Object]:
+        """List the objects at any depth below this prefix, by their relative names."""
+        entries = self._list(lambda system, path: system.find(path, detail=True).values())
+        return {name: entry for name, entry in entries.items() if entry}
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
         return BufferedReader(Remote(self.text, self.text))
 
     def read_bytes(self) -> bytes:
-        return bytes(self._ask("read", lambda system, path: system.cat_file(path)))
+        return bytes(self._request("read", lambda system, path: system.cat_file(path)))
 
     def write_bytes(self, data: bytes, exclusive: bool = False) -> None:
-        """An `exclusive` write raises FileExistsError rather than replace an object."""
+        """Store `data`. An `exclusive` write raises FileExistsError rather than replace an object."""
 
         def write(system: Any, path: str) -> None:
             try:
@@ -85,81 +85,93 @@ class Url:
                     raise FileExistsError(self.text) from None
                 raise
 
-        self._change(write)
+        self._modify(write)
 
     def upload(self, file: str) -> None:
-        self._change(lambda system, path: system.put_file(file, path))
+        """Store the contents of the local `file`."""
+        self._modify(lambda system, path: system.put_file(file, path))
 
     def unlink(self, missing_ok: Literal[True]) -> None:
-        with suppress(FileNotFoundError):
-            self._change(lambda system, path: system.rm_file(path))
+        self._modify(_remove_object)
 
     def clear(self) -> None:
-        """Remove every object below. Each is named singly, since fsspec's `rm` expands patterns."""
+        """Remove every object below this prefix, one by one, because fsspec's `rm` expands patterns."""
+        names = list(self.objects_below())
 
         def remove_all(system: Any, path: str) -> None:
-            def remove(name: str) -> None:
-                with suppress(FileNotFoundError):
-                    system.rm_file(f"{path}/{name}")
-
             with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
-                list(threads.map(remove, names))
+                list(threads.map(lambda name: _remove_object(system, f"{path}/{name}"), names))
 
-        if names := list(self.below()):
-            self._change(remove_all)
+        if names:
+            self._modify(remove_all)
 
-    def _change(self, request: Callable[[Any, str], object]) -> None:
+    def _modify(self, request: Callable[[Any, str], object]) -> None:
         def fenced(system: Any, path: str) -> None:
-            if self.fence and holder_of(self.fence[0]).get("run") != self.fence[1]:
-                raise DsirError(
-                    f"Another run has taken over the folder of {self.fence[0]}. Choose another --out."
-                )
+            if self.fence:
+                lease, run = self.fence
+                if holder_of(lease).get("run") != run:
+                    raise DsirError(
+                        f"Another run has taken over the folder of {lease}. Choose another --out."
+                    )
             request(system, path)
 
-        self._ask("written", fenced)
+        self._request("written", fenced)
 
-    def _listed(self, request: Callable[[Any, str], Any]) -> dict[str, Object | None]:
+    def _list(self, request: Callable[[Any, str], Any]) -> dict[str, Object | None]:
         def listing(system: Any, path: str) -> dict[str, Object | None]:
             system.invalidate_cache()  # other machines write here too
             try:
-                infos, folder = list(request(system, path)), path.rstrip("/") + "/"
+                infos = list(request(system, path))
             except FileNotFoundError:
                 return {}
             finally:
                 system.invalidate_cache()
-            return {
-                name.rstrip("/"): Object.of(info) if info["type"] == "file" and name[-1] != "/" else None
-                for info in infos
-                if info["name"].startswith(folder) and (name := info["name"].removeprefix(folder))
-            }
+            folder = path.rstrip("/") + "/"
+            entries = {}
+            for info in infos:
+                name = info["name"].removeprefix(folder)
+                if name and info["name"].startswith(folder):
+                    is_file = info["type"] == "file" and not name.endswith("/")
+                    entries[name.rstrip("/")] = Object.from_info(info) if is_file else None
+            return entries
 
-        return self._ask("listed", listing)
+        return self._request("listed", listing)
 
-    def _ask(self, verb: str, request: Callable[[Any, str], R]) -> R:
-        return asked(self.text, verb, lambda: request(*system_of(self.text)))
+    def _request(self, verb: str, request: Callable[[Any, str], R]) -> R:
+        """Call `request` with the fsspec file system and the path within it, with retries."""
+        return with_retries(self.text, verb, lambda: request(*resolve_url(self.text)))
 
 
 AnyPath = Path | Url
 
 
 def to_path(given: str | os.PathLike[str]) -> AnyPath:
+    """Return a Url if `given` is the address of something remote, and a Path otherwise."""
     name = plain(os.fspath(given))
     return Url(name.rstrip("/")) if is_url(name) else Path(name)
 
 
 def plain(name: str) -> str:
-    """A file:// URL as the path that it is."""
+    """Turn a file:// URL into a local path. Any other name stays as it is."""
     return name.removeprefix("file://")
 
 
-def size_of(place: AnyPath) -> int | None:
-    if isinstance(place, Url):
-        return found.size if (found := place.found()) else None
-    return place.stat().st_size if place.is_file() else None
+def size_of(path: AnyPath) -> int | None:
+    """Return the bytes in the file or object at `path`, or None if there is none."""
+    if isinstance(path, Url):
+        stored = path.found()
+        return stored.size if stored else None
+    return path.stat().st_size if path.is_file() else None
 
 
 def holder_of(lease: Url) -> dict[str, Any]:
+    """Read the lease file, which names the run that holds a folder. A missing or broken one gives {}."""
     try:
         return dict(json.loads(lease.read_bytes()))
     except (FileNotFoundError, TypeError, ValueError):
         return {}
+
+
+def _remove_object(system: Any, path: str) -> None:
+    with suppress(FileNotFoundError):
+        system.rm_file(path)
