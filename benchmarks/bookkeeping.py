@@ -18,22 +18,23 @@ from pathlib import Path
 
 import numpy as np
 
-from dsir.commands.run import folder_places
+from dsir.commands.run import writable_path
 from dsir.io import shards
 from dsir.io.files import File
 from dsir.io.reading import SEGMENT_ROWS
 from dsir.io.records import Reader
 from dsir.io.sources import Source
-from dsir.pipeline.budget import Budget
+from dsir.options import amount_of
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.score import ScoredPool
-from dsir.pipeline.threshold import choose
+from dsir.pipeline.threshold import find_selection
 from dsir.runtime.executor import Threads
 from dsir.runtime.ledger import Ledger
 from dsir.runtime.output_folder import OutputFolder
 from dsir.sampling import gumbel
 
 LEVELS = 1_000
+EMPTY_ENTRY = {"documents": 0, "tokens": 0, "bytes": 0, "row_counts": [], "arrays": [], "skipped": {}}
 
 
 @dataclass(frozen=True)
@@ -43,15 +44,15 @@ class Simulated:
     def arrays(self, key, *names):
         number, rows = json.loads(key)
         draws = np.random.default_rng(number).integers(0, LEVELS, (2, rows), np.uint32)
-        return [draws[:1] / 64 - 8 if name == "log_weights" else draws[1] + 1 for name in names]
+        return [draws[:1] / 64 - 8 if name == "scores" else draws[1] + 1 for name in names]
 
 
 def simulated_pool(scores):
     pool, shard = ScoredPool(), shards.Shard((shards.Span(File("", "", "", 1, 0)),))
     for number, first in enumerate(range(0, scores, SEGMENT_ROWS)):
         rows = min(SEGMENT_ROWS, scores - first)
-        facts = {"documents": rows, "tokens": 0, "bytes": 0, "runs": []}
-        pool.add(shard, [0], Simulated(), [(facts, json.dumps([number, rows]))])
+        entry = EMPTY_ENTRY | {"documents": rows}
+        pool.add(shard, [0], Simulated(), [(entry, json.dumps([number, rows]))])
     return pool
 
 
@@ -59,14 +60,14 @@ def cutoff(scores, top_k):
     pool, draw, budget = simulated_pool(scores), Draw("tokens", top_k=top_k), scores * LEVELS // 20 + 7
     start = time.process_time()
     with tempfile.TemporaryDirectory() as work, Threads(2, quiet=True) as threads:
-        choice = choose(pool, draw, budget, [1.0], False, Ledger(Path(work)), threads)
+        selection = find_selection(pool, draw, budget, [1.0], False, Ledger(Path(work)), threads)
     seconds, memory = time.process_time() - start, peak()
 
     def extremes(shard):
         """The tokens taken; the last row that is, and the first that is not, with its tokens."""
         its = shard.segments[0].scores()
-        keys = its.log_weights[0] + (0 if top_k else gumbel(its.numbers, draw.seed, 0))
-        taken = choice.cutoffs[0].takes(keys, its.numbers)
+        keys = its.scores[0] + (0 if top_k else gumbel(its.numbers, draw.seed, 0))
+        taken = selection.cutoffs[0].takes(keys, its.numbers)
         worst, best = keys[taken].min(initial=np.inf), keys[~taken].max(initial=-np.inf)
         last, first = its.numbers[taken & (keys == worst)], np.flatnonzero(~taken & (keys == best))
         after = [(-best, its.numbers[row], its.tokens[row]) for row in first[:1]]
@@ -74,13 +75,15 @@ def cutoff(scores, top_k):
             its.tokens[taken].sum(),
             (-worst, last.max(initial=0)),
             after,
-            (keys == choice.cutoffs[0].key).sum(),
+            (keys == selection.cutoffs[0].key).sum(),
         )
 
     with Threads(2) as threads:
         sums, lasts, firsts, ties = zip(*threads.each(extremes, pool.shards), strict=True)
     first = min(row for rows in firsts for row in rows)
-    if not (max(lasts) < first[:2] and choice.total("tokens") == sum(sums) <= budget < sum(sums) + first[2]):
+    if not (
+        max(lasts) < first[:2] and selection.total("tokens") == sum(sums) <= budget < sum(sums) + first[2]
+    ):
         raise AssertionError("the cut-off is wrong")
     draw_name = f"--top-k, with {sum(ties):,} rows tied at it" if top_k else "a draw"
     return f"The cut-off of {draw_name}, exact on {scores:,} scores", seconds, memory
@@ -96,17 +99,18 @@ def plan(count):
             os.truncate(path, 1 << 28)
         start = time.process_time()
         source = Source.find(Path(name, "pool"), Reader())
-        out, work = folder_places(Path(name, "out"), None, [source])
+        out = writable_path("--out", Path(name, "out"), source)
+        work = out / ".work"
         ledger = Ledger(work)
         run = {"command": "select", "settings": {}, "inputs": {"pool": source.identity}}
         with OutputFolder(out, work, run, False) as folder:
             planned, pool = shards.plan_shards(source.files), ScoredPool()
             seconds = time.process_time() - start
             for k, shard in enumerate(planned):
-                facts = {"documents": 1, "tokens": 1, "bytes": 1, "runs": [{"span": 0, "rows": 1}]}
-                pool.add(shard, [k], ledger, [(facts, f"{k:024d}{leg:08d}") for leg in range(4)])
-            folder.finish(**pool.facts())
-    return f"Planning {len(planned):,} shards (memory: with four legs of scores each)", seconds, peak()
+                entry = EMPTY_ENTRY | {"documents": 1, "row_counts": [(0, 1)]}
+                pool.add(shard, [k], ledger, [(entry, f"{k:024d}{segment:08d}") for segment in range(4)])
+            folder.finish(**pool.for_manifest())
+    return f"Planning {len(planned):,} shards (memory: with four segments of scores each)", seconds, peak()
 
 
 def peak():
@@ -120,7 +124,7 @@ def main():
     parser.add_argument("--scores", default="1B")
     parser.add_argument("--shards", default="100K")
     options = parser.parse_args()
-    scores, count = (int(Budget.one_of(docs=given).amount) for given in (options.scores, options.shards))
+    scores, count = (int(amount_of("docs", given, "--docs")) for given in (options.scores, options.shards))
     print("Two workers\n\n| Work | CPU seconds | Peak memory, MB |\n|---|--:|--:|")
     for work in ((plan, count // 100), (plan, count), (cutoff, scores, False), (cutoff, scores, True)):
         with ProcessPoolExecutor(1) as process:

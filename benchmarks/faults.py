@@ -167,7 +167,7 @@ def near_the_end(pool, target, out):
 def main():
     from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, write_repeated
 
-    from dsir.pipeline.budget import Budget
+    from dsir.options import amount_of
 
     parser = corpus_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=1)
@@ -188,7 +188,9 @@ def main():
                 total += (kills := torment(job, folder, rng, options.rounds))
                 print(f"{scenario}: {kills.total()} kills, and the same bytes after each", flush=True)
         print(f"\n{total.total()} kills: " + ", ".join(f"{name} {count}" for name, count in total.items()))
-        write_repeated(plain := folder / "large.jsonl", lines, int(Budget.one_of(bytes=options.size).amount))
+        write_repeated(
+            plain := folder / "large.jsonl", lines, int(amount_of("bytes", options.size, "--bytes"))
+        )
         with open(plain, "rb") as source, open(packed := folder / "large.jsonl.zst", "wb") as file:
             zstandard.ZstdCompressor(1, threads=-1).copy_stream(source, file)
         os.sync()

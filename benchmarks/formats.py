@@ -45,11 +45,11 @@ def prepare(pool, size, folder):
     import pyarrow.parquet as pq
     import zstandard
 
-    from dsir.pipeline.budget import Budget
+    from dsir.options import amount_of
 
     texts = [json.loads(line)["text"] for line in lines_of(pool, MOST_LOADED)]
     random.Random(0).shuffle(texts)
-    wanted = int(Budget.one_of(bytes=size).amount * len(texts) / sum(len(text.encode()) for text in texts))
+    wanted = int(amount_of("bytes", size, "--bytes") * len(texts) / sum(len(text.encode()) for text in texts))
     copies = (f"{copy} {text}" for copy in count() for text in texts)
     rows = [{"id": k, "text": text} for k, text in enumerate(islice(copies, wanted))]
     write_lines(folder / "a.jsonl", rows)

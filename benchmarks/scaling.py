@@ -43,9 +43,12 @@ def prepare(options, folder):
     from xopen import xopen
 
     import dsir
-    from dsir.pipeline.budget import Budget
+    from dsir.options import amount_of
 
-    size, rows = int(Budget.one_of(bytes=options.size).amount), int(Budget.one_of(docs=options.rows).amount)
+    size, rows = (
+        int(amount_of("bytes", options.size, "--bytes")),
+        int(amount_of("docs", options.rows, "--docs")),
+    )
     lines = lines_of(pool_in(options.corpus), MOST_LOADED)
     target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
     (folder / "target.jsonl").write_bytes(b"".join(target))

@@ -51,9 +51,11 @@ def by_script(lines):
 def prepare(options, folder):
     import zstandard
 
-    from dsir.pipeline.budget import Budget
+    from dsir.options import amount_of
 
-    size, peer_size = (int(Budget.one_of(bytes=given).amount) for given in (options.size, options.peer_size))
+    size, peer_size = (
+        int(amount_of("bytes", given, "--bytes")) for given in (options.size, options.peer_size)
+    )
     lines = lines_of(pool_in(options.corpus), MOST_LOADED)
     target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
     (folder / "target.jsonl").write_bytes(b"".join(target))

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        # The jobs import Numba, which `dsir --help` should not wait for.
+        # These modules import Numba, which `dsir --help` should not wait for.
         if name == "Texts":
             return import_module("dsir.io.in_memory").Texts
         if name == "Model":

@@ -9,19 +9,27 @@ from datatrove.pipeline.filters.base_filter import BaseFilter
 from dsir.batch import Batch
 from dsir.errors import UsageError
 from dsir.features.hashing import digests
+from dsir.filters.base import KEPT, reason_names, with_length_reasons
 from dsir.io import in_memory
 from dsir.io.sources import PathLike
 from dsir.io.writer import weight_columns
-from dsir.model import Model, Weigher
+from dsir.model import LogWeights, Model
 from dsir.options import whole_number
-from dsir.pipeline.candidates import PASSED, REASONS, verdicts
 from dsir.sampling import gumbel
 
 __all__ = ["DsirFilter"]
 
 
 class DsirFilter(BaseFilter):  # type: ignore[misc]
-    """Keeps the documents whose log-weight reaches a cut-off, and puts it in every one's metadata."""
+    """Keeps the documents whose log-weight reaches a cut-off, and adds the log-weight to every one's metadata.
+
+    Args:
+        model: A `dsir.Model`, or its path.
+        cutoff: The lowest log-weight to keep. Targets with shares may each have their own.
+        seed: If given, seeds Gumbel noise that is added to the log-weights first, as `dsir select` does.
+        batch_size: How many documents are scored at once.
+        exclusion_writer: A datatrove writer for the documents that are dropped.
+    """
 
     name = "dsir"
 
@@ -34,10 +42,10 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
         batch_size: int = 256,
         exclusion_writer: Any = None,
     ) -> None:
-        """Targets with shares may each have a `cutoff`. With a `seed`, Gumbel noise is added first."""
         super().__init__(exclusion_writer, whole_number("batch_size", batch_size, 1))
         loaded = model if isinstance(model, Model) else Model(model)
-        self._weigher, self._min_tokens = Weigher.of(loaded), loaded.settings["min_tokens"]
+        self._log_weights = LogWeights.of(loaded)
+        self._min_tokens = loaded.settings["min_tokens"]
         self._seed = None if seed is None else whole_number("seed", seed)
         try:
             self._cutoffs = np.array(cutoff, float).reshape(-1, 1)
@@ -49,11 +57,13 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
             )
 
     def filter(self, doc: Any) -> bool | tuple[bool, str]:
+        """Return True to keep the document `doc`, or False and the reason to drop it."""
         return self.filter_batch([doc])[0]
 
     def filter_batch(self, batch: list[Any]) -> list[bool | tuple[bool, str]]:
+        """Return what `filter` would for each document of `batch`."""
         texts = list(in_memory.column(doc.text for doc in batch))
-        keys, tokens = self._weigher(texts)
+        keys, tokens = self._log_weights(texts)
         for name, values in weight_columns(keys).items():
             for doc, value in zip(batch, values.tolist(), strict=True):
                 doc.metadata[name] = value
@@ -62,8 +72,11 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
             ids = Batch.of_bytes([in_memory.encoded(str(doc.id)) for doc in batch])
             numbers = digests(Batch.join(texts))[:, 0] ^ digests(ids)[:, 1]
             keys = keys + [gumbel(numbers, self._seed, target) for target in range(len(keys))]
-        reached = (np.count_nonzero(keys >= self._cutoffs, axis=0) > 0).tolist()
-        return [
-            (False, REASONS[verdict - 1]) if verdict != PASSED else high or (False, "cutoff")
-            for verdict, high in zip(verdicts(tokens, self._min_tokens, None).tolist(), reached, strict=True)
-        ]
+        reaches_cutoff = np.any(keys >= self._cutoffs, axis=0)
+        results: list[bool | tuple[bool, str]] = []
+        for k, reason in enumerate(with_length_reasons(None, tokens, self._min_tokens).tolist()):
+            if reason != KEPT:
+                results.append((False, reason_names()[reason - 1]))
+            else:
+                results.append(True if reaches_cutoff[k] else (False, "cutoff"))
+        return results

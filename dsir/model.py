@@ -1,4 +1,4 @@
-"""A stored model in a program's hands, to score texts that are in no file."""
+"""`dsir.Model`: a stored model for a program to use, on texts that are in no file."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,47 +10,56 @@ import pyarrow as pa
 
 from dsir.batch import Batch
 from dsir.errors import plain_os_errors
+from dsir.features.documents import Documents
 from dsir.io import in_memory
 from dsir.io.records import Fields, Reader
 from dsir.io.sources import PathLike
 from dsir.io.writer import weight_columns
-from dsir.pipeline.fit import Stored
-from dsir.scorers.model import Scorer
+from dsir.pipeline.config import ModelFile
+from dsir.scorers.base import Scorer
 from dsir.simd.jit import Floats, Integers
 
 TOKENS = "dsir_tokens"  # many datasets have a column named tokens
 
 
 @dataclass(frozen=True)
-class Weigher:
-    """No more of a model than scoring needs, since `datasets` and datatrove pickle it."""
+class LogWeights:
+    """Computes log-weights. It holds no more of a model than that needs, since `datasets` and datatrove pickle it."""
 
     scorer: Scorer
-    tables: Floats
+    target_count: int
     temperature: float
 
     @staticmethod
-    def of(model: "Model") -> "Weigher":
-        return model._weigher
+    def of(model: "Model") -> "LogWeights":
+        return model._log_weights
 
     def __call__(self, batches: Iterable[Batch]) -> tuple[Floats, Integers]:
-        """Log-weights as targets × texts, and each text's tokens."""
-        nothing = np.empty((len(self.tables), 0)), np.empty(0, np.int64)
-        sums, tokens = zip(nothing, *(self.scorer.score(its, self.tables) for its in batches), strict=True)
-        return np.concatenate(sums, axis=1) / self.temperature, np.concatenate(tokens)
+        """Return the log-weights as targets × texts, and each text's number of tokens."""
+        results = [(np.empty((self.target_count, 0)), np.empty(0, np.int64))]
+        results += [self.scorer.score(Documents.of(batch)) for batch in batches]
+        scores, tokens = zip(*results, strict=True)
+        return np.concatenate(scores, axis=1) / self.temperature, np.concatenate(tokens)
 
 
 class Model:
-    """What `fit` or `select` wrote. It can be pickled, shared by threads, and given where its path can."""
+    """A model that `fit` or `select` wrote. It can be pickled, shared by threads, and passed in place of its path.
+
+    Args:
+        path: The model's file or URL.
+
+    Attributes:
+        settings: The options that the model was fitted with.
+        targets: The names of its targets.
+    """
 
     @plain_os_errors()
     def __init__(self, path: PathLike) -> None:
-        stored = Stored.load(path, label="The model")
-        loaded = stored.loaded
-        self._path = stored.file.files[0].path
-        self._weigher = Weigher(loaded.scorer, loaded.tables, loaded.temperature)
-        self.settings: dict[str, Any] = stored.settings
-        self.targets: list[str] = [target.name for target in loaded.targets]
+        file = ModelFile.load(path, {}, "The model")
+        self._path = file.path
+        self._log_weights = LogWeights(file.model.scorer, len(file.model.targets), file.model.temperature)
+        self.settings: dict[str, Any] = file.settings
+        self.targets: list[str] = [target.name for target in file.model.targets]
 
     def __fspath__(self) -> str:
         return self._path
@@ -59,25 +68,37 @@ class Model:
         return f"dsir.Model({self._path!r})"
 
     def score(self, texts: Iterable[Any]) -> Floats:
-        """The log-weight of each string of a list, an Arrow column or the like; a null is an empty text.
+        """Score some texts.
 
-        If the targets were given shares, the result has a column for each.
+        Args:
+            texts: Strings in a list, an Arrow column or the like. A null is an empty text.
+
+        Returns:
+            Each text's log-weight. If the targets were given shares, there is a column for each target.
         """
-        log_weights = self._weigher(in_memory.column(texts))[0]
+        log_weights = self._log_weights(in_memory.column(texts))[0]
         return log_weights.T if len(log_weights) > 1 else log_weights[0]
 
     def mapper(self, text_field: Fields = "text", column: str = "log_weight") -> Callable[[Any], Any]:
-        """A function for `Dataset.map(..., batched=True)`, which adds `column` and `dsir_tokens`."""
+        """Make a function that scores batches of rows.
+
+        Args:
+            text_field: The field that holds the text, or several to join.
+            column: The name of the column to add for the log-weights.
+
+        Returns:
+            A function for `Dataset.map(..., batched=True)`, which adds `column` and `dsir_tokens`.
+        """
         reader = Reader(Reader.of(text_field, "fail").fields, flag="text_field", may_skip=False)
-        return partial(_with_scores, self._weigher, reader, column)
+        return partial(_with_scores, self._log_weights, reader, column)
 
 
-def _with_scores(weigher: Weigher, reader: Reader, column: str, batch: Any) -> Any:
-    """`datasets` adds a dictionary's columns to the batch, and takes a table in its place."""
-    log_weights, tokens = weigher(in_memory.fields(batch, reader))
+def _with_scores(compute: LogWeights, reader: Reader, column: str, batch: Any) -> Any:
+    """Return the new columns for a dict, which `datasets` adds to the batch, or a table with the columns added."""
+    log_weights, tokens = compute(in_memory.fields(batch, reader))
     added = weight_columns(log_weights, column) | {TOKENS: tokens}
     if isinstance(batch, Mapping):
-        # A stream passes the values on as they are, so they must be Python's own.
+        # A streaming dataset passes the values on as they are, so they must be Python's own.
         return {name: values.tolist() for name, values in added.items()}
     if not isinstance(batch, pa.Table):
         return batch.assign(**added)

@@ -5,7 +5,7 @@ from helpers import CONTRACTS, POOL, ROOT, cli, run, table_in, texts_in, write_t
 
 import dsir
 from dsir.features import twin
-from dsir.scorers.model import Model
+from dsir.scorers.model import SelectionModel
 
 pytestmark = pytest.mark.full_report
 
@@ -17,7 +17,7 @@ def test_a_texts_parts_add_up_to_its_score(tmp_path, options):
     text = "The Tenant shall pay. The Tenant shall SAUTÉ 洋葱!"
     model = dsir.fit(POOL, target=CONTRACTS, out=tmp_path / "model.npz", quiet=True, **options).out
     dsir.score(write_texts(tmp_path / "one.jsonl", [text]), model=model, out=tmp_path / "scored", quiet=True)
-    found, loaded = dsir.explain(model, text, top=999).targets[0], Model.load(model)
+    found, loaded = dsir.explain(model, text, top=999).targets[0], SelectionModel.load(model)
     parts = found["raising"] + found["lowering"]
     assert found["log_weight"] == table_in(tmp_path / "scored/scores")[0]["log_weight"]
     assert sum(part["weight"] for part in parts) == pytest.approx(found["log_weight"])

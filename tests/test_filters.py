@@ -26,9 +26,10 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 import dsir
 from dsir.batch import Batch
-from dsir.features import chunks, twin
+from dsir.features import twin
+from dsir.features.documents import Documents
 from dsir.features.hashing import digests
-from dsir.filters.contamination import Runs, runs_of
+from dsir.filters.contamination import ContaminationFilter, WordRuns
 from dsir.filters.quality import QualityFilter
 from dsir.io.json_lines import with_pieces
 from dsir.sampling import gumbel
@@ -37,9 +38,9 @@ TEXTS = texts_in(POOL)
 
 
 def pieces_of(texts, words):
-    pieces = chunks.cut(Batch.of(texts), words)
+    pieces = Documents.of(Batch.of(texts), words)
     return pieces, [
-        [pieces.batch[k] for k in np.flatnonzero(pieces.rows == row)] for row in range(len(texts))
+        [pieces.texts[k] for k in np.flatnonzero(pieces.rows == row)] for row in range(len(texts))
     ]
 
 
@@ -50,8 +51,8 @@ def test_chunks_have_their_words_and_add_up_to_the_row(texts, words):
         split = text.split()
         assert "".join(its) == text
         assert [p.split() for p in its] == [split[at : at + words] for at in range(0, len(split) or 1, words)]
-    stretches = zip(pieces.rows, pieces.starts, pieces.ends, strict=True)
-    assert [texts[row][start:end] for row, start, end in stretches] == list(pieces.batch)
+    stretches = zip(pieces.rows, pieces.char_ranges["start"], pieces.char_ranges["end"], strict=True)
+    assert [texts[row][start:end] for row, start, end in stretches] == list(pieces.texts)
 
 
 def test_chunks_keep_indentation_and_cut_scripts_without_spaces():
@@ -121,7 +122,7 @@ def test_the_quality_filter_is_the_papers():
         counts = rng.multinomial(size, rng.dirichlet([4, 4, 2, 1]))
         texts.append(" ".join(w for kind, n in zip(kinds, counts, strict=True) for w in rng.choice(kind, n)))
     wanted = list(map(passes_quality, texts))
-    assert QualityFilter().passes(Batch.of(texts)).tolist() == wanted
+    assert (~QualityFilter().drops(Documents.of(Batch.of(texts)))).tolist() == wanted
     assert 100 < sum(wanted[len(TEXTS) :]) < 1000
 
 
@@ -210,11 +211,10 @@ WORDY = st.lists(st.sampled_from(["a"] * 6 + ["A,", "(a)\n", "—", "b", "a'é"]
 
 @given(st.lists(WORDY, min_size=1, max_size=3), st.lists(WORDY, max_size=4))
 def test_shared_runs_are_found_as_by_sets(known, texts):
-    hashes, counts, _ = runs_of(Batch.of(known))
-    found = Runs(hashes, np.repeat(np.arange(len(known)), counts)).matches(Batch.of(texts))
+    found = ContaminationFilter.of(WordRuns.of(Batch.of(known))).matches(Batch.of(texts))
     everything = set().union(*map(runs_in, known))
-    assert found.rows.tolist() == [row for row, text in enumerate(texts) if runs_in(text) & everything]
-    for row, owner, words in zip(found.rows, found.owners, found.words, strict=True):
+    assert found["row"].tolist() == [row for row, text in enumerate(texts) if runs_in(text) & everything]
+    for row, owner, words in zip(found["row"], found["example"], found["words"], strict=True):
         assert words in texts[row].lower()
         assert len(runs_in(words) & runs_in(known[owner])) == len(runs_in(words)) == 1
 

@@ -20,8 +20,9 @@ from dsir import DsirError
 from dsir.io.decompress import OpenFile
 from dsir.mixture import blending, counts
 from dsir.pipeline import fetch
-from dsir.pipeline import score as scoring
 from dsir.runtime.executor import Threads, in_order, read_ahead, run_on_idle_workers
+from dsir.runtime.ledger import Ledger
+from dsir.scorers.dsir import DsirScorer
 
 LINES = lines_in(POOL)[::2]
 
@@ -60,7 +61,7 @@ def test_help_changes_neither_the_order_of_results_nor_which_error_comes(jobs, w
 
 
 def test_idle_workers_score_while_one_unpacks(tmp_path, model, tiny_units, monkeypatch):
-    pool, real = write(tmp_path / "pool.jsonl.zst", b"".join(LINES)), scoring._score
+    pool, real = write(tmp_path / "pool.jsonl.zst", b"".join(LINES)), DsirScorer.score
     dsir.score(pool, model=model, out=tmp_path / "one", workers=1, quiet=True)
     meeting, first = threading.Barrier(3, timeout=30), iter(range(3))
 
@@ -69,7 +70,7 @@ def test_idle_workers_score_while_one_unpacks(tmp_path, model, tiny_units, monke
             meeting.wait()
         return real(*arguments)
 
-    monkeypatch.setattr(scoring, "_score", score)
+    monkeypatch.setattr(DsirScorer, "score", score)
     dsir.score(pool, model=model, out=tmp_path / "three", workers=3, quiet=True)
     assert next(first, None) is None
     assert snapshot(tmp_path / "three") == snapshot(tmp_path / "one")
@@ -86,9 +87,9 @@ def test_helpers_report_the_first_bad_line(tmp_path, model, tiny_units):
 @pytest.mark.parametrize(
     ("job", "owner", "step"),
     [
-        ("select", scoring, "_score"),
-        ("select", fetch, "_texts"),
-        ("shuffle", fetch, "_texts"),
+        ("select", DsirScorer, "score"),
+        ("select", fetch, "_documents_in"),
+        ("shuffle", fetch, "_documents_in"),
         ("blend", counts.DomainCounts, "count"),
         ("blend", blending, "_copies"),
     ],
@@ -128,21 +129,21 @@ def test_a_resumed_pass_takes_each_row_once_though_blocks_now_end_elsewhere(
     pool = store(tmp_path / name, [{"text": f"row {k} " * (k % 20 + 1)} for k in range(900)])
     score, real, steps = (
         partial(dsir.score, pool, model=model, workers=1, quiet=True),
-        scoring._Draft.file,
+        Ledger.put,
         [],
     )
 
-    def full_after_one_leg(*arguments):
+    def full_after_one_segment(*arguments, **arrays):
         if steps:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         steps.append(1)
-        return real(*arguments)
+        return real(*arguments, **arrays)
 
     with monkeypatch.context() as patch:
         patch.setattr("dsir.io.stream.BLOCK_BYTES", 700)
         patch.setattr("dsir.io.formats.base._FIRST_BLOCK", 700)
         patch.setattr("dsir.io.reading.SEGMENT_BYTES", 1500)
-        patch.setattr(scoring._Draft, "file", full_after_one_leg)
+        patch.setattr(Ledger, "put", full_after_one_segment)
         with pytest.raises(DsirError, match="No space left"):
             score(out=tmp_path / "out")
     assert score(out=tmp_path / "out").manifest["documents"]["read"] == 900

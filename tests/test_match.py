@@ -14,9 +14,9 @@ from dsir.batch import Batch
 from dsir.features import twin
 from dsir.features.ngrams import KINDS, Features
 from dsir.features.tally import FAR
-from dsir.pipeline.sample import Surveyor
+from dsir.pipeline.sample import PoolSampler
 from dsir.sampling import gumbel, inclusion_probabilities
-from dsir.scorers.model import Model
+from dsir.scorers.model import SelectionModel
 
 TEXTS = texts_in(POOL)
 
@@ -127,19 +127,29 @@ def test_rounds_in_little_memory_do_as_well_as_the_whole_pool(
 ):
     options = {"target": topics / "target.jsonl", "docs": docs, "buckets": 4096}
     wanted = run(tmp_path / "whole", topics / "pool.jsonl", **options).report
-    for name, value in {"ROOM_BYTES": 300_000, "SAMPLE_BYTES": 400_000, "WHOLE_BYTES": whole_bytes}.items():
+    for name, value in {"KEPT_BYTES": 300_000, "SAMPLE_BYTES": 400_000, "WHOLE_BYTES": whole_bytes}.items():
         monkeypatch.setattr(f"dsir.pipeline.sample.{name}", value)
     monkeypatch.setattr("dsir.pipeline.sample._SAMPLE_BYTES_PER_BUCKET", 0)
     monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 4_000)
-    monkeypatch.setattr("dsir.pipeline.rounds.ENOUGH_BYTES", 20_000)
-    monkeypatch.setattr("dsir.pipeline.rounds._GROWTH", 4)
-    surveys, real = [], Surveyor._survey
-    monkeypatch.setattr(Surveyor, "_survey", lambda *given: surveys.append(real(*given)) or surveys[-1])
+    monkeypatch.setattr("dsir.scorers.base.ENOUGH_BYTES", 20_000)
+    monkeypatch.setattr("dsir.scorers.match._GROWTH", 4)
+    samples = []
+    read = PoolSampler._read
+
+    def recorded(*arguments):
+        samples.append(read(*arguments))
+        return samples[-1]
+
+    monkeypatch.setattr(PoolSampler, "_read", recorded)
     found = run(tmp_path / "rounds", topics / "pool.jsonl", **options).report
     assert found["kl_selected"] < wanted["kl_selected"] + 0.03
-    assert max(survey.pile.cost for survey in surveys) < 1.5 * 300_000 + 1000
-    assert len(surveys) == 1 if docs == 6000 else docs == 400 or surveys[-1].whole
-    assert Model.load(tmp_path / "rounds/model.npz").budget_share == pytest.approx(docs / 12_000, rel=0.1)
+    assert max(sample.kept.cost for sample in samples) < 1.5 * 300_000 + 1000
+    # Half of the first sample is enough to fit on. A smaller budget needs more rounds, and the smallest the whole pool.
+    assert (len(samples) > 1) == (docs < 6000)
+    assert samples[-1].is_whole_pool == (docs < 400 or whole_bytes > 100_000)
+    assert SelectionModel.load(tmp_path / "rounds/model.npz").budget_share == pytest.approx(
+        docs / 12_000, rel=0.1
+    )
 
 
 @pytest.mark.parametrize("fraction", [0.1, 0.005])

@@ -16,7 +16,8 @@ from storing import read, store
 
 from dsir import UsageError
 from dsir.io import schemas
-from dsir.pipeline.write import Stretch, _cut
+from dsir.pipeline.layout import PartGroup
+from dsir.pipeline.write import split_evenly
 
 RECORDS = records_in(POOL)
 
@@ -28,7 +29,7 @@ def select(tmp_path, model):
     )
 
 
-def test_parts_have_a_like_size_however_the_pool_is_cut(tmp_path, tiny_parts, monkeypatch, select):
+def test_parts_have_a_like_size_however_the_pool_issplit_evenly(tmp_path, tiny_parts, monkeypatch, select):
     wanted = lines_in(select("plain") / "data")
     monkeypatch.setattr("dsir.io.shards.SMALL_BYTES", 0)
     for k in range(0, len(RECORDS), 10):
@@ -45,11 +46,11 @@ def test_parts_have_a_like_size_however_the_pool_is_cut(tmp_path, tiny_parts, mo
     st.lists(st.sampled_from([1, 2, 1000]), min_size=1, max_size=30), st.integers(1, 30), st.integers(1, 9)
 )
 def test_no_part_is_empty_however_uneven_the_rows(sizes, parts, step):
-    stretch = Stretch((), (None,) * min(parts, len(sizes)), len(sizes), sum(sizes))
+    group = PartGroup((), (None,) * min(parts, len(sizes)), len(sizes), sum(sizes))
     batches = [pa.record_batch({"size": sizes[k : k + step]}) for k in range(0, len(sizes), step)]
-    numbers = [number for number, batch in _cut(stretch, batches) for _ in range(len(batch))]
+    numbers = [number for number, batch in split_evenly(group, batches) for _ in range(len(batch))]
     assert (len(numbers), sorted(numbers)) == (len(sizes), numbers)
-    assert set(numbers) == set(range(len(stretch.parts)))
+    assert set(numbers) == set(range(len(group.parts)))
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])

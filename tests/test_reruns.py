@@ -16,7 +16,8 @@ from storing import store
 
 import dsir
 from dsir import DsirError
-from dsir.pipeline.score import _Draft
+from dsir.pipeline import score as scoring
+from dsir.runtime.executor import Threads
 from dsir.runtime.output_folder import OutputFolder
 
 LINES = lines_in(POOL)
@@ -31,14 +32,30 @@ def select(out, pool=POOL, **options):
 @pytest.fixture
 def scored(monkeypatch):
     """A function that tells how many rows were scored since it was last asked."""
-    sizes, original = [], _Draft.add
+    sizes = []
+    add = scoring._SegmentBuilder.add
 
-    def spy(self, rows, *others):
-        sizes.append(len(rows.batch))
-        return original(self, rows, *others)
+    def spy(self, blocks, result):
+        sizes.append(len(blocks.rows.batch))
+        return add(self, blocks, result)
 
-    monkeypatch.setattr(_Draft, "add", spy)
+    monkeypatch.setattr(scoring._SegmentBuilder, "add", spy)
     return lambda: sum(sizes.pop() for _ in range(len(sizes)))
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The labels of the passes that have had work to do."""
+    labels = []
+    run_pass = Threads.map
+
+    def spy(self, task, items, label, **options):
+        if items:
+            labels.append(label)
+        return run_pass(self, task, items, label, **options)
+
+    monkeypatch.setattr(Threads, "map", spy)
+    return labels
 
 
 def test_a_finished_run_is_left_alone(tmp_path):
@@ -312,25 +329,37 @@ def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(tmp_path, tiny
     assert faults["torment"](job, tmp_path, random.Random(0), most=2).total() >= 1
 
 
-def test_a_resumed_run_keeps_its_cutoff_and_copies_and_clears_leftovers(tmp_path, monkeypatch):
+def test_a_resumed_run_keeps_its_cutoff_and_copies_and_clears_leftovers(tmp_path, passes):
     select(tmp_path, dedupe=True)
     wanted = snapshot(tmp_path)
     (tmp_path / "manifest.json").unlink()
     write(tmp_path / "data/.left.dsir-partial", b"half")
-    for task in ("threshold._histogram", "threshold._tally", "dedupe._send_rivals"):
-        monkeypatch.setattr(f"dsir.pipeline.{task}", None)
+    assert {"Finding the cut-off", "Counting"} <= set(passes)
+    passes.clear()
     select(tmp_path, dedupe=True)
     assert snapshot(tmp_path) == wanted
+    assert not list(tmp_path.rglob("*.dsir-partial"))
+    # One pass of --dedupe checks that its masks are still there.
+    assert passes == ["Scoring", "Finding copies", "Writing"]
 
 
-def test_a_fit_that_is_cut_short_keeps_its_work_until_it_is_done(tmp_path, monkeypatch):
+def test_a_fit_that_is_cut_short_keeps_its_work_until_it_is_done(tmp_path, monkeypatch, passes):
     def fit():
         return dsir.fit(POOL, target=CONTRACTS, method="dsir", out=tmp_path / "m.npz", quiet=True)
 
-    with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("dsir.commands.fit.atomic_write", None) or fit()
-    monkeypatch.setattr("dsir.pipeline.fit.Fitting._fit", None)
-    assert os.listdir(fit().out.parent) == ["m.npz"]
+    def full_disk(path):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("dsir.commands.fit.atomic_write", full_disk)
+        with pytest.raises(DsirError, match="No space left"):
+            fit()
+    assert os.listdir(tmp_path) == [".m.npz.work"]
+    assert "Fitting" in passes
+    passes.clear()
+    fit()
+    assert passes == []
+    assert os.listdir(tmp_path) == ["m.npz"]
 
 
 def test_a_report_reads_a_shard_of_the_selection_once(tmp_path, monkeypatch):

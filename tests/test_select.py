@@ -128,7 +128,7 @@ def test_workers_change_no_byte(tmp_path, tiny_units):
 @pytest.mark.parametrize("suffix", PACKERS)
 @pytest.mark.parametrize(("files", "method"), [(1, "match"), (5, "dsir"), (150, "match")])
 def test_storage_changes_no_row(tmp_path, request, monkeypatch, suffix, files, method):
-    monkeypatch.setattr("dsir.pipeline.sample.ROOM_BYTES", 400_000)
+    monkeypatch.setattr("dsir.pipeline.sample.KEPT_BYTES", 400_000)
     monkeypatch.setattr("dsir.reporting.samples.SAMPLE_BYTES", 50_000)
     # With few buckets the weights are close, and the noise decides.
     options = {"docs": 100, "buckets": 4, "seed": 3, "method": method}

@@ -8,11 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dsir import UsageError
-from dsir.pipeline.budget import Budget
-from dsir.pipeline.candidates import Draw, Scores, find_cutoffs
-from dsir.pipeline.cutoff import find_cutoff, histogram, next_digits
+from dsir.pipeline.candidates import DocumentScores, Draw, find_cutoff, find_cutoffs, histogram, next_digits
+from dsir.pipeline.config import Budget
 from dsir.sampling import gumbel
-from dsir.scorers.model import log_ratio
+from dsir.scorers.dsir import log_ratio
 
 # The chance of each of the weights 1, 2, 3, 4 to be among two drawn without replacement.
 INCLUSION = [0.2345, 0.4413, 0.6083, 0.7159]
@@ -22,12 +21,12 @@ def draw_from(log_weights, budget, shares=(1.0,), tokens=None, **options):
     log_weights = np.atleast_2d(np.array(log_weights, float))
     count = log_weights.shape[1]
     tokens = np.ones(count, np.int64) if tokens is None else np.array(tokens)
-    scores, draw = Scores(np.arange(count), log_weights, tokens, tokens), Draw("tokens", **options)
+    scores, draw = DocumentScores(np.arange(count), log_weights, tokens, tokens), Draw("tokens", **options)
 
     def cutoff_after(known, quota):
         return find_cutoff(lambda prefix: draw.histogram(scores, known, prefix), quota)
 
-    return draw.takers(scores, find_cutoffs(cutoff_after, budget, shares))
+    return draw.selected_by(scores, find_cutoffs(cutoff_after, budget, shares))
 
 
 def test_log_weight_of_a_worked_example():
@@ -87,8 +86,8 @@ def test_a_budget_stops_at_the_first_row_that_does_not_fit():
 
 def test_targets_take_their_quotas_in_turn_without_sharing_a_row():
     weights = np.tile(-np.arange(200.0), (3, 1))
-    takers = draw_from(weights, 100, (0.29, 0.355, 0.355), top_k=True)
-    assert takers.tolist() == [0] * 29 + [1] * 35 + [2] * 36 + [-1] * 100
+    selected_by = draw_from(weights, 100, (0.29, 0.355, 0.355), top_k=True)
+    assert selected_by.tolist() == [0] * 29 + [1] * 35 + [2] * 36 + [-1] * 100
 
 
 def test_shares_of_the_whole_pool_leave_nothing_out():
@@ -111,11 +110,11 @@ def test_shares_of_the_whole_pool_leave_nothing_out():
     ],
 )
 def test_budgets_take_suffixes(option, given, amount):
-    assert Budget.one_of(**{option: given}).amount == amount
+    assert Budget.from_options({option: given}).amount == amount
 
 
 @pytest.mark.parametrize("option", ["docs", "tokens", "bytes", "fraction"])
 @pytest.mark.parametrize("given", [-5, "-0.1", 0, "", "ten", "nan", "inf", "5X", "1,5", True])
 def test_senseless_budgets_are_refused(option, given):
     with pytest.raises(UsageError, match=f"--{option} must be"):
-        Budget.one_of(**{option: given})
+        Budget.from_options({option: given})

@@ -18,7 +18,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import dsir
 from dsir.features import twin
-from dsir.scorers.model import Model
+from dsir.scorers.model import SelectionModel
 from dsir.shift import DensityRatioWarning, table_density_ratio, text_density_ratio
 from dsir.shift.weights import clipped_ratios
 
@@ -121,7 +121,7 @@ def pool():
 @pytest.mark.parametrize("method", ["match", "dsir"])
 def test_text_ratios_are_those_of_the_counts_and_fall_on_the_targets_domain(method, pool, tmp_path):
     path = dsir.fit(POOL, target=CONTRACTS, method=method, out=tmp_path / "model.npz", quiet=True).out
-    stored = Model.load(path)
+    stored = SelectionModel.load(path)
     domains, texts = pool
     (target,) = stored.target_counts
     q = (stored.pool_counts + 0.5) / (stored.pool_counts + 0.5).sum()

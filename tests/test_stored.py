@@ -58,10 +58,12 @@ def test_a_finished_run_is_known_and_summed_up(store, command):
     assert store.cat_file(f"/runs/{command}/manifest.json") == (RUNS / command / "manifest.json").read_bytes()
 
 
-def test_stored_scores_give_the_stored_selection_without_scoring(store, tmp_path, monkeypatch):
-    monkeypatch.delattr("dsir.pipeline.score._steps")
+def test_stored_scores_give_the_stored_selection(store, tmp_path):
+    """Their ledger is a cache under other keys, so the pool is scored again, and the user is told."""
     flags = f"{URL}/pool --model {MODEL} --scores {URL}/score --docs 6 {FILTERS}"
-    assert cli("select", *flags.split(), "--out", tmp_path, "--workers", 1).exit_code == 0
+    result = cli("select", *flags.split(), "--out", tmp_path, "--workers", 1)
+    assert result.exit_code == 0
+    assert f"{URL}/score/.work has no entry that this version of dsir can use" in result.stderr
     assert lines_in(tmp_path / "data") == lines_in(RUNS / "select/data")
     assert table_in(tmp_path / "index") == table_in(RUNS / "select/index")
     assert lines_in(tmp_path / "excluded.log") == lines_in(RUNS / "select/excluded.log") != []

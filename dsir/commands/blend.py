@@ -23,9 +23,10 @@ from dsir.mixture.domains import Domains
 from dsir.mixture.options import refuse_unknown
 from dsir.mixture.weights import CLUSTERS, WEIGHTS, Domain, Weights, folder_names
 from dsir.options import Amount, amount_of, whole_number
-from dsir.pipeline.write import check_output, output_of, with_schema
+from dsir.pipeline.layout import OutputConfig, with_schema
 from dsir.reporting.mixture import MANY_EPOCHS
 from dsir.runtime.atomic import write_json
+from dsir.runtime.config import record_of
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.runtime.output_folder import OutputFolder
@@ -69,13 +70,14 @@ def blend(
         "tokens": int(amount_of("tokens", tokens, "--tokens")),
         "seed": whole_number("--seed", seed),
     }
-    check_output(format, compress)
+    OutputConfig.check(locals())
     runner, mixture = executor_of(executor, address, workers, quiet), Weights.load(to_path(weights))
     reader = Reader.of(mixture.text_field if text_field is None else text_field, on_error)
     domains = _domains(pool, reader, domain, domain_field, mixture, to_path(weights))
     if reader.skips and any(file.format == "parquet" for file in domains.pool.files):
         domains = replace(domains, whole=True)  # so that counting meets the damage that copying will
-    output, storing = output_of(domains.pool, format, compress)
+    stored = OutputConfig.from_options(locals(), domains.pool)
+    output, storing = stored.for_reader(reader), record_of(stored)["settings"]
     settings |= {"by_domain": bool(by_domain), **storing, "text_field": reader.setting, "on_error": on_error}
     settings |= in_use(domain_field=domains.label)
     path, work = folder_places(out, work_dir, [domains.pool, Source.of_file(weights, reader)])

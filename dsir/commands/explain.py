@@ -1,65 +1,66 @@
 """`dsir explain`: the n-grams that raise and lower a score."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from dsir.batch import Batch
 from dsir.errors import DsirError, plain_os_errors
-from dsir.features import twin
+from dsir.features.documents import Documents
 from dsir.io.sources import PathLike
 from dsir.options import whole_number
-from dsir.pipeline.fit import Stored
-from dsir.reporting.top_ngrams import Spelled
-from dsir.scorers import match
-from dsir.scorers.model import Model
+from dsir.pipeline.config import ModelFile
+from dsir.runtime.ledger import JsonObject
+from dsir.scorers.model import SelectionModel
 
 
 @dataclass(frozen=True)
 class ExplainResult:
+    """The model's `settings`, and for each of its `targets` the `raising` and `lowering` n-grams."""
+
     settings: dict[str, Any]
     targets: list[dict[str, Any]]
 
 
 @plain_os_errors()
 def explain(model: PathLike, text: str | None = None, *, top: int = 20) -> ExplainResult:
-    """For each of a model's targets, its weightiest n-grams, or with `text` their parts of its log-weight."""
-    top, stored = whole_number("--top", top, least=1), Stored.load(model, label="MODEL")
-    loaded = stored.loaded
+    """List the n-grams that matter most to a model, or to one text's log-weight.
+
+    Args:
+        model: A model from `fit` or `select`.
+        text: A text to explain. Its n-grams' weights add up to its log-weight, before any repetition penalty.
+        top: How many raising n-grams to list, and how many lowering ones.
+
+    Returns:
+        The model's settings, and the n-grams for each of its targets.
+    """
+    top = whole_number("--top", top, least=1)
+    file = ModelFile.load(model, {}, "MODEL")
+    entries = file.model.top_ngrams
     if text is not None:
-        found = [_parts(loaded, k, text.encode(errors="replace").decode()) for k in range(len(loaded.tables))]
-    elif not (found := loaded.ngrams):
+        text = text.encode(errors="replace").decode()
+        entries = [_explain_text(file.model, k, text) for k in range(len(file.model.targets))]
+    elif not entries:
         raise DsirError(
             f"{model} is from an earlier dsir, which stored no n-grams. Give a TEXT, or fit it again."
         )
     targets = [
-        {"name": target.name, **its, "raising": its["raising"][:top], "lowering": its["lowering"][:top]}
-        for target, its in zip(loaded.targets, found, strict=True)
+        {"name": target.name, **entry, "raising": entry["raising"][:top], "lowering": entry["lowering"][:top]}
+        for target, entry in zip(file.model.targets, entries, strict=True)
     ]
-    return ExplainResult(stored.settings, targets)
+    return ExplainResult(file.settings, targets)
 
 
-def _parts(model: Model, target: int, text: str) -> dict[str, Any]:
-    """The weights add up to the log-weight, before repetition takes its toll."""
-    batch, spelled = Batch.of([text]), Spelled(text, model.features)
-    log_weights, tokens = model.scorer.score(batch, model.tables)
-    buckets = model.features.extract(batch, listing=True).listed.tolist()
-    places, scale, merit = list(range(len(buckets))), 1 / model.temperature, 1.0
-    if model.usual_novelty is not None:
-        places = np.flatnonzero(twin.is_fresh(buckets, model.features)).tolist()
-        scale /= len(places) + match.NEUTRAL_NGRAMS
-        merit = float(model.scorer.merits(model.features.extract(batch, fresh=True))[target, 0])
-    counts = Counter((spelled[place], buckets[place]) for place in places)
-    parts: list[dict[str, Any]] = [
-        {"ngram": ngram, "weight": float(count * model.tables[target, bucket] * scale), "count": count}
-        for (ngram, bucket), count in counts.items()
-    ]
+def _explain_text(model: SelectionModel, target: int, text: str) -> JsonObject:
+    scores, tokens = model.scorer.score(Documents.of(Batch.of([text])))
+    ngrams, repetition_penalty = model.scorer.explain(text, target, model.temperature)
     return {
-        "log_weight": float(log_weights[target, 0] / model.temperature),
+        "log_weight": float(scores[target, 0] / model.temperature),
         "tokens": int(tokens[0]),
-        "merit": merit,
-        "raising": sorted((part for part in parts if part["weight"] > 0), key=lambda part: -part["weight"]),
-        "lowering": sorted((part for part in parts if part["weight"] < 0), key=lambda part: part["weight"]),
+        "merit": repetition_penalty,
+        "raising": sorted(
+            (entry for entry in ngrams if entry["weight"] > 0), key=lambda entry: -entry["weight"]
+        ),
+        "lowering": sorted(
+            (entry for entry in ngrams if entry["weight"] < 0), key=lambda entry: entry["weight"]
+        ),
     }

@@ -1,35 +1,35 @@
-"""`dsir fit`: the model alone."""
+"""`dsir fit`: fit a model as `dsir select` would, and save it."""
 
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dsir.commands.run import checked, executor_of
+from dsir.commands.run import RunOptions, writable_path
 from dsir.errors import DsirError, plain_os_errors
-from dsir.features.subwords import Tokenizer
-from dsir.filters.base import Filters
-from dsir.io.records import Fields, Reader
-from dsir.io.sources import Data, PathLike, Source, TargetData
+from dsir.io.records import Fields
+from dsir.io.sources import Data, PathLike, TargetData
 from dsir.options import Amount
-from dsir.pipeline.budget import Budget
-from dsir.pipeline.fit import Fitting
-from dsir.pipeline.goal import Goal
-from dsir.pipeline.rule import Rule
-from dsir.pipeline.targets import Targets, warn_of_small
+from dsir.pipeline.config import BUDGET_UNITS, FitConfig
+from dsir.pipeline.fit import get_model
+from dsir.pipeline.targets import warn_of_small_targets
 from dsir.runtime.atomic import atomic_write, remove_folder
+from dsir.runtime.config import record_of
 from dsir.runtime.ledger import Ledger
 from dsir.runtime.output_folder import WORK
-from dsir.scorers.model import Model
+from dsir.scorers.base import scorer_class
+from dsir.scorers.model import SelectionModel
 from dsir.stores.url import AnyPath
 
 log = logging.getLogger(__name__)
 
-_USUAL = 0.1
+_DEFAULT_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
 class FitResult:
+    """The model's file `out`, the `settings` that it was fitted with, and the name and size of its `targets`."""
+
     out: AnyPath
     settings: dict[str, Any]
     targets: list[dict[str, Any]]
@@ -67,50 +67,59 @@ def fit(
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
+    **filter_options: Any,
 ) -> FitResult:
     """Fit the model that `select` would, and save it as the file `out`.
 
-    The keywords are the options of `dsir fit`. Under `match`, the budget is a tenth unless one is given.
+    Args:
+        pool: The text that will be selected from. Only a sample of a large pool is read.
+        target: Examples of the text that is wanted, or a dict from each input to its share.
+        out: The file to write, such as "model.npz".
+        docs, tokens, bytes, fraction, tokenizer: The budget that a "match" model is fitted for, as for `select`.
+            By default, a tenth of the pool.
+        heldout, method, features, ngrams, buckets, temperature, chunk, min_tokens: As for `select`.
+        quality_filter, dedupe, exclude, **filter_options: As for `select`. A "match" model is fitted on the
+            documents that pass these filters.
+        text_field, target_field, exclude_field, on_error: How to read the inputs, as for `select`.
+        workers, executor, address, work_dir, overwrite, quiet: Where and how to run, as for `select`.
+
+    Returns:
+        The model's path, settings and targets.
     """
-    unsaid = all(amount is None for amount in (docs, tokens, bytes, fraction))
-    budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=_USUAL if unsaid else fraction)
-    reader, runner = Reader.of(text_field, on_error), executor_of(executor, address, workers, quiet)
-    shape = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
-    rule = Rule.of(min_tokens=min_tokens, temperature=temperature, chunk=chunk, **shape)
-    fitting = Fitting(rule, Targets.find(target, heldout, reader, target_field))
-    filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, fitting.sources)
-    source = Source.find_pool(pool, reader)
-    goal = Goal(budget, None if tokenizer is None else Tokenizer(tokenizer), filters)
-    sources = [source, *fitting.sources, *filters.sources]
-    path = checked("--out", out, sources)
-    model = _earlier_model(path, fitting.identity(source, goal), overwrite)
-    beside = path.absolute().with_name(f".{path.name}{WORK}")  # until the model is written
-    work = beside if work_dir is None else checked("--work-dir", work_dir, sources).absolute()
+    options = dict(locals())
+    has_budget = any(options[name] is not None for name in BUDGET_UNITS)
+    run = RunOptions.from_options(options)
+    config = FitConfig.from_options(options if has_budget else options | {"fraction": _DEFAULT_FRACTION})
+    path = writable_path("--out", out, config)
+    model = _existing_model(path, config.digest(), overwrite)
+    default_work = path.absolute().with_name(f".{path.name}{WORK}")  # kept until the model is written
+    work = default_work if work_dir is None else writable_path("--work-dir", work_dir, config).absolute()
     if model is None:
-        if unsaid and rule.method == "match":
-            log.info("No budget was given, so the model is fitted for --fraction %s.", _USUAL)
+        if not has_budget and scorer_class(config.scorer.method).depends_on_budget:
+            log.info("No budget was given, so the model is fitted for --fraction %s.", _DEFAULT_FRACTION)
         if isinstance(path, Path):
             path.parent.mkdir(parents=True, exist_ok=True)
-        with runner.sharing(work):
-            model = fitting.model(source, goal, filters.screen(rule.chunk, runner), Ledger(work), runner)
+        with run.executor.sharing(work):
+            model = get_model(config, config.filters.load(run.executor).filters, Ledger(work), run.executor)
             with atomic_write(path) as file:
                 model.save(file)
-    remove_folder(beside)
-    warn_of_small(model.targets)
+    remove_folder(default_work)
+    warn_of_small_targets(model.targets)
     if model.pool_skipped:
         log.warning("Bad records skipped in the pool's sample: %d.", model.pool_skipped)
-    return FitResult(path, fitting.settings, [asdict(target) for target in model.targets])
+    settings = record_of(config.scorer, {"target_field": config.target_field})["settings"]
+    return FitResult(path, settings, [target.stored() for target in model.targets])
 
 
-def _earlier_model(path: AnyPath, identity: str, overwrite: bool) -> Model | None:
-    """The model at `path` if it is the one asked for; None if the place is free to write."""
+def _existing_model(path: AnyPath, digest: str, overwrite: bool) -> SelectionModel | None:
+    """Return the model at `path` if it is the one that was asked for, or None if the path may be written."""
     if not (path.exists() if isinstance(path, Path) else path.is_file()):
         return None
     try:
-        model = Model.load(path)
+        model = SelectionModel.load(path)
     except (DsirError, IsADirectoryError):
         raise DsirError(f"--out {path} exists and is not a dsir model. Name another file.") from None
-    if model.fitted_on == identity:
+    if model.fitted_on == digest:
         log.info("%s is already this model.", path)
         return model
     if not overwrite:

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dsir.commands.run import Displayed, executor_of, folder_places
+from dsir.commands.run import ResultWithReport, executor_of, folder_places
 from dsir.errors import DsirError, UsageError, needs_extra, plain_os_errors
 from dsir.features.subwords import Tokenizer
 from dsir.io.records import Fields, Reader
@@ -29,8 +29,7 @@ from dsir.mixture.samples import read_targets, sample_domains
 from dsir.mixture.search import Study
 from dsir.mixture.weights import CLUSTERS, WEIGHTS, Weights
 from dsir.options import Amount, whole_number
-from dsir.pipeline.gathering import sample_pool
-from dsir.pipeline.report import PAGE, REPORT, write_report
+from dsir.pipeline.report import PAGE, REPORT, sample_pool, write_report
 from dsir.proxies.ngram import Ngrams
 from dsir.proxies.training import Proxy, Shape
 from dsir.runtime.atomic import atomic_write, read_json, write_json
@@ -43,7 +42,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class MixResult(Displayed):
+class MixResult(ResultWithReport):
     """Under torchrun, all but `out` are empty in every process but the first."""
 
     out: AnyPath

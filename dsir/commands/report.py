@@ -1,38 +1,78 @@
-"""`dsir report`: how close any selection is to a target, whatever made it."""
+"""`dsir report`: measure how close any selection is to a target, whatever made the selection."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from dsir.commands.run import Displayed, executor_of, folder_places
+from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, StepsResult, run_command
 from dsir.errors import plain_os_errors
+from dsir.features.documents import Documents
 from dsir.features.ngrams import Features
 from dsir.io.records import Fields, Reader, domain_field_of
 from dsir.io.rows import SkippedRecords
-from dsir.io.sources import Data, PathLike, Source, TargetData, in_use
-from dsir.pipeline.candidates import NOT_TAKEN
-from dsir.pipeline.gathering import gather
-from dsir.pipeline.report import PAGE, REPORT, assess, write_report
-from dsir.pipeline.targets import Targets, TargetSet, warn_of_small
+from dsir.io.sources import Data, PathLike, Source, TargetData
+from dsir.pipeline.candidates import NOT_SELECTED
+from dsir.pipeline.config import fields_record, files_record, find_targets_and_heldout, shares_record
+from dsir.pipeline.report import PAGE, REPORT, build_report, sample_files, write_report
+from dsir.pipeline.targets import TargetCounts, TargetReader, warn_of_small_targets
 from dsir.reporting import kl
 from dsir.reporting.samples import ReportSamples
-from dsir.runtime.atomic import read_json
-from dsir.runtime.executor import Threads
-from dsir.runtime.ledger import JsonObject, Ledger
-from dsir.runtime.output_folder import OutputFolder
-from dsir.scorers import match
-from dsir.scorers.model import Model
+from dsir.runtime.config import Options, input_files, setting
+from dsir.scorers.match import MatchScorer, relevance, usual_novelty
+from dsir.scorers.model import SelectionModel
 from dsir.stores.url import AnyPath
-
-_BUCKETS = 1 << 16
 
 
 @dataclass(frozen=True)
-class ReportResult(Displayed):
+class ReportResult(ResultWithReport):
+    """The folder `out`, and the contents of its `manifest` and `report`."""
+
     out: AnyPath
     manifest: dict[str, Any] = field(repr=False)
     report: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportConfig(CommandConfig):
+    """The checked options of `dsir report`."""
+
+    command: ClassVar[str] = "report"
+    writes_report: ClassVar[bool] = True
+    spares_other_commands: ClassVar[bool] = True
+    selected: Source = input_files("selected", files_record)
+    pool: Source = input_files("pool", files_record)
+    targets: list[Source] = input_files("target", shares_record)
+    heldout: list[Source] = input_files("heldout", fields_record)
+    features: Features = setting("features", encode=lambda features: features.kind)
+    text_field: str | list[str] = setting("text_field")
+    target_field: str | list[str] = setting("target_field")
+    on_error: str = setting("on_error")
+    selected_field: str | list[str] | None = setting("selected_field", omit=None)
+    domain_field: str | None = setting("domain_field", omit=None)
+
+    @classmethod
+    def from_options(cls, options: Options) -> "ReportConfig":
+        reader = Reader.of(options["text_field"], options["on_error"])
+        target_reader = reader.on(options["target_field"], "--target-field")
+        selected_reader = reader.on(options["selected_field"], "--selected-field")
+        run = RunOptions.from_options(options)
+        features = Features(options["features"], buckets=MatchScorer.default_buckets)
+        domain_field = domain_field_of(options["domain_field"])
+        targets, heldout = find_targets_and_heldout(options, target_reader)
+        return cls(
+            run=run,
+            selected=Source.find(options["selected"], selected_reader),
+            pool=Source.find_pool(options["pool"], reader),
+            targets=targets,
+            heldout=heldout,
+            features=features,
+            text_field=reader.setting,
+            target_field=target_reader.setting,
+            on_error=reader.on_error,
+            selected_field=selected_reader.setting if options["selected_field"] else None,
+            domain_field=domain_field,
+        )
 
 
 @plain_os_errors()
@@ -56,61 +96,62 @@ def report(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> ReportResult:
-    """Write report.json and report.html on `selected` to `out`. The keywords are `dsir report`'s options."""
-    reader, runner = Reader.of(text_field, on_error), executor_of(executor, address, workers, quiet)
-    domain_field, shape = domain_field_of(domain_field), Features(features, buckets=_BUCKETS)
-    targets = Targets.find(target, heldout, reader, target_field)
-    chosen, source = (
-        Source.find(selected, reader.on(selected_field, "--selected-field")),
-        Source.find_pool(pool, reader),
+    """Compare a selection with random rows of its pool, and write report.json and report.html to `out`.
+
+    Args:
+        selected: The selection, from dsir or from another tool, given as a pool is.
+        pool: The text that it was selected from. Only a sample of a large pool is read.
+        target: Examples of the text that was wanted, or a dict from each input to its share.
+        out: The folder to write.
+        heldout: Text like the target's, to measure by. By default, a tenth of the target.
+        features: "fast", or "reference" for the DSIR paper's tokens and hash.
+        selected_field: The field that holds the text in `selected`. By default, `text_field`.
+        text_field, target_field, domain_field, on_error: How to read the inputs, as for `select`.
+        workers, executor, address, work_dir, overwrite, quiet: Where and how to run, as for `select`.
+
+    Returns:
+        The output folder, with its manifest and its report.
+    """
+    finished = run_command(ReportConfig.from_options(locals()), _steps)
+    SkippedRecords.in_manifest(finished.manifest).warn("the selection and the pool")
+    return ReportResult(*finished)
+
+
+def _steps(config: ReportConfig, run: Run) -> StepsResult:
+    targets = TargetReader(config.features, True, None, run.executor).read_targets(
+        config.targets, config.heldout
     )
-    path, work = folder_places(out, work_dir, [chosen, source, *targets.sources, *targets.heldout])
-    settings = {"features": features, "text_field": reader.setting, **targets.settings, "on_error": on_error}
-    files = {"selected": chosen.identity, "pool": source.identity, **targets.inputs}
-    settings |= in_use(selected_field=selected_field and chosen.reader.setting, domain_field=domain_field)
-    run = {"command": "report", "settings": settings, "inputs": files}
-    with OutputFolder(path, work, run, overwrite, only_its_kind=True) as folder, runner.sharing(path, work):
-        manifest, found = folder.finished(), read_json(path / REPORT)
-        if manifest is None or found is None:
-            wanted = targets.read(shape, True, None, runner)
-            gathered = gather(
-                chosen, source, domain_field, wanted.digests, folder.identity, Ledger(work), runner
-            )
-            found, facts = _report(*gathered, wanted, shape, runner.local)
-            folder.begin([REPORT, PAGE])
-            write_report(folder.path, found, facts | run)
-            manifest = folder.finish(**facts, **source.facts)
-    SkippedRecords.in_manifest(manifest).warn("the selection and the pool")
-    return ReportResult(path, manifest, found)
+    samples, summary = sample_files(
+        config.selected, config.pool, config.domain_field, targets.digests, run.ledger, run.executor
+    )
+    model = _rank_samples(samples, targets, config.features)
+    warnings = warn_of_small_targets(model.targets)
+    figures = build_report(model, samples, [None] * len(model.targets), warnings, run.executor.local)
+    summary["targets"] = [target.for_manifest() for target in model.targets]
+    run.folder.begin([REPORT, PAGE])
+    write_report(run.folder.path, figures, summary | run.record)
+    return StepsResult(summary | config.pool.facts, figures)
 
 
-def _report(
-    evidence: ReportSamples, sums: JsonObject, targets: TargetSet, features: Features, threads: Threads
-) -> tuple[JsonObject, JsonObject]:
-    selected, random = evidence.selected.rows(), evidence.pool.rows()
-    counts = features.zeros()
-    features.extract(random.texts, fresh=True, counts=counts)
-    # The selector's scores are unknown, so rows are ranked by how like the target they are.
-    model = Model(
-        method="match",
+def _rank_samples(samples: ReportSamples, targets: TargetCounts, features: Features) -> SelectionModel:
+    """Score both samples by relevance to the targets, since the selector's scores are unknown. Returns the model."""
+    pool = samples.pool.rows()
+    pool_counts = features.zeros()
+    features.extract(pool.texts, fresh=True, counts=pool_counts)
+    tables = np.array([relevance(counts, pool_counts) for counts in targets.counts])
+    scorer = MatchScorer(features, tables, usual_novelty(features, targets.novelty))
+    for rows in (samples.selected.rows(), pool):
+        log_weights = scorer.score(Documents.of(rows.texts))[0].T
+        rows.columns |= {"log_weights": log_weights, "target": log_weights.argmax(axis=1)}
+        rows.columns["verdict"] = np.zeros(len(rows), np.uint8)
+    pool["target"][pool["unselected"]] = NOT_SELECTED
+    return SelectionModel(
+        scorer=scorer,
         features=features,
-        min_tokens=0,
-        targets=targets.targets,
-        tables=np.array([match.likeness(wanted, counts) for wanted in targets.counts]),
+        targets=targets.summaries,
         target_counts=targets.counts,
-        pool_counts=counts,
-        pool_skipped=0,
-        judge=kl.KL_FEATURES,
-        heldout_counts=targets.judged,
-        fitted_on="",
-        yardsticks=targets.yardsticks,
+        pool_counts=pool_counts,
+        kl_features=kl.KL_FEATURES,
+        heldout=targets.heldout,
         target_digests=targets.digests,
-        usual_novelty=match.usual_novelty(features.ngrams, targets.novelty),
     )
-    for pile in (selected, random):
-        log_weights = model.scorer.score(pile.texts, model.tables)[0].T
-        pile.columns |= {"log_weights": log_weights, "taker": log_weights.argmax(axis=1)}
-        pile.columns["verdict"] = np.zeros(len(pile), np.uint8)
-    random["taker"][random["unselected"]] = NOT_TAKEN
-    found = assess(model, evidence, [None] * len(model.targets), warn_of_small(model.targets), threads)
-    return found, sums | {"targets": [target.facts() for target in model.targets]}

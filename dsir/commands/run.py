@@ -1,35 +1,118 @@
-"""A report in a notebook.
-
-Where a job may write: not over an input, nor where the next run would take the output for input.
-
-The options that say where a job runs. None of them can change its result.
-"""
+"""What every command that writes a folder does around its own steps: lock, run.json, resume and manifest."""
 
 import html
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
 from fnmatch import fnmatch
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from dsir.errors import DsirError, UsageError
 from dsir.io.sources import PathLike, Source
+from dsir.io.spills import SpillFolder
 from dsir.io.writer import SUFFIXES
 from dsir.options import one_of
 from dsir.pipeline.report import PAGE, REPORT
 from dsir.runtime.atomic import as_json, read_json
+from dsir.runtime.config import Options, record_of, unrecorded
 from dsir.runtime.executor import Executor, Threads
-from dsir.runtime.output_folder import OUR_NAMES, WORK
+from dsir.runtime.ledger import JsonObject, Ledger
+from dsir.runtime.output_folder import OUR_NAMES, WORK, OutputFolder
 from dsir.stores.client import is_url
 from dsir.stores.url import AnyPath, to_path
 
+# The frame keeps the page's style and the notebook's style apart.
+_FRAME = '<iframe sandbox title="Report" srcdoc="{}" width="100%" height="720" style="border: 0"></iframe>'
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Where a command runs and writes. None of these can change its result."""
+
+    out: PathLike
+    work_dir: PathLike | None
+    overwrite: bool
+    executor: Executor
+
+    @classmethod
+    def from_options(cls, options: Options) -> "RunOptions":
+        executor = executor_of(options["executor"], options["address"], options["workers"], options["quiet"])
+        return cls(options["out"], options["work_dir"], options["overwrite"], executor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandConfig:
+    """The base of each command's config. run.json's settings and inputs are derived from the fields."""
+
+    command: ClassVar[str]
+    writes_report: ClassVar[bool] = False
+    spares_other_commands: ClassVar[bool] = False  # whether --overwrite refuses another command's results
+    extra_outputs: ClassVar[tuple[str, ...]] = ()  # names that it may write, besides OUR_NAMES
+    run: RunOptions = unrecorded()
+
+    @property
+    def subfolder(self) -> str | None:
+        """The folder inside --out to write to, if not --out itself."""
+        return None
+
+
+@dataclass(frozen=True)
+class Run:
+    """What a command's steps work with. They call `folder.begin` before they write to `folder.path`."""
+
+    folder: OutputFolder
+    record: JsonObject  # the command, its settings and its inputs
+    ledger: Ledger
+    spill_folder: SpillFolder
+    executor: Executor
+
+
+class StepsResult(NamedTuple):
+    summary: JsonObject  # what the manifest says, besides the record and the list of outputs
+    report: JsonObject | None = None
+
+
+class FinishedRun(NamedTuple):
+    out: AnyPath
+    manifest: JsonObject
+    report: JsonObject  # empty for a command that writes none
+
+
+Config = TypeVar("Config", bound=CommandConfig)
+
+
+def run_command(
+    config: Config,
+    steps: Callable[[Config, Run], StepsResult],
+    is_intact: Callable[[AnyPath], bool] = lambda out: True,
+) -> FinishedRun:
+    """Lock the output folder, and run `steps` unless the same run has already finished there.
+
+    An interrupted run resumes because its steps find their finished work in the ledger. `is_intact` may look at
+    the locked folder, and return False to have a finished run's outputs written again.
+    """
+    out, work = output_paths(config)
+    record = {"command": config.command, **record_of(config)}
+    folder = OutputFolder(
+        out, work, record, config.run.overwrite, config.spares_other_commands, config.extra_outputs
+    )
+    # The executor is left first, so that no thread writes to the folder once it is unlocked.
+    with folder, config.run.executor.sharing(out, work) as executor:
+        spill_folder = SpillFolder.of(work, out, folder.identity)
+        manifest = folder.finished() if is_intact(out) else None
+        report = read_json(out / REPORT) if config.writes_report else {}
+        if manifest is None or report is None:
+            summary, report = steps(config, Run(folder, record, Ledger(work), spill_folder, executor))
+            manifest = folder.finish(**summary)
+        spill_folder.clear()
+    return FinishedRun(out, manifest, report or {})
+
 
 def executor_of(executor: str | None, address: str | None, workers: int | None, quiet: bool) -> Executor:
-    """An address implies Ray."""
-    if one_of("--executor", executor or ("local" if address is None else "ray"), ("local", "ray")) == "ray":
+    """Return the executor that the options of these names ask for. An address implies Ray."""
+    default = "local" if address is None else "ray"
+    if one_of("--executor", executor or default, ("local", "ray")) == "ray":
         from dsir.runtime.ray_executor import Ray
 
         if address == "":
@@ -40,82 +123,94 @@ def executor_of(executor: str | None, address: str | None, workers: int | None, 
     return Threads(workers, quiet)
 
 
-def folder_places(
-    out: PathLike, work_dir: PathLike | None, sources: Sequence[Source], inner: str | None = None
-) -> tuple[AnyPath, AnyPath]:
-    """The output folder, which may be an `inner` one of `out`, and the work folder."""
-    path = checked("--out", out, sources, [f"data/part-00000{suffix}" for suffix in SUFFIXES])
-    path = path / inner if inner else path
-    if work_dir is None:
-        return path, path.absolute() / WORK
-    work = checked("--work-dir", work_dir, sources)
-    ours, its = _parts(str(path)), _parts(str(work))
-    if its[: len(ours)] == ours and (its == ours or its[len(ours)] in OUR_NAMES):
+def output_paths(config: CommandConfig) -> tuple[AnyPath, AnyPath]:
+    """Return the output folder and the work folder, once sure that neither overlaps an input."""
+    out = writable_path("--out", config.run.out, config, [f"data/part-00000{suffix}" for suffix in SUFFIXES])
+    if config.subfolder:
+        out = out / config.subfolder
+    if config.run.work_dir is None:
+        return out, out.absolute() / WORK
+    work = writable_path("--work-dir", config.run.work_dir, config)
+    out_parts = _real_parts(str(out))
+    work_parts = _real_parts(str(work))
+    if work_parts == out_parts or any(
+        work_parts[: len(out_parts) + 1] == [*out_parts, name] for name in OUR_NAMES
+    ):
         raise UsageError(f"--work-dir {work} is where the results go. Choose another, or leave it out.")
-    return path, work.absolute()
+    return out, work.absolute()
 
 
-@contextmanager
-def work_folder(given: AnyPath | None) -> Iterator[AnyPath]:
-    """The folder that was given, or a temporary one."""
-    if given is not None:
-        yield given
-        return
-    with TemporaryDirectory(prefix="dsir-") as name:
-        yield Path(name)
+def writable_path(flag: str, given: PathLike, config: object, contents: Iterable[str] = ("",)) -> AnyPath:
+    """Return the path that `flag` gives. Raises if writing there would touch an input of `config`, or add to one.
 
-
-def checked(
-    flag: str, given: PathLike, sources: Sequence[Source], contents: Iterable[str] = ("",)
-) -> AnyPath:
-    """The place that `flag` names. `contents` are typical files below it; by default it is itself one."""
+    `contents` are typical files below the path. By default the path is itself a file.
+    """
     if not os.fspath(given):
         raise UsageError(f"{flag} is empty. Name a place to write.")
-    place = to_path(given)
-    real = _parts(str(place))
-    written = [[*real, *filter(None, name.split("/"))] for name in contents]
-    inside, above = "/".join([*real, ""]), {"/".join(real[: k + 1]) or "/" for k in range(len(real))}
-    for source in sources:
-        patterns = [_parts(name) for name in source.names if not os.path.exists(name)]
-        if (
-            any(f"{path}/".startswith(inside) for file in source.files for path in (file.path, file.real))
-            or source.folders & above
-            or any(_reaches(pattern, parts) for pattern in patterns for parts in written)
-        ):
+    path = to_path(given)
+    parts = _real_parts(str(path))
+    written = [[*parts, *filter(None, name.split("/"))] for name in contents]
+    prefix = "/".join([*parts, ""])
+    ancestors = {"/".join(parts[: k + 1]) or "/" for k in range(len(parts))}
+    for source in _sources_in(config):
+        holds_input = any(
+            f"{name}/".startswith(prefix) for file in source.files for name in (file.path, file.real)
+        )
+        patterns = [_real_parts(name) for name in source.names if not os.path.exists(name)]
+        would_match = any(_matches(pattern, file) for pattern in patterns for file in written)
+        if holds_input or source.folders & ancestors or would_match:
             raise DsirError(
                 f"{flag} {given} overlaps the input {source.name}, and inputs are never written to.\n"
                 f"Choose another {flag}."
             )
-    return place
+    return path
 
 
-def _parts(name: str) -> list[str]:
+def _sources_in(value: object) -> Iterator[Source]:
+    """Yield every input in a config, however deeply it is nested."""
+    if isinstance(value, Source):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _sources_in(item)
+    elif isinstance(value, Mapping):
+        yield from _sources_in(list(value.values()))
+    elif is_dataclass(value):
+        yield from _sources_in(getattr(value, "__dict__", {}))
+
+
+def _real_parts(name: str) -> list[str]:
     return (name if is_url(name) else os.path.realpath(name)).rstrip("/").split("/")
 
 
-def _reaches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
-    """Whether a pattern matches a path, or a folder above it."""
+def _matches(pattern: Sequence[str], parts: Sequence[str]) -> bool:
+    """Return whether a glob pattern matches a path, or a folder above it. Both are split at the slashes."""
     if not pattern or not parts:
         return not pattern
     if pattern[0] == "**":
-        return _reaches(pattern[1:], parts) or _reaches(pattern, parts[1:])
-    return (pattern[0] == parts[0] or fnmatch(parts[0], pattern[0])) and _reaches(pattern[1:], parts[1:])
+        return _matches(pattern[1:], parts) or _matches(pattern, parts[1:])
+    return (pattern[0] == parts[0] or fnmatch(parts[0], pattern[0])) and _matches(pattern[1:], parts[1:])
 
 
-# A frame keeps the page's style from the notebook, and the notebook's from the page.
-_FRAME = '<iframe sandbox title="Report" srcdoc="{}" width="100%" height="720" style="border: 0"></iframe>'
-
-
-class Displayed:
-    """A base for the results that have a report."""
+class ResultWithReport:
+    """A base for results, which shows their report in a notebook."""
 
     out: AnyPath
     report: dict[str, Any]
 
     def _repr_html_(self) -> str | None:
-        """None for a dry run, and for a run whose page is gone or is now another's."""
-        if not (self.out / PAGE).is_file() or read_json(self.out / REPORT) != json.loads(
-            as_json(self.report)
-        ):
+        """Return None for a dry run, and for a run whose page is gone or belongs to a later run."""
+        page = self.out / PAGE
+        if not page.is_file() or read_json(self.out / REPORT) != json.loads(as_json(self.report)):
             return None
-        return _FRAME.format(html.escape((self.out / PAGE).read_bytes().decode()))
+        return _FRAME.format(html.escape(page.read_bytes().decode()))
+
+
+def folder_places(out: PathLike, work_dir: PathLike | None, sources: list[Source]) -> tuple[AnyPath, AnyPath]:
+    """For `mix` and `blend`, until they have configs."""
+
+    @dataclass(frozen=True, kw_only=True)
+    class Inputs(CommandConfig):
+        sources: list[Source]
+
+    return output_paths(Inputs(run=RunOptions(out, work_dir, False, Threads(1)), sources=sources))

@@ -1,49 +1,81 @@
-"""`dsir score`: every row's scores, as Parquet."""
+"""`dsir score`: score every document of a pool, and write the log-weights as Parquet."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from dsir.commands.run import executor_of, folder_places
+from dsir.commands.run import CommandConfig, Run, RunOptions, StepsResult, output_paths, run_command
 from dsir.errors import UsageError, plain_os_errors
-from dsir.filters.base import Filters
-from dsir.io import shards
+from dsir.filters.base import reason_names
 from dsir.io.paths import folder_of
 from dsir.io.records import Fields, Reader
 from dsir.io.rows import SkippedRecords
-from dsir.io.sources import Data, PathLike, Paths, Source, in_use, path_names
+from dsir.io.shards import ShardTask, files_of_part
+from dsir.io.sources import Data, PathLike, Paths, Source, path_names
 from dsir.io.writer import part_name, row_table, weight_columns
 from dsir.mixture.weights import folder_names
-from dsir.pipeline.candidates import REASONS
-from dsir.pipeline.fit import Stored
-from dsir.pipeline.score import ScoredPool, ScoredShard, Scoring, score_pool
+from dsir.pipeline.config import FilterConfig, ModelFile, files_record
+from dsir.pipeline.score import ScoreConfig, ScoredPool, Segment, score_pool
 from dsir.pipeline.score_cache import ArrayPart
-from dsir.runtime.executor import Executor, Progress, in_order
+from dsir.runtime.config import Options, input_files, section, setting
+from dsir.runtime.executor import Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, digest
-from dsir.runtime.output_folder import OutputFolder
 from dsir.stores.url import AnyPath
 
 
 @dataclass(frozen=True)
 class ScoreResult:
-    """With `part`, `out` is that part's own folder."""
+    """The folder `out`, which with `part` is that part's own, and the contents of its `manifest`."""
 
     out: AnyPath
     manifest: dict[str, Any] = field(repr=False)
 
 
-@dataclass(frozen=True)
-class _Table:
-    shard: ScoredShard
-    name: str
-    temperature: float
+@dataclass(frozen=True, kw_only=True)
+class ScoreCommandConfig(CommandConfig):
+    """The checked options of `dsir score`."""
+
+    command: ClassVar[str] = "score"
+    pool: Source = input_files("pool", files_record)
+    text_field: str | list[str] = setting("text_field")
+    on_error: str = setting("on_error")
+    filters: FilterConfig = section()
+    part: ArrayPart | None = setting("part", omit=None, encode=str)
+    chunk: int | None = setting("chunk", omit=None)
+    # One model is recorded as `model`, and several as `models`.
+    one_model: ModelFile | None = input_files("model", ModelFile.record)
+    several_models: list[ModelFile] = input_files("models", lambda files: [file.record() for file in files])
+
+    @classmethod
+    def from_options(cls, options: Options) -> "ScoreCommandConfig":
+        run = RunOptions.from_options(options)
+        reader = Reader.of(options["text_field"], options["on_error"])
+        part = None if options["part"] is None else ArrayPart.parse(options["part"])
+        models = [ModelFile.load(name, options) for name in dict.fromkeys(path_names(options["model"]))]
+        if not models:
+            raise UsageError("Give at least one --model.")
+        return cls(
+            run=run,
+            filters=FilterConfig.from_options(options, reader),
+            pool=Source.find_pool(options["pool"], reader),
+            text_field=reader.setting,
+            on_error=reader.on_error,
+            part=part,
+            chunk=None if options["chunk"] is None else models[0].config.chunk,
+            one_model=models[0] if len(models) == 1 else None,
+            several_models=models if len(models) > 1 else [],
+        )
 
     @property
-    def size(self) -> int:
-        return self.shard.size
+    def models(self) -> list[ModelFile]:
+        return [self.one_model] if self.one_model else self.several_models
+
+    @property
+    def subfolder(self) -> str | None:
+        return self.part.folder if self.part else None
 
 
 @plain_os_errors()
@@ -66,84 +98,104 @@ def score(
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
+    **filter_options: Any,
 ) -> ScoreResult:
-    """Write every row's log-weights and sizes to `out`/scores. The keywords are `dsir score`'s options."""
-    reader, runner = Reader.of(text_field, on_error), executor_of(executor, address, workers, quiet)
-    portion = None if part is None else ArrayPart.parse(part)
-    if not (models := [Stored.load(name, chunk=chunk) for name in dict.fromkeys(path_names(model))]):
-        raise UsageError("Give at least one --model.")
-    filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, [])
-    source = Source.find_pool(pool, reader)
-    path, work = folder_places(
-        out,
-        work_dir,
-        [source, *(its.file for its in models), *filters.sources],
-        portion.folder if portion else None,
-    )
-    if portion:
-        source = replace(source, files=shards.files_of_part(source.files, portion.number - 1, portion.count))
-    settings = {"text_field": reader.setting, "on_error": on_error, **filters.settings}
-    settings |= in_use(part=portion and str(portion), chunk=chunk and models[0].rule.chunk)
-    each = [its.inputs["model"] for its in models]
-    inputs = {"pool": source.identity, **filters.inputs}
-    inputs |= {"models": each} if len(models) > 1 else {"model": each[0]}
-    run = {"command": "score", "settings": settings, "inputs": inputs}
-    with OutputFolder(path, work, run, overwrite) as folder, runner.sharing(path, work):
-        if (manifest := folder.finished()) is None:
-            screen, ledger = filters.screen(None, runner), Ledger(work)
-            scorings = [Scoring.of(its.loaded, replace(screen, chunk=its.rule.chunk)) for its in models]
-            scored = score_pool(source, scorings, ledger, runner, expected=folder.was_used)
-            if not (portion or scored[0].totals["tokens"]):
-                raise source.no_text("pool", scored[0].losses)
-            facts = _write(folder, models, scored, ledger, runner)
-            manifest = folder.finish(**facts, **source.facts, **in_use(work_dir=work_dir and str(work)))
-    SkippedRecords.in_manifest(manifest).warn("the pool")
-    return ScoreResult(path, manifest)
+    """Write every document's log-weights and sizes as Parquet, in `out`/scores.
+
+    `select(model=..., scores=out)` then selects without scoring again, if it is given the same filters.
+
+    Args:
+        pool: The text to score, given as for `select`.
+        model: A model from `fit` or `select`, or several, which share one pass over the pool.
+        out: The folder to write.
+        part: "I/N" scores one of N parts of the pool, for an array job. I may count from 0 or from 1.
+        chunk: Cut rows into chunks of this many words. By default, as the model was fitted.
+        quality_filter, dedupe, exclude, **filter_options: The filters that the selection will have.
+        text_field, exclude_field, on_error: How to read the inputs, as for `select`.
+        workers, executor, address, work_dir, overwrite, quiet: Where and how to run, as for `select`.
+
+    Returns:
+        The output folder, with its manifest.
+    """
+    config = ScoreCommandConfig.from_options(locals())
+    if config.part:
+        output_paths(config)  # a part must not write into another part's input either
+        files = files_of_part(config.pool.files, config.part.number - 1, config.part.count)
+        config = replace(config, pool=replace(config.pool, files=files))
+    finished = run_command(config, _steps)
+    SkippedRecords.in_manifest(finished.manifest).warn("the pool")
+    return ScoreResult(finished.out, finished.manifest)
 
 
-def _write(
-    folder: OutputFolder,
-    models: Sequence[Stored],
-    pools: Sequence[ScoredPool],
-    ledger: Ledger,
-    executor: Executor,
-) -> JsonObject:
-    """Returns what the manifest says: of the first model, and of each if there are several."""
-    tables, each = [], []
-    for stored, scored, place in zip(models, pools, _folders(models), strict=True):
+def _steps(config: ScoreCommandConfig, run: Run) -> StepsResult:
+    filters = config.filters.load(run.executor).filters
+    models = [file.model for file in config.models]
+    scorings = [
+        ScoreConfig(m.scorer, len(m.targets), m.chunk, filters, config.filters.dedupe) for m in models
+    ]
+    scored = score_pool(config.pool, scorings, run.ledger, run.executor, expects_reuse=run.folder.was_used)
+    if not (config.part or scored[0].totals["tokens"]):
+        raise config.pool.no_text("pool", scored[0].skipped)
+    by_model = _write_tables(run, config.models, scored)
+    summary = scored[0].for_manifest() | {"targets": by_model[0]["targets"]}
+    if len(by_model) > 1:
+        summary["models"] = by_model
+    summary |= config.pool.facts
+    if config.run.work_dir:
+        summary["work_dir"] = str(run.ledger.folder)
+    return StepsResult(summary)
+
+
+@dataclass(frozen=True)
+class _ScoreTable(ShardTask):
+    """One Parquet file to write: a shard's scores under one model."""
+
+    segments: list[Segment]
+    file_name: str
+    temperature: float
+
+
+def _write_tables(run: Run, models: Sequence[ModelFile], pools: Sequence[ScoredPool]) -> list[JsonObject]:
+    """Write each model's scores. Returns what the manifest says of each model."""
+    tables, by_model = [], []
+    for file, scored, folder in zip(models, pools, _score_folders(models), strict=True):
         for k, shard in enumerate(scored.shards):
-            name = f"{place}/{part_name(k, len(scored.shards))}.parquet"
-            tables.append(_Table(shard, name, stored.rule.temperature))
-        targets = [{"name": target.name, "share": target.share} for target in stored.loaded.targets]
+            name = f"{folder}/{part_name(k, len(scored.shards))}.parquet"
+            tables.append(_ScoreTable(shard.shard, shard.segments, name, file.model.temperature))
+        targets = [{"name": target.name, "share": target.share} for target in file.model.targets]
         totals = {unit: {"read": total} for unit, total in scored.totals.items()}
-        each.append({"path": stored.file.files[0].path, "scores": place, **totals, "targets": targets})
-    folder.begin([table.name for table in tables])
-    task = partial(_export, folder.path.absolute(), folder.identity, ledger)
-    in_order(executor.map(task, tables, "Writing", brief=True))
-    return pools[0].facts() | {"targets": each[0]["targets"]} | in_use(models=len(each) > 1 and each)
+        by_model.append({"path": file.path, "scores": folder, **totals, "targets": targets})
+    run.folder.begin([table.file_name for table in tables])
+    task = partial(_write_table, run.folder.path.absolute(), run.folder.identity, run.ledger)
+    in_order(run.executor.map(task, tables, "Writing", brief=True))
+    return by_model
 
 
-def _folders(models: Sequence[Stored]) -> list[str]:
-    """Of several models, each is known by what sets its path apart."""
+def _score_folders(models: Sequence[ModelFile]) -> list[str]:
+    """Return each model's folder. Several models are named by the part of their paths that differs."""
     if len(models) == 1:
         return ["scores"]
-    paths = [its.file.files[0].path.removesuffix(".npz") for its in models]
+    paths = [file.path.removesuffix(".npz") for file in models]
     shared = len(folder_of(paths)) + 1
-    names = [f"{path[shared:].removesuffix('/model')}{' ' * k}" for k, path in enumerate(paths)]  # all differ
+    # The spaces make equal names differ, and `folder_names` drops them.
+    names = [path[shared:].removesuffix("/model") + " " * k for k, path in enumerate(paths)]
     return [f"scores/{folder_names(names)[name]}" for name in names]
 
 
-def _export(out: AnyPath, run: str, ledger: Ledger, table: _Table, progress: Progress) -> None:
-    path, key = out / table.name, digest("scores", run, str(out.resolve()), table.name)
+def _write_table(
+    out: AnyPath, run_digest: str, ledger: Ledger, table: _ScoreTable, progress: Progress
+) -> None:
+    path = out / table.file_name
+    key = digest("scores", run_digest, str(out.resolve()), table.file_name)
     if ledger.load_written(key, [path]):
         return
-    with row_table(path, [span.file.path for span in table.shard.shard.spans]) as add:
-        for segment in table.shard.segments:
+    with row_table(path, [span.file.path for span in table.shard.spans]) as add:
+        for segment in table.segments:
             scores = segment.scores()
-            columns = segment.stretches() | weight_columns(scores.log_weights / table.temperature)
+            columns = segment.char_ranges() | weight_columns(scores.scores / table.temperature)
             columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
-            if scores.screened is not None:
-                columns["filtered"] = pa.array([None, *REASONS]).take(scores.screened)
+            if scores.drop_reasons is not None:
+                columns["filtered"] = pa.array([None, *reason_names()]).take(scores.drop_reasons)
             add(*segment.origins(), columns)
             progress(0)
     ledger.put_written(key, [path], {})

@@ -1,60 +1,111 @@
-"""`dsir select`: fit, score, find the cut-off, write."""
+"""`dsir select`: fit a model, score the pool, find the cut-off, write the selected rows, and report."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar
 
-from dsir.commands.run import Displayed, executor_of, folder_places, work_folder
+from dsir.commands.run import (
+    CommandConfig,
+    ResultWithReport,
+    Run,
+    RunOptions,
+    StepsResult,
+    output_paths,
+    run_command,
+)
 from dsir.errors import DsirError, UsageError, plain_os_errors
-from dsir.features.subwords import Tokenizer
-from dsir.filters.base import Filters, Screen
-from dsir.io.files import File
-from dsir.io.records import Fields, Reader, domain_field_of
+from dsir.filters import FILTERS
+from dsir.filters.base import Filter
+from dsir.io.records import Fields, domain_field_of
 from dsir.io.rows import SkippedRecords
-from dsir.io.sources import Data, PathLike, Paths, Source, TargetData, find_each, in_use, is_given, path_names
-from dsir.io.spills import SpillFolder
-from dsir.io.writer import OutputFormat
+from dsir.io.sources import Data, PathLike, Paths, TargetData, path_names
 from dsir.options import Amount, whole_number
-from dsir.pipeline.budget import Budget
 from dsir.pipeline.candidates import Draw
-from dsir.pipeline.dry_run import forecast, rehearse
-from dsir.pipeline.excluded import write_log
-from dsir.pipeline.fetch import Copying, sample_rates
-from dsir.pipeline.fit import Fitting, Stored
-from dsir.pipeline.goal import Goal
-from dsir.pipeline.report import PAGE, REPORT, assess, write_report
-from dsir.pipeline.rule import Rule
-from dsir.pipeline.sample import Surveyor
-from dsir.pipeline.score import UNITS, Lender, ScoredPool, Scoring, score_pool
-from dsir.pipeline.score_cache import lenders_in
-from dsir.pipeline.targets import Targets, parts_of, warn_of_small
-from dsir.pipeline.threshold import Choice, choose
-from dsir.pipeline.write import Writing, check_output, output_of, stretches_of, with_schema, write_parts
+from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, flag_of
+from dsir.pipeline.dry_run import forecast, try_draw
+from dsir.pipeline.fetch import FetchConfig, SampleRates
+from dsir.pipeline.fit import get_model
+from dsir.pipeline.layout import OutputConfig, plan_parts, with_schema
+from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
+from dsir.pipeline.score import ScoreConfig, ScoredPool, score_pool
+from dsir.pipeline.score_cache import find_score_caches
+from dsir.pipeline.targets import warn_of_small_targets
+from dsir.pipeline.threshold import Selection, find_selection
+from dsir.pipeline.write import PartWriter, write_excluded_log
+from dsir.reporting.samples import ReportSamples
 from dsir.reporting.text import left_out
-from dsir.runtime.atomic import atomic_write, read_json
-from dsir.runtime.executor import Executor
+from dsir.runtime.atomic import atomic_write
+from dsir.runtime.config import Options, section, setting, unrecorded
 from dsir.runtime.ledger import JsonObject, Ledger
-from dsir.runtime.output_folder import OutputFolder
-from dsir.scorers.model import Model
+from dsir.scorers.model import SelectionModel, budget_shares
 from dsir.stores.url import AnyPath, to_path
 
 log = logging.getLogger(__name__)
 
-_MODEL, _EXCLUDED = "model.npz", "excluded.log"
-_FLAGS = {"min_tokens": "--min-tokens", "excluded": "--exclude", "quality_filter": "--quality-filter"}
-_FILLED = 0.9
-_FAR = 4  # times the budget that a model was fitted for
+_MODEL = "model.npz"
+_EXCLUDED_LOG = "excluded.log"
+_MIN_FILLED = 0.9  # of the budget; less gets a warning
+_MAX_BUDGET_RATIO = 4  # between a run's budget and the one that its model was fitted for; more gets a warning
 
 
 @dataclass(frozen=True)
-class SelectResult(Displayed):
-    """A dry run writes nothing: its `manifest` and `report` are empty, and it has a `forecast`."""
+class SelectResult(ResultWithReport):
+    """The folder `out`, and the contents of its `manifest` and `report`. A dry run has only a `forecast`."""
 
     out: AnyPath
     manifest: dict[str, Any] = field(repr=False)
     report: dict[str, Any] = field(repr=False)
     forecast: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelectConfig(CommandConfig):
+    """The checked options of `dsir select`."""
+
+    command: ClassVar[str] = "select"
+    writes_report: ClassVar[bool] = True
+    fit: FitConfig = section()
+    seed: int = setting("seed")
+    top_k: bool = setting("top_k")
+    output: OutputConfig = section()
+    text_field: str | list[str] = setting("text_field")
+    on_error: str = setting("on_error")
+    domain_field: str | None = setting("domain_field", omit=None)
+    shuffle: bool = setting("shuffle", omit=False)
+    score_folders: list[AnyPath] = unrecorded()  # they only save work
+
+    @classmethod
+    def from_options(cls, options: Options) -> "SelectConfig":
+        run = RunOptions.from_options(options)
+        seed = whole_number("--seed", options["seed"])
+        domain_field = domain_field_of(options["domain_field"])
+        OutputConfig.check(options)
+        if options["scores"] is not None and options["model"] is None:
+            raise UsageError("--scores needs the --model that made them.")
+        score_folders = [to_path(name) for name in path_names(options["scores"] or ())]
+        if any(folder.resolve() == to_path(run.out).resolve() for folder in score_folders):
+            raise UsageError("--out is the folder of --scores, which would be lost. Choose another --out.")
+        fit = FitConfig.from_options(options)
+        return cls(
+            run=run,
+            fit=fit,
+            seed=seed,
+            top_k=bool(options["top_k"]),
+            output=OutputConfig.from_options(options, fit.pool),
+            text_field=fit.pool.reader.setting,
+            on_error=fit.pool.reader.on_error,
+            domain_field=domain_field,
+            shuffle=bool(options["shuffle"]),
+            score_folders=score_folders,
+        )
+
+    @property
+    def draw(self) -> Draw:
+        scorer = self.fit.scorer
+        return Draw(self.fit.budget.unit, self.seed, self.top_k, scorer.min_tokens, scorer.temperature)
 
 
 @plain_os_errors()
@@ -98,167 +149,193 @@ def select(
     work_dir: PathLike | None = None,
     overwrite: bool = False,
     quiet: bool = False,
+    **filter_options: Any,
 ) -> SelectResult:
-    """Write the rows of `pool` that are most like `target` to the folder `out`.
+    """Write the documents of `pool` that are most like `target` to the folder `out`.
 
-    The keywords are the options of `dsir select`. `target` may also map paths to shares. Calling
-    again with the same arguments resumes the run, or returns its result if it has finished.
+    Calling again with the same arguments resumes the run, or returns its result if it has finished. Give one of
+    `target` and `model`, and one of `docs`, `tokens`, `bytes` and `fraction`.
+
+    Args:
+        pool: The text to select from: files, folders, patterns, URLs, `hf:` names, Datasets, tables or `Texts`.
+        out: The folder to write.
+        target: Examples of the text that is wanted, given as `pool` is, or a dict from each input to its share.
+        model: A model from `fit`, in place of `target`.
+        scores: Folders that `score` wrote with that model. Their scores are reused.
+        heldout: Text like the target's, for the report to measure by. By default, a tenth of the target.
+        docs: The budget in documents, such as 5000 or "10M".
+        tokens: The budget in tokens, which are words and punctuation marks unless `tokenizer` is given.
+        bytes: The budget in UTF-8 bytes of text, such as "40GB".
+        fraction: The budget as a share of the pool's tokens.
+        tokenizer: A tokenizer.json or a Hub model, whose tokens the budget counts.
+        method: The scorer: "match" (the default), or "dsir" for the DSIR paper's.
+        features: "fast" (the default), or "reference" for the paper's tokens and hash.
+        ngrams: The longest n-grams to count. By default, 2.
+        buckets: How many buckets n-grams are hashed into. By default 65,536, or 10,000 for "dsir".
+        temperature: Divides the scores, so higher is nearer to random. By default 0.03, or 1 for "dsir".
+        chunk: Cut rows into chunks of this many words, and select among the chunks.
+        min_tokens: Drop shorter documents. By default 0, or 100 for "dsir".
+        quality_filter: Drop documents that fail the DSIR paper's quality rules.
+        dedupe: Select no text twice, and still fill the budget.
+        exclude: Drop rows that share 13 consecutive words with a row of these inputs.
+        seed: Seeds the draw and the shuffle.
+        top_k: Take the highest scores instead of sampling.
+        format: "jsonl" or "parquet". By default, Parquet only if all of the pool is.
+        compress: "none", "gzip" or "zstd". By default none, or Snappy inside Parquet.
+        shuffle: Write the rows in a random order, across all files.
+        dry_run: Write nothing, and estimate the result from a sample.
+        text_field: The field that holds the pool's text, such as "meta.body", or several to join.
+        target_field: The same for `target` and `heldout`. By default, `text_field`.
+        exclude_field: The same for `exclude`. By default `text_field`, or `target_field` for a target's file.
+        domain_field: The field that names a row's domain, for the report.
+        on_error: "fail" stops at a bad record or a damaged file, and "skip" counts it and goes on.
+        workers: How many cores to use. By default all, within the process's CPU and memory limits.
+        executor: "local" for threads, or "ray".
+        address: A Ray cluster's HOST:PORT, or "auto". It implies `executor="ray"`.
+        work_dir: Where finished work is kept, to resume or reuse. By default, inside `out`.
+        overwrite: Replace what another run wrote to `out`.
+        quiet: Show no progress.
+        **filter_options: The options of any other filters in `dsir.filters.FILTERS`.
+
+    Returns:
+        The output folder, with its manifest and its report.
     """
-    budget = Budget.one_of(docs=docs, tokens=tokens, bytes=bytes, fraction=fraction)
-    reader, runner = Reader.of(text_field, on_error), executor_of(executor, address, workers, quiet)
-    seed, domain_field = whole_number("--seed", seed), domain_field_of(domain_field)
-    check_output(format, compress)
-    rule: dict[str, Any] = {"method": method, "features": features, "ngrams": ngrams, "buckets": buckets}
-    rule |= {"min_tokens": min_tokens, "temperature": temperature, "chunk": chunk}
-    recipe: Fitting | Stored
-    if target is not None and model is None:
-        recipe = Fitting(Rule.of(**rule), Targets.find(target, heldout, reader, target_field))
-    elif model is not None and target is None:
-        if target_field and not is_given(heldout):
-            raise UsageError("--target-field does not go with --model, which reads no target.")
-        recipe = Stored.load(model, find_each(heldout, reader.on(target_field, "--target-field")), **rule)
-    else:
-        raise UsageError("Give either --target or --model.")
-    if scores is not None and model is None:
-        raise UsageError("--scores needs the --model that made them.")
-    filters = Filters.plan(quality_filter, dedupe, exclude, exclude_field, reader, recipe.sources)
-    source = Source.find_pool(pool, reader)
-    goal = Goal(budget, None if tokenizer is None else Tokenizer(tokenizer), filters)
-    sources = [source, *recipe.sources, *filters.sources]
-    path, work = folder_places(out, work_dir, sources)
-    scored = [to_path(name) for name in path_names(scores or ())]
-    if any(place.resolve() == path.resolve() for place in scored):
-        raise UsageError("--out is the folder of --scores, which would be lost. Choose another --out.")
-    draw = Draw(budget.unit, seed, bool(top_k), recipe.rule.min_tokens, recipe.rule.temperature)
-    output, storing = output_of(source, format, compress)
-    job = _Job(source, recipe, goal, draw, domain_field, output, bool(shuffle), runner)
+    config = SelectConfig.from_options(locals())
     if dry_run:
-        with work_folder(None if work_dir is None else work) as scratch, runner:
-            trial = replace(job, executor=runner.local)  # it reads only samples
-            return SelectResult(path, {}, {}, trial.try_out(Ledger(scratch), runner.workers))
-    settings = {**goal.settings, **recipe.settings, "seed": seed, "top_k": draw.top_k, **storing}
-    settings |= {"text_field": reader.setting, "on_error": on_error}
-    settings |= in_use(domain_field=domain_field, shuffle=job.shuffle)
-    run = {
-        "command": "select",
-        "settings": settings,
-        "inputs": {"pool": source.identity, **recipe.inputs, **goal.inputs},
-    }
-    with OutputFolder(path, work, run, overwrite) as folder, runner.sharing(path, work):
-        manifest, report = folder.finished(), read_json(path / REPORT)
-        spills = SpillFolder.of(work, path, folder.identity)
-        if manifest is None or report is None:
-            lenders = {}
-            if scored and isinstance(recipe, Stored):
-                lenders = lenders_in(scored, source, run, recipe.fitted_chunk)
-            manifest, report = job.run(folder, run, spills, lenders)
-        spills.clear()
-    SkippedRecords.in_manifest(manifest).warn("the pool")
-    _refuse_empty(manifest)
-    _warn_of_shortfall(manifest)
-    return SelectResult(path, manifest, report)
+        return _dry_run(config)
+    finished = run_command(config, _steps)
+    SkippedRecords.in_manifest(finished.manifest).warn("the pool")
+    _refuse_empty(finished.manifest)
+    _warn_of_shortfall(finished.manifest)
+    return SelectResult(*finished)
 
 
-@dataclass(frozen=True)
-class _Job:
-    pool: Source
-    recipe: Fitting | Stored
-    goal: Goal
-    draw: Draw
-    domain_field: str | None
-    output: OutputFormat
-    shuffle: bool
-    executor: Executor
+def _steps(config: SelectConfig, run: Run) -> StepsResult:
+    fit = config.fit
+    caches = {}
+    if config.score_folders and fit.model_file:
+        caches = find_score_caches(config.score_folders, fit.pool, run.record, fit.model_file.fitted_chunk)
 
-    def try_out(self, ledger: Ledger, workers: int) -> JsonObject:
+    # 1. Fit a model, or load one.
+    loaded = fit.filters.load(run.executor)
+    model = get_model(fit, loaded.filters, run.ledger, run.executor)
+    warnings = warn_of_small_targets(model.targets)
+
+    # 2. Score and filter every document.
+    scoring = ScoreConfig(model.scorer, len(model.targets), model.chunk, loaded.filters, fit.filters.dedupe)
+    expects_reuse = run.folder.was_used or bool(caches)
+    (scored,) = score_pool(fit.pool, [scoring], run.ledger, run.executor, caches, expects_reuse)
+    if not scored.totals["tokens"]:
+        raise fit.pool.no_text("pool", scored.skipped)
+
+    # 3. Find the cut-off that fills the budget.
+    budget, shares = _exact_budget(config, run, model, loaded.filters, scored)
+    if fit.model_file:
+        warnings += _warn_of_other_budget(model, budget / scored.totals[fit.budget.unit])
+    selection = find_selection(
+        scored, config.draw, budget, shares, fit.filters.dedupe, run.ledger, run.executor
+    )
+    summary = _summary(scored, model, selection, budget) | fit.pool.facts
+    _refuse_empty(summary | run.record)
+
+    # 4. Write the selected rows.
+    samples = _write(config, run, model, loaded, scored, selection)
+    if tokenizer := fit.budget.tokenizer:
+        ratio = tokenizer.ratio(samples.selected.rows().texts, model.features)
+        summary["tokenizer"] = {"name": tokenizer.name, "selected": round(ratio * selection.total("tokens"))}
+
+    # 5. Report.
+    cutoffs = [cutoff.key for cutoff in selection.cutoffs]
+    report = build_report(model, samples, cutoffs, warnings, run.executor.local)
+    write_report(run.folder.path, report, summary | run.record)
+    return StepsResult(summary, report)
+
+
+def _dry_run(config: SelectConfig) -> SelectResult:
+    """Fit, and estimate the rest. Only samples are read, so all of it runs on this machine."""
+    fit = config.fit
+    out, work = output_paths(config)
+    with TemporaryDirectory(prefix="dsir-") as temporary, config.run.executor as executor:
+        ledger = Ledger(Path(temporary) if config.run.work_dir is None else work)
         start = perf_counter()
-        screen, model, warnings = self._prepare(ledger)
-        fitting, surveyor = perf_counter() - start, self._surveyor(model, screen, ledger)
-        tried = rehearse(surveyor, model, self.goal, self.draw)
-        found = forecast(surveyor, model, self.goal, tried, self.output, self.shuffle, workers, fitting)
-        return found | {"warnings": warnings}
-
-    def run(
-        self, folder: OutputFolder, run: JsonObject, spills: SpillFolder, lenders: dict[File, Lender]
-    ) -> tuple[JsonObject, JsonObject]:
-        goal, executor, ledger = self.goal, self.executor, spills.ledger
-        screen, model, warnings = self._prepare(ledger)
-        reuses = folder.was_used or bool(lenders)
-        (scored,) = score_pool(self.pool, [Scoring.of(model, screen)], ledger, executor, lenders, reuses)
-        if not scored.totals["tokens"]:
-            raise self.pool.no_text("pool", scored.losses)
-        if goal.tokenizer and goal.budget.unit == "tokens":
-            tried = rehearse(self._surveyor(model, screen, ledger), model, goal, self.draw)
-            amount, shares = tried.in_our_tokens(goal, scored.totals["tokens"], parts_of(model.targets))
-        else:
-            amount, shares = goal.budget.of(scored.totals), [target.share for target in model.targets]
-        if isinstance(self.recipe, Stored):
-            warnings += _warn_of_other_budget(model, amount / scored.totals[self.draw.unit])
-        choice = choose(scored, self.draw, amount, shares, screen.dedupe, ledger, executor)
-        facts = _facts(scored, model, choice, amount) | self.pool.facts
-        _refuse_empty(facts | run)
-        giving = (shard.files for shard in scored.shards if choice.given_by(shard).any())
-        files = [self.pool.files[k] for k in sorted(set().union(*giving))]
-        output = with_schema(self.output, files, self.pool.reader, bool(screen.chunk), executor)
-        stretches = stretches_of(
-            scored, choice, output, self.shuffle, folder.path.absolute(), executor.workers
-        )
-        parts = [part for stretch in stretches for part in stretch.parts]
-        names = ["/".join(str(path).split("/")[-2:]) for part in parts for path in part.paths]
-        folder.begin([*names, _MODEL, REPORT, PAGE, *([_EXCLUDED] if screen.exclusion else [])])
-        with atomic_write(folder.path / _MODEL) as file:
-            model.save(file)
-        if screen.exclusion:
-            write_log(folder.path / _EXCLUDED, scored, screen.exclusion, executor)
-        copying = Copying(
-            reader=self.pool.reader,
-            domain_field=self.domain_field,
-            chunk=screen.chunk,
-            output=output,
-            draw=self.draw,
-            cutoffs=choice.cutoffs,
-            copies=choice.copies,
-            target_digests=model.target_digests,
-            rates=sample_rates(scored, choice),
-        )
-        writing = Writing(copying, spills, [file.path for file in self.pool.files], len(parts) * self.shuffle)
-        evidence = write_parts(writing, stretches, executor)
-        if goal.tokenizer:
-            ratio = goal.tokenizer.ratio(evidence.selected.rows().texts, model.features)
-            facts["tokenizer"] = {
-                "name": goal.tokenizer.name,
-                "selected": round(ratio * choice.total("tokens")),
-            }
-        report = assess(model, evidence, [cutoff.key for cutoff in choice.cutoffs], warnings, executor.local)
-        write_report(folder.path, report, facts | run)
-        return folder.finish(**facts), report
-
-    def _prepare(self, ledger: Ledger) -> tuple[Screen, Model, list[str]]:
-        screen = self.goal.filters.screen(self.recipe.rule.chunk, self.executor)
-        model = self.recipe.model(self.pool, self.goal, screen, ledger, self.executor)
-        return screen, model, warn_of_small(model.targets)
-
-    def _surveyor(self, model: Model, screen: Screen, ledger: Ledger) -> Surveyor:
-        return Surveyor(
-            self.pool, model.scorer, screen, self.draw.min_tokens, ledger, self.executor, "Rehearsing"
-        )
+        filters = fit.filters.load(executor).filters
+        model = get_model(fit, filters, ledger, executor.local)
+        warnings = warn_of_small_targets(model.targets)
+        fit_seconds = perf_counter() - start
+        trial = try_draw(fit, model, filters, config.draw, ledger, executor.local)
+        output = config.output.for_reader(fit.pool.reader)
+        estimates = forecast(fit, model, filters, trial, output, config.shuffle, executor.workers)
+    estimates["seconds"] += fit_seconds
+    return SelectResult(out, {}, {}, estimates | {"warnings": warnings})
 
 
-def _facts(scored: ScoredPool, model: Model, choice: Choice, amount: int) -> JsonObject:
-    facts = scored.facts()
+def _exact_budget(
+    config: SelectConfig, run: Run, model: SelectionModel, filters: tuple[Filter, ...], scored: ScoredPool
+) -> tuple[int, list[float]]:
+    """Return the budget in a unit that the scores count, and the targets' shares of it."""
+    budget = config.fit.budget
+    if budget.counting_tokenizer is None:
+        return budget.exact_amount(scored.totals), [target.share for target in model.targets]
+    trial = try_draw(config.fit, model, filters, config.draw, run.ledger, run.executor)
+    return trial.converted_budget(budget, scored.totals["tokens"], budget_shares(model.targets))
+
+
+def _write(
+    config: SelectConfig,
+    run: Run,
+    model: SelectionModel,
+    loaded: LoadedFilters,
+    scored: ScoredPool,
+    selection: Selection,
+) -> ReportSamples:
+    """Write the model, excluded.log, and the data with its index. Returns the samples for the report."""
+    pool = config.fit.pool
+    out = run.folder.path
+    used = sorted({k for shard in scored.shards if selection.amounts_in(shard).any() for k in shard.files})
+    output = config.output.for_reader(pool.reader)
+    output = with_schema(output, [pool.files[k] for k in used], pool.reader, bool(model.chunk), run.executor)
+    groups = plan_parts(scored, selection, output, config.shuffle, out.absolute(), run.executor.workers)
+    names = ["/".join(str(path).split("/")[-2:]) for group in groups for path in group.paths]
+    run.folder.begin([*names, _MODEL, REPORT, PAGE, *([_EXCLUDED_LOG] if loaded.example_files else [])])
+    with atomic_write(out / _MODEL) as file:
+        model.save(file)
+    if loaded.example_files:
+        write_excluded_log(out / _EXCLUDED_LOG, scored, loaded.example_files, run.executor)
+    fetching = FetchConfig(
+        reader=pool.reader,
+        domain_field=config.domain_field,
+        chunk=model.chunk,
+        output=output,
+        draw=selection.draw,
+        cutoffs=selection.cutoffs,
+        duplicates=selection.duplicates,
+        target_digests=model.target_digests,
+        rates=SampleRates.of(scored, selection),
+    )
+    shuffled_parts = len(groups[0].parts) if config.shuffle else 0
+    writer = PartWriter(fetching, run.spill_folder, [file.path for file in pool.files], shuffled_parts)
+    return writer.write(groups, run.executor)
+
+
+def _summary(scored: ScoredPool, model: SelectionModel, selection: Selection, budget: int) -> JsonObject:
+    """Return what the manifest says of the pool and of the selection."""
+    summary = scored.for_manifest()
     for unit in UNITS:
-        facts[unit]["selected"] = choice.total(unit)
-    facts["documents"]["filtered"] = sum(choice.filtered.values())
-    targets = [
-        target.facts() | {"selected": taken}
-        for target, taken in zip(model.targets, choice.by_target, strict=True)
-    ]
-    budget = {"unit": choice.draw.unit, "amount": amount, "exhausted": choice.cutoffs[-1].exhausted}
-    return facts | {"filtered": choice.filtered, "budget": budget, "targets": targets}
+        summary[unit]["selected"] = selection.total(unit)
+    summary["documents"]["filtered"] = sum(selection.dropped.values())
+    summary["filtered"] = selection.dropped
+    summary["budget"] = {
+        "unit": selection.draw.unit,
+        "amount": budget,
+        "exhausted": selection.cutoffs[-1].exhausted,
+    }
+    pairs = zip(model.targets, selection.by_target, strict=True)
+    summary["targets"] = [target.for_manifest() | {"selected": selected} for target, selected in pairs]
+    return summary
 
 
-def _warn_of_other_budget(model: Model, share: float) -> list[str]:
-    if model.budget_share is None or 1 / _FAR <= share / model.budget_share <= _FAR:
+def _warn_of_other_budget(model: SelectionModel, share: float) -> list[str]:
+    if model.budget_share is None or 1 / _MAX_BUDGET_RATIO <= share / model.budget_share <= _MAX_BUDGET_RATIO:
         return []
     warning = (
         f"The model was fitted to select {100 * model.budget_share:.3g}% of a pool, and this run selects "
@@ -268,7 +345,7 @@ def _warn_of_other_budget(model: Model, share: float) -> list[str]:
     return [warning]
 
 
-def _name_of_unit(manifest: JsonObject) -> str:
+def _unit_name(manifest: JsonObject) -> str:
     unit: str = manifest["budget"]["unit"]
     if unit == "tokens" and "tokenizer" in manifest["inputs"]:
         return "words and marks (--tokenizer's tokens, converted)"
@@ -276,43 +353,38 @@ def _name_of_unit(manifest: JsonObject) -> str:
 
 
 def _refuse_empty(manifest: JsonObject) -> None:
-    """Raise, with the cause, if a run has selected no row."""
+    """Raise, with the cause, if a run has selected no document."""
     documents = manifest["documents"]
     if documents["selected"]:
         return
     if documents["filtered"] == documents["read"]:
-        flags = [
-            _FLAGS[reason] for reason, count in manifest["filtered"].items() if count and reason in _FLAGS
-        ]
+        options = {"excluded": "exclude", **{name: name for name in ("min_tokens", *FILTERS)}}
+        flags = [flag_of(option) for reason, option in options.items() if manifest["filtered"].get(reason)]
         raise DsirError(
             f"Nothing was selected: no document passes the filters. Left out: {left_out(manifest)}.\n"
             f"Change {' or '.join(flags) or '--text-field'}, or check the pool."
         )
     raise DsirError(
         f"Nothing was selected: the best document is larger than the budget of "
-        f"{manifest['budget']['amount']:,} {_name_of_unit(manifest)}.\n"
+        f"{manifest['budget']['amount']:,} {_unit_name(manifest)}.\n"
         "Raise the budget, or cut long rows into pieces with --chunk."
     )
 
 
 def _warn_of_shortfall(manifest: JsonObject) -> None:
     budget = manifest["budget"]
-    unit, amount = budget["unit"], budget["amount"]
-    taken = manifest[unit]["selected"]
-    name = _name_of_unit(manifest)
-    if budget["exhausted"] and taken < amount:
+    selected = manifest[budget["unit"]]["selected"]
+    if budget["exhausted"] and selected < budget["amount"]:
         log.warning(
-            f"Only {taken:,} of the {amount:,} {name} asked for pass the filters, and all were taken. "
-            f"Left out: {left_out(manifest)}."
+            f"Only {selected:,} of the {budget['amount']:,} {_unit_name(manifest)} asked for pass the filters, "
+            f"and all were taken. Left out: {left_out(manifest)}."
         )
-    else:
-        if taken < _FILLED * amount:
-            log.warning(
-                f"Only {taken / amount:.0%} of the budget is filled, because the next best document does not "
-                "fit. --chunk cuts long rows into pieces."
-            )
-        for target in manifest["targets"]:
-            if not target["selected"][unit]:
-                log.warning(
-                    f"Nothing was selected for {target['name']}: its best document is over its quota."
-                )
+        return
+    if selected < _MIN_FILLED * budget["amount"]:
+        log.warning(
+            f"Only {selected / budget['amount']:.0%} of the budget is filled, because the next best document does "
+            "not fit. --chunk cuts long rows into pieces."
+        )
+    for target in manifest["targets"]:
+        if not target["selected"][budget["unit"]]:
+            log.warning(f"Nothing was selected for {target['name']}: its best document is over its quota.")

@@ -15,7 +15,7 @@ from dsir.errors import UsageError, plain_os_errors
 from dsir.io.sources import PathLike
 from dsir.options import number_up_to, whole_number
 from dsir.runtime.resources import visible_cores
-from dsir.scorers.model import shares_of
+from dsir.scorers.dsir import shares_of
 from dsir.simd.jit import Floats
 from dsir.stores.url import to_path
 

@@ -16,7 +16,7 @@ from dsir.compat.drawing import Mask, draw, quotas_of
 from dsir.compat.examples import Input, Strand, is_path, strands_of
 from dsir.errors import DsirError, UsageError
 from dsir.runtime.ledger import digest
-from dsir.scorers.model import Model
+from dsir.scorers.model import SelectionModel
 from dsir.simd.jit import Floats
 from dsir.stores.url import AnyPath
 
@@ -105,11 +105,11 @@ class Driver:
     def filtered(self, metadata: Iterator[Array]) -> Mask:
         return np.asarray(self.script.perexample_metadata_filter(np.concatenate(list(metadata))), bool)
 
-    def model(self) -> Model | None:
+    def model(self) -> SelectionModel | None:
         """The estimator in dsir's terms, if it has any for it."""
         return None
 
-    def attributes_of(self, model: Model, path: AnyPath) -> dict[str, Any]:
+    def attributes_of(self, model: SelectionModel, path: AnyPath) -> dict[str, Any]:
         raise DsirError(f"{path} is a model of `dsir fit`, which only HashedNgramDSIR can load.")
 
     @freshness.seeds_kept()

@@ -17,7 +17,8 @@ from dsir.reporting.top_ngrams import top_ngrams
 from dsir.runtime.executor import Progress
 from dsir.runtime.ledger import digest, sparse
 from dsir.sampling import Reservoir, RowSample
-from dsir.scorers.model import HeldoutCounts, Model, Target
+from dsir.scorers.dsir import DsirScorer
+from dsir.scorers.model import HeldoutCounts, SelectionModel, TargetSummary
 from dsir.simd.jit import Floats, Integers
 
 _SAMPLE_BYTES = 2 << 20  # for a saved model's report, and for the names of its n-grams
@@ -77,33 +78,30 @@ def _count(hashing: Hashing, most: int | None, strand: Strand, progress: Progres
     return found
 
 
-def model_of(features: Features, fit: Fit, tables: Floats) -> Model:
+def model_of(features: Features, fit: Fit, tables: Floats) -> SelectionModel:
     pool, targets = fit
     judged = [kl.grouped_counts(its.sample.rows().texts, kl.KL_FEATURES) for its in targets]
     # A text has one n-gram fewer of each greater length.
     surplus = features.ngrams * (features.ngrams - 1) // 2
     tokens = [(int(its.counts.sum()) + surplus * its.documents) // features.ngrams for its in targets]
     pools = pool.counts, pool.sample.rows().texts
-    return Model(
-        method="dsir",
+    return SelectionModel(
+        scorer=DsirScorer(features, tables),
         features=features,
-        min_tokens=0,
         targets=tuple(
-            Target(its.name, 1.0, its.documents, n, 0, True) for its, n in zip(targets, tokens, strict=True)
+            TargetSummary(its.name, 1.0, its.documents, n, 0, True)
+            for its, n in zip(targets, tokens, strict=True)
         ),
-        tables=tables,
         target_counts=np.array([its.counts for its in targets]),
         pool_counts=pool.counts,
-        pool_skipped=0,
-        judge=kl.KL_FEATURES,
-        heldout_counts=np.array([groups.sum(axis=0) for groups in judged]),
+        kl_features=kl.KL_FEATURES,
         fitted_on=digest("compat", pool.name, [its.name for its in targets]),
-        yardsticks=tuple(
+        heldout=tuple(
             HeldoutCounts(its.name, k, tokens[k], sparse(judged[k].ravel()), its.counts)
             for k, its in enumerate(targets)
         ),
         target_digests=np.empty(0, np.int64),
-        ngrams=[
+        top_ngrams=[
             top_ngrams(table, features, False, (its.counts, its.sample.rows().texts), pools)
             for table, its in zip(tables, targets, strict=True)
         ],

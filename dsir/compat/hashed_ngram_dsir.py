@@ -26,7 +26,8 @@ from dsir.errors import UsageError, plain_os_errors
 from dsir.io.sources import PathLike
 from dsir.options import number_up_to
 from dsir.pipeline.sample import REFERENCE_NGRAMS_PER_BUCKET
-from dsir.scorers.model import Model, log_ratio, shares_of
+from dsir.scorers.dsir import log_ratio, shares_of
+from dsir.scorers.model import SelectionModel
 from dsir.simd.jit import Floats, Integers
 
 __all__ = ["HashedNgramDSIR", "get_ngram_counts", "hash_buckets"]
@@ -37,7 +38,7 @@ class HashedNgramDSIR(DSIR):
     """An example's log-weight is the sum of `log_diff` over the buckets of its n-grams."""
 
     _dsir_driver = NgramDriver
-    _dsir_fit: Fit | Model | None = None  # what `save` makes its model of
+    _dsir_fit: Fit | SelectionModel | None = None  # what `save` makes its model of
     target_laplace_smoothing = 0.0
 
     def __init__(

@@ -17,7 +17,8 @@ from dsir.compat.hashing import Hashing, wordpunct
 from dsir.compat.weighing import Table
 from dsir.errors import DsirError
 from dsir.runtime.ledger import digest
-from dsir.scorers.model import Model, shares_of
+from dsir.scorers.dsir import DsirScorer, shares_of
+from dsir.scorers.model import SelectionModel
 from dsir.simd.jit import Floats
 from dsir.stores.url import AnyPath
 
@@ -60,11 +61,11 @@ class NgramDriver(Driver):
             return np.concatenate([passes(its) for its in metadata])
         return super().filtered(metadata)
 
-    def model(self) -> Model | None:
+    def model(self) -> SelectionModel | None:
         fit = self.script._dsir_fit
         if fit is None or self.script.log_diff is None or not (table := self._table()):
             return None
-        counts = fit.target_counts if isinstance(fit, Model) else [its.counts for its in fit.targets]
+        counts = fit.target_counts if isinstance(fit, SelectionModel) else [its.counts for its in fit.targets]
         shares = self.proportions()
         if not (
             np.shape(counts) == table.tables.shape
@@ -72,14 +73,23 @@ class NgramDriver(Driver):
             and np.isfinite(table.tables).all()
         ):
             return None  # the script has put something else in the fit's place
-        model = fit if isinstance(fit, Model) else fitting.model_of(table.features, fit, table.tables)
+        model = (
+            fit if isinstance(fit, SelectionModel) else fitting.model_of(table.features, fit, table.tables)
+        )
         targets = tuple(replace(its, share=share) for its, share in zip(model.targets, shares, strict=True))
         least = max(math.ceil(self.script.min_example_length), 0)
-        return replace(model, features=table.features, tables=table.tables, targets=targets, min_tokens=least)
+        return replace(
+            model,
+            features=table.features,
+            scorer=DsirScorer(table.features, table.tables),
+            targets=targets,
+            min_tokens=least,
+        )
 
-    def attributes_of(self, model: Model, path: AnyPath) -> dict[str, Any]:
+    def attributes_of(self, model: SelectionModel, path: AnyPath) -> dict[str, Any]:
         if (
-            (model.method, model.features.kind) != ("dsir", "reference")
+            not isinstance(model.scorer, DsirScorer)
+            or model.features.kind != "reference"
             or model.chunk
             or model.temperature != 1
         ):
@@ -98,7 +108,7 @@ class NgramDriver(Driver):
             "target_proportions": shares_of(shares) if separate else None,
             "raw_probs": shares_of(model.pool_counts),
             "target_probs": shares_of(model.target_counts[which]),
-            "log_diff": model.tables[which],
+            "log_diff": model.scorer.tables[which],
         }
 
     def _estimator(self) -> str:

@@ -13,7 +13,7 @@ from dsir.compat.examples import default_load_dataset_fn, default_parse_example_
 from dsir.compat.hashing import TOKENIZERS
 from dsir.errors import DsirError
 from dsir.runtime.atomic import atomic_write
-from dsir.scorers.model import COMPAT, FORMAT_VERSION, Model, opened_model
+from dsir.scorers.model import COMPAT, FORMAT_VERSION, SelectionModel, opened_model
 from dsir.stores.url import AnyPath
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class _NotData(Exception):
     pass
 
 
-def save(path: AnyPath, script: object, model: Model | None) -> None:
+def save(path: AnyPath, script: object, model: SelectionModel | None) -> None:
     stored, left_out, arrays = {}, [], dict[str, Any]()
     for name in sorted(vars(script).keys() - {_FIT}):
         try:
@@ -52,7 +52,7 @@ def load(
     path: AnyPath,
     script: object,
     excluded: Collection[str],
-    of_model: Callable[[Model, AnyPath], dict[str, Any]],
+    of_model: Callable[[SelectionModel, AnyPath], dict[str, Any]],
 ) -> None:
     """`of_model` gives the attributes for a file of `dsir fit`, which has none."""
     model, attributes, left_out = _read(path)
@@ -68,13 +68,13 @@ def load(
         log.warning("%s could not hold these, which stay as they were: %s.", path, ", ".join(lost))
 
 
-def _read(path: AnyPath) -> tuple[Model | None, dict[str, Any], list[str]]:
+def _read(path: AnyPath) -> tuple[SelectionModel | None, dict[str, Any], list[str]]:
     with opened_model(path) as file:
         with np.load(file, allow_pickle=False) as stored:
             arrays = {name: stored[name] for name in stored if name.startswith(COMPAT)}
             alone = arrays and "header" not in stored and stored["format_version"] == FORMAT_VERSION
         file.seek(0)
-        model = None if alone else Model.read(file, str(path))
+        model = None if alone else SelectionModel.read(file, str(path))
         facts = json.loads(str(arrays[COMPAT])) if arrays else {"attributes": {}, "left_out": []}
         return (
             model,

@@ -16,15 +16,15 @@ from dsir.compat.examples import Strand, by_input
 from dsir.compat.hashing import Hashing
 from dsir.compat.workers import results, threads
 from dsir.errors import DsirError
+from dsir.features.documents import Documents
 from dsir.features.ngrams import Features
-from dsir.filters.base import Screen
 from dsir.io.files import File
 from dsir.io.sources import Source
-from dsir.pipeline.score import Scoring, Segment, score_pool
+from dsir.pipeline.score import ScoreConfig, Segment, score_pool
 from dsir.runtime.atomic import atomic_write, remove_folder
 from dsir.runtime.executor import Progress
 from dsir.runtime.ledger import Ledger
-from dsir.scorers.model import Scorer
+from dsir.scorers.dsir import DsirScorer
 from dsir.simd.jit import Floats, Integers
 
 # From an example and its text to its log-weights, and its metadata if there is any.
@@ -60,9 +60,7 @@ def by_pipeline(table: Table, strands: Sequence[Strand], out: Folders, work: Pat
             remove_folder(other)
     inputs = [its[0].input for its in by_input(strands)]
     files = list(dict.fromkeys(its.file for its in inputs if its.file))
-    scoring = Scoring(
-        Scorer(table.features), table.tables, Screen(), [table.identity, table.features.identity]
-    )
+    scoring = ScoreConfig(DsirScorer(table.features, table.tables), len(table.tables))
     with threads(num_proc) as executor:
         source = Source([file.name for file in files], files, set(), inputs[0].reader)
         (scored,) = score_pool(source, [scoring], Ledger(work / table.identity), executor)
@@ -70,7 +68,7 @@ def by_pipeline(table: Table, strands: Sequence[Strand], out: Folders, work: Pat
     for shard in scored.shards:
         for segment in shard.segments:
             first = 0
-            for span, _, rows in segment.runs:
+            for span, _, rows in segment.row_ranges:
                 pieces[shard.shard.spans[span].file].append((segment, slice(first, first := first + rows)))
     for its in by_input(strands):
         _deal(table, pieces[its[0].input.file], its, out)
@@ -92,7 +90,7 @@ def _deal(
                 np.lib.format.write_array_header_1_0(file, header)
         for segment, rows in pieces:
             scores = segment.scores()
-            columns = table.columns(scores.log_weights[:, rows], scores.tokens[rows])
+            columns = table.columns(scores.scores[:, rows], scores.tokens[rows])
             for its, pair in zip(strands, files, strict=True):
                 for file, column in zip(pair, columns, strict=True):
                     file.write(column[(its.first - seen) % its.step :: its.step].tobytes())
@@ -105,9 +103,9 @@ def by_batch(table: Table, strands: Sequence[Strand], out: Folders, num_proc: in
 
 
 def _weigh_batches(table: Table, out: Folders, strand: Strand, progress: Progress) -> None:
-    scorer = Scorer(table.features)
+    scorer = DsirScorer(table.features, table.tables)
     _put(
-        out, strand, (table.columns(*scorer.score(batch, table.tables)) for batch in strand.batches(progress))
+        out, strand, (table.columns(*scorer.score(Documents.of(batch))) for batch in strand.batches(progress))
     )
 
 

@@ -1,4 +1,13 @@
-"""Gumbel top-k: sampling rows without replacement, in proportion to their importance weights."""
+"""Which documents a budget takes: Gumbel top-k sampling, and its exact cut-off. Arrays in, arrays out.
+
+A document's key is its log-weight plus Gumbel noise. Taking the highest keys draws documents without replacement,
+in proportion to their weights. The cut-off is found without sorting or even gathering the keys.
+
+A document's rank is a 128-bit number: its key, mapped so that the best comes first, and then its number in the
+pool, which gives a tie to the earlier document. The cut-off is the rank of the first document that does not fit.
+Each round learns 16 more of its bits from a histogram of the documents that share the bits so far. Histograms add
+up, so each shard makes its own. Without ties, a billion documents take three rounds.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,53 +16,83 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.pipeline.cutoff import Cutoff, Prefix, histogram, next_digits
+from dsir.filters.base import KEPT, reason_code, with_length_reasons
 from dsir.sampling import gumbel
 from dsir.simd.jit import Bytes, Floats, Integers
 
-NOT_TAKEN = -1
-# Why a document is left out; the first reason that holds is counted. A verdict is its place here, plus 1.
-REASONS = ("empty", "excluded", "min_tokens", "quality_filter", "duplicate")
-PASSED, EMPTY, EXCLUDED, TOO_SHORT, LOW_QUALITY, DUPLICATE = range(6)
-_AT_ONCE = 1 << 16  # rows, so that the steps from a score to a digit stay in the cache
+NOT_SELECTED = -1
+_BITS = 16
+BINS = 1 << _BITS
+_DIGITS = 128 // _BITS
+_SLICE_DOCUMENTS = 1 << 16  # few enough that the steps from a score to a digit stay in the processor's cache
+
+Prefix = tuple[int, ...]  # the leading 16-bit digits of a rank
 
 
 @dataclass(frozen=True)
-class Scores:
-    """Some rows of a pool."""
+class DocumentScores:
+    """The scores and sizes of consecutive documents of a pool."""
 
     numbers: Integers  # in the whole pool
-    log_weights: Floats  # a row of them for each target, at a temperature of 1
+    scores: Floats  # targets × documents; a log-weight is a score divided by the temperature
     tokens: Integers
     bytes: Integers
-    screened: Bytes | None = None  # the verdicts that need the text
-    copies: Sequence[NDArray[np.bool_]] = ()  # for each target so far, the rows that a better copy displaces
+    drop_reasons: Bytes | None = None  # from the filters
+    duplicates: Sequence[
+        NDArray[np.bool_]
+    ] = ()  # for each target so far, the documents that have a better copy
 
     def sizes(self, unit: str) -> Integers:
+        """Return each document's size in documents, tokens or bytes."""
         return np.ones_like(self.tokens) if unit == "documents" else getattr(self, unit)
 
-    def slices(self) -> Iterator[tuple[slice, "Scores"]]:
-        for at in (slice(first, first + _AT_ONCE) for first in range(0, len(self.numbers) or 1, _AT_ONCE)):
-            screened, copies = (
-                None if self.screened is None else self.screened[at],
-                [c[at] for c in self.copies],
-            )
-            yield (
-                at,
-                Scores(
-                    self.numbers[at],
-                    self.log_weights[:, at],
-                    self.tokens[at],
-                    self.bytes[at],
-                    screened,
-                    copies,
-                ),
-            )
+    def slices(self) -> Iterator[tuple[slice, "DocumentScores"]]:
+        """Yield small slices of the documents, each with its position among them."""
+        for first in range(0, len(self.numbers) or 1, _SLICE_DOCUMENTS):
+            at = slice(first, first + _SLICE_DOCUMENTS)
+            reasons = None if self.drop_reasons is None else self.drop_reasons[at]
+            duplicates = [mask[at] for mask in self.duplicates]
+            sizes = self.tokens[at], self.bytes[at]
+            yield at, DocumentScores(self.numbers[at], self.scores[:, at], *sizes, reasons, duplicates)
+
+
+@dataclass(frozen=True)
+class Cutoff:
+    """Where one target's share of the budget ends."""
+
+    prefix: Prefix  # of the first rank that is not taken; its other digits are zero
+    size: int  # of all that is taken, in the budget's unit
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether every candidate fitted."""
+        return not self.prefix
+
+    @property
+    def key(self) -> float | None:
+        """No document that is taken has a lower key, and no other has a higher one."""
+        if self.exhausted:
+            return None
+        bits = np.uint64(self._rank >> 64).view(np.int64)
+        return float((bits if bits < 0 else bits ^ np.iinfo(np.int64).max).view(np.float64))
+
+    @property
+    def _rank(self) -> int:
+        return sum(digit << _BITS * (_DIGITS - 1 - k) for k, digit in enumerate(self.prefix))
+
+    def takes(self, keys: Floats, numbers: Integers) -> NDArray[np.bool_]:
+        """Return whether each document, given by its key and number, ranks before the cut-off."""
+        if self.exhausted:
+            return np.ones(len(keys), bool)
+        high, low = map(np.uint64, divmod(self._rank, 1 << 64))
+        highs = _key_ranks(keys)
+        taken: NDArray[np.bool_] = (highs < high) | (highs == high) & (numbers.astype(np.uint64) < low)
+        return taken
 
 
 @dataclass(frozen=True)
 class Draw:
-    """Targets draw in turn, each with its own noise, from the rows that the earlier ones left."""
+    """How documents are drawn. Targets draw in turn, each with its own noise, from what the earlier ones left."""
 
     unit: str
     seed: int = 0
@@ -61,59 +100,104 @@ class Draw:
     min_tokens: int = 0
     temperature: float = 1.0
 
-    def takers(self, scores: Scores, cutoffs: Sequence[Cutoff]) -> Integers:
-        """The target that takes each row, or NOT_TAKEN."""
-        takers = np.full(len(scores.numbers), NOT_TAKEN, np.int64)
+    def candidates(
+        self, scores: DocumentScores, selected_by: Integers, target: int
+    ) -> tuple[NDArray[np.intp], Floats]:
+        """Return the indices and keys of the documents that a target may draw."""
+        free = with_length_reasons(scores.drop_reasons, scores.tokens, self.min_tokens) == KEPT
+        free &= selected_by == NOT_SELECTED
+        if target < len(scores.duplicates):
+            free &= ~scores.duplicates[target]
+        indices = np.flatnonzero(free)
+        return indices, self._keys(scores, indices, target)
+
+    def selected_by(self, scores: DocumentScores, cutoffs: Sequence[Cutoff]) -> Integers:
+        """Return the target that selects each document, or NOT_SELECTED."""
+        targets = np.full(len(scores.numbers), NOT_SELECTED, np.int64)
         for at, part in scores.slices():
             for target, cutoff in enumerate(cutoffs):
-                rows, keys = self.candidates(part, takers[at], target)
-                takers[at][rows[cutoff.takes(keys, part.numbers[rows])]] = target
-        return takers
+                indices, keys = self.candidates(part, targets[at], target)
+                targets[at][indices[cutoff.takes(keys, part.numbers[indices])]] = target
+        return targets
 
-    def histogram(self, scores: Scores, cutoffs: Sequence[Cutoff], prefix: Prefix) -> Integers:
-        """These rows' part in the search for the cut-off that comes after `cutoffs`."""
-        found = []
+    def histogram(self, scores: DocumentScores, cutoffs: Sequence[Cutoff], prefix: Prefix) -> Integers:
+        """Return these documents' histogram for the cut-off of the target that comes after `cutoffs`."""
+        digits, sizes = [], []
         for _, part in scores.slices():
-            rows, keys = self.candidates(part, self.takers(part, cutoffs), len(cutoffs))
-            near, digits = next_digits(keys, part.numbers[rows], prefix)
-            found.append((digits, part.sizes(self.unit)[rows[near]]))
-        return histogram(*map(np.concatenate, zip(*found, strict=True)))
+            indices, keys = self.candidates(part, self.selected_by(part, cutoffs), len(cutoffs))
+            with_prefix, part_digits = next_digits(keys, part.numbers[indices], prefix)
+            digits.append(part_digits)
+            sizes.append(part.sizes(self.unit)[indices[with_prefix]])
+        return histogram(np.concatenate(digits), np.concatenate(sizes))
 
-    def verdicts(self, scores: Scores, takers: Integers, cutoffs: Sequence[Cutoff]) -> Bytes:
-        """A copy counts as left out only if its key would have had it taken."""
-        found = verdicts(scores.tokens, self.min_tokens, scores.screened)
-        for target, copies in enumerate(scores.copies):
-            rows = np.flatnonzero(copies & (takers == NOT_TAKEN))
-            above = cutoffs[target].takes(self._keys(scores, rows, target), scores.numbers[rows])
-            found[rows[above]] = DUPLICATE
-        return found
+    def drop_reasons(self, scores: DocumentScores, selected_by: Integers, cutoffs: Sequence[Cutoff]) -> Bytes:
+        """Return each document's drop reason. A duplicate counts as dropped only if its key is above the cut-off."""
+        reasons = with_length_reasons(scores.drop_reasons, scores.tokens, self.min_tokens)
+        for target, duplicates in enumerate(scores.duplicates):
+            indices = np.flatnonzero(duplicates & (selected_by == NOT_SELECTED))
+            above = cutoffs[target].takes(self._keys(scores, indices, target), scores.numbers[indices])
+            reasons[indices[above]] = reason_code("duplicate")
+        return reasons
 
-    def candidates(self, scores: Scores, takers: Integers, target: int) -> tuple[NDArray[np.intp], Floats]:
-        """The rows that a target may draw, and their keys."""
-        free = (verdicts(scores.tokens, self.min_tokens, scores.screened) == PASSED) & (takers == NOT_TAKEN)
-        rows = np.flatnonzero(free & ~scores.copies[target] if target < len(scores.copies) else free)
-        return rows, self._keys(scores, rows, target)
-
-    def _keys(self, scores: Scores, rows: NDArray[np.intp], target: int) -> Floats:
-        keys: Floats = scores.log_weights[target][rows] / self.temperature
-        return keys if self.top_k else keys + gumbel(scores.numbers[rows], self.seed, target)
+    def _keys(self, scores: DocumentScores, indices: NDArray[np.intp], target: int) -> Floats:
+        log_weights: Floats = scores.scores[target][indices] / self.temperature
+        if self.top_k:
+            return log_weights
+        return log_weights + gumbel(scores.numbers[indices], self.seed, target)
 
 
-def verdicts(tokens: Integers, min_tokens: int, screened: Bytes | None) -> Bytes:
-    found = np.zeros(len(tokens), np.uint8) if screened is None else screened.copy()
-    found[(tokens < min_tokens) & (found != EXCLUDED)] = TOO_SHORT
-    found[tokens == 0] = EMPTY
-    return found
+def next_digits(
+    keys: Floats, numbers: Integers, prefix: Prefix
+) -> tuple[NDArray[np.intp], NDArray[np.uint16]]:
+    """Return the indices of the documents whose ranks begin with `prefix`, and the digit that follows in each."""
+    halves = _key_ranks(keys), numbers.astype(np.uint64)
+
+    def digit(k: int, indices: NDArray[np.intp] | slice) -> NDArray[np.uint16]:
+        half, shift = divmod(_BITS * k, 64)
+        return (halves[half][indices] >> np.uint64(64 - _BITS - shift)).astype(np.uint16)
+
+    indices = np.flatnonzero(digit(0, slice(None)) == prefix[0]) if prefix else np.arange(len(keys))
+    for k, wanted in enumerate(prefix[1:], 1):
+        indices = indices[digit(k, indices) == wanted]
+    return indices, digit(len(prefix), indices)
+
+
+def histogram(digits: NDArray[np.uint16], sizes: Integers) -> Integers:
+    """Return two rows: for each digit, how many documents have it, and their total size."""
+    return np.array([np.bincount(digits, weights, BINS) for weights in (None, sizes)], np.int64)
+
+
+def find_cutoff(pool_histogram: Callable[[Prefix], Integers], budget: int) -> Cutoff:
+    """Return the cut-off that takes documents from the best key down, and stops before one that does not fit."""
+    prefix: Prefix = ()
+    taken = 0
+    while True:
+        counts, sizes = pool_histogram(prefix)
+        digit = int(np.searchsorted(np.cumsum(sizes), budget - taken, "right"))
+        taken += int(sizes[:digit].sum())
+        if digit == BINS:
+            return Cutoff((), taken)
+        prefix += (digit,)
+        if counts[digit] == 1:
+            return Cutoff(prefix, taken)
 
 
 def find_cutoffs(
-    cutoff_after: Callable[[Sequence[Cutoff], int], Cutoff], budget: int, shares: Sequence[float]
+    next_cutoff: Callable[[Sequence[Cutoff], int], Cutoff], budget: int, shares: Sequence[float]
 ) -> list[Cutoff]:
-    """Each target's quota is its share of the budget, rounded down. The last also gets what is left."""
+    """Return each target's cut-off. `next_cutoff` finds one, given the earlier targets' and a quota.
+
+    A target's quota is its share of the budget, rounded down. The last target gets all that is left.
+    """
     exact = [Fraction(repr(share)) for share in shares]  # 0.29 of 100 is 29, which floats get wrong
     cutoffs: list[Cutoff] = []
-    for target, share in enumerate(exact):
-        left = budget - sum(cutoff.size for cutoff in cutoffs)
-        quota = left if target == len(exact) - 1 else budget * share // sum(exact)
-        cutoffs.append(cutoff_after(tuple(cutoffs), quota))
-    return cutoffs
+    for share in exact[:-1]:
+        cutoffs.append(next_cutoff(tuple(cutoffs), budget * share // sum(exact)))
+    left = budget - sum(cutoff.size for cutoff in cutoffs)
+    return [*cutoffs, next_cutoff(tuple(cutoffs), left)]
+
+
+def _key_ranks(keys: Floats) -> NDArray[np.uint64]:
+    """Return integers that rise as the keys fall."""
+    bits = (keys + 0.0).view(np.int64)  # the sum turns -0.0 into 0.0
+    return np.where(bits < 0, bits, bits ^ np.iinfo(np.int64).max).view(np.uint64)

@@ -1,10 +1,10 @@
-"""--dedupe: among the rows above a cut-off, those that a better row with the same text displaces.
+"""--dedupe: finding, among the documents above a cut-off, those that have a better copy with the same text.
 
-Three passes exchange records through the ledger, and the driver sees only their counts. The first sorts
-each text's best rows into partitions by digest, the second finds the losers in each and sorts them by their
-number, and the third makes those into a mask for each block of rows.
+Three passes exchange records through the ledger, and the main process sees only their counts:
 
-Sorting more records than fit in memory into partitions that do.
+1. Each task sends the best copy of each text in its segments to the task for that text's digest.
+2. Each task finds the duplicates among the copies that it received, and sends their numbers to the task for their block.
+3. Each task turns the numbers that it received into a mask for each of its blocks of documents.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,8 +15,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.pipeline.candidates import NOT_TAKEN, Draw, Scores
-from dsir.pipeline.cutoff import Cutoff
+from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, DocumentScores, Draw
 from dsir.pipeline.score import ScoredPool, Segment
 from dsir.runtime.atomic import scratch_file
 from dsir.runtime.executor import Executor, Progress, in_order
@@ -24,59 +23,19 @@ from dsir.runtime.ledger import Ledger, digest
 from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
-BUFFER_BYTES = 32 << 20
-
-
-class DiskPartitions:
-    def __init__(self, folder: AnyPath, dtype: np.dtype[Any], partitions: int) -> None:
-        self._folder, self._dtype, self._partitions = folder, dtype, partitions
-        self._waiting: list[tuple[NDArray[Any], NDArray[np.int64]]] = []
-        self._held = 0
-        self._bounds: list[NDArray[np.int64]] = []  # for each flush, where each partition's records begin
-
-    def __enter__(self) -> Self:
-        self._file = scratch_file(self._folder)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
-    def add(self, records: NDArray[Any], partitions: NDArray[np.int64]) -> None:
-        self._waiting.append((records, partitions))
-        self._held += records.nbytes
-        if self._held >= BUFFER_BYTES:
-            self._flush()
-
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        """Each partition's records, once all have been added."""
-        self._flush()
-        for partition in range(self._partitions):
-            data = bytearray()
-            for bounds in self._bounds:
-                self._file.seek(bounds[partition])
-                data += self._file.read(bounds[partition + 1] - bounds[partition])
-            yield np.frombuffer(data, self._dtype)
-
-    def _flush(self) -> None:
-        if self._waiting:
-            records, partitions = map(np.concatenate, zip(*self._waiting, strict=True))
-            sizes = np.bincount(partitions, minlength=self._partitions) * self._dtype.itemsize
-            self._bounds.append(self._file.tell() + np.append(0, np.cumsum(sizes)))
-            self._file.write(records[np.argsort(partitions, kind="stable")].tobytes())
-            self._waiting, self._held = [], 0
-
-
-BLOCK_ROWS = 1 << 19
+BLOCK_ROWS = 1 << 19  # documents in one mask
 PARTITION_ROWS = 1 << 21  # records that a worker holds at once
-MOST_GROUPS = 4096  # each sends the driver a histogram
-WIDTH = 256  # the most tasks on either side of an exchange, which has a file for each pair
-_STORED_BYTES_PER_ROW = 16
+BUFFER_BYTES = 32 << 20
+_MAX_GROUPS = 4096  # each sends the main process a histogram
+_MAX_TASKS = 256  # in each pass; there is a file for each pair of a sender and a receiver
+_STORED_BYTES_PER_DOCUMENT = 16
+# The two kinds of record: a copy of a text, and the number of a duplicate.
+_COPY = np.dtype([("high", "i8"), ("low", "i8"), ("key", "f8"), ("number", "i8"), ("size", "i8")])
 _NUMBER = np.dtype("i8")
-_RECORD = np.dtype([("high", "i8"), ("low", "i8"), ("key", "f8"), ("number", "i8"), ("size", "i8")])
 
 
 @dataclass(frozen=True)
-class Group:
+class SegmentGroup:
     """Enough segments to be worth a task of their own."""
 
     segments: list[Segment]
@@ -84,191 +43,248 @@ class Group:
 
     @property
     def size(self) -> int:
-        return _STORED_BYTES_PER_ROW * sum(segment.documents for segment in self.segments)
+        return _STORED_BYTES_PER_DOCUMENT * sum(segment.documents for segment in self.segments)
 
 
-def groups_of(pool: ScoredPool) -> list[Group]:
-    grouped: dict[int, Group] = {}
-    rows = max(BLOCK_ROWS, pool.totals["documents"] // MOST_GROUPS + 1)
+def group_segments(pool: ScoredPool) -> list[SegmentGroup]:
+    """Split a pool's segments into consecutive groups, for the passes over its scores."""
+    groups: dict[int, SegmentGroup] = {}
+    group_documents = max(BLOCK_ROWS, pool.totals["documents"] // _MAX_GROUPS + 1)
     for shard in pool.shards:
         for segment in shard.segments:
-            if (number := segment.first // rows) not in grouped:
-                grouped[number] = Group([], f"the scores from {shard.name} on")
-            grouped[number].segments.append(segment)
-    return list(grouped.values())
+            number = segment.first // group_documents
+            if number not in groups:
+                groups[number] = SegmentGroup([], f"the scores from {shard.name} on")
+            groups[number].segments.append(segment)
+    return list(groups.values())
 
 
 @dataclass(frozen=True)
-class Copies:
-    """Where the masks are, for each target so far."""
+class DuplicateMasks:
+    """Where the ledger has the masks of duplicates, with a key for each target so far."""
 
     ledger: Ledger
     keys: tuple[str, ...] = ()
-    rows: int = field(default_factory=lambda: BLOCK_ROWS)  # of a block
+    block_rows: int = field(default_factory=lambda: BLOCK_ROWS)
 
-    def scores(self, segment: Segment) -> Scores:
-        block, skip = divmod(segment.first, self.rows)
-        blocks = range(block, (segment.first + segment.documents - 1) // self.rows + 1)
+    def scores(self, segment: Segment) -> DocumentScores:
+        """Return a segment's scores, with its part of each mask."""
+        first_block, skip = divmod(segment.first, self.block_rows)
+        last_block = (segment.first + segment.documents - 1) // self.block_rows
         masks = []
         for key in self.keys:
-            packed = [self.ledger.arrays(digest(key, block), "mask")[0] for block in blocks]
-            bits = np.concatenate([np.unpackbits(part, count=self.rows) for part in packed])
+            packed = [
+                self.ledger.arrays(digest(key, k), "mask")[0] for k in range(first_block, last_block + 1)
+            ]
+            bits = np.concatenate([np.unpackbits(block, count=self.block_rows) for block in packed])
             masks.append(bits[skip : skip + segment.documents].view(bool))
-        return replace(segment.scores(), copies=masks)
+        return replace(segment.scores(), duplicates=masks)
 
 
-class _Share(NamedTuple):
-    """A task's part in an exchange."""
+def find_duplicates(
+    groups: Sequence[SegmentGroup],
+    draw: Draw,
+    earlier: DuplicateMasks,
+    cutoffs: Sequence[Cutoff],
+    key: str,
+    executor: Executor,
+) -> int:
+    """Store the last target's masks under `key`. Returns the size of what its cut-off takes, less duplicates."""
+    last = groups[-1].segments[-1]
+    documents = last.first + last.documents
+    task_count = min(documents // PARTITION_ROWS + 1, _MAX_TASKS)
+    exchange = _Exchange(earlier, key, task_count, (documents - 1) // earlier.block_rows + 1, PARTITION_ROWS)
+    run = partial(executor.map, label="Finding copies", brief=True, unit="row")
+    if entry := earlier.ledger.get(key):
+        checks = [_DedupeTask(k, "the masks of copies", 1) for k in range(task_count)]
+        if all(in_order(run(exchange.has_masks, checks))):
+            return int(entry[0]["size"])
+    senders = []
+    for k in range(task_count):
+        own_groups = groups[len(groups) * k // task_count : len(groups) * (k + 1) // task_count]
+        segments = [segment for group in own_groups for segment in group.segments]
+        name = own_groups[0].name if own_groups else ""
+        senders.append(_DedupeTask(k, name, sum(segment.documents for segment in segments), segments))
+    results = in_order(run(partial(exchange.send_best_copies, draw, cutoffs), senders))
+    copies_sent, first_numbers_sent = zip(*results, strict=True)
+    comparers = _receivers(copies_sent)
+    sizes, second_numbers_sent = zip(*in_order(run(exchange.send_duplicates, comparers)), strict=True)
+    maskers = _receivers([*first_numbers_sent, *second_numbers_sent])
+    in_order(run(exchange.store_masks, maskers))
+    earlier.ledger.put(key, {"size": sum(sizes)})
+    in_order(run(partial(exchange.remove, "copies"), comparers))
+    in_order(run(partial(exchange.remove, "numbers"), maskers))
+    return int(sum(sizes))
+
+
+class _DedupeTask(NamedTuple):
+    """One task's input in one of the passes."""
 
     number: int
     name: str
     size: int
     segments: Sequence[Segment] = ()
-    senders: Sequence[int] = ()  # the tasks that have records for it
+    senders: Sequence[int] = ()  # the tasks that have sent it records
+
+
+def _receivers(sent: Sequence[Sequence[int]]) -> list[_DedupeTask]:
+    """Return the tasks of the next pass, from how many records each sender has sent to each."""
+    return [
+        _DedupeTask(
+            k, f"partition {k} of the digests", int(counts.sum()), senders=np.flatnonzero(counts).tolist()
+        )
+        for k, counts in enumerate(np.array(sent).T)
+    ]
 
 
 @dataclass(frozen=True)
 class _Exchange:
-    copies: Copies
+    """The three passes. Each method that takes a task runs on a worker."""
+
+    earlier: DuplicateMasks
     key: str
-    width: int
-    blocks: int
+    task_count: int
+    block_count: int
+    partition_rows: int
 
-    def entry(self, kind: str, sender: int, receiver: int) -> str:
-        return digest(self.key, kind, sender, receiver)
+    def send_best_copies(
+        self, draw: Draw, cutoffs: Sequence[Cutoff], task: _DedupeTask, progress: Progress
+    ) -> tuple[list[int], list[int]]:
+        """Pass 1. Duplicates within a segment are settled here, so that no one text can fill a partition."""
+        with self._partitions(_COPY) as copies, self._partitions(_NUMBER) as numbers:
+            for segment in task.segments:
+                best, duplicates = _best_copies(self._copies_in(segment, draw, cutoffs))
+                copies.add(best, best["low"] % self.task_count)
+                numbers.add(duplicates, self._mask_tasks(duplicates))
+                progress(segment.documents)
+            return self._send("copies", task.number, copies), self._send("numbers", task.number, numbers)
 
-    def blocks_of(self, share: int) -> range:
-        each = -(-self.blocks // self.width)
-        return range(share * each, min((share + 1) * each, self.blocks))
+    def send_duplicates(self, task: _DedupeTask, progress: Progress) -> tuple[int, list[int]]:
+        """Pass 2. Returns the size of the best copies, and how many numbers were sent to each task."""
+        partition_count = task.size // self.partition_rows + 1
+        size = 0
+        with self._partitions(_COPY, partition_count) as copies, self._partitions(_NUMBER) as numbers:
+            for records in self._receive("copies", task, _COPY, progress):
+                copies.add(records, records["high"] % partition_count)
+            for best, duplicates in map(_best_copies, copies):
+                size += int(best["size"].sum())
+                numbers.add(duplicates, self._mask_tasks(duplicates))
+                progress(len(best) + len(duplicates))
+            return size, self._send("numbers", self.task_count + task.number, numbers)
 
-    def outbox(self, dtype: np.dtype[Any]) -> DiskPartitions:
-        return DiskPartitions(self.copies.ledger.folder, dtype, self.width)
+    def store_masks(self, task: _DedupeTask, progress: Progress) -> None:
+        """Pass 3."""
+        block_rows = self.earlier.block_rows
+        blocks = self._blocks_of(task.number)
+        with self._partitions(_NUMBER, len(blocks)) as by_block:
+            for numbers in self._receive("numbers", task, _NUMBER, progress):
+                by_block.add(numbers, numbers // block_rows - blocks.start)
+            for block, numbers in zip(blocks, by_block, strict=True):
+                mask = np.zeros(block_rows, bool)
+                mask[numbers % block_rows] = True
+                self.earlier.ledger.put(digest(self.key, block), {}, mask=np.packbits(mask))
 
-    def add_losers(self, outbox: DiskPartitions, numbers: Integers) -> None:
-        outbox.add(numbers, numbers // self.copies.rows // len(self.blocks_of(0)))
+    def has_masks(self, task: _DedupeTask, _: Progress) -> bool:
+        return all(
+            self.earlier.ledger.load(digest(self.key, block)) for block in self._blocks_of(task.number)
+        )
 
-    def send(self, kind: str, sender: int, outbox: DiskPartitions) -> list[int]:
-        """Returns how many records each receiver has been sent."""
+    def remove(self, kind: str, task: _DedupeTask, _: Progress) -> None:
+        """Remove the records that a task received."""
+        for sender in task.senders:
+            self.earlier.ledger.drop(digest(self.key, kind, sender, task.number))
+
+    def _copies_in(self, segment: Segment, draw: Draw, cutoffs: Sequence[Cutoff]) -> NDArray[Any]:
+        """Return a record for each document that an earlier target selected, or that the last cut-off would."""
+        scores = self.earlier.scores(segment)
+        selected_by = draw.selected_by(scores, cutoffs[:-1])
+        indices, keys = draw.candidates(scores, selected_by, len(cutoffs) - 1)
+        records = np.zeros(segment.documents, _COPY)
+        records["high"], records["low"] = segment.digests().T
+        records["number"] = scores.numbers
+        records["key"] = np.inf  # the copy that an earlier target selected is always the best
+        records["key"][indices] = keys
+        records["size"][indices] = scores.sizes(draw.unit)[indices]
+        above = indices[cutoffs[-1].takes(keys, scores.numbers[indices])]
+        return np.concatenate([records[selected_by != NOT_SELECTED], records[above]])
+
+    def _blocks_of(self, task: int) -> range:
+        per_task = -(-self.block_count // self.task_count)
+        return range(task * per_task, min((task + 1) * per_task, self.block_count))
+
+    def _mask_tasks(self, numbers: Integers) -> Integers:
+        return numbers // self.earlier.block_rows // len(self._blocks_of(0))
+
+    def _partitions(self, dtype: np.dtype[Any], count: int | None = None) -> "DiskPartitions":
+        return DiskPartitions(self.earlier.ledger.folder, dtype, self.task_count if count is None else count)
+
+    def _send(self, kind: str, sender: int, partitions: "DiskPartitions") -> list[int]:
+        """Store each partition for its receiver. Returns how many records each one is sent."""
         counts = []
-        for receiver, records in enumerate(outbox):
+        for receiver, records in enumerate(partitions):
             counts.append(len(records))
             if len(records):
-                self.copies.ledger.put(self.entry(kind, sender, receiver), {}, records=records.view(np.uint8))
+                self.earlier.ledger.put(
+                    digest(self.key, kind, sender, receiver), {}, records=records.view(np.uint8)
+                )
         return counts
 
-    def received(
-        self, kind: str, share: _Share, dtype: np.dtype[Any], progress: Progress
+    def _receive(
+        self, kind: str, task: _DedupeTask, dtype: np.dtype[Any], progress: Progress
     ) -> Iterator[NDArray[Any]]:
-        for sender in share.senders:
-            yield self.copies.ledger.arrays(self.entry(kind, sender, share.number), "records")[0].view(dtype)
+        for sender in task.senders:
+            yield self.earlier.ledger.arrays(digest(self.key, kind, sender, task.number), "records")[0].view(
+                dtype
+            )
             progress(0)
 
 
-def find_copies(
-    groups: Sequence[Group],
-    draw: Draw,
-    copies: Copies,
-    cutoffs: Sequence[Cutoff],
-    key: str,
-    executor: Executor,
-) -> int:
-    """Store the last target's masks under `key`, and return the size of what its cut-off takes besides."""
-    ledger, last = copies.ledger, groups[-1].segments[-1]
-    documents = last.first + last.documents
-    width = min(documents // PARTITION_ROWS + 1, WIDTH)
-    exchange = _Exchange(copies, key, width, (documents - 1) // copies.rows + 1)
-    run = partial(executor.map, label="Finding copies", brief=True, unit="row")
-    if entry := ledger.get(key):
-        shares = [_Share(k, "the masks of copies", 1) for k in range(width)]
-        if all(in_order(run(partial(_has_masks, exchange), shares))):
-            return int(entry[0]["left"])
-    shares = []
-    for k in range(width):
-        its = groups[len(groups) * k // width : len(groups) * (k + 1) // width]
-        own = [segment for group in its for segment in group.segments]
-        shares.append(_Share(k, its[0].name if its else "", sum(segment.documents for segment in own), own))
-    rivals, early = zip(*in_order(run(partial(_send_rivals, exchange, draw, cutoffs), shares)), strict=True)
-    contests = _receivers(rivals)
-    sizes, late = zip(*in_order(run(partial(_send_losers, exchange, PARTITION_ROWS), contests)), strict=True)
-    maskers = _receivers([*early, *late])
-    in_order(run(partial(_store_masks, exchange), maskers))
-    ledger.put(key, {"left": sum(sizes)})
-    for kind, receivers in (("rivals", contests), ("losers", maskers)):
-        in_order(run(partial(_drop, exchange, kind), receivers))
-    return int(sum(sizes))
-
-
-def _receivers(counts: Sequence[Sequence[int]]) -> list[_Share]:
-    return [
-        _Share(k, f"partition {k} of the digests", int(its.sum()), senders=np.flatnonzero(its).tolist())
-        for k, its in enumerate(np.array(counts).T)
-    ]
-
-
-def _send_rivals(
-    exchange: _Exchange, draw: Draw, cutoffs: Sequence[Cutoff], share: _Share, progress: Progress
-) -> tuple[list[int], list[int]]:
-    """Copies within a segment are settled here, so that no text can fill a partition."""
-    with exchange.outbox(_RECORD) as rivals, exchange.outbox(_NUMBER) as losers:
-        for segment in share.segments:
-            best, lost = _contest(_records(draw, exchange.copies, cutoffs, segment))
-            rivals.add(best, best["low"] % exchange.width)
-            exchange.add_losers(losers, lost)
-            progress(segment.documents)
-        return exchange.send("rivals", share.number, rivals), exchange.send("losers", share.number, losers)
-
-
-def _send_losers(exchange: _Exchange, room: int, share: _Share, progress: Progress) -> tuple[int, list[int]]:
-    partitions, left = share.size // room + 1, 0
-    with (
-        DiskPartitions(exchange.copies.ledger.folder, _RECORD, partitions) as rivals,
-        exchange.outbox(_NUMBER) as losers,
-    ):
-        for records in exchange.received("rivals", share, _RECORD, progress):
-            rivals.add(records, records["high"] % partitions)
-        for best, lost in map(_contest, rivals):
-            left += int(best["size"].sum())
-            exchange.add_losers(losers, lost)
-            progress(len(best) + len(lost))
-        return left, exchange.send("losers", exchange.width + share.number, losers)
-
-
-def _store_masks(exchange: _Exchange, share: _Share, progress: Progress) -> None:
-    ledger, rows, blocks = exchange.copies.ledger, exchange.copies.rows, exchange.blocks_of(share.number)
-    with DiskPartitions(ledger.folder, _NUMBER, len(blocks)) as losers:
-        for lost in exchange.received("losers", share, _NUMBER, progress):
-            losers.add(lost, lost // rows - blocks.start)
-        for block, lost in zip(blocks, losers, strict=True):
-            mask = np.zeros(rows, bool)
-            mask[lost % rows] = True
-            ledger.put(digest(exchange.key, block), {}, mask=np.packbits(mask))
-
-
-def _has_masks(exchange: _Exchange, share: _Share, _: Progress) -> bool:
-    return all(exchange.copies.ledger.load(digest(exchange.key, k)) for k in exchange.blocks_of(share.number))
-
-
-def _drop(exchange: _Exchange, kind: str, share: _Share, _: Progress) -> None:
-    for sender in share.senders:
-        exchange.copies.ledger.drop(exchange.entry(kind, sender, share.number))
-
-
-def _records(draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], segment: Segment) -> NDArray[Any]:
-    """Of the rows that an earlier target took, or that the last cut-off would."""
-    scores = copies.scores(segment)
-    takers = draw.takers(scores, cutoffs[:-1])
-    rows, keys = draw.candidates(scores, takers, len(cutoffs) - 1)
-    records = np.zeros(segment.documents, _RECORD)
-    records["high"], records["low"] = segment.digests().T
-    records["number"], records["key"] = scores.numbers, np.inf  # what an earlier target took always wins
-    records["key"][rows], records["size"][rows] = keys, scores.sizes(draw.unit)[rows]
-    above = rows[cutoffs[-1].takes(keys, scores.numbers[rows])]
-    return np.concatenate([records[takers != NOT_TAKEN], records[above]])
-
-
-def _contest(records: NDArray[Any]) -> tuple[NDArray[Any], Integers]:
-    """Each text's best record, and the numbers of the others."""
+def _best_copies(records: NDArray[Any]) -> tuple[NDArray[Any], Integers]:
+    """Return each text's best record, and the numbers of the other records."""
     records = records[np.lexsort((records["number"], -records["key"], records["low"], records["high"]))]
-    again = np.zeros(len(records), bool)
-    again[1:] = (records["high"][1:] == records["high"][:-1]) & (records["low"][1:] == records["low"][:-1])
-    return records[~again], records["number"][again]
+    repeats = np.zeros(len(records), bool)
+    repeats[1:] = (records["high"][1:] == records["high"][:-1]) & (records["low"][1:] == records["low"][:-1])
+    return records[~repeats], records["number"][repeats]
+
+
+class DiskPartitions:
+    """Sorts more records than fit in memory into partitions that do, in a temporary file."""
+
+    def __init__(self, folder: AnyPath, dtype: np.dtype[Any], count: int) -> None:
+        self._file = scratch_file(folder)
+        self._dtype = dtype
+        self._count = count
+        self._buffer: list[tuple[NDArray[Any], Integers]] = []
+        self._buffer_bytes = 0
+        self._offsets: list[Integers] = []  # for each flush, where each partition's records begin
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def add(self, records: NDArray[Any], partitions: Integers) -> None:
+        self._buffer.append((records, partitions))
+        self._buffer_bytes += records.nbytes
+        if self._buffer_bytes >= BUFFER_BYTES:
+            self._flush()
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        """Yield each partition's records, once all have been added."""
+        self._flush()
+        for partition in range(self._count):
+            data = bytearray()
+            for offsets in self._offsets:
+                self._file.seek(offsets[partition])
+                data += self._file.read(offsets[partition + 1] - offsets[partition])
+            yield np.frombuffer(data, self._dtype)
+
+    def _flush(self) -> None:
+        if self._buffer:
+            records, partitions = map(np.concatenate, zip(*self._buffer, strict=True))
+            sizes = np.bincount(partitions, minlength=self._count) * self._dtype.itemsize
+            self._offsets.append(self._file.tell() + np.append(0, np.cumsum(sizes)))
+            self._file.write(records[np.argsort(partitions, kind="stable")].tobytes())
+            self._buffer = []
+            self._buffer_bytes = 0

@@ -1,4 +1,4 @@
-"""Fetching the chosen rows from their shards, and gathering the report's evidence on the way."""
+"""Fetching the selected rows from their shards again, and sampling them and the pool for the report on the way."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dsir.batch import Batch
-from dsir.features import chunks
+from dsir.features.documents import Documents
 from dsir.io.formats import open_span
 from dsir.io.formats.base import Cursor
 from dsir.io.json_lines import LineRecords
@@ -19,188 +19,234 @@ from dsir.io.records import Reader
 from dsir.io.rows import Records
 from dsir.io.shards import Span
 from dsir.io.writer import OutputFormat
-from dsir.pipeline.candidates import NOT_TAKEN, Draw
-from dsir.pipeline.cutoff import Cutoff
-from dsir.pipeline.dedupe import Copies
+from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
+from dsir.pipeline.dedupe import DuplicateMasks
 from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
-from dsir.pipeline.threshold import Choice
+from dsir.pipeline.threshold import Selection
 from dsir.reporting import samples
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.executor import Progress, read_ahead
 from dsir.sampling import ROW_BYTES, RowSample, uniform
 from dsir.simd.jit import Integers
 
-_FEWEST_SAMPLED = 32
-INDEX = ("start", "end", "log_weight", "target", "tokens", "bytes")  # the first two for chunks
+# The stored columns of a selection's index, after `source` and `row`. Only chunks have the first two.
+INDEX_COLUMNS = ("start", "end", "log_weight", "target", "tokens", "bytes")
+_MIN_SAMPLED = 32  # documents
 
 
-@dataclass(frozen=True)
-class Copying:
+class SampleRates(NamedTuple):
+    """The chance of a document to be in each of the report's samples."""
+
+    selected: float
+    pool: float
+    digests: float  # of selected documents, to count their duplicates
+
+    @classmethod
+    def of(cls, pool: ScoredPool, selection: Selection) -> "SampleRates":
+        """Return rates that just fill the samples, so that no other row of the pool need be parsed."""
+
+        def rate(documents: int, size: int) -> float:
+            to_fill = samples.SAMPLE_BYTES / max(size + ROW_BYTES * documents, 1)
+            return min(max(to_fill, _MIN_SAMPLED / max(documents, 1)), 1.0)
+
+        documents = selection.total("documents")
+        return cls(
+            selected=rate(documents, selection.total("bytes")),
+            pool=rate(pool.totals["documents"], pool.totals["bytes"]),
+            digests=min(samples.DIGESTS / max(documents, 1), 1.0),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FetchConfig:
+    """What a worker needs to fetch the selected rows of any shard."""
+
     reader: Reader
     domain_field: str | None
     chunk: int | None
     output: OutputFormat
     draw: Draw
     cutoffs: list[Cutoff]
-    copies: Copies
+    duplicates: DuplicateMasks
     target_digests: Integers
-    rates: tuple[float, ...]  # of the samples of the selection, of the pool and of the selection's digests
+    rates: SampleRates
 
 
 @dataclass(frozen=True)
-class _Wanted:
-    """A segment's documents that are chosen or in the pool's sample, and the rows that they are from."""
+class _RowsToFetch:
+    """A segment's documents that are selected or in the pool's sample, and the rows that they are from."""
 
     documents: RowSample
-    rows: Integers  # for each document, which of these:
+    rows: Integers  # for each document, its row's index in the three arrays below
     spans: Integers
-    starts: Integers
+    offsets: Integers
     sizes: Integers
 
-    def by_span(self) -> Iterator[tuple[int, slice]]:
-        spans, firsts, counts = np.unique(self.spans, True, return_counts=True)
-        return zip(spans.tolist(), map(slice, firsts.tolist(), (firsts + counts).tolist()), strict=True)
 
-
-class _Fetched(NamedTuple):
-    wanted: _Wanted
-    rows: slice
+class _FetchedBlock(NamedTuple):
+    wanted: _RowsToFetch
+    rows: slice  # which of the wanted rows these are
     records: Records
 
     @property
-    def kind(self) -> object:
-        """The same for records that can be joined."""
-        return self.records.header if isinstance(self.records, LineRecords) else id(self.records)
+    def join_key(self) -> object:
+        """A value that is equal for blocks that can be joined."""
+        layout = self.records.header if isinstance(self.records, LineRecords) else id(self.records)
+        return id(self.wanted), layout
 
 
-def sample_rates(pool: ScoredPool, choice: Choice) -> tuple[float, ...]:
-    """Rates that fill the report's samples, so that no other row of the pool need be parsed."""
+class _FetchedDocuments(NamedTuple):
+    """Consecutive wanted documents of one segment."""
 
-    def rate(documents: int, size: int) -> float:
-        return max(
-            samples.SAMPLE_BYTES / max(size + ROW_BYTES * documents, 1), _FEWEST_SAMPLED / max(documents, 1)
-        )
-
-    chosen = choice.total("documents")
-    rates = rate(chosen, choice.total("bytes")), rate(pool.totals["documents"], pool.totals["bytes"])
-    return tuple(min(rate, 1.0) for rate in (*rates, samples.DIGESTS / max(chosen, 1)))
+    columns: RowSample
+    texts: Batch
+    records: Records
+    rows: Integers  # for each document, its row's index in `records`
 
 
-class Fetcher:
-    """It keeps its file open from one call to the next, which may go on where that one ended."""
+class RowFetcher:
+    """Fetches selected rows. It keeps its file open between calls, so a call may go on where the last one ended."""
 
-    def __init__(self, copying: Copying, progress: Progress) -> None:
-        self._copying, self._tick = copying, progress
-        self._file, self._reading = ExitStack(), ExitStack()
+    def __init__(self, config: FetchConfig, progress: Progress) -> None:
+        self._config = config
+        self._progress = progress
+        self._file_stack = ExitStack()
+        self._reader_stack = ExitStack()
         self._open: tuple[Span, Cursor] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._file:
-            self._reading.close()
+        with self._file_stack:
+            self._reader_stack.close()
 
-    def chosen_rows(self, shard: ScoredShard, found: ReportSamples) -> Iterator[pa.RecordBatch]:
-        """Each one's `number` in the pool, `size`, `file`, `row`, the rest of the index, and `record`."""
-        copying = self._copying
+    def selected_rows(self, shard: ScoredShard, report_samples: ReportSamples) -> Iterator[pa.RecordBatch]:
+        """Yield a shard's selected documents, and add to `report_samples`.
+
+        Each has its `number` in the pool, output `size`, `file`, `row`, the INDEX_COLUMNS, and its `record`.
+        """
         # In smaller groups, threads spend their time handing each other the GIL.
         groups = group_small(
-            self._fetched(shard), lambda its: int(its.wanted.sizes[its.rows].sum()), blocks=1
+            self._blocks(shard), lambda block: int(block.wanted.sizes[block.rows].sum()), blocks=1
         )
-        for group in self._reading.enter_context(closing(read_ahead(groups))):
-            for _, alike in groupby(group, lambda its: (id(its.wanted), its.kind)):
-                records, rows, wanted = _joined(list(alike))
-                texts = _texts(copying, shard, records, rows, wanted)
-                _sample(copying, records, rows, wanted, texts, found)
-                if len(chosen := np.flatnonzero(wanted["target"] != NOT_TAKEN)):
-                    yield _packed(copying, records, rows, wanted, texts, chosen)
+        for group in self._reader_stack.enter_context(closing(read_ahead(groups))):
+            for _, blocks in groupby(group, lambda block: block.join_key):
+                documents = _documents_in(list(blocks), shard, self._config.chunk)
+                _add_to_samples(self._config, documents, report_samples)
+                selected = np.flatnonzero(documents.columns["target"] != NOT_SELECTED)
+                if len(selected):
+                    yield _output_rows(self._config, documents, selected)
 
-    def _fetched(self, shard: ScoredShard) -> Iterator[_Fetched]:
+    def _blocks(self, shard: ScoredShard) -> Iterator[_FetchedBlock]:
         for segment in shard.segments:
-            wanted = _wanted(self._copying, shard, segment)
-            for span, rows in wanted.by_span():
-                cursor = self._cursor(shard.shard.spans[span])
-                for these, records in cursor.fetch(wanted.starts[rows], wanted.sizes[rows]):
-                    yield _Fetched(wanted, slice(rows.start + these.start, rows.start + these.stop), records)
+            wanted = _rows_to_fetch(self._config, shard, segment)
+            spans, firsts, counts = np.unique(wanted.spans, return_index=True, return_counts=True)
+            for span, first, count in zip(spans.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+                rows = slice(first, first + count)
+                file = self._opened(shard.shard.spans[span])
+                for fetched, records in file.fetch(wanted.offsets[rows], wanted.sizes[rows]):
+                    yield _FetchedBlock(wanted, slice(first + fetched.start, first + fetched.stop), records)
 
-    def _cursor(self, span: Span) -> Cursor:
+    def _opened(self, span: Span) -> Cursor:
         if self._open is None or self._open[0] != span:
-            self._file.close()
-            opening = open_span(span, self._copying.reader, self._tick, None, verify=False)
-            self._open = span, self._file.enter_context(opening)
+            self._file_stack.close()
+            opening = open_span(span, self._config.reader, self._progress, None, verify=False)
+            self._open = span, self._file_stack.enter_context(opening)
         return self._open[1]
 
 
-def _joined(parts: Sequence[_Fetched]) -> tuple[Records, Integers, RowSample]:
-    """Consecutive rows of a segment; and for each of their wanted documents, its row and its columns."""
-    wanted, records, first = parts[0].wanted, parts[0].records, parts[0].rows.start
-    if len(parts) > 1 and isinstance(records, LineRecords):
-        records = replace(records, batch=Batch.join([part.records.lines() for part in parts]))
-    documents = slice(*np.searchsorted(wanted.rows, [first, parts[-1].rows.stop]))
-    return records, wanted.rows[documents] - first, wanted.documents.take(documents)
-
-
-def _texts(
-    copying: Copying, shard: ScoredShard, records: Records, rows: Integers, wanted: RowSample
-) -> Batch:
-    texts, bad = records.texts()
-    changed = np.isin(rows, [row for row, _ in bad])
-    if len(texts) == rows[-1] + 1:
-        if copying.chunk:
-            pieces = chunks.cut(texts, copying.chunk)
-            at = np.searchsorted(pieces.rows << 32 | pieces.starts, rows << 32 | wanted["start"])
-            texts = pieces.batch.take(np.minimum(at, len(pieces.rows) - 1))
-        if not (changed := texts.sizes != wanted["bytes"]).any():
-            return texts
-    raise shard.shard.spans[wanted["span"][changed.argmax()]].file.not_as_scored()
-
-
-def _packed(
-    copying: Copying, records: Records, rows: Integers, wanted: RowSample, texts: Batch, at: Integers
-) -> pa.RecordBatch:
-    rows, chosen = rows[at], wanted.take(at)
-    if copying.chunk:
-        records = records.with_pieces(rows, texts.take(at), chosen["start"], chosen["end"])
-    elif len(rows) < len(records):
-        records = records.take(rows)
-    names = [name for name in ("number", "size", "file", "row", *INDEX) if name in chosen.columns]
-    return pa.record_batch(
-        {name: chosen[name] for name in names} | {"record": copying.output.column(records)}
+def _rows_to_fetch(config: FetchConfig, shard: ScoredShard, segment: Segment) -> _RowsToFetch:
+    draw = config.draw
+    scores = config.duplicates.scores(segment)
+    selected_by = draw.selected_by(scores, config.cutoffs)
+    pool_keys = uniform(scores.numbers, "sample", draw.seed, 1)
+    at = np.flatnonzero((selected_by != NOT_SELECTED) | (pool_keys < config.rates.pool))
+    spans, rows = (column[at] for column in segment.origins())
+    offsets, sizes = (column[at] for column in segment.row_locations())
+    log_weights = scores.scores.T[at] / draw.temperature
+    documents = RowSample(
+        number=scores.numbers[at],
+        span=spans,
+        file=np.array(shard.files)[spans],
+        row=rows,
+        **{name: column[at] for name, column in segment.char_ranges().items()},
+        target=selected_by[at],
+        drop_reason=draw.drop_reasons(scores, selected_by, config.cutoffs)[at],
+        log_weights=log_weights,
+        log_weight=log_weights[np.arange(len(at)), np.maximum(selected_by[at], 0)],
+        tokens=scores.tokens[at],
+        bytes=scores.bytes[at],
+        size=segment.output_sizes()[at],
+        selected_key=uniform(scores.numbers[at], "sample", draw.seed, 0),
+        pool_key=pool_keys[at],
+    )
+    starts_row = (np.diff(spans, prepend=-1) != 0) | (np.diff(rows, prepend=-1) != 0)
+    return _RowsToFetch(
+        documents, np.cumsum(starts_row) - 1, spans[starts_row], offsets[starts_row], sizes[starts_row]
     )
 
 
-def _sample(
-    copying: Copying, records: Records, rows: Integers, wanted: RowSample, texts: Batch, found: ReportSamples
-) -> None:
-    chosen = wanted["target"] != NOT_TAKEN
-    found.count(texts if chosen.all() else texts.take(chosen), copying.target_digests)
-    for k, (sample, among) in enumerate(((found.selected, chosen), (found.pool, True))):
-        if len(at := np.flatnonzero(among & (wanted["lots"][:, k] < copying.rates[k]))):
-            pile = RowSample(
-                text=texts.take(at), key=wanted["lots"][at, k], log_weights=wanted["log_weights"][at]
+def _documents_in(
+    blocks: Sequence[_FetchedBlock], shard: ScoredShard, chunk: int | None
+) -> _FetchedDocuments:
+    """Join consecutive blocks, and find their wanted documents. Raises if a text is not the one that was scored."""
+    wanted, first_rows, records = blocks[0]
+    if len(blocks) > 1 and isinstance(records, LineRecords):
+        records = replace(records, batch=Batch.join([block.records.lines() for block in blocks]))
+    at = slice(*np.searchsorted(wanted.rows, [first_rows.start, blocks[-1].rows.stop]))
+    rows = wanted.rows[at] - first_rows.start
+    columns = wanted.documents.take(at)
+    texts, bad_records = records.texts()
+    if len(texts) != rows[-1] + 1:
+        changed = np.isin(rows, [row for row, _ in bad_records])
+    else:
+        if chunk:
+            chunks = Documents.of(texts, chunk)
+            found = np.searchsorted(
+                chunks.rows << 32 | chunks.char_ranges["start"], rows << 32 | columns["start"]
             )
-            pile.columns |= {"taker": wanted["target"][at], "verdict": wanted["verdict"][at]}
-            if copying.domain_field:
-                distinct, which = np.unique(rows[at], return_inverse=True)
-                pile.columns["domain"] = records.take(distinct).labels(copying.domain_field).take(which)
-            sample.add(pile)
+            texts = chunks.texts.take(np.minimum(found, len(chunks) - 1))
+        changed = texts.sizes != columns["bytes"]
+        if not changed.any():
+            return _FetchedDocuments(columns, texts, records, rows)
+    raise shard.shard.spans[columns["span"][changed.argmax()]].file.not_as_scored()
 
 
-def _wanted(copying: Copying, shard: ScoredShard, segment: Segment) -> _Wanted:
-    draw, scores = copying.draw, copying.copies.scores(segment)
-    takers, log_weights = draw.takers(scores, copying.cutoffs), scores.log_weights.T / draw.temperature
-    (spans, rows), (starts, sizes) = segment.origins(), segment.lines()
-    pool_lots = uniform(scores.numbers, "sample", draw.seed, 1)
-    pile = RowSample(span=spans, row=rows, log_weights=log_weights, **segment.stretches())
-    pile.columns |= {"number": scores.numbers, "size": segment.whole_sizes(), "target": takers}
-    pile.columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
-    pile.columns["verdict"] = draw.verdicts(scores, takers, copying.cutoffs)
-    at = np.flatnonzero((takers != NOT_TAKEN) | (pool_lots < copying.rates[1]))
-    documents, spans = pile.take(at), spans[at]
-    lots = uniform(documents["number"], "sample", draw.seed, 0)
-    documents.columns["lots"] = np.stack([lots, pool_lots[at]], axis=1)
-    documents.columns["file"] = np.array(shard.files)[spans]
-    documents.columns["log_weight"] = log_weights[at, np.maximum(takers[at], 0)]
-    new = (np.diff(spans, prepend=-1) != 0) | (np.diff(rows[at], prepend=-1) != 0)
-    return _Wanted(documents, np.cumsum(new) - 1, spans[new], starts[at][new], sizes[at][new])
+def _output_rows(config: FetchConfig, documents: _FetchedDocuments, selected: Integers) -> pa.RecordBatch:
+    rows = documents.rows[selected]
+    columns = documents.columns.take(selected)
+    records = documents.records
+    if config.chunk:
+        records = records.with_pieces(rows, documents.texts.take(selected), columns["start"], columns["end"])
+    elif len(rows) < len(records):
+        records = records.take(rows)
+    names = [name for name in ("number", "size", "file", "row", *INDEX_COLUMNS) if name in columns.columns]
+    return pa.record_batch(
+        {name: columns[name] for name in names} | {"record": config.output.column(records)}
+    )
+
+
+def _add_to_samples(config: FetchConfig, documents: _FetchedDocuments, report_samples: ReportSamples) -> None:
+    columns = documents.columns
+    is_selected = columns["target"] != NOT_SELECTED
+    selected_texts = documents.texts if is_selected.all() else documents.texts.take(is_selected)
+    report_samples.count(selected_texts, config.target_digests)
+    in_selected_sample = is_selected & (columns["selected_key"] < config.rates.selected)
+    for reservoir, keys, in_sample in (
+        (report_samples.selected, columns["selected_key"], in_selected_sample),
+        (report_samples.pool, columns["pool_key"], columns["pool_key"] < config.rates.pool),
+    ):
+        at = np.flatnonzero(in_sample)
+        if not len(at):
+            continue
+        sample = RowSample(
+            text=documents.texts.take(at), key=keys[at], log_weights=columns["log_weights"][at]
+        )
+        sample.columns |= {"target": columns["target"][at], "verdict": columns["drop_reason"][at]}
+        if config.domain_field:
+            rows, row_of_document = np.unique(documents.rows[at], return_inverse=True)
+            sample.columns["domain"] = (
+                documents.records.take(rows).labels(config.domain_field).take(row_of_document)
+            )
+        reservoir.add(sample)

@@ -1,142 +1,309 @@
-"""From a model and the evidence of a pass to report.json and report.html."""
+"""A selection's report: from samples of the selection and of the pool to report.json and report.html.
+
+`dsir select` gathers the samples as it writes. For a selection that is already in files, `sample_files` does.
+"""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from dsir.batch import Batch
+from dsir.features.hashing import digests, indices_in
 from dsir.features.ngrams import token_counts
-from dsir.pipeline.candidates import NOT_TAKEN, REASONS
-from dsir.pipeline.targets import parts_of
+from dsir.filters.base import reason_names
+from dsir.io.reading import ShardWithLimits, read_blocks
+from dsir.io.records import Reader
+from dsir.io.rows import RowBlock, SkippedRecords
+from dsir.io.shards import Shard, ShardSample, estimated_total_bytes, plan_sample, plan_shards
+from dsir.io.sources import Source
+from dsir.pipeline import sample
+from dsir.pipeline.candidates import NOT_SELECTED
 from dsir.reporting import kl, samples
 from dsir.reporting.kl import Comparison, Measure
 from dsir.reporting.page import render
-from dsir.reporting.samples import ReportSamples
-from dsir.reporting.top_ngrams import top_ngrams
+from dsir.reporting.samples import SAMPLE_BYTES, ReportSamples
 from dsir.runtime.atomic import atomic_write, write_json
-from dsir.runtime.executor import Threads
-from dsir.runtime.ledger import JsonObject
-from dsir.sampling import Reservoir, RowSample
-from dsir.scorers.model import HeldoutCounts, Model
+from dsir.runtime.config import cache_key
+from dsir.runtime.executor import Executor, Progress, Threads, in_order
+from dsir.runtime.ledger import JsonObject, Ledger
+from dsir.sampling import Reservoir, RowSample, uniform
+from dsir.scorers.model import HeldoutCounts, SelectionModel, budget_shares
 from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-REPORT, PAGE = "report.json", "report.html"
-_NGRAMS = 15
+REPORT = "report.json"
+PAGE = "report.html"
+_NGRAMS_SHOWN = 15
 _NO_FIGURES = dict.fromkeys(("kl_random", "kl_selected", "kl_reduction", "interval", "paper", "verdict"))
 
 
-def write_report(folder: AnyPath, report: JsonObject, facts: JsonObject, template: str = PAGE) -> None:
-    """`facts` are what the manifest will say."""
+def write_report(folder: AnyPath, report: JsonObject, manifest: JsonObject, template: str = PAGE) -> None:
+    """Write report.json, and its page. `manifest` is what the run's manifest is going to say."""
     write_json(folder / REPORT, report)
     with atomic_write(folder / PAGE) as file:
-        file.write(render(report, facts, template).encode())
+        file.write(render(report, manifest, template).encode())
 
 
-def assess(
-    model: Model,
-    evidence: ReportSamples,
+def build_report(
+    model: SelectionModel,
+    sampled: ReportSamples,
     cutoffs: Sequence[float | None],
     warnings: list[str],
     threads: Threads,
 ) -> JsonObject:
-    """Both samples need the columns `log_weights`, `taker` and `verdict`."""
-    selected, pool = threads.each(Reservoir.rows, (evidence.selected, evidence.pool))
-    whole = [selected.texts, pool.texts]
-    for pile, tokens in zip((selected, pool), threads.each(token_counts, whole), strict=True):
-        if len(pile):
-            pile.columns["tokens"] = tokens
-    evened = kl.equal_samples(whole)
-    grams = min(int(model.judge.ngram_count(tokens).sum()) for tokens in threads.each(token_counts, evened))
-    heldout = any(yardstick.target is None for yardstick in model.yardsticks)
-    in_sample = not heldout and any(target.in_sample for target in model.targets)
-    duplicates, exact = evidence.duplicate_share()
+    """Return the contents of report.json. Both samples need the columns `log_weights`, `target` and `verdict`."""
+    selected, pool = threads.each(Reservoir.rows, (sampled.selected, sampled.pool))
+    texts = [selected.texts, pool.texts]
+    for rows, tokens in zip((selected, pool), threads.each(token_counts, texts), strict=True):
+        if len(rows):
+            rows.columns["tokens"] = tokens
+    equal_samples = kl.equal_samples(texts)
+    ngrams = min(
+        int(model.kl_features.ngram_count(t).sum()) for t in threads.each(token_counts, equal_samples)
+    )
+    judged_on = "tenth"
+    if any(counts.target is None for counts in model.heldout):
+        judged_on = "heldout"
+    elif any(target.in_sample for target in model.targets):
+        judged_on = "target"
+    duplicate_share, is_exact = sampled.duplicate_share()
     report: JsonObject = {
         "format_version": FORMAT_VERSION,
         **_NO_FIGURES,
         "level": kl.LEVEL,
-        "in_sample": in_sample,
+        "in_sample": judged_on == "target",
+        "judged_on": judged_on,
+        "sample_ngrams": ngrams,
+        "sample_documents": {"selected": len(selected), "pool": len(pool)},
+        "duplicates": {"share": duplicate_share, "exact": is_exact},
+        "equal_to_target": sampled.equal_to_target if len(model.target_digests) else None,
+        "warnings": warnings,
+        "parts": [],
+        "targets": [{"name": t.name, **_NO_FIGURES, "in_sample": t.in_sample} for t in model.targets],
     }
-    report["judged_on"] = "heldout" if heldout else "target" if in_sample else "tenth"
-    report["sample_ngrams"] = grams
-    report["sample_documents"] = {"selected": len(selected), "pool": len(pool)}
-    report["duplicates"] = {"share": duplicates, "exact": exact}
-    report["equal_to_target"] = evidence.equal_to_target if len(model.target_digests) else None
-    report |= {"warnings": warnings, "parts": []}
-    report["targets"] = [{"name": t.name, **_NO_FIGURES, "in_sample": t.in_sample} for t in model.targets]
-    if not grams:
+    if not ngrams:
         return report
-    comparison = Comparison(*threads.each(partial(kl.grouped_counts, judge=model.judge, most=grams), evened))
-    _add_closeness(report, model, comparison, whole, threads)
+    count_groups = partial(kl.grouped_counts, judge=model.kl_features, most=ngrams)
+    _add_kl_figures(report, model, Comparison(*threads.each(count_groups, equal_samples)), texts, threads)
     report["lengths"] = samples.lengths(selected["tokens"], pool["tokens"])
     if "domain" in pool.columns:
         report["domains"] = samples.domains(selected, pool)
         if not any(domain["name"] for domain in report["domains"]):
             log.warning("No sampled row has a value in --domain-field. Check the field's name.")
-    taken = [selected.take(selected["taker"] == k) for k in range(len(model.tables))]
-    pool_counts, *counts = threads.each(partial(_counts, model), [pool, *taken])
-    rejected = pool.take((pool["taker"] == NOT_TAKEN) & (pool["tokens"] > 0))
-    for k, (entry, table, cutoff) in enumerate(zip(report["targets"], model.tables, cutoffs, strict=True)):
-        if len(its := taken[k]):
-            these_samples = (counts[k], its.texts), (pool_counts, pool.texts)
-            entry["scores"] = samples.scores(its["log_weights"][:, k], pool["log_weights"][:, k], cutoff)
-            entry["ngrams"] = top_ngrams(
-                table, model.features, model.method == "match", *these_samples, _NGRAMS
+    by_target = [selected.take(selected["target"] == k) for k in range(len(model.targets))]
+    pool_counts, *counts = threads.each(partial(_count_ngrams, model), [pool, *by_target])
+    rejected = pool.take((pool["target"] == NOT_SELECTED) & (pool["tokens"] > 0))
+    for k, (entry, rows) in enumerate(zip(report["targets"], by_target, strict=True)):
+        if len(rows):
+            entry["scores"] = samples.scores(rows["log_weights"][:, k], pool["log_weights"][:, k], cutoffs[k])
+            entry["ngrams"] = model.scorer.top_ngrams(
+                k, (counts[k], rows.texts), (pool_counts, pool.texts), _NGRAMS_SHOWN
             )
-            entry["examples"] = samples.examples(its, rejected, k, REASONS)
+            entry["examples"] = samples.examples(rows, rejected, k, reason_names())
     return report
 
 
-def _counts(model: Model, pile: RowSample) -> Integers:
+def _count_ngrams(model: SelectionModel, rows: RowSample) -> Integers:
     counts = model.features.zeros()
-    model.scorer.score(pile.texts, model.tables[:0], counts)
+    model.features.extract(rows.texts, fresh=model.scorer.counts_fresh_ngrams, counts=counts)
     return counts
 
 
-def _add_closeness(
-    report: JsonObject, model: Model, comparison: Comparison, these_samples: list[Batch], threads: Threads
+def _add_kl_figures(
+    report: JsonObject, model: SelectionModel, comparison: Comparison, texts: list[Batch], threads: Threads
 ) -> None:
+    """Add the figures of the whole selection, of each target, and of each input that is pooled with others."""
     # A model of format 1 has the target's counts in its own buckets only.
-    features = kl.paper_features(model.features, len(model.yardsticks[0].paper_counts))
-    counts = np.zeros((2, features.buckets), np.int64)
-    threads.each(lambda k: features.count(these_samples[k], counts[k]), range(2))
-    measures = {id(yardstick): comparison.measure(_dense(yardstick, model)) for yardstick in model.yardsticks}
+    features = kl.paper_features(model.features, len(model.heldout[0].paper_counts))
+    paper_counts = np.zeros((2, features.buckets), np.int64)
+    threads.each(lambda k: features.count(texts[k], paper_counts[k]), range(2))
+    measures = {
+        id(counts): comparison.measure(_dense(counts, model.kl_features.buckets)) for counts in model.heldout
+    }
 
-    def pooled(yardsticks: Sequence[HeldoutCounts]) -> Measure:
-        return Measure.mix([measures[id(one)] for one in yardsticks], [one.tokens for one in yardsticks])
+    def pooled(inputs: Sequence[HeldoutCounts]) -> Measure:
+        return Measure.mix([measures[id(counts)] for counts in inputs], [counts.tokens for counts in inputs])
 
-    def figures(measure: Measure, yardsticks: Sequence[HeldoutCounts]) -> dict[str, Any]:
-        found = comparison.figures(measure)
-        low, high = found["interval"]
-        paper = float(np.mean([kl.paper_reduction(one.paper_counts, *counts[::-1]) for one in yardsticks]))
-        return found | {
-            "paper": paper,
-            "verdict": "closer" if low > 0 else "further" if high < 0 else "no better",
-        }
+    def figures(measure: Measure, inputs: Sequence[HeldoutCounts]) -> JsonObject:
+        result = comparison.figures(measure)
+        low, high = result["interval"]
+        verdict = "no better"
+        if low > 0 or high < 0:
+            verdict = "closer" if low > 0 else "further"
+        reductions = [
+            kl.paper_reduction(counts.paper_counts, paper_counts[1], paper_counts[0]) for counts in inputs
+        ]
+        return result | {"paper": float(np.mean(reductions)), "verdict": verdict}
 
-    own = [[one for one in model.yardsticks if one.target == k] for k in range(len(model.targets))]
-    fitted = [one for its in own for one in its]
-    heldout = [one for one in model.yardsticks if one.target is None]
-    overall = pooled(heldout) if heldout else Measure.mix(list(map(pooled, own)), parts_of(model.targets))
-    report |= figures(overall, fitted)
-    for entry, its in zip(report["targets"], own, strict=True):
-        entry |= figures(overall if len(own) == 1 else pooled(its), its)
-        entry["in_sample"] = report["in_sample"] if len(own) == 1 else entry["in_sample"]
-    if len(parts := heldout if len(heldout) > 1 else fitted if len(fitted) > len(own) else []) > 1:
-        for one in parts:
-            in_sample = one.target is not None and model.targets[one.target].in_sample
+    by_target = [
+        [counts for counts in model.heldout if counts.target == k] for k in range(len(model.targets))
+    ]
+    of_targets = [counts for inputs in by_target for counts in inputs]
+    of_heldout = [counts for counts in model.heldout if counts.target is None]
+    if of_heldout:
+        overall = pooled(of_heldout)
+    else:
+        overall = Measure.mix([pooled(inputs) for inputs in by_target], budget_shares(model.targets))
+    report |= figures(overall, of_targets)
+    if len(by_target) == 1:
+        report["targets"][0] |= figures(overall, of_targets) | {"in_sample": report["in_sample"]}
+    else:
+        for entry, inputs in zip(report["targets"], by_target, strict=True):
+            entry |= figures(pooled(inputs), inputs)
+    if len(of_heldout) > 1 or len(of_targets) > len(by_target):
+        for counts in of_heldout if len(of_heldout) > 1 else of_targets:
+            in_sample = counts.target is not None and model.targets[counts.target].in_sample
             report["parts"].append(
-                {"name": one.name, **figures(pooled([one]), [one]), "in_sample": in_sample}
+                {"name": counts.name, **figures(pooled([counts]), [counts]), "in_sample": in_sample}
             )
 
 
-def _dense(yardstick: HeldoutCounts, model: Model) -> Integers:
-    counts = np.zeros(kl.GROUPS * model.judge.buckets, np.int64)
-    counts[yardstick.groups[0]] = yardstick.groups[1]
-    return counts.reshape(kl.GROUPS, -1)
+def _dense(heldout: HeldoutCounts, buckets: int) -> Integers:
+    indices, counts = heldout.grouped_counts
+    dense = np.zeros(kl.GROUPS * buckets, np.int64)
+    dense[indices] = counts
+    return dense.reshape(kl.GROUPS, buckets)
+
+
+def sample_files(
+    selected: Source,
+    pool: Source,
+    domain_field: str | None,
+    target_digests: Integers,
+    ledger: Ledger,
+    executor: Executor,
+) -> tuple[ReportSamples, JsonObject]:
+    """Read all of a selection, and a sample of its pool. Returns the samples, and the manifest's counts.
+
+    The pool's sample has the column `unselected`, for the rows whose text is not in the selection.
+    """
+    sampled = ReportSamples()
+    sampled.pool, skipped_in_pool = sample_pool(pool, domain_field, executor)
+    pool_rows = sampled.pool.rows()
+    pool_digests = digests(pool_rows.texts)[:, 0]
+    task = _SelectionTask(selected.reader, domain_field, target_digests, np.unique(pool_digests))
+    limits = sampled.limits
+    items = [ShardWithLimits(shard, limits) for shard in plan_shards(selected.files)]
+    totals = np.zeros(2, np.int64)
+    in_selection = np.zeros(len(task.pool_digests), bool)
+    skipped_by_shard = []
+    results = executor.map(partial(task.run, ledger, cache_key(task)), items, "Reading the selection")
+    for index, (shard_samples, shard_totals, found, skipped) in results:
+        sampled.add(shard_samples)
+        limits.update(sampled.limits)
+        totals += shard_totals
+        in_selection[found] = True
+        skipped_by_shard.append((index, skipped))
+    tokens, size = totals.tolist()
+    skipped = SkippedRecords.of(in_order(skipped_by_shard))
+    if not tokens:
+        raise selected.no_text("selection", skipped)
+    pool_rows.columns["unselected"] = ~np.isin(pool_digests, task.pool_digests[in_selection])
+    skipped.lines.clear()  # a file may be in both the selection and the pool
+    skipped.add(skipped_in_pool)
+    summary: JsonObject = {"documents": {"selected": sampled.documents, "skipped": skipped.count}}
+    summary |= {"tokens": {"selected": tokens}, "bytes": {"selected": size}}
+    return sampled, summary | skipped.facts()
+
+
+def sample_pool(
+    pool: Source, domain_field: str | None, executor: Executor
+) -> tuple[Reservoir, SkippedRecords]:
+    """Return random rows of a pool, and the bad records. Of a large pool, a part is read, without line numbers."""
+    shards = plan_shards(pool.files)
+    items: Sequence[Shard | ShardSample] = shards
+    if estimated_total_bytes(pool.files) > sample.WHOLE_BYTES:
+        items = plan_sample(shards, sample.SAMPLE_BYTES)[0]
+    reservoir = Reservoir(SAMPLE_BYTES)
+    has_text = False
+    skipped_by_item = []
+    task = partial(_sample_pool_item, pool.reader, domain_field)
+    for index, (rows, item_has_text, skipped) in executor.map(task, items, "Sampling the pool"):
+        reservoir.add(rows)
+        has_text |= item_has_text
+        skipped_by_item.append((index, skipped if items is shards else SkippedRecords(skipped.count)))
+    skipped = SkippedRecords.of(in_order(skipped_by_item))
+    if not has_text:
+        raise pool.no_text("pool", skipped)
+    return reservoir, skipped
+
+
+def _sample_pool_item(
+    reader: Reader, domain_field: str | None, item: Shard | ShardSample, progress: Progress
+) -> tuple[RowSample, bool, SkippedRecords]:
+    """Return random rows of one item, whether any row has a token, and the bad records."""
+    reservoir = Reservoir(SAMPLE_BYTES)
+    skipped = SkippedRecords()
+    has_text = False
+    for block in _read_and_sample("pool", reader, domain_field, item, progress, reservoir, skipped):
+        has_text = has_text or bool(token_counts(block.batch).any())
+    return reservoir.rows(), has_text, skipped
+
+
+@dataclass(frozen=True)
+class _SelectionTask:
+    """What a worker does with one shard of a selection."""
+
+    reader: Reader
+    domain_field: str | None
+    target_digests: Integers
+    pool_digests: Integers  # of the pool's sample, sorted
+
+    def run(
+        self, ledger: Ledger, task_key: str, item: ShardWithLimits, progress: Progress
+    ) -> tuple[ReportSamples, Integers, Integers, SkippedRecords]:
+        """Return its samples, its tokens and bytes, the indices of the `pool_digests` in it, and its bad records."""
+        key = cache_key("selected", task_key, item.shard)
+        if entry := ledger.load(key):
+            metadata, arrays = entry
+            return (
+                ReportSamples.from_arrays(arrays),
+                arrays["totals"],
+                arrays["found"],
+                SkippedRecords(**metadata),
+            )
+        sampled = ReportSamples(**item.limits)
+        totals = np.zeros(2, np.int64)
+        is_found = np.zeros(len(self.pool_digests), bool)
+        skipped = SkippedRecords()
+        for block in _read_and_sample(
+            "selected", self.reader, self.domain_field, item.shard, progress, sampled.selected, skipped
+        ):
+            block_digests = sampled.count(block.batch, self.target_digests)
+            is_found[indices_in(self.pool_digests, block_digests[:, 0])] = True
+            totals += token_counts(block.batch).sum(), len(block.batch.joined)
+        found = np.flatnonzero(is_found)
+        ledger.put(key, skipped.stored(), totals=totals, found=found, **sampled.arrays())
+        return sampled, totals, found, skipped
+
+
+def _read_and_sample(
+    label: str,
+    reader: Reader,
+    domain_field: str | None,
+    item: Shard | ShardSample,
+    progress: Progress,
+    reservoir: Reservoir,
+    skipped: SkippedRecords,
+) -> Iterator[RowBlock]:
+    """Yield an item's blocks, adding their rows to `reservoir` and their bad records to `skipped`.
+
+    `label` is hashed into the rows' random keys.
+    """
+    for span, blocks in read_blocks(item, reader, progress, [domain_field] if domain_field else []):
+        for block in blocks:
+            keys = uniform(block.starts, label, os.path.basename(span.file.path), span.file.size)
+            at = np.flatnonzero(keys <= reservoir.limit)
+            rows = RowSample(text=block.batch.take(at), key=keys[at])
+            if domain_field:
+                rows.columns["domain"] = block.records(at).labels(domain_field)
+            skipped.note(span.file, block)
+            reservoir.add(rows)
+            yield block

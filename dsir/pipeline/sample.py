@@ -1,256 +1,275 @@
-"""Reading a part of the pool, or all of it, to count its n-grams and keep some of its documents in memory."""
+"""Sampling the pool: reading a part of it, to count its n-grams and keep some of its documents in memory."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 
+from dsir.features.documents import Documents
 from dsir.features.hashing import digest_to_uniform, digests
-from dsir.filters.base import Screen
-from dsir.io import shards
+from dsir.features.ngrams import Features
+from dsir.filters.base import KEPT, Filter, apply_filters, with_length_reasons
 from dsir.io.reading import JoinedRows, group_small, read_blocks, size_correction
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock, SkippedRecords
-from dsir.io.shards import Shard, ShardSample, Span
+from dsir.io.shards import Shard, ShardSample, Span, estimated_total_bytes, plan_sample, plan_shards
 from dsir.io.sources import Source
-from dsir.pipeline.candidates import PASSED, verdicts
+from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress
-from dsir.runtime.ledger import Ledger, digest, sparse
+from dsir.runtime.ledger import Ledger, sparse
 from dsir.sampling import ROW_BYTES, RowSample, lowest_keys
-from dsir.scorers.model import Scorer
+from dsir.scorers.base import PoolSample, Scorer
 from dsir.simd.jit import Floats, Integers
 
 # A pool with less text than this is read whole, so that how it is stored cannot change the model.
 WHOLE_BYTES = 256 << 20
-SAMPLE_BYTES = 64 << 20
-ROOM_BYTES = 32 << 20  # of documents in memory
-_SAMPLE_BYTES_PER_BUCKET = 256
+SAMPLE_BYTES = 64 << 20  # read of a larger pool
+KEPT_BYTES = 32 << 20  # of documents in memory
 REFERENCE_NGRAMS_PER_BUCKET = 100_000  # where the paper's package stops counting
-_WORTH_STORING = 64  # a result this many times smaller than its shard goes in the ledger
-_SUMS = ("documents", "tokens", "bytes", "cost", "passed_cost", "skipped")
+_SAMPLE_BYTES_PER_BUCKET = 256
+_WORTH_STORING = 64  # a result that is this many times smaller than its shard goes in the ledger
+_TOTALS = ("documents", "tokens", "bytes", "memory", "passed_memory", "skipped")
 
 
 @dataclass(frozen=True)
-class Keep:
-    """The best documents by each table, as many as fill its room; without tables, random ones.
+class SampleConfig:
+    """How sampled rows become documents and counts."""
 
-    A key is minus the log-weight. `limits` are keys above which nothing will be wanted.
+    features: Features
+    fresh: bool  # whether only fresh n-grams are counted
+    chunk: int | None
+    filters: tuple[Filter, ...] = ()
+    min_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class _KeepRule:
+    """Which documents a sample keeps: for each of some keys, those with the lowest, up to `max_bytes`.
+
+    With a scorer, a document's keys are minus its scores. Without one, it has one random key.
     """
 
-    rooms: Sequence[float]
-    tables: Floats | None = None
-    limits: Sequence[float] = ()
+    max_bytes: Sequence[float]
+    scorer: Scorer | None = None
+    max_keys: Sequence[float] = ()  # no document with a higher key is wanted
 
-    @property
-    def identity(self) -> list[object]:
-        tables = None if self.tables is None else hashlib.sha256(self.tables.tobytes()).hexdigest()
-        return [self.rooms, tables, self.limits]
-
-    def trim(self, piles: Sequence[RowSample]) -> tuple[RowSample, Floats]:
-        """What is wanted of the piles, with each text once, and the limits that now hold."""
-        pile, limits = RowSample.join(piles), np.array(self.limits or [np.inf] * len(self.rooms))
-        if not len(pile):
-            return pile, limits
-        # Equal chunks may be from unequal rows. The best speaks for them, whichever came first.
-        order = np.argsort(-pile["novelty"], kind="stable")
-        firsts = order[np.unique(pile["digest"][order, 0], return_index=True)[1]]
-        kinds = np.searchsorted(pile["digest"][firsts, 0], pile["digest"][:, 0])
-        keys, sizes, wanted = pile["keys"][firsts], pile.texts.sizes[firsts], np.zeros(len(firsts), bool)
-        for k, room in enumerate(self.rooms):
-            best = lowest_keys(keys[:, k], sizes, room)
-            wanted[best[keys[best, k] <= limits[k]]] = True
-            if (sizes[best] + ROW_BYTES).sum() >= room:
-                limits[k] = min(limits[k], keys[best[-1], k])
-        kept = pile.take(firsts[wanted])
+    def trim(self, samples: Sequence[RowSample]) -> tuple[RowSample, Floats]:
+        """Merge samples, drop duplicate texts, and keep the best that fit. Returns them and the new `max_keys`."""
+        merged = RowSample.join(samples)
+        max_keys = np.array(self.max_keys or [np.inf] * len(self.max_bytes))
+        if not len(merged):
+            return merged, max_keys
+        # Equal chunks may come from different rows. The most novel one stands for all, whichever came first.
+        order = np.argsort(-merged["novelty"], kind="stable")
+        text_ids = merged["digest"][:, 0]
+        distinct = order[np.unique(text_ids[order], return_index=True)[1]]
+        keys = merged["keys"][distinct]
+        sizes = merged.texts.sizes[distinct]
+        wanted = np.zeros(len(distinct), bool)
+        for k, max_bytes in enumerate(self.max_bytes):
+            best = lowest_keys(keys[:, k], sizes, max_bytes)
+            wanted[best[keys[best, k] <= max_keys[k]]] = True
+            if (sizes[best] + ROW_BYTES).sum() >= max_bytes:
+                max_keys[k] = min(max_keys[k], keys[best[-1], k])
+        kept = merged.take(distinct[wanted])
+        owners = np.searchsorted(text_ids[distinct], text_ids)
         for name in ("copies", "extra_bytes"):
-            kept.columns[name] = np.bincount(kinds, pile[name])[wanted]
-        return kept, limits
-
-
-@dataclass
-class Survey:
-    """`pile` has each text once: `tokens`, `digest`, `keys`, `novelty`, `copies` and `extra_bytes`."""
-
-    counts: Integers
-    pile: RowSample = field(default_factory=RowSample)
-    read: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_SUMS, 0.0))
-    pool: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_SUMS, 0.0))  # the same, estimated
-    whole: bool = True
-    kept_share: float = 1.0  # of what was read, that the pile can speak for
-
-    @property
-    def complete(self) -> bool:
-        """Whether reading more could tell nothing new."""
-        return self.whole and self.kept_share > 0.999
-
-    @property
-    def seen(self) -> float:
-        """How much text the pile speaks for."""
-        return self.read["cost"] * self.kept_share
-
-    @property
-    def novelty(self) -> Floats:
-        """Of the rows that the pile's texts are from."""
-        novelty: Floats = self.pile["novelty"] if len(self.pile) else np.ones(0)
-        return novelty
-
-    def scores(self, scorer: Scorer, tables: Floats) -> Floats:
-        return scorer.score(self.pile.texts, tables, novelty=self.novelty)[0]
+            kept.columns[name] = np.bincount(owners, merged[name])[wanted]
+        return kept, max_keys
 
 
 @dataclass(frozen=True)
-class Surveyor:
+class PoolSampler:
+    """Draws samples of one pool. `label` names the progress bar."""
+
     pool: Source
-    scorer: Scorer
-    screen: Screen
-    min_tokens: int
+    config: SampleConfig
     ledger: Ledger
     executor: Executor
-    label: str = "Fitting"
+    label: str
 
-    def first(self, keep: Keep) -> Survey:
-        """The fit sample, which is all of a small pool."""
-        plan = shards.plan_shards(self.pool.files)
-        if shards.estimated_total_bytes(self.pool.files) > WHOLE_BYTES:
-            wanted = max(SAMPLE_BYTES, _SAMPLE_BYTES_PER_BUCKET * self.scorer.features.buckets)
-            samples, share = shards.plan_sample(plan, wanted)
-            survey = self._survey(samples, keep)
-            if survey.read["bytes"] / share > 1.25 * WHOLE_BYTES:  # the margin is for the estimate's error
-                return self._with_text(survey)
-        return self._with_text(self._survey(plan, keep))
+    def sample_random(self, max_bytes: int) -> PoolSample:
+        """Count a fair sample, which is all of a small pool, and keep `max_bytes` of random documents."""
+        shards = plan_shards(self.pool.files)
+        keep = _KeepRule([max_bytes])
+        if estimated_total_bytes(self.pool.files) > WHOLE_BYTES:
+            wanted_bytes = max(SAMPLE_BYTES, _SAMPLE_BYTES_PER_BUCKET * self.config.features.buckets)
+            parts, share = plan_sample(shards, wanted_bytes)
+            sample = self._read(parts, keep)
+            if (
+                sample.read_totals["bytes"] / share > 1.25 * WHOLE_BYTES
+            ):  # the margin is for the estimate's error
+                return self._with_text(sample)
+        return self._with_text(self._read(shards, keep))
 
-    def as_the_paper_does(self, keep: Keep) -> Survey:
-        most = REFERENCE_NGRAMS_PER_BUCKET * self.scorer.features.buckets // len(self.pool.files)
-        return self._with_text(self._survey(shards.plan_shards(self.pool.files, split=False), keep, most))
+    def sample_heads(self, max_bytes: int) -> PoolSample:
+        """Count the start of each file, as the paper's package does, and keep `max_bytes` of random documents."""
+        max_ngrams = REFERENCE_NGRAMS_PER_BUCKET * self.config.features.buckets // len(self.pool.files)
+        shards = plan_shards(self.pool.files, split=False)
+        return self._with_text(self._read(shards, _KeepRule([max_bytes]), max_ngrams))
 
-    def again(self, last: Survey, share: float, tables: Floats, rooms: Sequence[float]) -> Survey:
-        """The best documents in a `share` of the pool. The last survey tells how good they must be."""
-        plan, share = shards.plan_shards(self.pool.files), share if share < 0.5 else 1.0
-        keys, sizes = -last.scores(self.scorer, tables), last.pile.texts.sizes
-        limits = []
-        for its_keys, room in zip(keys, rooms, strict=True):
-            # Three times as many as should be needed, and enough that chance has little say.
-            rows = lowest_keys(its_keys, sizes, 3 * room * last.seen / (share * last.pool["cost"]))
-            count = max(len(rows), 32)
-            limits.append(float(np.sort(its_keys)[count]) if count < len(its_keys) else np.inf)
-        size = shards.estimated_total_bytes(self.pool.files)
-        items = plan if share == 1 else shards.plan_sample(plan, max(int(share * size), 1))[0]
-        return self._survey(items, Keep(rooms, tables, limits))
+    def sample_best(
+        self, previous: PoolSample, share: float, scorer: Scorer, max_bytes: Sequence[float]
+    ) -> PoolSample:
+        """Read a `share` of the pool, and keep `max_bytes` of the best documents by each of the scorer's scores.
 
-    def _with_text(self, survey: Survey) -> Survey:
-        if not survey.read["tokens"]:
-            raise self.pool.no_text("pool", SkippedRecords(int(survey.read["skipped"])))
-        return survey
+        The `previous` sample tells how high a score must be to have a chance.
+        """
+        share = share if share < 0.5 else 1.0
+        max_keys = []
+        for keys, limit in zip(-scorer.score(previous.documents())[0], max_bytes, strict=True):
+            # Three times as many documents as should be needed, and enough that chance matters little.
+            margin = 3 * limit * previous.represented_bytes / (share * previous.pool_totals["memory"])
+            count = max(len(lowest_keys(keys, previous.kept.texts.sizes, margin)), 32)
+            max_keys.append(float(np.sort(keys)[count]) if count < len(keys) else np.inf)
+        keep = _KeepRule(max_bytes, scorer, max_keys)
+        shards = plan_shards(self.pool.files)
+        if share == 1:
+            return self._read(shards, keep)
+        wanted_bytes = max(int(share * estimated_total_bytes(self.pool.files)), 1)
+        return self._read(plan_sample(shards, wanted_bytes)[0], keep)
 
-    def _survey(self, items: Sequence[Shard | ShardSample], keep: Keep, most: int | None = None) -> Survey:
-        survey = Survey(self.scorer.features.zeros())
-        task = partial(
-            _read, self.pool.reader, self.scorer, self.screen, self.min_tokens, keep, most, self.ledger
-        )
-        piles, sums = [], np.zeros((2, len(_SUMS)), np.int64)
-        for _, (counts, its_sums, pile) in self.executor.map(task, items, self.label):
-            survey.counts[counts[0]] += counts[1]
-            sums += its_sums
-            piles.append(pile)
-            if sum(pile.cost for pile in piles[1:]) > ROOM_BYTES:
-                piles = [keep.trim(piles)[0]]
-        survey.pile, survey.read = keep.trim(piles)[0], dict(zip(_SUMS, sums.sum(0).tolist(), strict=True))
-        survey.pool = survey.read
+    def _with_text(self, sample: PoolSample) -> PoolSample:
+        if not sample.read_totals["tokens"]:
+            raise self.pool.no_text("pool", SkippedRecords(int(sample.read_totals["skipped"])))
+        return sample
+
+    def _read(
+        self, items: Sequence[Shard | ShardSample], keep: _KeepRule, max_ngrams: int | None = None
+    ) -> PoolSample:
+        task = _SampleTask(self.pool.reader, self.config, keep, max_ngrams)
+        counts = self.config.features.zeros()
+        totals = np.zeros((2, len(_TOTALS)), np.int64)
+        samples = []
+        results = self.executor.map(partial(task.run, self.ledger, cache_key(task)), items, self.label)
+        for _, (item_counts, item_totals, sample) in results:
+            counts[item_counts[0]] += item_counts[1]
+            totals += item_totals
+            samples.append(sample)
+            if sum(sample.cost for sample in samples[1:]) > KEPT_BYTES:
+                samples = [keep.trim(samples)[0]]
+        kept = keep.trim(samples)[0]
+        read_totals = pool_totals = dict(zip(_TOTALS, totals.sum(0).tolist(), strict=True))
+        is_whole_pool = True
         if items and isinstance(items[0], ShardSample):
-            scale = size_correction(self.pool.files, self.pool.reader) if sums[1].any() else 1
-            estimate = (sums[0] + scale * sums[1]) / items[0].rate
-            survey = replace(survey, pool=dict(zip(_SUMS, estimate.tolist(), strict=True)), whole=False)
-        if keep.tables is None and len(survey.pile):
-            kept = ((survey.pile.texts.sizes + ROW_BYTES) * survey.pile["copies"]).sum()
-            survey.kept_share = kept / survey.read["passed_cost"]
-        return survey
+            correction = size_correction(self.pool.files, self.pool.reader) if totals[1].any() else 1
+            estimates = (totals[0] + correction * totals[1]) / items[0].rate
+            pool_totals = dict(zip(_TOTALS, estimates.tolist(), strict=True))
+            is_whole_pool = False
+        kept_share = 1.0
+        if keep.scorer is None and len(kept):
+            kept_share = ((kept.texts.sizes + ROW_BYTES) * kept["copies"]).sum() / read_totals[
+                "passed_memory"
+            ]
+        return PoolSample(
+            self.config.features, counts, kept, read_totals, pool_totals, is_whole_pool, kept_share
+        )
 
 
-def _read(
-    reader: Reader,
-    scorer: Scorer,
-    screen: Screen,
-    min_tokens: int,
-    keep: Keep,
-    most: int | None,
-    ledger: Ledger,
-    item: Shard | ShardSample,
-    progress: Progress,
-) -> tuple[Integers, Integers, RowSample]:
-    """Counts, sums and documents. Row 1 of the sums is of the files whose unpacked size is a guess.
+@dataclass(frozen=True)
+class _SampleTask:
+    """What a worker does with one shard, or with the sampled parts of one."""
 
-    With `most`, a file is counted up to and including the document that brings it past that many n-grams.
-    """
-    settings = reader.identity, scorer.features.identity, scorer.usual, screen.identity, min_tokens
-    key = digest("survey", item.identity, settings, keep.identity, most)
-    if entry := ledger.load(key):
-        return entry[1]["counts"], entry[1]["sums"], RowSample.from_arrays("pile.", entry[1])
-    counts, sums = scorer.features.zeros(), np.zeros((2, len(_SUMS)), np.int64)
-    piles, limits, held = [], keep.trim([])[1], 0
-    for guess, blocks in _runs(item, reader, progress, most is not None):
-        left = most
-        for group in group_small(blocks, lambda rows: int(rows.sizes.sum())):
-            rows = JoinedRows.of(group)
-            pile, its_sums, left = _look(rows, scorer, screen, min_tokens, keep.tables, limits, left, counts)
-            sums[int(guess)] += its_sums
-            piles.append(pile)
-            if (held := held + pile.cost) > max(keep.rooms):
-                pile, limits = keep.trim(piles)
-                piles, held = [pile], 0
-            if left is not None and left < 0:
-                break
-    found, pile = sparse(counts), keep.trim(piles)[0]
-    if pile.cost * _WORTH_STORING < item.size:
-        ledger.put(key, {}, counts=found, sums=sums, **pile.arrays("pile."))
-    return found, sums, pile
+    reader: Reader
+    config: SampleConfig
+    keep: _KeepRule
+    max_ngrams: int | None  # a file is counted up to and including the document that brings it past this many
 
+    def run(
+        self, ledger: Ledger, task_key: str, item: Shard | ShardSample, progress: Progress
+    ) -> tuple[Integers, Integers, RowSample]:
+        """Return sparse counts, totals and kept documents. Row 1 of the totals is of files whose size is a guess."""
+        key = cache_key("sample", task_key, item)
+        if entry := ledger.load(key):
+            _, arrays = entry
+            return arrays["counts"], arrays["totals"], RowSample.from_arrays("kept.", arrays)
+        counts = self.config.features.zeros()
+        totals = np.zeros((2, len(_TOTALS)), np.int64)
+        samples = []
+        max_keys = self.keep.trim([])[1]
+        added_bytes = 0
+        for size_is_guess, blocks in self._file_groups(item, progress):
+            ngrams_left = self.max_ngrams
+            for group in group_small(blocks, lambda block: int(block.sizes.sum())):
+                sample, block_totals, ngrams_left = self._add(
+                    JoinedRows.of(group), max_keys, ngrams_left, counts
+                )
+                totals[int(size_is_guess)] += block_totals
+                samples.append(sample)
+                added_bytes += sample.cost
+                if added_bytes > max(self.keep.max_bytes):
+                    sample, max_keys = self.keep.trim(samples)
+                    samples = [sample]
+                    added_bytes = 0
+                if ngrams_left is not None and ngrams_left < 0:
+                    break
+        kept = self.keep.trim(samples)[0]
+        counts = sparse(counts)
+        if kept.cost * _WORTH_STORING < item.size:
+            ledger.put(key, {}, counts=counts, totals=totals, **kept.arrays("kept."))
+        return counts, totals, kept
 
-def _runs(
-    item: Shard | ShardSample, reader: Reader, progress: Progress, by_file: bool
-) -> Iterator[tuple[bool, Iterator[RowBlock]]]:
-    """The blocks of files that can be counted as one, and whether their unpacked size is a guess."""
+    def _file_groups(
+        self, item: Shard | ShardSample, progress: Progress
+    ) -> Iterator[tuple[bool, Iterator[RowBlock]]]:
+        """Yield the blocks of files that can be counted together, and whether their unpacked size is a guess."""
 
-    def kind(pair: tuple[Span, Iterator[RowBlock]]) -> tuple[bool, Span | None]:
-        return isinstance(item, ShardSample) and item.is_guess(pair[0]), pair[0] if by_file else None
+        def group_of(pair: tuple[Span, Iterator[RowBlock]]) -> tuple[bool, Span | None]:
+            size_is_guess = isinstance(item, ShardSample) and item.is_guess(pair[0])
+            return size_is_guess, None if self.max_ngrams is None else pair[0]
 
-    for (guess, _), files in groupby(read_blocks(item, reader, progress), kind):
-        yield guess, (rows for _, blocks in files for rows in blocks)
+        for (size_is_guess, _), files in groupby(read_blocks(item, self.reader, progress), group_of):
+            yield size_is_guess, (block for _, blocks in files for block in blocks)
 
+    def _add(
+        self, rows: JoinedRows, max_keys: Floats, ngrams_left: int | None, counts: Integers
+    ) -> tuple[RowSample, list[int], int | None]:
+        """Return the rows' documents within `max_keys`, their totals, and how many n-grams may still be counted.
 
-def _look(
-    rows: JoinedRows,
-    scorer: Scorer,
-    screen: Screen,
-    min_tokens: int,
-    tables: Floats | None,
-    limits: Floats,
-    left: int | None,
-    counts: Integers,
-) -> tuple[RowSample, list[int], int | None]:
-    """Count one block, unless there are tables to score it by, and pick the documents within the limits."""
-    documents, no_tables = screen.apply(rows.batch), np.empty((0, len(counts)))
-    batch, novelty = documents.batch, documents.novelty(scorer)
-    log_weights, tokens = (
-        scorer.score(batch, no_tables, counts)
-        if tables is None
-        else scorer.score(batch, tables, None, novelty)
-    )
-    passed = verdicts(tokens, min_tokens, documents.screened) == PASSED
-    if left is not None:
-        grams = scorer.features.ngram_count(tokens)
-        passed &= np.cumsum(grams) - grams <= left
-        left -= int(grams.sum())
-    if tables is None and (dropped := ~passed & (tokens > 0)).any():
-        surplus = np.zeros_like(counts)
-        scorer.score(batch.take(dropped), no_tables, surplus)
-        counts -= surplus
-    keys = digest_to_uniform(digests(batch)[:, 1:]) if tables is None else -log_weights.T
-    at = np.flatnonzero(passed & (keys <= limits).any(axis=1))
-    texts, extra = batch.take(at), (rows.sizes - rows.batch.sizes)[documents.rows[at]]
-    columns = {"tokens": tokens[at], "digest": digests(texts), "keys": keys[at], "extra_bytes": extra * 1.0}
-    costs = batch.sizes + ROW_BYTES
-    sums = [len(batch), tokens.sum(), batch.sizes.sum(), costs.sum(), costs[passed].sum(), rows.skipped]
-    return RowSample(text=texts, copies=np.ones(len(at)), novelty=novelty[at], **columns), sums, left
+        A random sample also adds the n-grams of the documents that pass the filters to `counts`.
+        """
+        config = self.config
+        features = config.features
+        documents = Documents.of(rows.batch, config.chunk)
+        texts = documents.texts
+        if self.keep.scorer is None:
+            tokens = features.extract(texts, fresh=config.fresh, counts=counts).tokens
+            keys = digest_to_uniform(digests(texts)[:, 1:])
+        else:
+            scores, tokens = self.keep.scorer.score(documents)
+            keys = -scores.T
+        passed = (
+            with_length_reasons(apply_filters(config.filters, documents), tokens, config.min_tokens) == KEPT
+        )
+        if ngrams_left is not None:
+            ngrams = features.ngram_count(tokens)
+            passed &= np.cumsum(ngrams) - ngrams <= ngrams_left
+            ngrams_left -= int(ngrams.sum())
+        dropped = ~passed & (tokens > 0)
+        if self.keep.scorer is None and dropped.any():
+            surplus = np.zeros_like(counts)
+            features.extract(texts.take(dropped), fresh=config.fresh, counts=surplus)
+            counts -= surplus
+        at = np.flatnonzero(passed & (keys <= max_keys).any(axis=1))
+        kept_texts = texts.take(at)
+        sample = RowSample(
+            text=kept_texts,
+            tokens=tokens[at],
+            digest=digests(kept_texts),
+            keys=keys[at],
+            novelty=documents.row_novelty(features)[at] if config.fresh else np.ones(len(at)),
+            copies=np.ones(len(at)),
+            extra_bytes=(rows.sizes - rows.batch.sizes)[documents.rows[at]].astype(float),
+        )
+        memory = texts.sizes + ROW_BYTES
+        totals = [
+            len(texts),
+            tokens.sum(),
+            texts.sizes.sum(),
+            memory.sum(),
+            memory[passed].sum(),
+            rows.skipped,
+        ]
+        return sample, totals, ngrams_left

@@ -1,6 +1,6 @@
-"""The one whole pass: every row's log-weights, sizes and place, into the ledger.
+"""Scoring, the one pass over the whole pool: every document's scores, sizes and offset go into the ledger.
 
-A pool's scores, as they lie in the ledger.
+Each segment of a shard is one ledger entry. Later stages read the entries through `ScoredPool`.
 """
 
 import logging
@@ -14,92 +14,129 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
+from dsir.features.documents import Documents
 from dsir.features.hashing import digests
-from dsir.filters.base import Documents, Screen
-from dsir.io import shards
+from dsir.filters.base import Filter, apply_filters, reason_code, reason_names
+from dsir.filters.contamination import ContaminationFilter
 from dsir.io.files import File
 from dsir.io.formats import open_span
 from dsir.io.formats.base import UnparsedBlock
 from dsir.io.reading import JoinedRows, Position, SegmentBlock, finished_segments, group_small, read_segments
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock, SkippedRecords
-from dsir.io.shards import Shard, ShardTask
+from dsir.io.shards import Shard, ShardTask, plan_shards
 from dsir.io.sources import Source
-from dsir.pipeline.candidates import Scores
+from dsir.pipeline.candidates import DocumentScores
+from dsir.pipeline.config import UNITS
+from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, ordered, run_on_idle_workers
 from dsir.runtime.ledger import JsonObject, Ledger, digest
 from dsir.sampling import RowSample
-from dsir.scorers.model import Model, Scorer
+from dsir.scorers.base import Scorer
 from dsir.simd.jit import Floats, Integers
 
-UNITS = ("documents", "tokens", "bytes")
-MATCHES = "matches."
+log = logging.getLogger(__name__)
+
+_MATCHES = "matches."  # begins the names of the arrays that say what --exclude matched
+
+
+@dataclass(frozen=True)
+class ScoreConfig:
+    """All that the ledger's scores depend on, besides the rows. The cache key is derived from these fields."""
+
+    scorer: Scorer
+    target_count: int
+    chunk: int | None = None
+    filters: tuple[Filter, ...] = ()
+    with_digests: bool = False  # of the texts, for --dedupe
+
+
+class ScoreCache(NamedTuple):
+    """The ledger of a finished `dsir score`. Scores that have digests also serve a run that needs none."""
+
+    ledger: Ledger
+    with_digests: bool
+
+
+class SegmentEntry(NamedTuple):
+    """A segment's entry in the ledger, without its arrays."""
+
+    metadata: JsonObject
+    key: str
 
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """The scores of one leg of a shard."""
+    """The scores of one segment of a shard. Each method reads arrays from the ledger."""
 
     ledger: Ledger
     key: str
-    first: int  # its first document's number in the pool
+    first: int  # the number of its first document in the pool
     documents: int
-    runs: list[tuple[int, int, int]]  # a span of the shard, the first row's number in its file, how many rows
-    optional: frozenset[str]  # the arrays that a screen added
+    # Its rows, file by file: the index of a span of the shard, the first row's number in that file, and a count.
+    row_ranges: list[tuple[int, int, int]]
+    array_names: frozenset[str]
 
-    def scores(self) -> Scores:
-        names = ["log_weights", "tokens", "bytes", *self.optional & {"screened"}]
-        log_weights, tokens, sizes, *screened = self.ledger.arrays(self.key, *names)
+    def scores(self) -> DocumentScores:
+        names = ["scores", "tokens", "bytes", *self.array_names & {"drop_reasons"}]
+        scores, tokens, sizes, *reasons = self.ledger.arrays(self.key, *names)
         numbers = np.arange(self.first, self.first + len(tokens))
-        return Scores(
-            numbers, log_weights, tokens.astype(np.int64), sizes.astype(np.int64), next(iter(screened), None)
-        )
+        drop_reasons = reasons[0] if reasons else None
+        return DocumentScores(numbers, scores, tokens.astype(np.int64), sizes.astype(np.int64), drop_reasons)
 
     def origins(self) -> tuple[Integers, Integers]:
-        """Each document's span, and its row's number in that span's file."""
-        spans = np.concatenate([np.full(rows, span) for span, _, rows in self.runs])
-        rows = np.concatenate([np.arange(first, first + rows) for _, first, rows in self.runs])
-        which = np.cumsum(self.stretches()["start"] == 0) - 1 if "start" in self.optional else slice(None)
-        return spans[which], rows[which]
+        """Return the index of each document's span, and the number of its row in that span's file."""
+        spans = np.concatenate([np.full(count, span) for span, _, count in self.row_ranges])
+        rows = np.concatenate([np.arange(first, first + count) for _, first, count in self.row_ranges])
+        at = self._row_indices() if "start" in self.array_names else slice(None)
+        return spans[at], rows[at]
 
-    def stretches(self) -> dict[str, Integers]:
-        """If the documents are chunks, the `start` and `end` of each in its row's characters."""
-        names = ("start", "end") if "start" in self.optional else ()
-        return dict(zip(names, self._integers(*names), strict=True))
+    def char_ranges(self) -> dict[str, Integers]:
+        """Return each chunk's `start` and `end` in its row, or nothing if the documents are whole rows."""
+        if "start" not in self.array_names:
+            return {}
+        starts, ends = self._integers("start", "end")
+        return {"start": starts, "end": ends}
 
-    def lines(self) -> list[Integers]:
-        """The place of each document's row in its span, and that row's size."""
-        return self._integers("line_starts", "line_sizes")
+    def row_locations(self) -> list[Integers]:
+        """Return the offset and the size of each document's row, by which a format fetches the row again."""
+        return self._integers("row_offsets", "row_sizes")
 
-    def whole_sizes(self) -> Integers:
-        """About how many bytes each document takes when it is written, with its row's other fields."""
-        whole, texts = self._integers("line_sizes", "bytes")
-        if "start" not in self.optional:
-            return whole
-        rows = np.cumsum(self.stretches()["start"] == 0) - 1
-        others: Integers = whole - np.bincount(rows, texts).astype(np.int64)[rows]
-        return texts + np.maximum(others, 1)
+    def output_sizes(self) -> Integers:
+        """Return about how many bytes each document takes when it is written, with its row's other fields."""
+        row_sizes, text_sizes = self._integers("row_sizes", "bytes")
+        if "start" not in self.array_names:
+            return row_sizes
+        rows = self._row_indices()
+        other_fields: Integers = row_sizes - np.bincount(rows, text_sizes).astype(np.int64)[rows]
+        return text_sizes + np.maximum(other_fields, 1)
 
     def digests(self) -> Integers:
+        """Return the two words of each text's digest."""
         return self._integers("digests")[0].T
 
     def matches(self) -> RowSample:
-        """For each excluded row: its first `document` here, the `words` that it shares, and their `owner`."""
-        names = [name for name in self.optional if name.startswith(MATCHES)]
-        return RowSample.from_arrays(
-            MATCHES, dict(zip(names, self.ledger.arrays(self.key, *names), strict=True))
-        )
+        """Return each excluded row's first `document` in this segment, its shared `words`, and their `example`."""
+        names = [name for name in self.array_names if name.startswith(_MATCHES)]
+        arrays = self.ledger.arrays(self.key, *names)
+        return RowSample.from_arrays(_MATCHES, dict(zip(names, arrays, strict=True)))
+
+    def _row_indices(self) -> Integers:
+        rows: Integers = np.cumsum(self._integers("start")[0] == 0) - 1
+        return rows
 
     def _integers(self, *names: str) -> list[Integers]:
-        return [array.astype(np.int64) for array in self.ledger.arrays(self.key, *names)] if names else []
+        return [array.astype(np.int64) for array in self.ledger.arrays(self.key, *names)]
 
 
 @dataclass(frozen=True, slots=True)
 class ScoredShard:
+    """A shard, and the scores of all or some of its segments."""
+
     shard: Shard
     segments: list[Segment]
-    files: list[int]  # each span's number among the pool's files
-    share: float = 1.0  # of the shard, that the segments are
+    files: list[int]  # for each span, the index of its file in the pool
+    share: float = 1.0  # of the shard, that the segments cover
 
     @property
     def size(self) -> int:
@@ -109,246 +146,290 @@ class ScoredShard:
     def name(self) -> str:
         return self.shard.name
 
-    def by_segment(self) -> list["ScoredShard"]:
-        return [replace(self, segments=[its], share=1 / len(self.segments)) for its in self.segments]
-
-
-@cache
-def _names(*names: str) -> frozenset[str]:
-    """One set for all the segments, of which the driver may hold a million."""
-    return frozenset(names)
-
 
 @dataclass
 class ScoredPool:
-    shards: list[ScoredShard] = field(default_factory=list)  # those that have rows
-    totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(UNITS, 0))
-    losses: SkippedRecords = field(default_factory=SkippedRecords)
-    _rows: Counter[str] = field(default_factory=Counter)  # so far, of the last file
+    """Where a pool's scores are in the ledger, and the pool's totals."""
 
-    def add(
-        self, shard: Shard, files: list[int], ledger: Ledger, entries: list[tuple[JsonObject, str]]
-    ) -> None:
-        """The next shard, whose rows get their numbers now that all before them are counted."""
-        segments, last = [], shard.spans[-1].file.path
-        for facts, key in entries:
-            runs = []
-            for run in facts["runs"]:
-                path = shard.spans[run["span"]].file.path
-                runs.append((run["span"], self._rows[path], run["rows"]))
-                self._rows[path] += run["rows"]
-            if facts["documents"]:
-                first, optional = self.totals["documents"], _names(*facts.get("optional", ()))
-                segments.append(Segment(ledger, key, first, facts["documents"], runs, optional))
-            self.losses.add(SkippedRecords(**facts.get("losses", {})))
+    shards: list[ScoredShard] = field(default_factory=list)  # those that have documents
+    totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(UNITS, 0))
+    skipped: SkippedRecords = field(default_factory=SkippedRecords)
+    _rows_so_far: Counter[str] = field(default_factory=Counter)  # of the last file
+
+    def add(self, shard: Shard, files: list[int], ledger: Ledger, entries: list[SegmentEntry]) -> None:
+        """Add the next shard. Its documents get their numbers here, once all earlier ones are counted."""
+        segments = []
+        for metadata, key in entries:
+            row_ranges = []
+            for span, count in metadata["row_counts"]:
+                path = shard.spans[span].file.path
+                row_ranges.append((span, self._rows_so_far[path], count))
+                self._rows_so_far[path] += count
+            if metadata["documents"]:
+                names = _shared_set(*metadata["arrays"])
+                segments.append(
+                    Segment(ledger, key, self.totals["documents"], metadata["documents"], row_ranges, names)
+                )
+            self.skipped.add(SkippedRecords(**metadata["skipped"]))
             for unit in UNITS:
-                self.totals[unit] += facts[unit]
-        self._rows = Counter({last: self._rows[last]})
+                self.totals[unit] += metadata[unit]
+        last_path = shard.spans[-1].file.path
+        self._rows_so_far = Counter({last_path: self._rows_so_far[last_path]})
         if segments:
             self.shards.append(ScoredShard(shard, segments, files))
 
-    def facts(self) -> JsonObject:
-        """What a manifest says of the pool."""
-        facts: JsonObject = {unit: {"read": total} for unit, total in self.totals.items()}
-        facts["documents"]["skipped"] = self.losses.count
-        return facts | self.losses.facts()
+    def for_manifest(self) -> JsonObject:
+        """Return what a manifest says of the pool."""
+        summary: JsonObject = {unit: {"read": total} for unit, total in self.totals.items()}
+        summary["documents"]["skipped"] = self.skipped.count
+        return summary | self.skipped.facts()
 
 
-log = logging.getLogger(__name__)
-
-_Entries = list[tuple[JsonObject, str]]  # of a shard's legs, with their keys
-_Columns = tuple[Documents, Floats, Integers, Integers | None]  # with log-weights, tokens and digests
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """A model and a screen, with no more than a worker needs."""
-
-    scorer: Scorer
-    tables: Floats
-    screen: Screen
-    model: list[object]
-
-    @classmethod
-    def of(cls, model: Model, screen: Screen) -> "Scoring":
-        return cls(model.scorer, model.tables, screen, model.identity)
-
-    def key(self, shard: Shard, reader: Reader) -> str:
-        return digest("score", shard.identity, reader.identity, [*self.model, *self.screen.identity])
-
-
-class Lender(NamedTuple):
-    """Another run's ledger. Scores that have digests also serve a run that needs none."""
-
-    ledger: Ledger
-    dedupe: bool
-
-
-@dataclass(frozen=True)
-class _Work(ShardTask):
-    lender: Lender | None
+@cache
+def _shared_set(*names: str) -> frozenset[str]:
+    """Return one set object for all segments, of which a run may hold a million."""
+    return frozenset(names)
 
 
 def score_pool(
     pool: Source,
-    scorings: Sequence[Scoring],
+    configs: Sequence[ScoreConfig],
     ledger: Ledger,
     executor: Executor,
-    lenders: Mapping[File, Lender] | None = None,
-    expected: bool = False,
+    caches: Mapping[File, ScoreCache] | None = None,
+    expects_reuse: bool = False,
 ) -> list[ScoredPool]:
-    """Score what no ledger has yet, reading it once for all `scorings`.
+    """Score the pool under each config, reading it once, and skipping what `ledger` or a file's cache has.
 
-    Says how much was reused, if any was or was `expected` to be.
+    Logs how many scores were reused, if any were or if the caller `expects_reuse`.
     """
-    plan = [
-        _Work(shard, (lenders or {}).get(shard.spans[0].file)) for shard in shards.plan_shards(pool.files)
-    ]
-    found, reused = [ScoredPool() for _ in scorings], 0
-    numbers = {file: k for k, file in enumerate(pool.files)}
-    results = executor.map(partial(_score_shard, pool.reader, scorings, ledger), plan, "Scoring")
-    for work, (each, its_reused) in zip(plan, ordered(results), strict=True):
-        files, reused = [numbers[span.file] for span in work.shard.spans], reused + its_reused
-        for scored, (lent, entries) in zip(found, each, strict=True):
-            scored.add(work.shard, files, work.lender.ledger if lent and work.lender else ledger, entries)
-    if reused or expected:
-        fresh = sum(scored.totals["documents"] for scored in found) - reused
-        log.info(f"Scores reused: {reused:,}. Scored now: {fresh:,}.")
-    return found
+    caches = caches or {}
+    items = [_ShardToScore(shard, caches.get(shard.spans[0].file)) for shard in plan_shards(pool.files)]
+    file_indices = {file: k for k, file in enumerate(pool.files)}
+    # `with_digests` joins each key later, since a cache may have the other value.
+    keys = [cache_key(pool.reader, replace(config, with_digests=False), reason_names()) for config in configs]
+    results = executor.map(_ScoreTask(pool.reader, configs, keys, ledger).run, items, "Scoring")
+    scored_pools = [ScoredPool() for _ in configs]
+    reused = 0
+    stale_caches = set()
+    for item, (shard_scores, shard_reused) in zip(items, ordered(results), strict=True):
+        files = [file_indices[span.file] for span in item.shard.spans]
+        for scored, (from_cache, entries) in zip(scored_pools, shard_scores, strict=True):
+            scored.add(item.shard, files, item.cache.ledger if item.cache and from_cache else ledger, entries)
+            if item.cache and not from_cache and item.cache.ledger not in stale_caches:
+                stale_caches.add(item.cache.ledger)
+                log.warning(
+                    f"{item.cache.ledger.folder} has no entry that this version of dsir can use for "
+                    f"{item.name}. Every such shard is scored again."
+                )
+        reused += shard_reused
+    if reused or expects_reuse:
+        scored_now = sum(scored.totals["documents"] for scored in scored_pools) - reused
+        log.info(f"Scores reused: {reused:,}. Scored now: {scored_now:,}.")
+    return scored_pools
 
 
-def _score_shard(
-    reader: Reader, scorings: Sequence[Scoring], ledger: Ledger, work: _Work, progress: Progress
-) -> tuple[list[tuple[bool, _Entries]], int]:
-    """For each scoring, whether its entries are lent, and those; and how many documents were reused."""
-    shard, found = work.shard, list[tuple[bool, _Entries]]()
-    waiting: dict[tuple[int, ...], list[int]] = {}  # a crash may leave some scorings a leg behind
-    for k, scoring in enumerate(scorings):
-        if lender := work.lender:
-            theirs = replace(scoring, screen=replace(scoring.screen, dedupe=lender.dedupe))
-            entries, mark = finished_segments(
-                shard, partial(_entry, lender.ledger, theirs.key(shard, reader))
-            )
-            if mark is None:
-                found.append((True, entries))
-                continue
-        entries, mark = finished_segments(shard, partial(_entry, ledger, scoring.key(shard, reader)))
-        found.append((False, entries))
-        if mark is not None:
-            waiting.setdefault(tuple(mark), []).append(k)
-    reused = sum(facts["documents"] for _, entries in found for facts, _ in entries)
-    for start, which in waiting.items():
-        these = [scorings[k] for k in which]
-        for leg in read_segments(list(start), partial(_steps, shard, reader, these, progress)):
-            drafts = [_Draft() for _ in these]
-            for blocks, rows, each in leg:
-                for draft, columns in zip(drafts, each, strict=True):
-                    for span, its in blocks:
-                        draft.note(span, shard.spans[span].file, its)
-                    draft.add(rows, *columns)
-            for k, draft in zip(which, drafts, strict=True):
-                key = digest(scorings[k].key(shard, reader), leg.start)
-                found[k][1].append((draft.file(ledger, key, leg.next), key))
-    return found, reused
+@dataclass(frozen=True)
+class _ShardToScore(ShardTask):
+    cache: ScoreCache | None
 
 
-def _entry(ledger: Ledger, work: str, mark: Position) -> tuple[JsonObject, str] | None:
-    entry = ledger.get(key := digest(work, mark))
-    return entry and (entry[0], key)
+class _ShardScores(NamedTuple):
+    from_cache: bool  # or else the entries are in the run's own ledger
+    entries: list[SegmentEntry]
 
 
-_Scored = tuple[list[tuple[int, RowBlock]], JoinedRows, list[_Columns]]
+class _BatchScores(NamedTuple):
+    """The results for one batch of rows under one config."""
+
+    arrays: dict[str, NDArray[Any]]  # by their names in the ledger
+    rows: Integers  # for each document, its row's index in the batch
+    matches: RowSample | None
 
 
-def _steps(
-    shard: Shard, reader: Reader, scorings: Sequence[Scoring], progress: Progress, start: Position
-) -> Iterator[SegmentBlock[_Scored]]:
-    """This thread reads and unpacks, and any idle ones parse and score."""
+class _ScoredBlocks(NamedTuple):
+    """A few blocks that were scored together."""
 
-    def blocks() -> Iterator[tuple[int, UnparsedBlock]]:
-        for index, span in enumerate(shard.spans[start[0] :], start[0]):
-            with open_span(span, reader, progress) as cursor:
-                yield from ((index, its) for its in cursor.unparsed(start[1] if index == start[0] else None))
-
-    def step(group: list[tuple[int, UnparsedBlock]]) -> SegmentBlock[_Scored]:
-        parsed = [(span, block.rows()) for span, block in group]
-        rows, (span, last) = JoinedRows.of([its for _, its in parsed]), parsed[-1]
-        each = _score(scorings, rows.batch)
-        most = max(len(documents.rows) for documents, *_ in each)
-        return SegmentBlock((parsed, rows, each), [span, last.stop], int(rows.sizes.sum()), most)
-
-    return run_on_idle_workers(
-        partial(step, group) for group in group_small(blocks(), lambda block: block[1].size)
-    )
+    blocks: list[tuple[int, RowBlock]]  # each with the index of its span
+    rows: JoinedRows
+    results: list[_BatchScores]  # for each config
 
 
-def _score(scorings: Sequence[Scoring], batch: Batch) -> list[_Columns]:
-    """Models that see text alike share the hashing, the bulk of the work. Screens differ only in chunks."""
-    alike: dict[object, list[int]] = {}
-    for k, its in enumerate(scorings):
-        alike.setdefault((its.scorer.features, its.scorer.usual is None, its.screen.chunk), []).append(k)
-    found: dict[int, _Columns] = {}
-    for which in alike.values():
-        these = [scorings[k] for k in which]
-        scorer, tables, screen = these[0].scorer, these[0].tables, these[0].screen
-        if len(these) > 1:
-            scorer = replace(
-                scorer, usual=scorer.usual and [u for its in these for u in its.scorer.usual or ()]
-            )
-            tables = np.concatenate([its.tables for its in these])
-        documents = screen.apply(batch)
-        log_weights, tokens = documents.score(scorer, tables)
-        its_digests = digests(documents.batch).T if screen.dedupe else None
-        parts = np.split(log_weights, np.cumsum([len(its.tables) for its in these])[:-1])
-        found |= {k: (documents, part, tokens, its_digests) for k, part in zip(which, parts, strict=True)}
-    return [found[k] for k in range(len(scorings))]
+@dataclass(frozen=True)
+class _ScoreTask:
+    """What a worker does with one shard."""
 
+    reader: Reader
+    configs: Sequence[ScoreConfig]
+    keys: Sequence[str]  # of each config
+    ledger: Ledger
 
-class _Draft:
-    """A segment in the making."""
+    def run(self, item: _ShardToScore, progress: Progress) -> tuple[list[_ShardScores], int]:
+        """Return the shard's scores under each config, and how many documents had their scores already."""
+        shard = item.shard
+        results = []
+        shard_keys = []
+        unfinished: dict[tuple[int, ...], list[int]] = {}  # a crash may leave some configs a segment behind
+        for k, config in enumerate(self.configs):
+            shard_keys.append(cache_key("score", self.keys[k], config.with_digests, shard))
+            if item.cache:
+                cached_key = cache_key("score", self.keys[k], item.cache.with_digests, shard)
+                entries, position = _finished_entries(item.cache.ledger, cached_key, shard)
+                if position is None:
+                    results.append(_ShardScores(True, entries))
+                    continue
+            entries, position = _finished_entries(self.ledger, shard_keys[k], shard)
+            results.append(_ShardScores(False, entries))
+            if position is not None:
+                unfinished.setdefault(tuple(position), []).append(k)
+        reused = sum(entry.metadata["documents"] for _, entries in results for entry in entries)
+        for start, indices in unfinished.items():
+            configs = [self.configs[k] for k in indices]
+            for segment in read_segments(list(start), partial(self._score_blocks, shard, configs, progress)):
+                builders = [_SegmentBuilder(shard) for _ in indices]
+                for scored in segment:
+                    for builder, result in zip(builders, scored.results, strict=True):
+                        builder.add(scored, result)
+                for k, builder in zip(indices, builders, strict=True):
+                    results[k].entries.append(
+                        builder.store(self.ledger, digest(shard_keys[k], segment.start), segment.next)
+                    )
+        return results, reused
 
-    def __init__(self) -> None:
-        self._columns: list[dict[str, NDArray[Any]]] = []
-        self._matches: list[RowSample] = []
-        self._runs: dict[int, JsonObject] = {}
-        self._totals = Counter(dict.fromkeys(UNITS, 0))
-        self._losses = SkippedRecords()
+    def _score_blocks(
+        self, shard: Shard, configs: Sequence[ScoreConfig], progress: Progress, start: Position
+    ) -> Iterator[SegmentBlock[_ScoredBlocks]]:
+        """Score a shard from `start` on. This thread reads and unpacks, and any idle ones parse and score."""
+        first_span, first_offset = start
+        groups = _combine(configs)
 
-    def note(self, span: int, file: File, rows: RowBlock) -> None:
-        self._runs.setdefault(span, {"span": span, "rows": 0})["rows"] += len(rows.batch)
-        self._losses.note(file, rows)
+        def read() -> Iterator[tuple[int, UnparsedBlock]]:
+            for index, span in enumerate(shard.spans[first_span:], first_span):
+                with open_span(span, self.reader, progress) as file:
+                    for block in file.unparsed(first_offset if index == first_span else None):
+                        yield index, block
 
-    def add(
-        self,
-        rows: JoinedRows,
-        documents: Documents,
-        log_weights: Floats,
-        tokens: Integers,
-        its_digests: Integers | None,
-    ) -> None:
-        sizes = documents.batch.sizes
-        narrow = {"tokens": tokens, "bytes": sizes, "line_sizes": rows.sizes[documents.rows]}
-        columns = {name: column.astype(np.uint32) for name, column in (narrow | documents.stretches).items()}
-        self._columns.append(
-            {"log_weights": log_weights, "line_starts": rows.starts[documents.rows], **columns}
+        def score(unparsed: list[tuple[int, UnparsedBlock]]) -> SegmentBlock[_ScoredBlocks]:
+            blocks = [(span, block.rows()) for span, block in unparsed]
+            rows = JoinedRows.of([block for _, block in blocks])
+            results = {k: result for group in groups for k, result in _score_batch(group, rows.batch).items()}
+            scored = _ScoredBlocks(blocks, rows, [results[k] for k in range(len(configs))])
+            last_span, last_block = blocks[-1]
+            documents = max(len(result.rows) for result in scored.results)
+            return SegmentBlock(scored, [last_span, last_block.stop], int(rows.sizes.sum()), documents)
+
+        return run_on_idle_workers(
+            partial(score, group) for group in group_small(read(), lambda pair: pair[1].size)
         )
-        optional = {"screened": documents.screened, "digests": its_digests}
-        self._columns[-1] |= {name: column for name, column in optional.items() if column is not None}
-        if (found := documents.matches) is not None:
-            firsts = self._totals["documents"] + np.searchsorted(documents.rows, found.rows)
-            self._matches.append(RowSample(document=firsts, words=found.words, owner=found.owners))
-        self._totals.update(documents=len(tokens), tokens=int(tokens.sum()), bytes=int(sizes.sum()))
 
-    def file(self, ledger: Ledger, key: str, following: Position | None) -> JsonObject:
-        names = self._columns[0] if self._columns else ()
-        arrays = {name: np.concatenate([c[name] for c in self._columns], -1) for name in names}
-        arrays |= RowSample.join(self._matches).arrays(MATCHES)
-        optional = sorted(arrays.keys() - {"log_weights", "tokens", "bytes", "line_starts", "line_sizes"})
-        facts: JsonObject = {
+
+def _finished_entries(
+    ledger: Ledger, shard_key: str, shard: Shard
+) -> tuple[list[SegmentEntry], Position | None]:
+    """Return the entries of a shard's finished segments, and where the first unfinished one starts."""
+
+    def entry_at(position: Position) -> SegmentEntry | None:
+        key = digest(shard_key, position)
+        entry = ledger.get(key)
+        return entry and SegmentEntry(entry[0], key)
+
+    entries, position = finished_segments(shard, entry_at)
+    return [SegmentEntry(*entry) for entry in entries], position
+
+
+class _ConfigGroup(NamedTuple):
+    """Configs that differ only in their scorers, and one config whose scorer gives all their scores."""
+
+    combined: ScoreConfig
+    targets: dict[int, slice]  # for each config, by its index, its rows of the combined scores
+
+
+def _combine(configs: Sequence[ScoreConfig]) -> list[_ConfigGroup]:
+    """Group the configs whose scorers can share their hashing, which is most of the work."""
+    groups: list[_ConfigGroup] = []
+    for k, config in enumerate(configs):
+        for at, (combined, targets) in enumerate(groups):
+            alike = combined.chunk == config.chunk and combined.with_digests == config.with_digests
+            if (
+                alike
+                and combined.filters is config.filters
+                and (scorer := combined.scorer.combined(config.scorer))
+            ):
+                count = combined.target_count + config.target_count
+                targets[k] = slice(combined.target_count, count)
+                groups[at] = _ConfigGroup(replace(combined, scorer=scorer, target_count=count), targets)
+                break
+        else:
+            groups.append(_ConfigGroup(config, {k: slice(None, config.target_count)}))
+    return groups
+
+
+def _score_batch(group: _ConfigGroup, rows: Batch) -> dict[int, _BatchScores]:
+    """Cut, filter and score some rows. Returns the results of each config of the group, by its index."""
+    config = group.combined
+    documents = Documents.of(rows, config.chunk)
+    scores, tokens = config.scorer.score(documents)
+    small = {"tokens": tokens, "bytes": documents.texts.sizes, **documents.char_ranges}
+    arrays: dict[str, NDArray[Any]] = {name: column.astype(np.uint32) for name, column in small.items()}
+    if config.filters:
+        arrays["drop_reasons"] = apply_filters(config.filters, documents)
+    if config.with_digests:
+        arrays["digests"] = digests(documents.texts).T
+    matches = None
+    for rule in config.filters:
+        if isinstance(rule, ContaminationFilter):  # excluded.log says what each excluded row matched
+            excluded = np.unique(documents.rows[arrays["drop_reasons"] == reason_code(rule.name)])
+            matches = rule.matches(rows.take(excluded))
+            matches.columns["document"] = np.searchsorted(documents.rows, excluded[matches["row"]])
+    scores = _checked(scores, config, len(documents))
+    return {
+        k: _BatchScores({"scores": scores[at], **arrays}, documents.rows, matches)
+        for k, at in group.targets.items()
+    }
+
+
+def _checked(scores: Floats, config: ScoreConfig, documents: int) -> Floats:
+    """Return a scorer's scores as 64-bit floats. A wrong shape or a NaN would select the wrong documents."""
+    if scores.shape != (config.target_count, documents) or np.isnan(scores).any():
+        raise ValueError(f"the {config.scorer.name} scorer must give a number for each target and document")
+    return scores.astype(np.float64, copy=False)
+
+
+class _SegmentBuilder:
+    """Gathers one segment's results under one config, and stores them."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._arrays: list[dict[str, NDArray[Any]]] = []
+        self._matches: list[RowSample] = []
+        self._row_counts: Counter[int] = Counter()  # by span
+        self._totals = Counter(dict.fromkeys(UNITS, 0))
+        self._skipped = SkippedRecords()
+
+    def add(self, scored: _ScoredBlocks, result: _BatchScores) -> None:
+        for span, block in scored.blocks:
+            self._row_counts[span] += len(block.batch)
+            self._skipped.note(self._shard.spans[span].file, block)
+        offsets = scored.rows.starts[result.rows]
+        sizes = scored.rows.sizes[result.rows].astype(np.uint32)
+        self._arrays.append({**result.arrays, "row_offsets": offsets, "row_sizes": sizes})
+        if result.matches is not None:
+            in_segment = self._totals["documents"] + result.matches["document"]
+            self._matches.append(RowSample(**result.matches.columns | {"document": in_segment}))
+        self._totals["documents"] += len(result.rows)
+        for unit in ("tokens", "bytes"):
+            self._totals[unit] += int(result.arrays[unit].sum(dtype=np.int64))
+
+    def store(self, ledger: Ledger, key: str, next_start: Position | None) -> SegmentEntry:
+        names = self._arrays[0] if self._arrays else ()
+        arrays = {name: np.concatenate([part[name] for part in self._arrays], axis=-1) for name in names}
+        arrays |= RowSample.join(self._matches).arrays(_MATCHES)
+        metadata = {
             **self._totals,
-            "runs": list(self._runs.values()),
-            "losses": self._losses.stored(),
+            "row_counts": list(self._row_counts.items()),
+            "skipped": self._skipped.stored(),
+            "arrays": sorted(arrays),
+            "next": next_start,
         }
-        facts |= {"next": following, "optional": optional}
-        ledger.put(key, facts, **arrays)
-        return facts
+        ledger.put(key, metadata, **arrays)
+        return SegmentEntry(metadata, key)

@@ -1,18 +1,19 @@
-"""Array jobs: the parts of `dsir score`, and finding their scores again.
+"""`dsir score --part`, and finding the scores of finished runs again for `dsir select --scores`.
 
-Each part is a run of its own in a folder of its own, so parts share no file and need no lock.
+Each part of an array job is a run of its own in a folder of its own, so parts share no file and need no lock.
 """
 
 import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dsir.errors import DsirError, UsageError, check_format_version, some_of
+from dsir.filters import FILTERS
 from dsir.io.files import File
 from dsir.io.sources import Source
-from dsir.pipeline.score import Lender
+from dsir.pipeline.config import flag_of
+from dsir.pipeline.score import ScoreCache
 from dsir.runtime.atomic import read_json
 from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, WORK, entries_of
@@ -20,18 +21,19 @@ from dsir.stores.url import AnyPath, to_path
 
 log = logging.getLogger(__name__)
 
-_FOLDER = re.compile(r"part-\d+-of-\d+")
-_SAME = ("text_field", "on_error", "chunk", "quality_filter")  # besides the model, and --exclude
+_PART_FOLDER = re.compile(r"part-\d+-of-\d+")
 
 
 @dataclass(frozen=True)
 class ArrayPart:
-    number: int  # from 1
+    """One of `count` parts of a pool, numbered from 1."""
+
+    number: int
     count: int
 
     @classmethod
     def parse(cls, given: str) -> "ArrayPart":
-        """Part 0 is part N, so a scheduler may count from either 0 or 1."""
+        """Parse I/N. Part 0 is part N, so a scheduler may count from either 0 or 1."""
         match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", str(given))
         number, count = map(int, match.groups()) if match else (0, 0)
         if not count or number > count:
@@ -47,70 +49,87 @@ class ArrayPart:
         return f"part-{self.number:0{width}d}-of-{self.count:0{width}d}"
 
 
-def lenders_in(
-    folders: Sequence[AnyPath], pool: Source, run: JsonObject, chunk: int | None
-) -> dict[File, Lender]:
-    """For each file of the pool that was scored as `run` would score it, the ledger that has its scores.
+def find_score_caches(
+    folders: Sequence[AnyPath], pool: Source, record: JsonObject, fitted_chunk: int | None
+) -> dict[File, ScoreCache]:
+    """Return the ledger that has each pool file's scores, if a run in `folders` scored it as this run would.
 
-    `chunk` is the model's own.
+    `record` has this run's settings and inputs, and `fitted_chunk` is the model's own --chunk.
     """
-    names = some_of(list(map(str, folders)))
-    model, parts, whole = run["inputs"]["model"], dict[int, set[int]](), False
-    scored: dict[str, list[tuple[JsonObject, Lender]]] = {}
-    differences: set[str] = set()
-    for place, manifest in (found for folder in folders for found in _finished(folder)):
-        settings, inputs = manifest["settings"], manifest["inputs"]
-        models = inputs.get("models") or [inputs["model"]]
-        if model["digest"] not in (its["digest"] for its in models):
-            continue
-        if "part" in settings:
-            part = ArrayPart.parse(settings["part"])
-            parts.setdefault(part.count, set()).add(part.number)
-        whole = whole or "part" not in settings
-        work = to_path(manifest["work_dir"]).absolute() if "work_dir" in manifest else place.absolute() / WORK
-        if its := _differences({"chunk": chunk, **settings, "exclude": inputs.get("exclude")}, run):
-            differences.update(its)
-        elif inputs["pool"] and not entries_of(work):
-            log.warning("%s is gone, and with it what `dsir select` needs of the scores in %s.", work, place)
-        else:
-            for identity in inputs["pool"]:
-                lender = Lender(Ledger(work), settings.get("dedupe", False))
-                scored.setdefault(identity["path"], []).append((identity, lender))
-    if not (whole or parts):
+    names = some_of([str(folder) for folder in folders])
+    model = record["inputs"]["model"]
+    runs = [run for folder in folders for run in _score_runs(folder, model["digest"])]
+    if not runs:
         raise DsirError(
             f"--scores {names} holds no finished scores by the model {model['path']}.\n"
             "Name the --out of a `dsir score` with that model, and let it finish."
         )
-    if not (whole or any(len(done) == count for count, done in parts.items())):
-        count = min(parts, key=lambda count: 1 - len(parts[count]) / count)
-        missing = [f"{k}/{count}" for k in range(1, count + 1) if k not in parts[count]]
+    _refuse_missing_parts(names, [manifest["settings"].get("part") for _, manifest in runs])
+    scored_files: dict[str, list[tuple[JsonObject, ScoreCache]]] = {}  # by path
+    all_differences: set[str] = set()
+    for folder, manifest in runs:
+        work = to_path(manifest["work_dir"]) if "work_dir" in manifest else folder / WORK
+        differences = _differences(manifest, fitted_chunk, record)
+        if differences:
+            all_differences.update(differences)
+        elif manifest["inputs"]["pool"] and not entries_of(work):
+            log.warning("%s is gone, and with it what `dsir select` needs of the scores in %s.", work, folder)
+        else:
+            cache = ScoreCache(Ledger(work.absolute()), manifest["settings"].get("dedupe", False))
+            for identity in manifest["inputs"]["pool"]:
+                scored_files.setdefault(identity["path"], []).append((identity, cache))
+    caches = {
+        file: cache
+        for file in pool.files
+        for identity, cache in scored_files.get(str(file.identity["path"]), ())
+        if identity == file.identity
+    }
+    unscored = [file.name for file in pool.files if file not in caches]
+    if unscored:
+        why = (
+            f"were made with another {', '.join(sorted(all_differences))}"
+            if all_differences
+            else "do not hold"
+        )
+        log.warning("The scores in %s %s, so these are scored again: %s.", names, why, some_of(unscored))
+    return caches
+
+
+def _score_runs(out: AnyPath, model_digest: str) -> Iterator[tuple[AnyPath, JsonObject]]:
+    """Yield the folder and manifest of each finished `dsir score` in `out` that used the model."""
+    part_folders = [out / name for name in sorted(entries_of(out)) if _PART_FOLDER.fullmatch(name)]
+    for folder in (out, *part_folders):
+        manifest = read_json(folder / MANIFEST) or {}
+        if manifest.get("command") == "score":
+            check_format_version(folder, manifest["format_version"], FORMAT_VERSION)
+            models = manifest["inputs"].get("models") or [manifest["inputs"]["model"]]
+            if any(model["digest"] == model_digest for model in models):
+                yield folder, manifest
+
+
+def _refuse_missing_parts(names: str, parts: Sequence[str | None]) -> None:
+    """Raise unless the finished runs, given by their --part, include a whole pool or all parts of one."""
+    finished: dict[int, set[int]] = {}  # the parts' numbers, by their count
+    for part in (ArrayPart.parse(part or "1/1") for part in parts):
+        finished.setdefault(part.count, set()).add(part.number)
+    count = max(finished, key=lambda count: len(finished[count]) / count)
+    missing = [f"{number}/{count}" for number in range(1, count + 1) if number not in finished[count]]
+    if missing:
         raise DsirError(
             f"--scores {names} lacks part {some_of(missing, 20)}.\n"
             "Run `dsir score` with each such --part, or wait for it."
         )
-    lenders = {
-        file: lender
-        for file in pool.files
-        for identity, lender in scored.get(str(file.identity["path"]), ())
-        if identity == file.identity
-    }
-    if others := [file.name for file in pool.files if file not in lenders]:
-        why = f"were made with another {', '.join(sorted(differences))}" if differences else "do not hold"
-        log.warning("The scores in %s %s, so these are scored again: %s.", names, why, some_of(others))
-    return lenders
 
 
-def _finished(folder: AnyPath) -> Iterator[tuple[AnyPath, JsonObject]]:
-    parts = [folder / name for name in sorted(entries_of(folder)) if _FOLDER.fullmatch(name)]
-    for place in (folder, *parts):
-        manifest = read_json(place / MANIFEST) or {}
-        if manifest.get("command") == "score":
-            check_format_version(place, manifest["format_version"], FORMAT_VERSION)
-            yield place, manifest
-
-
-def _differences(theirs: dict[str, Any], run: JsonObject) -> list[str]:
-    ours = run["settings"] | {"exclude": run["inputs"].get("exclude")}
-    names = [name for name in (*_SAME, "exclude") if theirs.get(name) != ours.get(name)]
-    names += ["dedupe"] if ours.get("dedupe") and not theirs.get("dedupe") else []
-    return ["--" + name.replace("_", "-") for name in names]
+def _differences(manifest: JsonObject, fitted_chunk: int | None, record: JsonObject) -> list[str]:
+    """Return the flags by which a score run differs from this run. They explain a miss; the cache key decides it."""
+    scored = {"chunk": fitted_chunk, **manifest["settings"], "exclude": manifest["inputs"].get("exclude")}
+    wanted = {**record["settings"], "exclude": record["inputs"].get("exclude")}
+    names = [
+        name
+        for name in ("text_field", "on_error", "chunk", "exclude", *FILTERS)
+        if scored.get(name) != wanted.get(name)
+    ]
+    if wanted.get("dedupe") and not scored.get("dedupe"):
+        names.append("dedupe")
+    return [flag_of(name) for name in names]

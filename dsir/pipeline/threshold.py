@@ -1,41 +1,46 @@
-"""Passes over the stored scores alone: finding the cut-offs, and counting what they take."""
+"""Finding each target's cut-off, and counting what it selects. These passes read the stored scores, and no text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from dsir.pipeline.candidates import NOT_TAKEN, REASONS, Draw, find_cutoffs
-from dsir.pipeline.cutoff import BINS, Cutoff, Prefix, find_cutoff
-from dsir.pipeline.dedupe import Copies, Group, find_copies, groups_of
-from dsir.pipeline.score import UNITS, ScoredPool, ScoredShard
+from dsir.filters.base import reason_names
+from dsir.pipeline.candidates import BINS, NOT_SELECTED, Cutoff, Draw, Prefix, find_cutoff, find_cutoffs
+from dsir.pipeline.config import UNITS
+from dsir.pipeline.dedupe import DuplicateMasks, SegmentGroup, find_duplicates, group_segments
+from dsir.pipeline.score import ScoredPool, ScoredShard
+from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress
-from dsir.runtime.ledger import JsonObject, Ledger, digest, sparse
+from dsir.runtime.ledger import Ledger, sparse
 from dsir.simd.jit import Integers
 
-_HEADROOM = 1.25
+_HEADROOM = 1.25  # --dedupe first looks for duplicates in this many times the quota
 
 
 @dataclass(frozen=True)
-class Choice:
+class Selection:
+    """Which documents are selected: those that `draw` takes under `cutoffs`, less the duplicates."""
+
     draw: Draw
     cutoffs: list[Cutoff]
-    copies: Copies
-    by_target: list[dict[str, int]]  # what each takes, in each unit
-    filtered: dict[str, int]  # by reason
-    giving: dict[str, Sequence[int]]  # by segment's key: the documents chosen, and their whole size
+    duplicates: DuplicateMasks
+    by_target: list[dict[str, int]]  # what each target selects, in each unit
+    dropped: dict[str, int]  # documents, by drop reason
+    by_segment: dict[str, Sequence[int]]  # by a segment's key: its selected documents, and their output bytes
 
     def total(self, unit: str) -> int:
-        return sum(taken[unit] for taken in self.by_target)
+        return sum(selected[unit] for selected in self.by_target)
 
-    def given_by(self, shard: ScoredShard) -> Integers:
+    def amounts_in(self, shard: ScoredShard) -> Integers:
+        """Return how many documents are selected from a shard, and about how many bytes they take."""
         return np.asarray(
-            np.sum([self.giving.get(segment.key, (0, 0)) for segment in shard.segments], axis=0)
+            np.sum([self.by_segment.get(segment.key, (0, 0)) for segment in shard.segments], axis=0)
         )
 
 
-def choose(
+def find_selection(
     pool: ScoredPool,
     draw: Draw,
     budget: int,
@@ -43,80 +48,110 @@ def choose(
     dedupe: bool,
     ledger: Ledger,
     executor: Executor,
-) -> Choice:
-    """The outcome of each pass goes in the ledger, so a resumed run repeats none that had ended."""
-    groups, copies = groups_of(pool), Copies(ledger)
-    drawn = digest([segment.key for group in groups for segment in group.segments], repr(draw))
+) -> Selection:
+    """Return the selection that fills `budget`, in the draw's unit, with the targets' `shares` of it.
 
-    def cutoff_at(cutoffs: Sequence[Cutoff], size: int, copies: Copies) -> Cutoff:
-        def merged_histogram(prefix: Prefix) -> Integers:
-            if entry := ledger.get(
-                key := digest("histogram", drawn, repr(cutoffs), copies.keys, prefix), "bins"
-            ):
-                parts: Iterable[Integers] = entry[1]
-            else:
-                task = partial(_histogram, draw, copies, cutoffs, prefix)
-                parts = (part for _, part in executor.map(task, groups, "Finding the cut-off", brief=True))
-            merged = np.zeros(2 * BINS, np.int64)
-            for bins, counts in parts:
-                merged[bins] += counts
-            if not entry:
-                ledger.put(key, {}, bins=sparse(merged))
-            return merged.reshape(2, BINS)
-
-        return find_cutoff(merged_histogram, size)
-
-    def cutoff_after(cutoffs: Sequence[Cutoff], quota: int) -> Cutoff:
-        nonlocal copies
-        reach = int(_HEADROOM * quota) + 1
-        while dedupe:  # look ever further down, until more than the quota is left without the copies
-            wide = [*cutoffs, cutoff_at(cutoffs, reach, copies)]
-            key = digest("copies", drawn, repr(wide), copies.keys)
-            left = find_copies(groups, draw, copies, wide, key, executor)
-            if left > quota or wide[-1].exhausted:
-                copies = Copies(ledger, (*copies.keys, key))
-                break
-            reach = int(reach * min(max(2, _HEADROOM * quota / max(left, 1)), 16))
-        return cutoff_at(cutoffs, quota, copies)
-
-    cutoffs = find_cutoffs(cutoff_after, budget, shares)
-    if entry := ledger.get(key := digest("tally", drawn, repr(cutoffs), copies.keys)):
-        return Choice(draw, cutoffs, copies, **entry[0])
-    taken, filtered = np.zeros((len(shares), len(UNITS)), np.int64), np.zeros(len(REASONS), np.int64)
-    facts: JsonObject = {"giving": {}}
-    for _, part in executor.map(partial(_tally, draw, copies, cutoffs), groups, "Counting", brief=True):
-        taken, filtered = taken + part[0], filtered + part[1]
-        facts["giving"].update(part[2])
-    facts["by_target"] = [dict(zip(UNITS, sizes, strict=True)) for sizes in taken.tolist()]
-    facts["filtered"] = dict(zip(REASONS, filtered.tolist(), strict=True))
-    ledger.put(key, facts)
-    return Choice(draw, cutoffs, copies, **facts)
+    The result of each pass goes in the ledger, so a resumed run repeats no pass that had ended.
+    """
+    search = _CutoffSearch(pool, draw, ledger, executor)
+    cutoffs = find_cutoffs(search.cutoff_without_duplicates if dedupe else search.cutoff, budget, shares)
+    return search.count(cutoffs)
 
 
-def _histogram(
-    draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], prefix: Prefix, group: Group, _: Progress
-) -> Integers:
-    return sparse(
-        np.ravel(sum(draw.histogram(copies.scores(its), cutoffs, prefix) for its in group.segments))
-    )
+class _CutoffSearch:
+    """The passes over a pool's scores. `_duplicates` gains a mask with each target under --dedupe."""
 
-
-def _tally(
-    draw: Draw, copies: Copies, cutoffs: Sequence[Cutoff], group: Group, _: Progress
-) -> tuple[Integers, Integers, dict[str, tuple[int, int]]]:
-    taken, filtered, giving = (
-        np.zeros((len(cutoffs), len(UNITS)), np.int64),
-        np.zeros(len(REASONS), np.int64),
-        {},
-    )
-    for segment in group.segments:
-        scores = copies.scores(segment)
-        takers = draw.takers(scores, cutoffs)
-        here = np.array(
-            [[scores.sizes(unit)[takers == t].sum() for unit in UNITS] for t in range(len(cutoffs))]
+    def __init__(self, pool: ScoredPool, draw: Draw, ledger: Ledger, executor: Executor) -> None:
+        self._groups = group_segments(pool)
+        self._draw = draw
+        self._ledger = ledger
+        self._executor = executor
+        self._duplicates = DuplicateMasks(ledger)
+        self._base_key = cache_key(
+            [segment.key for group in self._groups for segment in group.segments], draw
         )
-        taken += here
-        filtered += np.bincount(draw.verdicts(scores, takers, cutoffs), minlength=len(REASONS) + 1)[1:]
-        if here.any():
-            giving[segment.key] = int(here[:, 0].sum()), int(segment.whole_sizes()[takers != NOT_TAKEN].sum())
-    return taken, filtered, giving
+
+    def cutoff(self, earlier: Sequence[Cutoff], quota: int) -> Cutoff:
+        """Return the cut-off of the target after the `earlier` ones."""
+        return find_cutoff(partial(self._pool_histogram, earlier), quota)
+
+    def cutoff_without_duplicates(self, earlier: Sequence[Cutoff], quota: int) -> Cutoff:
+        """Look ever further down the ranking, until more than the quota is left without the duplicates."""
+        reach = int(_HEADROOM * quota) + 1
+        while True:
+            wide = [*earlier, self.cutoff(earlier, reach)]
+            key = self._key("duplicates", wide)
+            left = find_duplicates(self._groups, self._draw, self._duplicates, wide, key, self._executor)
+            if left > quota or wide[-1].exhausted:
+                self._duplicates = DuplicateMasks(self._ledger, (*self._duplicates.keys, key))
+                return self.cutoff(earlier, quota)
+            reach = int(reach * min(max(2, _HEADROOM * quota / max(left, 1)), 16))
+
+    def count(self, cutoffs: list[Cutoff]) -> Selection:
+        """Count what the cut-offs select, and what is dropped."""
+        key = self._key("counts", cutoffs)
+        if entry := self._ledger.get(key):
+            return Selection(self._draw, cutoffs, self._duplicates, *entry[0]["counts"])
+        selected = np.zeros((len(cutoffs), len(UNITS)), np.int64)
+        dropped = np.zeros(len(reason_names()), np.int64)
+        by_segment: dict[str, Sequence[int]] = {}
+        task = partial(_count_group, self._draw, self._duplicates, cutoffs)
+        for _, part in self._executor.map(task, self._groups, "Counting", brief=True):
+            selected += part[0]
+            dropped += part[1]
+            by_segment |= part[2]
+        by_target = [dict(zip(UNITS, sizes, strict=True)) for sizes in selected.tolist()]
+        by_reason = dict(zip(reason_names(), dropped.tolist(), strict=True))
+        self._ledger.put(key, {"counts": [by_target, by_reason, by_segment]})
+        return Selection(self._draw, cutoffs, self._duplicates, by_target, by_reason, by_segment)
+
+    def _pool_histogram(self, earlier: Sequence[Cutoff], prefix: Prefix) -> Integers:
+        key = self._key("histogram", earlier, prefix)
+        total = np.zeros(2 * BINS, np.int64)
+        if entry := self._ledger.get(key, "bins"):
+            bins, counts = entry[1][0]
+            total[bins] = counts
+        else:
+            task = partial(_group_histogram, self._draw, self._duplicates, earlier, prefix)
+            for _, (bins, counts) in self._executor.map(
+                task, self._groups, "Finding the cut-off", brief=True
+            ):
+                total[bins] += counts
+            self._ledger.put(key, {}, bins=sparse(total))
+        return total.reshape(2, BINS)
+
+    def _key(self, *values: object) -> str:
+        return cache_key(self._base_key, self._duplicates.keys, *values)
+
+
+def _group_histogram(
+    draw: Draw,
+    duplicates: DuplicateMasks,
+    earlier: Sequence[Cutoff],
+    prefix: Prefix,
+    group: SegmentGroup,
+    _: Progress,
+) -> Integers:
+    histograms = (draw.histogram(duplicates.scores(segment), earlier, prefix) for segment in group.segments)
+    return sparse(np.ravel(sum(histograms)))
+
+
+def _count_group(
+    draw: Draw, duplicates: DuplicateMasks, cutoffs: Sequence[Cutoff], group: SegmentGroup, _: Progress
+) -> tuple[Integers, Integers, dict[str, tuple[int, int]]]:
+    """Return a group's part of a `Selection`'s `by_target`, `dropped` and `by_segment`."""
+    selected = np.zeros((len(cutoffs), len(UNITS)), np.int64)
+    dropped = np.zeros(len(reason_names()), np.int64)
+    by_segment = {}
+    for segment in group.segments:
+        scores = duplicates.scores(segment)
+        selected_by = draw.selected_by(scores, cutoffs)
+        for target in range(len(cutoffs)):
+            selected[target] += [scores.sizes(unit)[selected_by == target].sum() for unit in UNITS]
+        dropped += np.bincount(draw.drop_reasons(scores, selected_by, cutoffs), minlength=len(dropped) + 1)[
+            1:
+        ]
+        is_selected = selected_by != NOT_SELECTED
+        if is_selected.any():
+            by_segment[segment.key] = int(is_selected.sum()), int(segment.output_sizes()[is_selected].sum())
+    return selected, dropped, by_segment

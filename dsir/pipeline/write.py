@@ -1,8 +1,7 @@
-"""Putting the chosen rows into parts, each with its index: in input order, or shuffled.
+"""Writing the selected rows into parts, each with its index, in input order or shuffled. And excluded.log."""
 
-How the output is to be stored, and which rows of a selection share a part.
-"""
-
+import json
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -11,290 +10,217 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from dsir.batch import Batch
-from dsir.io import schemas, shards, spills
-from dsir.io.files import TABLES, File
-from dsir.io.reading import read_blocks
-from dsir.io.records import Reader
-from dsir.io.schemas import Shape, common_schema
-from dsir.io.shards import Shard
-from dsir.io.sources import Source, in_use
+from dsir.filters.contamination import ExampleFiles
+from dsir.io import schemas, spills
+from dsir.io.schemas import Shape
 from dsir.io.spills import Batches, Part, SpillFolder
-from dsir.io.tables import TableRecords
-from dsir.io.writer import COMPRESSIONS, FORMATS, OutputFormat, part_name, row_table
-from dsir.options import one_of
-from dsir.pipeline.fetch import INDEX, Copying, Fetcher
+from dsir.io.writer import OutputFormat, row_table
+from dsir.pipeline.fetch import INDEX_COLUMNS, FetchConfig, RowFetcher
+from dsir.pipeline.layout import PartGroup
 from dsir.pipeline.score import ScoredPool, ScoredShard
-from dsir.pipeline.threshold import Choice
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.atomic import atomic_write
-from dsir.runtime.executor import Executor, Progress, in_order
+from dsir.runtime.executor import Executor, Progress, in_order, ordered
 from dsir.runtime.ledger import JsonObject, digest
 from dsir.sampling import uniform
 from dsir.stores.url import AnyPath
 
-# What one worker may do alone, or do again after a crash: of the pool, and in bytes.
-_LITTLE_SHARE, _LITTLE_BYTES = 1 / 64, 8 << 30
-_FEWEST_SHUFFLED = 32  # rows for each part on average, so that chance leaves none empty
+log = logging.getLogger(__name__)
+
+EXCLUDED_LOG_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Consecutive shards or segments of one, and the parts that their chosen rows fill."""
+class _GroupsToFetch:
+    """One task's groups. Each begins in the shard in which the last one ended, so the file is opened once."""
 
-    shards: tuple[ScoredShard, ...]
-    parts: tuple[Part, ...] = ()
-    documents: int = 0
-    bytes: int = 0
-    direct: bool = False  # or else through a spill for each shard, which lets all the workers read
+    groups: list[PartGroup]
 
     @property
     def size(self) -> int:
-        return sum(shard.size for shard in self.shards)
+        return sum(group.size for group in self.groups)
 
     @property
     def name(self) -> str:
-        first, *others = self.shards
-        return first.name + (
-            f" or the {len(others):,} shards after it" if others and first.share == 1 else ""
-        )
-
-
-def check_output(format: str | None, compress: str | None) -> None:
-    if format is not None:
-        one_of("--format", format, FORMATS)
-    if compress is not None:
-        one_of("--compress", compress, COMPRESSIONS)
-
-
-def output_of(pool: Source, format: str | None, compress: str | None) -> tuple[OutputFormat, JsonObject]:
-    """Also as a run's settings."""
-    output = OutputFormat.for_pool(pool.files, format, compress, pool.reader.fields[0])
-    return output, {"compress": output.compression} | in_use(
-        format=output.format != "jsonl" and output.format
-    )
-
-
-def with_schema(
-    output: OutputFormat, files: Sequence[File], reader: Reader, chunked: bool, executor: Executor
-) -> OutputFormat:
-    """Tables that become Parquet keep their columns' types."""
-    if output.format != "parquet" or not all(file.format in TABLES for file in files):
-        return output
-    plan = shards.plan_shards(files, split=False)
-    found = in_order(executor.map(partial(_schemas, reader, chunked), plan, "Reading schemas", brief=True))
-    if not (schemas := [schema for each in found for schema in each]):
-        return output
-    schema, mixed = common_schema(schemas)
-    return replace(output, schema=schema, mixed=mixed)
-
-
-def _schemas(reader: Reader, chunked: bool, shard: Shard, progress: Progress) -> list[pa.Schema]:
-    schemas: list[pa.Schema] = []
-    none = np.empty(0, np.int64)
-    for _, blocks in read_blocks(shard, reader, progress, None):
-        records = next((rows.records(none) for rows in blocks if len(rows.batch)), None)
-        if isinstance(records, TableRecords):
-            table = records.with_pieces(none, Batch.of([]), none, none) if chunked else records
-            schema = table.to_write().schema
-            schemas += [] if schema in schemas else [schema]
-    return schemas
-
-
-def stretches_of(
-    pool: ScoredPool, choice: Choice, output: OutputFormat, shuffle: bool, out: AnyPath, workers: int
-) -> list[Stretch]:
-    """The parts depend on the rows alone. Under `shuffle` there is one stretch."""
-    little = _little(whole := sum(shard.size for shard in pool.shards))
-    brief = _brief(whole, output, workers)
-    pieces = [piece for shard in pool.shards for piece in _pieces(shard, little)]
-    amounts = np.array([choice.given_by(piece) for piece in pieces])
-    bounds, held, left = [0], 0, amounts[:, 1].sum()
-    for k, size in enumerate(amounts[:, 1].tolist()):
-        held, left = held + size, left - size
-        if not shuffle and held >= 0.75 * spills.PART_BYTES and left >= 0.5 * spills.PART_BYTES:
-            bounds.append(k + 1)
-            held = 0
-    sums = np.add.reduceat(amounts, bounds).tolist()
-    counts = [
-        min(max(round(size / spills.PART_BYTES), 1), documents // (_FEWEST_SHUFFLED if shuffle else 1) or 1)
-        * bool(documents)
-        for documents, size in sums
-    ]
-    names, first, stretches = partial(part_name, parts=sum(counts)), 0, []
-    for start, stop, (documents, size), count in zip(bounds, [*bounds[1:], None], sums, counts, strict=True):
-        parts = tuple(
-            Part(
-                k,
-                (out / "data" / f"{names(k)}{output.suffix}", out / "index" / f"{names(k)}.parquet"),
-                size // count,
-            )
-            for k in range(first, first + count)
-        )
-        first += count
-        stretch = Stretch(tuple(pieces[start:stop]), parts, documents, size)
-        uncut = all(piece.share == 1 for piece in stretch.shards)
-        quick = stretch.shards[0].shard is stretch.shards[-1].shard or (uncut and stretch.size <= brief)
-        direct = quick and not (shuffle or output.infers)
-        stretches.append(replace(stretch, direct=direct))
-    return stretches
-
-
-def _pieces(shard: ScoredShard, little: float) -> list[ScoredShard]:
-    """A file that is much of the pool is written by segments, so that a crash does not cost all of it."""
-    first, *others = shard.shard.spans
-    return [shard] if others or first.file.divisible or shard.size <= little else shard.by_segment()
-
-
-def waits_on_disk(selected_bytes: float, stored_bytes: int, output: OutputFormat, workers: int) -> bool:
-    """Whether the rows of a selection that is spread evenly over its pool may go through spills."""
-    return selected_bytes / spills.PART_BYTES < stored_bytes / _brief(stored_bytes, output, workers)
-
-
-def _little(pool_bytes: int) -> float:
-    return min(_LITTLE_SHARE * pool_bytes, _LITTLE_BYTES)
-
-
-def _brief(pool_bytes: int, output: OutputFormat, workers: int) -> float:
-    """How much one worker may read for a part. Only JSON Lines is sure to have the same bytes by a spill."""
-    return max(_little(pool_bytes), min(pool_bytes / workers, _LITTLE_BYTES) * (output.format == "jsonl"))
+        return self.groups[0].name
 
 
 @dataclass(frozen=True)
-class Writing:
-    copying: Copying
-    spills: SpillFolder
+class PartWriter:
+    """Writes a selection's parts."""
+
+    config: FetchConfig
+    spill_folder: SpillFolder
     sources: Sequence[str]  # the paths of the pool's files
-    shuffled_parts: int  # or 0
+    shuffled_parts: int  # the number of parts under --shuffle, or 0
 
-    def key(self, stretch: Stretch) -> str:
-        segments = [segment.key for shard in stretch.shards for segment in shard.segments]
-        names = [path.name for part in stretch.parts for path in part.paths]
-        return digest("written", self.spills.run, self.copying.rates, self.shuffled_parts, segments, names)
+    def write(self, groups: Sequence[PartGroup], executor: Executor) -> ReportSamples:
+        """Write the groups' parts. Returns the samples for the report."""
+        samples = ReportSamples(self.config.rates.digests)
+        shapes = []
+        for index, (task_samples, shape) in executor.map(self._fetch_groups, _plan_tasks(groups), "Writing"):
+            samples.add(task_samples)
+            shapes.append((index, shape))
+        output = replace(self.config.output, shape=reduce(schemas.merged, in_order(shapes), {}))
+        schemas.warn_of_mixed(output.shape)
+        spilled = [group for group in groups if not group.direct]
+        if self.shuffled_parts:
+            (group,) = spilled
+            write_part = partial(self._write_part, output)
+            paths = self._spill_paths(group)
+            spills.write_shuffled_parts(
+                self.spill_folder, paths, group.parts, self.shuffled_parts, write_part, executor
+            )
+        else:
+            in_order(executor.map(partial(self._join_spills, output), spilled, "Joining", brief=True))
+        return samples
 
-    def spills_of(self, stretch: Stretch) -> list[AnyPath]:
-        return [self.spills.folder / self.key(Stretch((shard,))) for shard in stretch.shards]
+    def _fetch_groups(
+        self, task: _GroupsToFetch, progress: Progress
+    ) -> tuple[ReportSamples, dict[str, Shape]]:
+        """Returns the report's samples, and the shape of the rows, from which JSON gets a Parquet schema."""
+        with RowFetcher(self.config, progress) as fetcher:
+            samples, shape = self._fetch_group(task.groups[0], fetcher)
+            for group in task.groups[1:]:
+                group_samples, group_shape = self._fetch_group(group, fetcher)
+                samples.add(group_samples)
+                shape = schemas.merged(shape, group_shape)
+        return samples, shape
 
+    def _fetch_group(self, group: PartGroup, fetcher: RowFetcher) -> tuple[ReportSamples, dict[str, Shape]]:
+        """Copy a group's selected rows into its parts, or into the spill file of its one shard."""
+        ledger = self.spill_folder.ledger
+        key = self._key(group)
+        paths = group.paths if group.direct else self._spill_paths(group)
+        if entry := ledger.load_written(key, paths):
+            return ReportSamples.from_arrays(entry[1]), entry[0]["shape"]
+        samples = ReportSamples(self.config.rates.digests)
+        shape: dict[str, Shape] = {}
 
-@dataclass(frozen=True)
-class _Trip:
-    """One task's stretches. Each begins in the shard in which the last one ended."""
+        def batches() -> Iterator[pa.RecordBatch]:
+            nonlocal shape
+            for shard in group.shards:
+                for batch in fetcher.selected_rows(shard, samples):
+                    shape = schemas.merged(shape, self.config.output.shape_of(batch["record"]))
+                    yield batch
 
-    stretches: list[Stretch]
+        if group.direct:
+            self._write_in_order(self.config.output, group, batches())
+        elif self.shuffled_parts:
+            spills.write_shuffled_spill(
+                paths[0], map(self._with_shuffle_keys, batches()), self.shuffled_parts
+            )
+        else:
+            spills.write_spill(paths[0], batches())
+        ledger.put_written(key, paths, {"shape": shape}, **samples.arrays())
+        return samples, shape
 
-    @property
-    def size(self) -> int:
-        return sum(stretch.size for stretch in self.stretches)
-
-    @property
-    def name(self) -> str:
-        return self.stretches[0].name
-
-
-def write_parts(writing: Writing, stretches: Sequence[Stretch], executor: Executor) -> ReportSamples:
-    trips: list[_Trip] = []
-    for stretch in stretches:
-        for step in [stretch] if stretch.direct else [Stretch((shard,)) for shard in stretch.shards]:
-            if not trips or trips[-1].stretches[-1].shards[-1].shard is not step.shards[0].shard:
-                trips.append(_Trip([]))
-            trips[-1].stretches.append(step)
-    staged = [stretch for stretch in stretches if not stretch.direct]
-    total, each = ReportSamples(writing.copying.rates[2]), []
-    for index, (found, shape) in executor.map(partial(_travel, writing), trips, "Writing"):
-        total.add(found)
-        each.append((index, shape))
-    output = replace(writing.copying.output, shape=reduce(schemas.merged, in_order(each), {}))
-    schemas.warn_of_mixed(output.shape)
-    if writing.shuffled_parts:
-        write = partial(_write_part, output, writing.sources)
-        spills.write_shuffled_parts(
-            writing.spills,
-            writing.spills_of(staged[0]),
-            staged[0].parts,
-            writing.shuffled_parts,
-            write,
-            executor,
+    def _with_shuffle_keys(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        keys = self.shuffled_parts * uniform(batch["number"].to_numpy(), "shuffle", self.config.draw.seed)
+        return batch.append_column(
+            "shuffle_key", pa.array(np.minimum(keys, np.nextafter(self.shuffled_parts, 0)))
         )
-    else:
-        in_order(executor.map(partial(_join, writing, output), staged, "Joining", brief=True))
-    return total
 
+    def _join_spills(self, output: OutputFormat, group: PartGroup, progress: Progress) -> None:
+        ledger = self.spill_folder.ledger
+        key = digest("joined", self._key(group))
+        if not ledger.load_written(key, group.paths):
+            self._write_in_order(output, group, spills.read_spills(self._spill_paths(group), progress))
+            ledger.put_written(key, group.paths, {})
 
-def _travel(writing: Writing, trip: _Trip, progress: Progress) -> tuple[ReportSamples, dict[str, Shape]]:
-    with Fetcher(writing.copying, progress) as fetcher:
-        total, shape = _copy(writing, trip.stretches[0], fetcher)
-        for found, its_shape in (_copy(writing, stretch, fetcher) for stretch in trip.stretches[1:]):
-            total.add(found)
-            shape = schemas.merged(shape, its_shape)
-    return total, shape
+    def _write_in_order(self, output: OutputFormat, group: PartGroup, batches: Batches) -> None:
+        for index, pieces in groupby(split_evenly(group, batches), lambda piece: piece[0]):
+            self._write_part(output, group.parts[index], (batch for _, batch in pieces))
 
+    def _write_part(self, output: OutputFormat, part: Part, batches: Batches) -> None:
+        data_path, index_path = part.paths
+        with (
+            row_table(index_path, self.sources) as add_to_index,
+            atomic_write(data_path) as file,
+            output.writing(file) as write,
+        ):
+            for batch in filter(len, batches):
+                write(batch["record"])
+                # The columns are copied, since a view of a spill's column would keep its whole batch in memory.
+                columns = {
+                    name: np.array(batch[name]) for name in INDEX_COLUMNS if name in batch.schema.names
+                }
+                add_to_index(batch["file"].to_numpy(), np.array(batch["row"]), columns)
 
-def _copy(writing: Writing, stretch: Stretch, fetcher: Fetcher) -> tuple[ReportSamples, dict[str, Shape]]:
-    """Into the stretch's parts, or into its one shard's spill."""
-    copying, ledger, key = writing.copying, writing.spills.ledger, writing.key(stretch)
-    paths = _paths(stretch) if stretch.direct else writing.spills_of(stretch)
-    if entry := ledger.load_written(key, paths):
-        return ReportSamples.from_arrays(entry[1]), entry[0]["shape"]
-    found = ReportSamples(copying.rates[2])
-    shape: dict[str, Shape] = {}
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        nonlocal shape
-        for batch in (its for shard in stretch.shards for its in fetcher.chosen_rows(shard, found)):
-            shape = schemas.merged(shape, copying.output.shape_of(batch["record"]))
-            if parts := writing.shuffled_parts:
-                places = parts * uniform(batch["number"].to_numpy(), "shuffle", copying.draw.seed)
-                batch = batch.append_column(
-                    "shuffle_key", pa.array(np.minimum(places, np.nextafter(parts, 0)))
-                )
-            yield batch
-
-    if stretch.direct:
-        _write_in_order(copying.output, writing.sources, stretch, batches())
-    elif writing.shuffled_parts:
-        spills.write_shuffled_spill(paths[0], batches(), writing.shuffled_parts)
-    else:
-        spills.write_spill(paths[0], batches())
-    ledger.put_written(key, paths, {"shape": shape}, **found.arrays())
-    return found, shape
-
-
-def _join(writing: Writing, output: OutputFormat, stretch: Stretch, progress: Progress) -> None:
-    ledger, key = writing.spills.ledger, digest("joined", writing.key(stretch))
-    if not ledger.load_written(key, _paths(stretch)):
-        _write_in_order(
-            output, writing.sources, stretch, spills.read_spills(writing.spills_of(stretch), progress)
+    def _key(self, group: PartGroup) -> str:
+        """Return a group's ledger key. The run's digest stands for all its settings."""
+        segments = [segment.key for shard in group.shards for segment in shard.segments]
+        names = [path.name for path in group.paths]
+        return digest(
+            "written", self.spill_folder.run, self.config.rates, self.shuffled_parts, segments, names
         )
-        ledger.put_written(key, _paths(stretch), {})
+
+    def _spill_paths(self, group: PartGroup) -> list[AnyPath]:
+        return [self.spill_folder.folder / self._key(PartGroup((shard,))) for shard in group.shards]
 
 
-def _paths(stretch: Stretch) -> list[AnyPath]:
-    return [path for part in stretch.parts for path in part.paths]
+def _plan_tasks(groups: Sequence[PartGroup]) -> list[_GroupsToFetch]:
+    """Give each direct group, and each shard of the other groups, to a task. No two tasks share a shard."""
+    tasks: list[_GroupsToFetch] = []
+    last_shard = None
+    for group in groups:
+        for unit in [group] if group.direct else [PartGroup((shard,)) for shard in group.shards]:
+            if unit.shards[0].shard is not last_shard:
+                tasks.append(_GroupsToFetch([]))
+            tasks[-1].groups.append(unit)
+            last_shard = unit.shards[-1].shard
+    return tasks
 
 
-def _write_in_order(output: OutputFormat, sources: Sequence[str], stretch: Stretch, batches: Batches) -> None:
-    for number, pieces in groupby(_cut(stretch, batches), lambda piece: piece[0]):
-        _write_part(output, sources, stretch.parts[number], (batch for _, batch in pieces))
-
-
-def _cut(stretch: Stretch, batches: Batches) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Into parts of equal bytes, as far as that leaves none of them empty."""
-    count, documents, size, last = len(stretch.parts), 0, 0, -1
+def split_evenly(group: PartGroup, batches: Batches) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Yield a group's rows with the index of their part. Parts get equal bytes, as far as that leaves none empty."""
+    count = len(group.parts)
+    documents_before = bytes_before = 0
+    last_part = -1
     for batch in batches:
-        sizes, rows = batch["size"].to_numpy(), np.arange(batch.num_rows)
-        even = np.minimum((size + np.cumsum(sizes) - sizes / 2) * count // stretch.bytes, count - 1)
-        stepwise = np.minimum.accumulate(np.minimum(even - rows, last + 1)) + rows
-        parts = np.maximum(stepwise, count - stretch.documents + documents + rows).astype(np.int64)
-        documents, size, last = documents + len(rows), size + int(sizes.sum()), int(parts[-1])
-        for number, first, length in zip(*np.unique(parts, True, return_counts=True), strict=True):
-            yield int(number), batch.slice(first, length)
+        sizes = batch["size"].to_numpy()
+        rows = np.arange(batch.num_rows)
+        by_bytes = np.minimum((bytes_before + np.cumsum(sizes) - sizes / 2) * count // group.bytes, count - 1)
+        # No part is skipped after a huge row, and enough rows are left for the last parts.
+        without_gaps = np.minimum.accumulate(np.minimum(by_bytes - rows, last_part + 1)) + rows
+        parts = np.maximum(without_gaps, count - group.documents + documents_before + rows).astype(np.int64)
+        documents_before += len(rows)
+        bytes_before += int(sizes.sum())
+        last_part = int(parts[-1])
+        for index, first, length in zip(
+            *np.unique(parts, return_index=True, return_counts=True), strict=True
+        ):
+            yield int(index), batch.slice(first, length)
 
 
-def _write_part(output: OutputFormat, sources: Sequence[str], part: Part, batches: Batches) -> None:
-    data, index = part.paths
-    with row_table(index, sources) as add, atomic_write(data) as file, output.writing(file) as write:
-        for batch in filter(len, batches):
-            write(batch["record"])
-            # Copies, since a column of a spill would keep all of its batch in memory.
-            columns = {name: np.array(batch[name]) for name in ("row", *INDEX) if name in batch.schema.names}
-            add(batch["file"].to_numpy(), columns.pop("row"), columns)
+def write_excluded_log(path: AnyPath, pool: ScoredPool, examples: ExampleFiles, executor: Executor) -> None:
+    """Write a line of JSON for each row of the pool that --exclude matched."""
+    count = 0
+    first = ""
+    with atomic_write(path) as file:
+        for entries in ordered(
+            executor.map(partial(_log_entries, examples), pool.shards, "Listing matches", brief=True)
+        ):
+            for entry in entries:
+                file.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+                first = first or '{source}, row {row}: "{words}"'.format(**entry)
+                count += 1
+    if count:
+        log.info("Rows that match --exclude: %d, all in %s. The first is %s", count, path, first)
+
+
+def _log_entries(examples: ExampleFiles, shard: ScoredShard, _: Progress) -> list[JsonObject]:
+    entries = []
+    for segment in shard.segments:
+        matches = segment.matches()
+        spans, rows = segment.origins()
+        for k, at in enumerate(matches["document"]):
+            entry = {
+                "format_version": EXCLUDED_LOG_VERSION,
+                "source": shard.shard.spans[spans[at]].file.path,
+                "row": int(rows[at]),
+                "words": " ".join(matches["words"][k].split()),
+                "shared_with": examples.origin(int(matches["example"][k])),
+            }
+            entries.append(entry)
+    return entries

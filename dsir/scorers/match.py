@@ -1,176 +1,304 @@
-"""The `match` rule: rows that are each like the target, in a selection that is like it as a whole.
+"""The `match` method: documents that are each like the target, in a selection that is like it as a whole.
 
-With p, q and s the shares of fresh n-grams in the target, the pool and the selection,
+An n-gram is fresh unless it repeats a recent one in its document. With p, q and s the shares of fresh n-grams in
+the target, the pool and the selection,
 
-    table = RELEVANCE * log(0.8 p/q + 0.2) + p/s
+    table = log(0.8 p/q + 0.2) + p/s
 
-and a row's score is about the table's mean over its fresh n-grams. The second term is the slope of
-KL(p || s), and s is what the table selects, so the table is found as a fixed point.
+and a document's score is about the table's mean over its fresh n-grams. The second term is the slope of
+KL(p || s). Since s is what the table selects, the table is found as a fixed point.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from dsir.batch import Batch
+from dsir.features import twin
+from dsir.features.documents import Documents, novelty_of
+from dsir.features.ngrams import Features, NgramResult
+from dsir.reporting.top_ngrams import top_ngrams
+from dsir.runtime.ledger import JsonObject
 from dsir.sampling import inclusion_probabilities
+from dsir.scorers import base
+from dsir.scorers.base import CountedText, Explanation, FitData, PoolSample, Scorer
+from dsir.scorers.dsir import ngram_weights, stored_tables
 from dsir.simd.jit import Floats, Integers, UInt32s, kernel
 from dsir.simd.vectors import get
 
 TEMPERATURE = 0.03
-RELEVANCE = 1.0
-_OWN_SHARE = 0.8  # of p in the likeness; the rest is q, so no n-gram counts for much against a row
+NEUTRAL_NGRAMS = (
+    30  # added to each document's count, so that one lucky word cannot make a short one score high
+)
+_TARGET_WEIGHT = (
+    0.8  # of p in the first term. The rest is q, so no n-gram counts for much against a document.
+)
 _PRIOR = 0.1  # s is smoothed with this much random text for each unit that is selected
 _PSEUDO_COUNT = 0.5
-NEUTRAL_NGRAMS = 30  # added to each row, so that a lucky word cannot carry a short one
-_SPAM = 0.3  # of the usual novelty; a row with less is worth nothing
-
-_WARM_STEPS, _MOST_STEPS, _MEMORY, _DAMPING = 12, 60, 8, 0.15
-_TOLERANCE = 0.05  # in log-weight, whose noise has a spread of 1.3
-_HOPELESS = 12.0  # this far under the cut-off, a row's chance is 6 in a million
-
-
-def scores(sums: Floats, fresh: Integers, merits: Floats) -> Floats:
-    """From a table's sums over fresh n-grams. Repetition can lower a score, and never raise one."""
-    means = sums / (fresh + NEUTRAL_NGRAMS)
-    return np.where(means > 0, means * merits, means)
+_LEAST_NOVELTY = 0.3  # as a share of the usual novelty; a document with less keeps none of a positive score
+_GROWTH = 16  # each round reads at most this many times as much of the pool as the last
+_WARM_UP_STEPS = 12
+_MAX_STEPS = 60
+_ANDERSON_MEMORY = 8
+_ANDERSON_DAMPING = 0.15
+_TOLERANCE = 0.05  # in log-weight, whose noise has a standard deviation of 1.3
+_FAR_BELOW = 12.0  # this far under the cut-off, a document's chance is 6 in a million
 
 
-def merit(novelty: Floats, usual: Floats) -> Floats:
-    """The part of a positive score that a row keeps: ever less as its novelty falls under `usual`."""
-    kept: Floats = np.clip((novelty / usual - _SPAM) / (1 - _SPAM), 0, 1)
-    return kept
+@dataclass(frozen=True)
+class MatchScorer(Scorer):
+    """Scores a document by the table's mean over its fresh n-grams, with a penalty for repetition."""
+
+    name: ClassVar[str] = "match"
+    default_temperature: ClassVar[float] = TEMPERATURE
+    counts_fresh_ngrams: ClassVar[bool] = True
+    depends_on_budget: ClassVar[bool] = True
+    features: Features
+    tables: Floats  # targets × buckets
+    usual_novelty: list[float]  # for each target, the novelty under which a document is penalised
+
+    @classmethod
+    def fit(cls, data: FitData) -> "MatchScorer":
+        """Fit in rounds, so that a sample of bounded size always holds enough of the documents to be selected.
+
+        The first round fits a random sample, for a budget that is large enough to select ENOUGH_BYTES of it. Each
+        later round reads more of the pool, keeps the best documents so far, and fits for a smaller budget.
+        """
+        usual = usual_novelty(data.features, data.target_novelty)
+        share = data.budget_share
+        enough = base.ENOUGH_BYTES
+        sample = data.pool
+        # A small pool is cheap to read again. That helps if a sample can hold the selection and the next best too.
+        cheap = sample.is_whole_pool and share * sample.read_totals["memory"] < data.max_sample_bytes / 3
+        recent_tables: list[Floats] = []  # of the last two rounds, the latest first
+        while True:
+            represented = sample.represented_bytes
+            is_last = (
+                sample.is_complete or not len(sample.kept) or (share * represented >= enough and not cheap)
+            )
+            round_share = share if is_last else max(share, min(enough / represented, 0.25))
+            tables = _fit_round(data, sample, usual, round_share)
+            if is_last:
+                return cls(data.features, tables, usual)
+            to_read = min(_GROWTH * represented, 2 * enough / share) / sample.pool_totals["memory"]
+            # The tables of the round before keep some documents too, in case the latest ones undervalue them.
+            recent_tables = [tables, *recent_tables[:1]]
+            ages = range(len(recent_tables))
+            max_bytes = [data.max_sample_bytes * part / 2**age for age in ages for part in data.target_shares]
+            so_far = cls(data.features, np.concatenate(recent_tables), usual * len(recent_tables))
+            sample = data.sample_best(sample, 1.0 if data.pool.is_whole_pool else to_read, so_far, max_bytes)
+            if not len(sample.kept) or sample.represented_bytes <= represented:
+                return cls(data.features, tables, usual)
+
+    def score(self, documents: Documents) -> tuple[Floats, Integers]:
+        ngrams = self.features.extract(documents.texts, fresh=True, tables=self.tables)
+        penalties = _repetition_penalties(self.features, documents, ngrams, self.usual_novelty)
+        return _penalised_means(ngrams.sums, np.diff(ngrams.bounds), penalties), ngrams.tokens
+
+    def stored(self) -> dict[str, Any]:
+        return {"tables": self.tables, "usual_novelty": self.usual_novelty}
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> "MatchScorer":
+        if len(values["usual_novelty"]) != len(values["targets"]):
+            raise ValueError("each target needs a usual novelty")
+        return cls(values["features"], stored_tables(values), values["usual_novelty"])
+
+    def explain(self, text: str, target: int, temperature: float) -> Explanation:
+        documents = Documents.of(Batch.of([text]))
+        buckets = self.features.extract(documents.texts, listing=True).listed.tolist()
+        fresh = [(k, buckets[k]) for k in np.flatnonzero(twin.is_fresh(buckets, self.features)).tolist()]
+        scale = 1 / temperature / (len(fresh) + NEUTRAL_NGRAMS)
+        ngrams = self.features.extract(documents.texts, fresh=True)
+        penalty = _repetition_penalties(self.features, documents, ngrams, self.usual_novelty)[target, 0]
+        return Explanation(
+            ngram_weights(text, self.features, fresh, self.tables[target], scale), float(penalty)
+        )
+
+    def top_ngrams(self, target: int, wanted: CountedText, pool: CountedText, count: int) -> JsonObject:
+        return top_ngrams(self.tables[target], self.features, True, wanted, pool, count)
+
+    def combined(self, other: Scorer) -> "MatchScorer | None":
+        if isinstance(other, MatchScorer) and other.features == self.features:
+            tables = np.concatenate([self.tables, other.tables])
+            return MatchScorer(self.features, tables, self.usual_novelty + other.usual_novelty)
+        return None
 
 
-def usual_novelty(ngrams: int, targets: Sequence[float]) -> list[float]:
-    """Prose and code stay above a third, or a sixth in unigrams. A target of logs or tables sets its own."""
-    return [min(1 / 3 if ngrams > 1 else 1 / 6, 0.6 * novelty) for novelty in targets]
+def usual_novelty(features: Features, target_novelty: Sequence[float]) -> list[float]:
+    """Return, for each target, the novelty under which a document counts as repetitive.
+
+    Prose and code stay above a third, or a sixth in unigrams. A target of logs or tables sets a lower limit.
+    """
+    of_prose = 1 / 3 if features.ngrams > 1 else 1 / 6
+    return [min(of_prose, 0.6 * novelty) for novelty in target_novelty]
 
 
-def likeness(target: Integers, pool: Integers) -> Floats:
-    q = pool + _PSEUDO_COUNT
-    table: Floats = np.log(_OWN_SHARE * (target / target.sum()) / (q / q.sum()) + 1 - _OWN_SHARE)
+def relevance(target_counts: Integers, pool_counts: Integers) -> Floats:
+    """Return the table's first term, which says how much more the target uses each bucket than the pool does."""
+    p = target_counts / target_counts.sum()
+    q = pool_counts + _PSEUDO_COUNT
+    table: Floats = np.log(_TARGET_WEIGHT * p / (q / q.sum()) + 1 - _TARGET_WEIGHT)
     return table
 
 
-@dataclass(frozen=True)
-class Candidates:
-    """Rows as lists of their fresh buckets."""
+def _repetition_penalties(
+    features: Features, documents: Documents, ngrams: NgramResult, usual: Sequence[float]
+) -> Floats:
+    """Return targets × documents: factors that fall from 1 to 0 as a document's novelty falls under `usual`."""
+    novelty = np.minimum(novelty_of(features, ngrams), documents.row_novelty(features))
+    relative = novelty / np.array(usual)[:, None]
+    penalties: Floats = np.clip((relative - _LEAST_NOVELTY) / (1 - _LEAST_NOVELTY), 0, 1)
+    return penalties
 
-    listed: UInt32s
-    bounds: Integers
-    merits: Floats
+
+def _penalised_means(sums: Floats, fresh_counts: Integers, penalties: Floats) -> Floats:
+    """Return scores from a table's sums over fresh n-grams. Repetition can lower a score, and never raise one."""
+    means = sums / (fresh_counts + NEUTRAL_NGRAMS)
+    return np.where(means > 0, means * penalties, means)
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """The documents of a sample, as lists of their fresh n-grams' buckets."""
+
+    buckets: UInt32s
+    bounds: Integers  # document k has `buckets[bounds[k]:bounds[k + 1]]`
+    penalties: Floats
     sizes: Floats  # in the budget's unit
+    copies: Floats  # how many times each can still be selected
 
     def scores(self, table: Floats, rows: Integers) -> Floats:
         sums = np.empty(len(rows))
-        _sum_rows(self.listed, self.bounds, rows, table, sums)
-        return scores(sums, self.bounds[rows + 1] - self.bounds[rows], self.merits[rows])
-
-    def counts(self, rows: Integers, weights: Floats, buckets: int) -> Floats:
-        counts = np.zeros(buckets)
-        _add_rows(self.listed, self.bounds, rows, weights, counts)
-        return counts
+        _sum_rows(self.buckets, self.bounds, rows, table, sums)
+        return _penalised_means(sums, self.bounds[rows + 1] - self.bounds[rows], self.penalties[rows])
 
 
-@dataclass(frozen=True)
-class Solution:
-    table: Floats
-    chances: Floats  # how many copies of each candidate the draw takes, on average
+class _SolverStep(NamedTuple):
+    """The expected draw under the table for some s."""
+
+    shares: Floats  # the s of that draw
+    chances: Floats  # how many copies of each row it takes, on average
+    near_rows: Integers  # the rows that are not far under its cut-off
+    error: float  # how far plain iteration would still move a selected row's log-weight
 
 
-def solve(
-    candidates: Candidates,
-    target: Integers,
-    pool: Integers,
-    budget: float,
-    available: Floats,
-    temperature: float,
-) -> Solution:
-    """The table for a draw of `budget` from the candidates, of each of which there are `available` copies.
+def _fit_round(data: FitData, sample: PoolSample, usual: list[float], share: float) -> Floats:
+    """Return a table for each target. Together they select `share` of the sample, target after target."""
+    documents = sample.documents()
+    ngrams = data.features.extract(documents.texts, fresh=True, listing=True)
+    penalties = _repetition_penalties(data.features, documents, ngrams, usual)
+    budget = share * sample.read_totals[data.budget_unit] * sample.kept_share
+    # A colder draw is nearly top-k, which has no fixed point to find. The table serves such a draw as well.
+    temperature = max(data.temperature, TEMPERATURE)
+    sizes = sample.sizes(data.budget_unit)
+    copies = sample.available_copies(data.dedupe)
+    tables = []
+    for k, target_counts in enumerate(data.target_counts):
+        candidates = _Candidates(ngrams.listed, ngrams.bounds, penalties[k], sizes, copies)
+        quota = budget * data.target_shares[k]
+        table, chances = _solve(candidates, target_counts, data.pool.counts, quota, temperature)
+        copies = copies - chances
+        tables.append(table)
+    return np.array(tables)
 
-    Plain iteration swings between the target's parts. So some steps that average the selections come
-    first, and Anderson acceleration (Walker and Ni 2011) of log s finishes.
+
+def _solve(
+    candidates: _Candidates, target: Integers, pool: Integers, budget: float, temperature: float
+) -> tuple[Floats, Floats]:
+    """Return the table for a draw of `budget` from the candidates, and the copies of each that the draw takes.
+
+    Plain iteration swings between the parts of a target. So the first steps average their selections, and Anderson
+    acceleration (Walker and Ni 2011) of log s finishes.
     """
-    wanted, base = target / target.sum(), RELEVANCE * likeness(target, pool)
-    everyone = np.flatnonzero(available > 0)
-    supply = max(float((available * candidates.sizes).sum()), budget, 1e-9)
-    random = (available * np.diff(candidates.bounds)).sum() * budget / supply * pool / max(pool.sum(), 1)
+    wanted = target / target.sum()
+    first_term = relevance(target, pool)
+    copies = candidates.copies
+    all_rows = np.flatnonzero(copies > 0)
+    supply = max(float((copies * candidates.sizes).sum()), budget, 1e-9)
+    random_counts = (copies * np.diff(candidates.bounds)).sum() * budget / supply * pool / max(pool.sum(), 1)
 
-    def smoothed(counts: Floats) -> Floats:
-        have: Floats = counts + _PRIOR * random + _PSEUDO_COUNT
-        return have / float(have.sum())
+    def smoothed_shares(counts: Floats) -> Floats:
+        smoothed: Floats = counts + _PRIOR * random_counts + _PSEUDO_COUNT
+        return smoothed / float(smoothed.sum())
 
-    def logits(shares: Floats, rows: Integers) -> Floats:
-        return candidates.scores(base + wanted / shares, rows) / temperature
+    def log_weights(shares: Floats, rows: Integers) -> Floats:
+        return candidates.scores(first_term + wanted / shares, rows) / temperature
 
-    def step(shares: Floats, rows: Integers) -> tuple[Floats, Floats, Integers, float]:
-        """The s that the table for `shares` selects, the chances, the rows with any hope, and the error.
-
-        The error is how far plain iteration would still move a selected row's log-weight.
-        """
-        before = logits(shares, rows)
-        chances, cut = inclusion_probabilities(before, candidates.sizes[rows], available[rows], budget)
+    def step_from(shares: Floats, rows: Integers) -> _SolverStep:
+        before = log_weights(shares, rows)
+        chances, cutoff = inclusion_probabilities(before, candidates.sizes[rows], copies[rows], budget)
         likely = chances > 1e-4 * chances.max(initial=0)
-        drawn = smoothed(candidates.counts(rows[likely], chances[likely], len(pool)))
-        moved = (logits(drawn, rows[likely]) - before[likely]) ** 2 * chances[likely]
+        counts = np.zeros(len(pool))
+        _add_rows(candidates.buckets, candidates.bounds, rows[likely], chances[likely], counts)
+        drawn = smoothed_shares(counts)
+        moved = (log_weights(drawn, rows[likely]) - before[likely]) ** 2 * chances[likely]
         error = np.sqrt(moved.sum() / max(chances.sum(), 1e-300))
-        return drawn, chances, rows[before > cut - _HOPELESS], float(error)
+        return _SolverStep(drawn, chances, rows[before > cutoff - _FAR_BELOW], float(error))
 
-    shares = smoothed(random)
-    for done in range(_WARM_STEPS):
-        drawn, _, rows, _ = step(shares, everyone)
-        shares += 2 / (done + 3) * (drawn - shares)
-    best, accelerator = (np.inf, shares), _Anderson(np.sqrt(wanted))
-    for _ in range(_MOST_STEPS):
-        drawn, _, _, error = step(shares, rows)
-        if error < _TOLERANCE:  # which must hold with the dropped rows too
-            drawn, _, hopeful, error = step(shares, everyone)
-            rows = np.union1d(rows, hopeful)
-        best = min(best, (error, shares), key=lambda pair: pair[0])
-        if error < _TOLERANCE:
+    shares = smoothed_shares(random_counts)
+    for done in range(_WARM_UP_STEPS):
+        step = step_from(shares, all_rows)
+        shares += 2 / (done + 3) * (step.shares - shares)
+    rows = step.near_rows
+    best_error = np.inf
+    best_shares = shares
+    accelerator = _Anderson(np.sqrt(wanted))
+    for _ in range(_MAX_STEPS):
+        step = step_from(shares, rows)
+        if step.error < _TOLERANCE:  # this must hold with the far rows too
+            step = step_from(shares, all_rows)
+            rows = np.union1d(rows, step.near_rows)
+        if step.error < best_error:
+            best_error = step.error
+            best_shares = shares
+        if step.error < _TOLERANCE:
             break
-        shares = np.exp(accelerator.next(np.log(shares), np.log(drawn)))
-    chances = np.zeros(len(available))
-    chances[everyone] = step(best[1], everyone)[1]
-    return Solution(base + wanted / best[1], chances)
+        shares = np.exp(accelerator.next(np.log(shares), np.log(step.shares)))
+    chances = np.zeros(len(copies))
+    chances[all_rows] = step_from(best_shares, all_rows).chances
+    return first_term + wanted / best_shares, chances
 
 
 class _Anderson:
-    """Mixes the last few steps so that their residuals cancel, in a norm with these weights."""
+    """Mixes the last few steps of a fixed-point iteration so that their residuals cancel, in a weighted norm."""
 
     def __init__(self, weights: Floats) -> None:
-        self._seen = weights > 0
-        self._weights = weights[self._seen]
-        self._steps: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
+        self._used = weights > 0
+        self._weights = weights[self._used]
+        self._steps: deque[tuple[Floats, Floats]] = deque(maxlen=_ANDERSON_MEMORY)
 
     def next(self, point: Floats, image: Floats) -> Floats:
-        self._steps.append((point[self._seen], (image - point)[self._seen]))
+        """Return the next point to try, given the last one and what plain iteration made of it."""
+        self._steps.append((point[self._used], (image - point)[self._used]))
         points, residuals = map(np.array, zip(*self._steps, strict=True))
         # Not `@`: how BLAS rounds depends on its number of threads.
         gram = np.einsum("ib,jb->ij", residuals * self._weights**2, residuals)
         mix = np.linalg.solve(gram + 1e-6 * gram.trace() * np.eye(len(gram)), np.ones(len(gram)))
         mixed = image.copy()
-        mixed[self._seen] = np.einsum("i,ib->b", mix / mix.sum(), points + _DAMPING * residuals)
+        mixed[self._used] = np.einsum("i,ib->b", mix / mix.sum(), points + _ANDERSON_DAMPING * residuals)
         return np.clip(mixed, image.min() - 1, 0)
 
 
 @kernel
-def _sum_rows(listed: UInt32s, bounds: Integers, rows: Integers, table: Floats, sums: Floats) -> None:
+def _sum_rows(buckets: UInt32s, bounds: Integers, rows: Integers, table: Floats, sums: Floats) -> None:
     for k in range(len(rows)):
-        first, stop = bounds[rows[k]], bounds[rows[k] + 1]
-        a = b = 0.0
+        first = bounds[rows[k]]
+        stop = bounds[rows[k] + 1]
+        even = odd = 0.0
         for at in range(first, stop - 1, 2):
-            a += table[np.uint32(get(listed, at))]
-            b += table[np.uint32(get(listed, at + 1))]
+            even += table[np.uint32(get(buckets, at))]
+            odd += table[np.uint32(get(buckets, at + 1))]
         if (stop - first) & 1:
-            a += table[get(listed, stop - 1)]
-        sums[k] = a + b
+            even += table[get(buckets, stop - 1)]
+        sums[k] = even + odd
 
 
 @kernel
-def _add_rows(listed: UInt32s, bounds: Integers, rows: Integers, weights: Floats, counts: Floats) -> None:
+def _add_rows(buckets: UInt32s, bounds: Integers, rows: Integers, weights: Floats, counts: Floats) -> None:
     for k in range(len(rows)):
         for at in range(bounds[rows[k]], bounds[rows[k] + 1]):
-            counts[np.uint32(get(listed, at))] += weights[k]
+            counts[np.uint32(get(buckets, at))] += weights[k]

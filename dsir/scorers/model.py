@@ -1,178 +1,193 @@
-"""A fitted model: for each target, a table with a number for each bucket."""
+"""A selection model: a fitted scorer, with what a report needs to know of its targets. And its .npz file."""
 
-import hashlib
 import json
 import pickle
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import astuple, dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from dsir.batch import Batch
 from dsir.errors import DsirError, check_format_version
-from dsir.features.ngrams import Features, NgramResult
-from dsir.runtime.ledger import sparse
-from dsir.scorers import match
-from dsir.simd.jit import Floats, Integers
+from dsir.features.ngrams import Features
+from dsir.runtime.ledger import JsonObject, sparse
+from dsir.scorers import SCORERS
+from dsir.scorers.base import Scorer, scorer_class
+from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
 FORMAT_VERSION = 2
 COMPAT = "compat"  # the array in which `dsir.compat` stores an object, with or without a model
-METHODS = ("match", "dsir")
-_ARRAYS = ("tables", "target_counts", "pool_counts", "heldout_counts", "target_digests")
-_YARDSTICK_ARRAYS = ("groups", "paper_counts")
+# The stored names of the fields of `TargetSummary` and of `Features`, in their order.
+_TARGET_KEYS = ("name", "share", "documents", "tokens", "skipped", "in_sample", "skipped_lines")
+_FEATURES_KEYS = ("kind", "ngrams", "buckets", "seed")
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetSummary:
+    """A target that the scorer gives a score for."""
+
     name: str
-    share: float  # of the budget, relative to the other targets'
+    share: float  # of the budget, relative to the other targets' shares
     documents: int
     tokens: int
-    skipped: int
-    in_sample: bool  # nothing was held out, so the report judges by the text that was fitted
-    skipped_lines: list[dict[str, Any]] = field(default_factory=list)
+    skipped: int  # bad records
+    in_sample: bool  # nothing was held out, so the report measures by the text that was fitted
+    skipped_lines: list[JsonObject] = field(default_factory=list)
 
-    def facts(self) -> dict[str, Any]:
-        """What a manifest says of it."""
-        return {
-            "name": self.name,
-            "share": self.share,
-            "skipped": self.skipped,
-            "skipped_lines": self.skipped_lines,
-        }
+    def stored(self) -> JsonObject:
+        """Return the target as a model file stores it."""
+        return dict(zip(_TARGET_KEYS, astuple(self), strict=True))
+
+    def for_manifest(self) -> JsonObject:
+        """Return the target as a manifest stores it."""
+        stored = self.stored()
+        return {key: stored[key] for key in ("name", "share", "skipped", "skipped_lines")}
+
+
+def budget_shares(targets: Sequence[TargetSummary]) -> list[float]:
+    """Return the targets' shares of the budget, scaled to add up to 1."""
+    total = sum(target.share for target in targets)
+    return [target.share / total for target in targets]
 
 
 @dataclass(frozen=True)
 class HeldoutCounts:
-    """The text of one --target or --heldout, as the report measures by it."""
+    """The n-gram counts that a report measures a selection by, from one --target or --heldout."""
 
     name: str
-    target: int | None  # whose text it is; None for --heldout
+    target: int | None  # the index of the target that the text is from; None for --heldout
     tokens: int
-    groups: Integers  # the judge's counts by group of rows, as two rows: group * buckets + bucket, and count
-    paper_counts: Integers  # of the whole text, for the paper's figure
+    # The counts under `kl_features`, by group of rows. Row 0 has group * buckets + bucket, and row 1 the count.
+    grouped_counts: Integers
+    paper_counts: Integers  # of the whole text, for the DSIR paper's figure
 
 
-@dataclass(frozen=True)
-class Scorer:
-    """How a table becomes a log-weight. Under `match`, each target has a `usual` novelty, for full merit."""
+@dataclass(frozen=True, kw_only=True)
+class SelectionModel:
+    """What `dsir fit` writes."""
 
-    features: Features
-    usual: Sequence[float] | None = None
-
-    def score(
-        self, batch: Batch, tables: Floats, counts: Integers | None = None, novelty: Floats | float = 1.0
-    ) -> tuple[Floats, Integers]:
-        """Each table's log-weights at a temperature of 1, and each text's tokens. Can add to `counts`.
-
-        The tables go through the targets, any number of times. `novelty` is that of the chunks' whole rows.
-        """
-        walked = self.features.extract(batch, fresh=self.usual is not None, tables=tables, counts=counts)
-        if self.usual is None:
-            return walked.sums, walked.tokens
-        merits = self.merits(walked, novelty)[np.arange(len(tables)) % len(self.usual)]
-        return match.scores(walked.sums, np.diff(walked.bounds), merits), walked.tokens
-
-    def merits(self, walked: NgramResult, novelty: Floats | float = 1.0) -> Floats:
-        """Targets × texts."""
-        return match.merit(np.minimum(self.novelty(walked), novelty), np.array(self.usual)[:, None])
-
-    def novelty(self, walked: NgramResult) -> Floats:
-        return walked.novel / np.maximum(self.features.ngram_count(walked.tokens), 1)
-
-
-@dataclass(frozen=True)
-class Model:
-    method: str
-    features: Features
-    min_tokens: int
-    targets: tuple[Target, ...]
-    tables: Floats
+    scorer: Scorer
+    features: Features  # of `target_counts` and `pool_counts`
+    targets: tuple[TargetSummary, ...]
     target_counts: Integers
     pool_counts: Integers
-    pool_skipped: int  # bad records in the part of the pool that was counted
-    judge: Features  # of `heldout_counts` and the yardsticks, by which a selection is measured
-    heldout_counts: Integers
-    fitted_on: str  # a digest of the inputs and settings
-    yardsticks: tuple[HeldoutCounts, ...]
-    target_digests: Integers  # a word of each target row's digest, sorted
+    kl_features: Features  # of `heldout`
+    heldout: tuple[HeldoutCounts, ...]
+    target_digests: Integers  # the first word of the digest of each target or held-out row, sorted
+    fitted_on: str = ""  # a digest of the inputs and settings
+    pool_skipped: int = 0  # bad records in the part of the pool that was counted
+    min_tokens: int = 0
     temperature: float = 1.0
     chunk: int | None = None
-    usual_novelty: list[float] | None = None
-    budget_share: float | None = None  # of the pool, that a `match` table was fitted for
-    filters: list[str] = field(default_factory=list)  # the flags that a `match` table was fitted with
-    ngrams: list[dict[str, Any]] = field(default_factory=list)  # each table's weightiest, spelled out
+    budget_share: float | None = None  # of the pool, if the scorer depends on the budget
+    filter_flags: list[str] = field(default_factory=list)  # those in use, if the scorer depends on the budget
+    top_ngrams: list[JsonObject] = field(
+        default_factory=list
+    )  # for each target, as `Scorer.top_ngrams` gives
 
-    @property
-    def scorer(self) -> Scorer:
-        return Scorer(self.features, self.usual_novelty)
-
-    @property
-    def identity(self) -> list[object]:
-        """All that a document's scores depend on."""
-        usual = [] if self.usual_novelty is None else [self.usual_novelty]
-        return [
-            self.method,
-            self.features.identity,
-            hashlib.sha256(self.tables.tobytes()).hexdigest(),
-            *usual,
-        ]
-
-    def save(self, file: BinaryIO, **others: Any) -> None:
-        header = {part.name: getattr(self, part.name) for part in fields(self)}
-        arrays = {name: header.pop(name) for name in _ARRAYS}
-        header["yardsticks"] = [dict(vars(yardstick)) for yardstick in self.yardsticks]
-        for k, yardstick in enumerate(header["yardsticks"]):
-            arrays |= {f"{name}_{k}": yardstick.pop(name) for name in _YARDSTICK_ARRAYS}
-        text = json.dumps(header, default=asdict)
-        np.savez_compressed(file, format_version=FORMAT_VERSION, header=text, **arrays, **others)
+    def save(self, file: BinaryIO, **other_arrays: Any) -> None:
+        """Write the model to an open file. The names here are the format's, and do not follow the fields'."""
+        header = {
+            "method": self.scorer.name,
+            "features": dict(zip(_FEATURES_KEYS, astuple(self.features), strict=True)),
+            "min_tokens": self.min_tokens,
+            "targets": [target.stored() for target in self.targets],
+            "pool_skipped": self.pool_skipped,
+            "judge": dict(zip(_FEATURES_KEYS, astuple(self.kl_features), strict=True)),
+            "fitted_on": self.fitted_on,
+            "yardsticks": [{"name": h.name, "target": h.target, "tokens": h.tokens} for h in self.heldout],
+            "temperature": self.temperature,
+            "chunk": self.chunk,
+            "usual_novelty": None,  # the format has this key even if the scorer does not
+            "budget_share": self.budget_share,
+            "filters": self.filter_flags,
+            "ngrams": self.top_ngrams,
+        }
+        arrays: dict[str, Any] = {}
+        for name, value in self.scorer.stored().items():
+            destination = arrays if isinstance(value, np.ndarray) else header
+            destination[name] = value
+        totals = np.zeros((len(self.targets), self.kl_features.buckets), np.int64)
+        arrays |= {"target_counts": self.target_counts, "pool_counts": self.pool_counts}
+        arrays |= {"heldout_counts": totals, "target_digests": self.target_digests}
+        for k, heldout in enumerate(self.heldout):
+            arrays |= {f"groups_{k}": heldout.grouped_counts, f"paper_counts_{k}": heldout.paper_counts}
+            if heldout.target is not None:
+                indices, counts = heldout.grouped_counts
+                np.add.at(totals[heldout.target], indices % self.kl_features.buckets, counts)
+        np.savez_compressed(
+            file, format_version=FORMAT_VERSION, header=json.dumps(header), **arrays, **other_arrays
+        )
 
     @classmethod
-    def load(cls, path: AnyPath) -> "Model":
+    def load(cls, path: AnyPath) -> "SelectionModel":
+        """Read a model file of any format version."""
         with opened_model(path) as file:
             return cls.read(file, str(path))
 
     @classmethod
-    def read(cls, file: BinaryIO, name: str) -> "Model":
+    def read(cls, file: BinaryIO, name: str) -> "SelectionModel":
+        """Read a model from a file that `opened_model` opened. `name` is for messages."""
         with np.load(file, allow_pickle=False) as stored:
-            check_format_version(name, version := int(stored["format_version"]), FORMAT_VERSION)
+            version = int(stored["format_version"])
+            check_format_version(name, version, FORMAT_VERSION)
             if "header" not in stored and COMPAT in stored:
                 raise DsirError(
                     f"{name} has no table that dsir can score by: it was saved before a fit, or with a "
                     "tokenizer or methods of a script's own. That script's class can load it."
                 )
-            header = json.loads(str(stored["header"]))
-            arrays = {name: np.ascontiguousarray(array) for name, array in stored.items()}
+            values = {name: np.ascontiguousarray(array) for name, array in stored.items()}
+            values |= json.loads(str(stored["header"]))
         if version == 1:
-            _upgrade(header, arrays)
-        header |= {name: arrays[name] for name in _ARRAYS}
-        header |= {name: Features(**header[name]) for name in ("features", "judge")}
-        header["targets"] = tuple(Target(**target) for target in header["targets"])
-        header["yardsticks"] = tuple(
-            HeldoutCounts(**facts | {name: arrays[f"{name}_{k}"] for name in _YARDSTICK_ARRAYS})
-            for k, facts in enumerate(header["yardsticks"])
-        )
-        model = cls(**header)
-        model._check()
-        return model
+            _upgrade_version_1(values)
+        return cls._from_stored(values, name)
 
-    def _check(self) -> None:
-        shapes = (len(self.targets), self.features.buckets), (len(self.targets), self.judge.buckets)
-        usable = self.method in METHODS and self.tables.dtype == np.float64 and np.isfinite(self.tables).all()
-        each = self.usual_novelty is None or len(self.usual_novelty) == len(self.targets)
-        if not (
-            usable and each and self.targets and (self.tables.shape, self.heldout_counts.shape) == shapes
-        ):
+    @classmethod
+    def _from_stored(cls, values: JsonObject, name: str) -> "SelectionModel":
+        if values["method"] not in SCORERS:
+            raise DsirError(
+                f"{name} uses --method {values['method']}, which this dsir lacks. Upgrade to use it."
+            )
+        for key in ("features", "judge"):
+            values[key] = Features(*(values[key][part] for part in _FEATURES_KEYS))
+        targets = tuple(
+            TargetSummary(*(t[key] for key in _TARGET_KEYS if key in t)) for t in values["targets"]
+        )
+        if not targets or values["heldout_counts"].shape != (len(targets), values["judge"].buckets):
             raise ValueError("the header and the arrays disagree")
+        heldout = tuple(
+            HeldoutCounts(
+                h["name"], h["target"], h["tokens"], values[f"groups_{k}"], values[f"paper_counts_{k}"]
+            )
+            for k, h in enumerate(values["yardsticks"])
+        )
+        return cls(
+            scorer=scorer_class(values["method"]).from_stored(values),
+            features=values["features"],
+            targets=targets,
+            target_counts=values["target_counts"],
+            pool_counts=values["pool_counts"],
+            kl_features=values["judge"],
+            heldout=heldout,
+            target_digests=values["target_digests"],
+            fitted_on=values["fitted_on"],
+            pool_skipped=values["pool_skipped"],
+            min_tokens=values["min_tokens"],
+            temperature=values.get("temperature", 1.0),
+            chunk=values.get("chunk"),
+            budget_share=values.get("budget_share"),
+            filter_flags=values.get("filters", []),
+            top_ngrams=values.get("ngrams", []),
+        )
 
 
 @contextmanager
 def opened_model(path: AnyPath) -> Iterator[BinaryIO]:
+    """Open a model file, and turn the errors of reading a damaged one into a plain message."""
     try:
         with path.open("rb") as file:
             if file.read(1) == pickle.PROTO:
@@ -186,22 +201,11 @@ def opened_model(path: AnyPath) -> Iterator[BinaryIO]:
         raise DsirError(f"{path} is not a dsir model, or is damaged. `dsir fit` writes one.") from error
 
 
-def _upgrade(header: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """Version 1 knew the target by its counts alone, so each yardstick is one group."""
-    header["yardsticks"], arrays["target_digests"] = [], np.empty(0, np.int64)
-    each = zip(header["targets"], arrays["heldout_counts"], arrays["target_counts"], strict=True)
-    for k, (target, judged, fitted) in enumerate(each):
-        header["yardsticks"].append({"name": target["name"], "target": k, "tokens": target["tokens"]})
-        arrays[f"groups_{k}"] = sparse(judged)
-        arrays[f"paper_counts_{k}"] = fitted
-
-
-def log_ratio(target_counts: Integers | Floats, pool_counts: Integers) -> Floats:
-    """The table of the DSIR paper: log p - log q, each with 1e-8 added so that no bucket is impossible."""
-    table: Floats = np.log(shares_of(target_counts) + 1e-8) - np.log(shares_of(pool_counts) + 1e-8)
-    return table
-
-
-def shares_of(counts: Integers | Floats) -> Floats:
-    shares: Floats = counts / counts.sum(axis=-1, keepdims=True)
-    return shares
+def _upgrade_version_1(values: JsonObject) -> None:
+    """Add what version 2 has. Version 1 kept only each target's total counts, which become one group."""
+    values["yardsticks"] = []
+    values["target_digests"] = np.empty(0, np.int64)
+    for k, target in enumerate(values["targets"]):
+        values["yardsticks"].append({"name": target["name"], "target": k, "tokens": target["tokens"]})
+        values[f"groups_{k}"] = sparse(values["heldout_counts"][k])
+        values[f"paper_counts_{k}"] = values["target_counts"][k]

@@ -24,15 +24,15 @@ def text_density_ratio(
     """
     # Users of the estimators alone need not wait for these.
     from dsir.io import in_memory
-    from dsir.pipeline.fit import Stored
+    from dsir.pipeline.config import ModelFile
 
     weights.check_clip(clip)
     temperature = positive_number("temperature", temperature)
     with plain_os_errors():
-        loaded = Stored.load(model, label="The model").loaded
+        loaded = ModelFile.load(model, {}, "The model").model
     tables = np.array([_log_ratios(counts, loaded.pool_counts) for counts in loaded.target_counts])
     # `match` counted fresh n-grams alone, so those are what its counts can judge.
-    fresh = loaded.method == "match"
+    fresh = loaded.scorer.counts_fresh_ngrams
     walks = [loaded.features.extract(batch, fresh=fresh, tables=tables) for batch in in_memory.column(texts)]
     if not any(walk.tokens.any() for walk in walks):
         raise DataError("There are no texts, or all are empty. Give the rows that are to be weighted.")

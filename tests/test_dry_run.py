@@ -21,7 +21,7 @@ from helpers import (
 from storing import store
 
 import dsir
-from dsir.filters.base import Screen
+from dsir.scorers.match import MatchScorer
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def sampled(monkeypatch):
     }.items():
         monkeypatch.setattr(f"dsir.pipeline.sample.{name}", value)
     monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 3_000)
-    monkeypatch.setattr("dsir.pipeline.rounds.ENOUGH_BYTES", 20_000)
+    monkeypatch.setattr("dsir.scorers.base.ENOUGH_BYTES", 20_000)
 
 
 def size_of(*folders):
@@ -78,13 +78,13 @@ def test_a_dry_run_sizes_a_large_pool_from_its_sample(tmp_path, sampled, files, 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
 def test_a_dry_run_scales_its_timing_to_the_whole_pool(tmp_path, tiny_units, monkeypatch, name):
     """By a clock on which a byte takes a microsecond to score, and nothing else takes any time."""
-    now, apply, records = [0.0], Screen.apply, records_in(POOL)
+    now, score, records = [0.0], MatchScorer.score, records_in(POOL)
 
-    def timed(self, batch):
-        now[0] += batch.sizes.sum() * 1e-6
-        return apply(self, batch)
+    def timed(self, documents):
+        now[0] += documents.texts.sizes.sum() * 1e-6
+        return score(self, documents)
 
-    monkeypatch.setattr(Screen, "apply", timed)
+    monkeypatch.setattr(MatchScorer, "score", timed)
     monkeypatch.setattr("dsir.pipeline.dry_run.perf_counter", lambda: now[0])
     monkeypatch.setattr("dsir.commands.select.perf_counter", lambda: 0.0)
     pool = store(tmp_path / name, records)
@@ -130,9 +130,9 @@ def test_a_budget_counts_the_tokenizers_tokens(tmp_path, letters, budget):
 def test_shares_are_of_the_tokenizers_tokens(tmp_path, letters):
     code = write(tmp_path / "code.jsonl", (POOL / "code.jsonl").read_bytes())
     run(tmp_path / "out", target={code: 1, ASTRONOMY: 1}, tokens=80_000, tokenizer=letters)
-    takers = np.array([entry["target"] for entry in table_in(tmp_path / "out/index")])
+    targets = np.array([entry["target"] for entry in table_in(tmp_path / "out/index")])
     texts = np.array(texts_in(tmp_path / "out/data"))
-    assert [letters_in(texts[takers == k]) for k in range(2)] == pytest.approx([40_000] * 2, rel=0.05)
+    assert [letters_in(texts[targets == k]) for k in range(2)] == pytest.approx([40_000] * 2, rel=0.05)
 
 
 def test_a_bad_tokenizer_or_too_many_of_its_tokens_is_refused(tmp_path, letters):

@@ -1,0 +1,139 @@
+"""The `Scorer` interface, and the data that a scorer is fitted on."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pkgutil import resolve_name
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, cast
+
+import numpy as np
+
+from dsir.batch import Batch
+from dsir.features.documents import Documents
+from dsir.features.ngrams import Features
+from dsir.runtime.ledger import JsonObject
+from dsir.sampling import RowSample
+from dsir.scorers import SCORERS
+from dsir.simd.jit import Floats, Integers
+
+# A draw from a sample stands for the real draw if it selects at least this much text.
+ENOUGH_BYTES = 3 << 19
+
+# The n-gram counts of some text, and a sample of that text.
+CountedText = tuple[Integers, Batch]
+
+
+class Explanation(NamedTuple):
+    """Why one text has its score."""
+
+    ngrams: list[JsonObject]  # each `ngram`, its `weight` in the log-weight, and its `count` in the text
+    repetition_penalty: float = 1.0  # the factor by which a positive score is multiplied
+
+
+class Scorer(Protocol):
+    """Gives each document a score for each target. The higher its score, the likelier a document is selected.
+
+    A scorer is a frozen dataclass, whose fields are part of the cache key and of a stored model's digest.
+    """
+
+    name: ClassVar[str]  # its value of --method
+    default_buckets: ClassVar[int] = 1 << 16
+    default_min_tokens: ClassVar[int] = 0
+    default_temperature: ClassVar[float] = 1.0
+    # Whether the counts that it is fitted on leave out an n-gram that repeats a recent one in its document.
+    counts_fresh_ngrams: ClassVar[bool] = False
+    # Whether it is fitted for one budget, on the documents that pass the filters, and not on the pool as it is.
+    depends_on_budget: ClassVar[bool] = False
+
+    @classmethod
+    def fit(cls, data: "FitData") -> Self:
+        """Return a scorer for the targets and the pool that `data` describes."""
+
+    def score(self, documents: Documents) -> tuple[Floats, Integers]:
+        """Return the scores, as targets × documents, and each document's number of tokens."""
+
+    def stored(self) -> dict[str, Any]:
+        """Return what a model file must keep of this scorer: arrays and JSON values, by their stored names."""
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> Self:
+        """Return the scorer that `stored` describes. `values` also has the model's `features` and `targets`."""
+
+    def explain(self, text: str, target: int, temperature: float) -> Explanation:
+        """Return the n-grams that make up the log-weight of `text` for one target, if the score has such parts."""
+        return Explanation([])
+
+    def top_ngrams(self, target: int, wanted: CountedText, pool: CountedText, count: int) -> JsonObject:
+        """Return the `count` n-grams that do most for `raising` a score, and for `lowering` it, if there are any."""
+        return {"raising": [], "lowering": []}
+
+    def combined(self, other: "Scorer") -> Self | None:
+        """Return a scorer that gives this one's scores and then the other's, if that saves work."""
+        return None
+
+
+def scorer_class(name: str) -> type[Scorer]:
+    """Return the class that SCORERS lists under `name`."""
+    return cast(type[Scorer], resolve_name(SCORERS[name]))
+
+
+@dataclass(frozen=True)
+class PoolSample:
+    """What was learned by reading a part of the pool, or all of it.
+
+    The totals are of `documents`, `tokens`, `bytes`, `skipped` records, the `memory` that the documents would take
+    in a sample, and the `passed_memory` of those that pass the filters.
+    """
+
+    features: Features
+    counts: Integers  # of the n-grams of the documents that were read and pass the filters
+    # Some of those documents, each text once, with its `tokens`, `digest`, `keys`, its row's `novelty`, its number
+    # of `copies`, and the `extra_bytes` of those copies' other fields.
+    kept: RowSample
+    read_totals: dict[str, float]
+    pool_totals: dict[str, float]  # estimated
+    is_whole_pool: bool  # whether all of the pool was read
+    kept_share: float  # the share of what was read that `kept` stands for
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether reading more could tell nothing new."""
+        return self.is_whole_pool and self.kept_share > 0.999
+
+    @property
+    def represented_bytes(self) -> float:
+        """How much of the pool `kept` stands for."""
+        return self.read_totals["memory"] * self.kept_share
+
+    def documents(self) -> Documents:
+        """Return the kept documents, ready to be scored."""
+        known_novelty = {self.features: self.kept["novelty"]} if len(self.kept) else {}
+        return replace(Documents.of(self.kept.texts), known_novelty=known_novelty)
+
+    def available_copies(self, dedupe: bool) -> Floats:
+        """Return how many times each kept text could be selected."""
+        return np.ones(len(self.kept)) if dedupe or not len(self.kept) else self.kept["copies"]
+
+    def sizes(self, unit: str) -> Floats:
+        """Return each kept document's size in documents, tokens or bytes."""
+        if unit == "documents" or not len(self.kept):
+            return np.ones(len(self.kept))
+        return np.array(self.kept["tokens"] if unit == "tokens" else self.kept.texts.sizes, np.float64)
+
+
+@dataclass(frozen=True)
+class FitData:
+    """All that a scorer may be fitted on. Targets without shares are pooled, and count as one target."""
+
+    features: Features
+    temperature: float
+    target_texts: list[Batch]  # a sample of each target
+    target_counts: Integers  # of n-grams, as targets × buckets
+    target_novelty: list[float]  # each target's share of n-grams that do not repeat an earlier one
+    target_shares: list[float]  # of the budget; they add up to 1
+    pool: PoolSample  # of random documents
+    budget_share: float  # of the pool
+    budget_unit: str
+    dedupe: bool
+    max_sample_bytes: int  # how much text a sample may keep in memory
+    # `PoolSampler.sample_best`, which reads more of the pool and keeps the documents that a scorer ranks highest.
+    sample_best: Callable[[PoolSample, float, Scorer, Sequence[float]], PoolSample]
