@@ -233,7 +233,7 @@ class OpenFile:
                 damage.fix = "Unpack it if the whole table was compressed, or else copy it again"
             raise damage from error
 
-    def passed(self, place: int | None = None) -> None:
+    def report_progress(self, place: int | None = None) -> None:
         place = self.raw.tell() if place is None else place
         self._tick(max(place - self._ticked, 0))
         self._ticked = max(place, self._ticked)
@@ -254,7 +254,7 @@ class OpenFile:
                     raise self._corrupt_from[1]
                 with self.reading():
                     chunk = next(chunks, None)
-                self.passed()
+                self.report_progress()
                 if chunk is None:
                     return
                 yield chunk

@@ -1,4 +1,4 @@
-"""An input file: what its name says of its format, and how to open it."""
+"""An input file: its identity, what its name says of its format and compression, and how to open it."""
 
 import errno
 import hashlib
@@ -8,6 +8,7 @@ import re
 import shutil
 import stat
 import sys
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,70 +17,67 @@ from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO, cast
 
 from dsir.errors import DsirError, UsageError
+from dsir.io import FORMATS as FORMAT_SPECS
 from dsir.stores.client import Object, Remote, is_url, without_query
 from dsir.stores.url import Url
 
 COMPRESSIONS = {".gz": "gz", ".gzip": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
-FORMATS = {
-    **dict.fromkeys([".jsonl", ".ndjson", ".jsonlines"], "jsonl"),
-    ".json": "json",  # JSON Lines or one array
-    **dict.fromkeys([".parquet", ".parq", ".pq"], "parquet"),
-    **dict.fromkeys([".arrow", ".feather"], "arrow"),
-    ".wet": "wet",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    **dict.fromkeys([".txt", ".text", ".md", ".markdown"], "text"),
-}
 HELD = "held"  # the format of a table or a `datasets.Dataset` that a program passed
-TABLES = ("parquet", "arrow", "dataset", HELD)
+TABLES = tuple(name for name, spec in FORMAT_SPECS.items() if spec.table)
 STDIN = "-"
-MARK = b"\xef\xbb\xbf"
-_COMMIT = re.compile("@[0-9a-f]{40}(?=/)")
-_STREAM = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
+MARK = b"\xef\xbb\xbf"  # UTF-8's byte-order mark
+_HUB_COMMIT = re.compile("@[0-9a-f]{40}(?=/)")
+_STREAM_NAME = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
 
-Partition = tuple[tuple[str, Any], ...]  # columns that have one value for a whole file: names and values
+Partition = tuple[tuple[str, Any], ...]  # names and values of the columns that are constant in a whole file
 
 
 @dataclass(frozen=True)
 class File:
+    """One input file, on a disk, in a store or in memory, as it was when the run found it."""
+
     name: str  # as the user spelled it, for messages
-    path: str  # absolute, for the record
-    real: str  # what that leads to, if it is a link
+    path: str  # absolute, for manifests
+    real: str  # the path with links resolved
     size: int
     modified_ns: int
-    kind: str | None = None  # the format, if not by its name: as `detection.format_of` gives it, or "foreign"
-    dataset: str | None = None  # the hf: name that it is a file of
-    loader: str | None = None  # a digest of the options with which that dataset's own loader reads it
-    digest: str | None = None  # of the contents of a stream or an object that has no time or version
+    kind: str | None = None  # a key of FORMATS, if the name does not decide the format
+    dataset: str | None = None  # the hf: name of the dataset that the file belongs to
+    loader: str | None = None  # a digest of the options with which that dataset's own loader reads the file
+    digest: str | None = None  # of the contents of a stream, or of an object that has no time or version
     version: str = ""  # of an object in a store: its ETag, or the like
-    found_compression: str | None = None  # of a file whose name does not say that it is compressed
+    found_compression: str | None = None  # as the first bytes show it, whatever the name says
     partition: Partition = ()
-    deleted: bytes = field(default=b"", repr=False)  # a bit for each row that its Delta table has deleted
-    # Keeps a stream's bytes on disk, or is the table that a program passed.
+    deleted: bytes = field(default=b"", repr=False)  # a bit for each row, set if its Delta table deleted it
+    # The temporary file that holds a stream's bytes, or the table that a program passed.
     copy: Any = field(default=None, compare=False, repr=False)
 
     @classmethod
     def at(cls, name: str, real_folder: str | None = None) -> "File":
+        """Look up the file at a path or URL. Passing its `real_folder` saves resolving the folder's links."""
         if is_url(name):
-            if found := Url(name).found():
-                return cls.of_object(name, found)
+            if remote_object := Url(name).found():
+                return cls.of_object(name, remote_object)
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
         status = os.lstat(name)
-        status = os.stat(name) if (linked := stat.S_ISLNK(status.st_mode)) else status
+        is_link = stat.S_ISLNK(status.st_mode)
+        if is_link:
+            status = os.stat(name)
         if not stat.S_ISREG(status.st_mode):
             raise DsirError(f"{name} is not a regular file, and dsir reads its inputs twice. Save it first.")
         folder, base = os.path.split(name)
         path = os.path.join(real_folder or os.path.realpath(folder), base)
-        real = os.path.realpath(path) if linked else path
+        real = os.path.realpath(path) if is_link else path
         return cls(name, path, real, status.st_size, status.st_mtime_ns)
 
     @classmethod
-    def of_object(cls, url: str, found: Object) -> "File":
-        return cls(url, url, url, found.size, 0, version=found.version)
+    def of_object(cls, url: str, remote_object: Object) -> "File":
+        """Return the file for an object that a store has listed at `url`."""
+        return cls(url, url, url, remote_object.size, 0, version=remote_object.version)
 
     @classmethod
     def of_stream(cls, name: str) -> "File":
-        """Standard input or a shell's `<(...)`, saved so that it can be read again."""
+        """Save standard input or a shell's `<(...)` to a temporary file, so that it can be read again."""
         copy = NamedTemporaryFile(prefix="dsir-")  # noqa: SIM115
         with ExitStack() as stack:
             source = sys.stdin.buffer if name == STDIN else stack.enter_context(open(name, "rb"))
@@ -96,24 +94,22 @@ class File:
 
     @cached_property
     def format(self) -> str:
-        return self.kind or FORMATS.get(format_suffix(self.name), "jsonl")
+        """The file's key in FORMATS. A file whose name tells nothing is taken for JSON Lines."""
+        return self.kind or format_named(self.name) or "jsonl"
+
+    @property
+    def is_table(self) -> bool:
+        return FORMAT_SPECS[self.format].table
 
     @cached_property
     def compression(self) -> str | None:
-        """A table is compressed inside, which is all that a name such as x.parquet.gzip means."""
-        return None if self.format in TABLES else self.found_compression or compression_named(self.name)
+        """None for a table: a name such as x.parquet.gzip only says how its columns are compressed."""
+        return None if self.is_table else self.found_compression or compression_named(self.name)
 
     @property
     def divisible(self) -> bool:
-        """Whether reading can begin in its middle."""
-        return self.format in ("jsonl", "parquet", HELD) and not self.compression
-
-    @property
-    def unit(self) -> str:
-        """What a place in it is counted in, for a person."""
-        if self.format == "wet":
-            return "record"
-        return "row" if self.format in TABLES else "line"
+        """Whether reading can begin in the middle of the file."""
+        return FORMAT_SPECS[self.format].seeks and not self.compression
 
     @property
     def remote(self) -> bool:
@@ -121,28 +117,30 @@ class File:
 
     @property
     def identity(self) -> dict[str, str | int]:
-        """All that the file's rows depend on. It is recorded in manifests, and is part of ledger keys."""
-        known: dict[str, str | int] = {"path": self.path}
+        """All that the file's rows depend on. It is stored in manifests, and is part of ledger keys."""
+        identity: dict[str, str | int] = {"path": self.path}
         if self.digest:
-            known |= {"size": self.size, "sha256": self.digest}
+            identity |= {"size": self.size, "sha256": self.digest}
         elif self.version:
-            # A commit to a Hub repository leaves most of its files as they were.
-            known["path"] = _COMMIT.sub("", self.path, 1) if self.path.startswith("hf:") else self.path
-            known |= {"size": self.size, "etag": self.version}
+            if self.path.startswith("hf:"):  # a commit to the Hub leaves most files as they were
+                identity["path"] = _HUB_COMMIT.sub("", self.path, 1)
+            identity |= {"size": self.size, "etag": self.version}
         else:
-            known |= {} if self.real == self.path else {"links_to": self.real}
-            known |= {"dataset": self.dataset} if self.dataset else {}
-            known |= {"size": self.size, "modified_ns": self.modified_ns}
+            if self.real != self.path:
+                identity["links_to"] = self.real
+            if self.dataset:
+                identity["dataset"] = self.dataset
+            identity |= {"size": self.size, "modified_ns": self.modified_ns}
         if self.loader:
-            known["loader"] = self.loader
+            identity["loader"] = self.loader
         if self.partition:
-            known["partition"] = json.dumps(dict(self.partition), default=str)
+            identity["partition"] = json.dumps(dict(self.partition), default=str)
         if self.deleted:
-            known["deleted_rows"] = hashlib.sha256(self.deleted).hexdigest()
-        return known
+            identity["deleted_rows"] = hashlib.sha256(self.deleted).hexdigest()
+        return identity
 
     def open(self, stop: int | None = None) -> BinaryIO:
-        """Little is wanted after `stop`."""
+        """Open the stored bytes. `stop` tells a store that little will be read after that offset."""
         if self.kind == HELD:
             return BytesIO()
         if self.remote:
@@ -150,39 +148,74 @@ class File:
         return open(self.real if self.copy else self.path, "rb")
 
     def not_as_scored(self) -> DsirError:
+        """Return the error for a file whose rows are not where the scoring pass found them."""
         return DsirError(
             f"{self.name} changed after it was scored, but kept its size and time.\n"
             "Give it a new time with `touch`, and run again with --overwrite."
         )
 
     def with_digest(self) -> "File":
-        """This file, known by its contents. It is read through for that."""
+        """Read the whole file, and return it identified by the SHA-256 of its contents."""
         with self.open() as file:
             digest = hashlib.file_digest(cast(BufferedReader, file), "sha256")
         return replace(self, digest=digest.hexdigest())
 
 
 def in_utf8(name: str) -> str:
-    """A file's name as text that can be stored, which it need not be."""
+    """Return a file's name as valid Unicode, with any byte that is not UTF-8 escaped."""
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def is_stream(name: str) -> bool:
-    return _STREAM.fullmatch(name) is not None
+    """Return whether a name stands for standard input or for a shell's `<(...)`."""
+    return _STREAM_NAME.fullmatch(name) is not None
 
 
 def compression_named(name: str) -> str | None:
+    """Return the compression that a file's name gives, if any."""
     return COMPRESSIONS.get(os.path.splitext(without_query(name))[1].lower())
 
 
+def format_named(name: str) -> str | None:
+    """Return the key in FORMATS that a file's name gives, if any."""
+    return _format_with_suffix(format_suffix(name))
+
+
 def format_suffix(name: str) -> str:
+    """Return a name's last suffix in lower case, not counting that of a compression."""
     rest, suffix = os.path.splitext(without_query(name).lower())
     return os.path.splitext(rest)[1] if suffix in COMPRESSIONS else suffix
 
 
 def stem(name: str) -> str:
-    """A file's name without the suffixes of its format and its compression."""
-    for suffixes in (COMPRESSIONS, FORMATS, [".warc"]):
+    """Return a file's name without the suffixes of its compression and its format, such as .warc.wet.gz."""
+    for is_known in (COMPRESSIONS.get, _format_with_suffix, lambda suffix: suffix == ".warc"):
         rest, suffix = os.path.splitext(name)
-        name = rest if suffix.lower() in suffixes else name
+        if is_known(suffix.lower()):
+            name = rest
     return name
+
+
+def _format_with_suffix(suffix: str) -> str | None:
+    for name, spec in FORMAT_SPECS.items():
+        if suffix in spec.suffixes.split():
+            return name
+    return None
+
+
+class _FormatsBySuffix(Mapping[str, str]):
+    """A view of `dsir.io.FORMATS` that maps each suffix to its format's name."""
+
+    def __getitem__(self, suffix: str) -> str:
+        if name := _format_with_suffix(suffix):
+            return name
+        raise KeyError(suffix)
+
+    def __iter__(self) -> Iterator[str]:
+        return (suffix for spec in FORMAT_SPECS.values() for suffix in spec.suffixes.split())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+FORMATS = _FormatsBySuffix()

@@ -55,8 +55,8 @@ class Reader:
 
     @property
     def identity(self) -> list[str]:
-        # A release's ledger may hold rows that failed their checksum, under another word for skipping.
-        return [self.fields[0], "skip, verified" if self.skips else self.on_error, *self.fields[1:]]
+        """The reader's part of a digest. The order is fixed: a stored model's `fitted_on` includes it."""
+        return [self.fields[0], self.on_error, *self.fields[1:]]
 
 
 def checked_field(flag: str, field: object) -> str:

@@ -57,7 +57,7 @@ class TooLong(BadRecord):
         super().__init__(f"this row is longer than the limit of {LONGEST_ROW >> 20} MB.", fix)
 
 
-class Block(NamedTuple):
+class LineBlock(NamedTuple):
     offset: int
     data: Bytes  # padded
     size: int  # up to and with a newline
@@ -82,7 +82,7 @@ class Stream:
         self._stored, self._wary = stored, wary
         self._data, self._position = stored.data, 0
 
-    def blocks(self, start: int, stop: int | None) -> Iterator[Block | Gap]:
+    def blocks(self, start: int, stop: int | None) -> Iterator[LineBlock | Gap]:
         """The lines that begin in `[start, stop)`."""
         if self._position < start:
             self._seek(start - 1)
@@ -104,7 +104,7 @@ class Stream:
                 whole = block[:size].tobytes().rfind(b"\n") + 1
                 if damage or size - whole + len(rest) - rest.endswith(b"\n") > LONGEST_ROW:
                     if whole:
-                        yield Block(offset, block, whole)
+                        yield LineBlock(offset, block, whole)
                     last = block[whole:size].tobytes() + rest if damage else b""
                     yield Gap(offset + whole, damage or TooLong(_ONE_A_LINE), last)
                     if not (damage or rest.endswith(b"\n")):
@@ -119,7 +119,7 @@ class Stream:
             size, rest = size + len(rest), b""
             if size:
                 block[size] = _NEWLINE  # which the file's last line may lack
-                yield Block(offset, block, size + int(block[size - 1] != _NEWLINE))
+                yield LineBlock(offset, block, size + int(block[size - 1] != _NEWLINE))
 
     def lines(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Batch]]:
         """Known lines, newline included, a block at a time, with which of them the block holds."""
@@ -136,7 +136,7 @@ class Stream:
             block[size - 1] = _NEWLINE  # which the file's last line may lack
             runs = np.append(0, np.flatnonzero(jumps[these][1:]) + 1)
             whole = self._read_runs(starts[these][runs], np.append(places[runs], size), block)
-            self._stored.passed()
+            self._stored.report_progress()
             self._stored.refuse_change()
             if not whole or (block[places + sizes[these] - 1] != _NEWLINE).any():
                 raise self._stored.file.not_as_scored()
@@ -150,7 +150,7 @@ class Stream:
             again = Stream(stored)
             while size := again._read_into(block[: offset - again._position]):
                 line += int(np.count_nonzero(block[:size] == _NEWLINE))
-                self._stored.passed(0)
+                self._stored.report_progress(0)
         return line
 
     def _read_runs(self, starts: Integers, bounds: Integers, block: Bytes) -> bool:
@@ -190,4 +190,4 @@ class Stream:
         if to_the_end:
             self.exhausted = True
             self._stored.refuse_change()
-        self._stored.passed()
+        self._stored.report_progress()

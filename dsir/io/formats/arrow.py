@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
-from dsir.io.formats.base import Block, Decoded, Window
+from dsir.io.formats.base import BlockFormat, DecodedBlock, Window
 from dsir.io.hub import Dataset
 from dsir.io.in_memory import TEXTS
 from dsir.io.records import Reader
@@ -22,29 +22,33 @@ _MAGIC = b"ARROW1"
 _FEATHER_1_MAGIC = b"FEA1"
 
 
-class Arrow(Decoded):
-    def blocks(self) -> Iterator[Block]:
+class Arrow(BlockFormat):
+    unit = "row"
+
+    def blocks(self) -> Iterator[DecodedBlock]:
         batches, place, line = self._batches(), 0, 1
         while True:
             try:
-                with self.stored.reading():
+                with self.opened.reading():
                     if (batch := next(batches, None)) is None:
                         return
                     batch.validate(full=True)  # nothing else checks offsets, which Arrow's kernels trust
                     batch = workable(batch)
             except Damaged as damage:
-                yield self.lost(place + 1, line, damage)
+                yield self.damaged_block(place + 1, line, damage)
                 return
-            self.stored.passed(place if self.stored.file.format == "dataset" else None)
+            self.opened.report_progress(place if self.opened.file.format == "dataset" else None)
             width = batch.nbytes // max(batch.num_rows, 1) + 1
             for first in range(0, batch.num_rows, step := stream.BLOCK_BYTES // width + 1):
-                table = TableRecords(batch.slice(first, step), self.reader, self.stored.file.name)
+                table = TableRecords(batch.slice(first, step), self.reader, self.opened.file.name)
                 rows, lines = np.arange(len(table)), range(line, line + len(table))
-                yield Block(table, place + width * rows, line + rows, place + width * len(table), lines)
+                yield DecodedBlock(
+                    table, place + width * rows, line + rows, place + width * len(table), lines
+                )
                 place, line = place + width * len(table), lines.stop
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        file, raw = self.stored.file, self.stored.raw
+        file, raw = self.opened.file, self.opened.raw
         if file.format == "dataset" and file.dataset:
             for table in Dataset.parse(file.dataset).streamed(file):
                 yield from table.combine_chunks().to_batches()
@@ -67,32 +71,36 @@ class Arrow(Decoded):
                 return
 
 
-class Held(Decoded):
-    def __init__(self, stored: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
-        super().__init__(stored, reader)
-        self._dataset = stored.file.copy
-        if stored.file.name.startswith(TEXTS):  # which have the fields that the reader wants
+class InMemory(BlockFormat):
+    unit = "row"
+
+    def __init__(self, opened: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
+        super().__init__(opened, reader, keep)
+        self._dataset = opened.file.copy
+        if opened.file.name.startswith(TEXTS):  # which have the fields that the reader wants
             first, *others = reader.fields
             empty = pa.repeat("", len(self._dataset))
             self._dataset = pa.table({first: self._dataset["text"], **dict.fromkeys(others, empty)})
-        self._width = stored.file.size // max(len(self._dataset), 1) or 1
+        self._width = opened.file.size // max(len(self._dataset), 1) or 1
         self._step = stream.BLOCK_BYTES // self._width + 1
         wanted = [column_of(field, self._dataset.column_names) for field in (*reader.fields, *(keep or ()))]
         # Where a column is missing, the error lists what there is.
         self._columns = None if keep is None or not all(wanted) else list(dict.fromkeys(wanted))
 
-    def blocks(self) -> Iterator[Block]:
-        span = self.stored.span
+    def blocks(self) -> Iterator[DecodedBlock]:
+        span = self.opened.span
         row, end = self._row_from(span.start), self._row_from(span.start + span.size)
         while (row := max(row, self._row_from(self.wanted[0]))) < end:
             stop = min(row + self._step, end, max(self._row_from(self.wanted[1] or span.file.size), row + 1))
             rows, table = np.arange(row, stop), self._table(slice(row, stop))
-            self.stored.passed(stop * self._width)
-            yield Block(table, rows * self._width, rows + 1, stop * self._width, range(row + 1, stop + 1))
+            self.opened.report_progress(stop * self._width)
+            yield DecodedBlock(
+                table, rows * self._width, rows + 1, stop * self._width, range(row + 1, stop + 1)
+            )
             row = stop
 
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
-        first = self.stored.span.start
+        first = self.opened.span.start
         return super().sample(((first + a, None if b is None else first + b) for a, b in windows), small)
 
     def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
@@ -102,7 +110,7 @@ class Held(Decoded):
         for first in range(0, len(starts), self._step):
             these = slice(first, min(first + self._step, len(starts)))
             yield these, self._table((starts[these] // self._width).tolist())
-            self.stored.passed(int(starts[these.stop - 1]))
+            self.opened.report_progress(int(starts[these.stop - 1]))
 
     def _row_from(self, place: int) -> int:
         return -(-place // self._width)
@@ -116,4 +124,4 @@ class Held(Decoded):
             if table.num_columns < whole.num_columns
             else 0
         )
-        return TableRecords(batch, self.reader, self.stored.file.name, unread)
+        return TableRecords(batch, self.reader, self.opened.file.name, unread)

@@ -1,266 +1,348 @@
-"""A file of any format, with the columns that its folders' names or its Delta table give it.
+"""The `Format` interface, and the base classes that implement most of it.
 
-The formats that are decoded block by block, in which a row is found by going there again.
+    Format              gives a span's rows, a sample of them, or chosen rows again
+      BlockFormat       a subclass decodes blocks in order: Parquet, Arrow
+        ConvertedFormat   a subclass turns each record into a line of JSON: CSV, JSON arrays, WET, text
+          SimpleFormat      a subclass yields each record as a dict
 
-What every format offers: one pass forward through a span, in one of three ways.
+A row is known by its *offset*: a number that rises through the span, and is the same in every pass. The
+ledger keeps it beside the row's score. In JSON Lines it counts bytes; each other format says what it counts.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import orjson
 
 from dsir.batch import Batch
 from dsir.errors import DsirError
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.json_lines import LineRecords
-from dsir.io.records import BadRecord, Reader
+from dsir.io.records import CONVERT, BadRecord, Reader, spelled
 from dsir.io.rows import Records, RowBlock, SkippedRecord
 from dsir.simd.jit import Integers
 
-Window = tuple[int, int | None]
+_FIRST_BLOCK = 64 << 10  # bytes; a sample often wants no more
+_BAD_RECORD_BYTES = 64  # how far a bad record advances the offset, so that a block of bad records ends too
+
+Window = tuple[int, int | None]  # a start and a stop, where None is the end
+NumberedLine = tuple[int, bytes | BadRecord]  # a record's line number, and its JSON or why it has none
 
 
 class UnparsedBlock(NamedTuple):
-    """A block that has been read. Any thread may finish it, even once the file is closed."""
+    """A block that has been read. Any thread may call `rows` to parse it, even once the file is closed."""
 
-    size: int
+    size: int  # in bytes
     rows: Callable[[], RowBlock]
 
 
-class Cursor(ABC):
-    def __init__(self, stored: OpenFile, reader: Reader) -> None:
-        self.stored, self.reader = stored, reader
+class Format(Protocol):
+    """One forward pass through a span of an open file. The arguments are as for `open_span`."""
+
+    opened: OpenFile
+    reader: Reader
+    keep: Sequence[str] | None
+    unit: str = "line"  # what messages count in, as in "a.jsonl, line 7"
+
+    def __init__(self, opened: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
+        self.opened = opened
+        self.reader = reader
+        self.keep = keep
 
     @abstractmethod
     def rows(self, start: int | None = None) -> Iterator[RowBlock]:
-        """All of the span, or from where an earlier block stopped."""
-
-    def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:
-        """The same, with what need not be done in order left to do."""
-        for rows in self.rows(start):
-            yield UnparsedBlock(int(rows.sizes.sum()), partial(lambda done: done, rows))
+        """Yield the span's rows in blocks. To resume, pass an earlier block's `stop` as `start`."""
 
     @abstractmethod
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
-        """The rows that begin in these stretches of the span, unpacked. They may go on past its end.
+        """Yield the rows that begin in these windows of the unpacked span. Windows may lie past its end.
 
-        A part under `small` bytes that can be read only from its head may give as many rows from there.
+        A row group of under `small` bytes may give the same number of rows from its head instead.
         """
 
     @abstractmethod
     def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
-        """Rows that were read before, a block at a time, with which of them it holds."""
+        """Yield the records at these rising offsets, in blocks, each with the slice of `starts` it holds."""
+
+    def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:
+        """Yield the same blocks as `rows`. A format overrides this to leave the parsing to other threads."""
+        for rows in self.rows(start):
+            yield UnparsedBlock(int(rows.sizes.sum()), partial(lambda parsed: parsed, rows))
 
     def where(self, line: int) -> str:
-        file = self.stored.file
-        return f"{file.name}, {file.unit} {line}"
+        """Return the file's name and a line number, for a message."""
+        return f"{self.opened.file.name}, {self.unit} {line}"
 
-    def refusal(self, line: int, bad: BadRecord) -> DsirError:
+    def error_at(self, line: int, bad: BadRecord) -> DsirError:
+        """Return the error that stops a run at a bad record."""
         lost = "go on without what cannot be read" if isinstance(bad, Damaged) else "leave such records out"
-        other = f", or add --on-error skip to {lost}" if self.reader.may_skip else ""
-        return DsirError(f"{self.where(line)}: {bad.problem}\n{bad.fix}{other}.")
+        or_skip = f", or add --on-error skip to {lost}" if self.reader.may_skip else ""
+        return DsirError(f"{self.where(line)}: {bad.problem}\n{bad.fix}{or_skip}.")
 
 
-_FIRST_BLOCK = 64 << 10  # a sample often wants no more
-_BAD_BYTES = 64  # how far a bad record moves the place on, so that a block of them ends too
+Cursor = Format
+
+
+class BadRows(NamedTuple):
+    """Consecutive records that cannot be read, all for one reason."""
+
+    line: int
+    why: BadRecord
+    records: int = 1
 
 
 @dataclass(frozen=True)
-class Block:
-    records: Records
-    starts: Integers  # places
-    numbers: Integers  # of their lines or rows in the file, from 1
-    stop: int
-    lines: range  # the numbers that it covers
-    bad: list[tuple[int, BadRecord, int]] = field(default_factory=list)  # number, why, and how many records
+class DecodedBlock:
+    """Consecutive records whose text has not been extracted yet."""
 
-    def take(self, rows: Integers) -> "Block":
+    records: Records
+    starts: Integers  # each record's offset
+    line_numbers: Integers  # each record's line or row in the file, from 1
+    stop: int  # the offset at which the next block begins
+    lines: range  # the line numbers that the block covers, with those of blank and bad lines
+    bad: list[BadRows] = field(default_factory=list)
+
+    def take(self, rows: Integers) -> "DecodedBlock":
+        """Return the block with only these rows, which must be in order."""
         if len(rows) == len(self.starts):
             return self
-        return replace(
-            self, records=self.records.take(rows), starts=self.starts[rows], numbers=self.numbers[rows]
-        )
+        records = self.records.take(rows)
+        return replace(self, records=records, starts=self.starts[rows], line_numbers=self.line_numbers[rows])
 
-    def after(self, place: int) -> "Block":
-        """Less the rows before a place, where blocks ended under another version of dsir or of Arrow."""
-        if not (first := int(np.searchsorted(self.starts, place))):
+    def from_offset(self, offset: int) -> "DecodedBlock":
+        """Drop the rows before `offset`. A run resumes mid-block if another version of Arrow began it."""
+        first = int(np.searchsorted(self.starts, offset))
+        if not first:
             return self
-        lines, rest = range(self.numbers[first - 1] + 1, self.lines.stop), np.arange(first, len(self.starts))
-        return replace(self.take(rest), lines=lines, bad=[its for its in self.bad if its[0] >= lines.start])
+        lines = range(self.line_numbers[first - 1] + 1, self.lines.stop)
+        bad = [rows for rows in self.bad if rows.line >= lines.start]
+        return replace(self.take(np.arange(first, len(self.starts))), lines=lines, bad=bad)
 
 
-class Decoded(Cursor):
-    def __init__(self, stored: OpenFile, reader: Reader) -> None:
-        super().__init__(stored, reader)
-        self.wanted: Window = (0, None)  # for now; `blocks` need not decode what lies outside it
+class BlockFormat(Format):
+    """A format that is decoded block by block. A row is fetched by decoding up to its offset again."""
+
+    def __init__(self, opened: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
+        super().__init__(opened, reader, keep)
+        self.wanted: Window = (0, None)  # the offsets being asked for; `blocks` need not decode any others
         self._blocks = self.blocks()
-        self._block: Block | None = None
-        stored.at_close(self._release)
+        self._current: DecodedBlock | None = None
+        opened.at_close(self._release)
 
     @abstractmethod
-    def blocks(self) -> Iterator[Block]:
-        """With rising places."""
+    def blocks(self) -> Iterator[DecodedBlock]:
+        """Yield the span's blocks, with rising offsets."""
 
     def rows(self, start: int | None = None) -> Iterator[RowBlock]:
-        # From the head even so, since where blocks end depends on those before, and rows' sizes on that.
-        blocks = self.within(self.stored.span.start, None)
-        return (
-            self.parsed(block.after(start or 0)) for block in blocks if start is None or block.stop > start
-        )
+        # Resuming decodes from the head too: where a block ends depends on the blocks before it, and the
+        # estimated sizes of its rows depend on where it ends.
+        for block in self.blocks_within(self.opened.span.start, None):
+            if start is None or block.stop > start:
+                yield self.parse(block.from_offset(start or 0))
 
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
         for window in windows:
-            yield from map(self.parsed, self.within(*window))
-            if self._block is None:
+            yield from map(self.parse, self.blocks_within(*window))
+            if self._current is None:
                 return
 
     def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
         done = 0
         while done < len(starts):
-            if (block := self._reach(int(starts[done]), int(starts[-1]) + 1)) is None:
-                raise self.stored.file.not_as_scored()
-            these = slice(done, done := int(np.searchsorted(starts, block.stop)))
-            at = np.searchsorted(block.starts, starts[these])
-            if at[-1] == len(block.starts) or (block.starts[at] != starts[these]).any():
-                for line, bad, _ in block.bad:  # in a column that scoring had no need of
-                    raise self.unreadable(line, bad)
-                raise self.stored.file.not_as_scored()
-            self.stored.refuse_change()
-            yield these, block.take(at).records
+            block = self._advance(int(starts[done]), int(starts[-1]) + 1)
+            if block is None:
+                raise self.opened.file.not_as_scored()
+            in_block = slice(done, int(np.searchsorted(starts, block.stop)))
+            done = in_block.stop
+            rows = np.searchsorted(block.starts, starts[in_block])
+            if rows[-1] == len(block.starts) or (block.starts[rows] != starts[in_block]).any():
+                if not block.bad:
+                    raise self.opened.file.not_as_scored()
+                line, why, _ = block.bad[0]  # damage in a column that scoring did not read
+                advice = f"A row is wanted from there. {why.fix}, or leave it out."
+                raise DsirError(f"{self.where(line)}: {why.problem}\n{advice}")
+            self.opened.refuse_change()
+            yield in_block, block.take(rows).records
 
-    def within(self, start: int, stop: int | None) -> Iterator[Block]:
-        while (stop is None or start < stop) and (block := self._reach(start, stop)):
+    def blocks_within(self, start: int, stop: int | None) -> Iterator[DecodedBlock]:
+        """Yield the blocks cut down to the rows whose offsets are in `[start, stop)`."""
+        while (stop is None or start < stop) and (block := self._advance(start, stop)):
             first, last = np.searchsorted(block.starts, [start, block.stop if stop is None else stop])
             yield block.take(np.arange(first, last))
-            self._block, start = replace(block, bad=[]) if block.bad else block, block.stop
+            if block.bad:  # so that a later window in this block does not count them again
+                self._current = replace(block, bad=[])
+            start = block.stop
 
-    def parsed(self, block: Block) -> RowBlock:
+    def parse(self, block: DecodedBlock) -> RowBlock:
+        """Extract a block's text. A bad record raises DsirError, unless the reader skips those."""
         try:
             texts, failed = block.records.texts()
-            bad = [(int(block.numbers[row]), why, 1) for row, why in failed]
-        except BadRecord as why:
-            texts, failed = Batch.of([]), [(row, why) for row in range(len(block.starts))]
-            bad = [(int(block.numbers[0]), why, len(failed))]
-        bad = sorted(bad + block.bad, key=lambda its: its[0])
+            bad = [BadRows(int(block.line_numbers[row]), why) for row, why in failed]
+        except BadRecord as why:  # a missing column, which makes every row bad
+            texts = Batch.of([])
+            failed = [(row, why) for row in range(len(block.starts))]
+            bad = [BadRows(int(block.line_numbers[0]), why, len(failed))]
+        bad = sorted(bad + block.bad, key=lambda rows: rows.line)
         if bad and not self.reader.skips:
-            raise self.refusal(*bad[0][:2])
+            raise self.error_at(bad[0].line, bad[0].why)
         if failed:
             block = block.take(np.delete(np.arange(len(block.starts)), [row for row, _ in failed]))
         return RowBlock(
-            texts,
-            block.starts,
-            block.records.sizes(texts),
-            block.stop,
-            len(block.lines),
-            [
-                SkippedRecord(line - block.lines.start, why.problem, n, isinstance(why, Damaged))
-                for line, why, n in bad
+            batch=texts,
+            starts=block.starts,
+            sizes=block.records.sizes(texts),
+            stop=block.stop,
+            lines=len(block.lines),
+            losses=[
+                SkippedRecord(line - block.lines.start, why.problem, records, isinstance(why, Damaged))
+                for line, why, records in bad
             ],
-            block.records.take,
-            lambda row: self.where(int(block.numbers[row])),
+            records=block.records.take,
+            where=lambda row: self.where(int(block.line_numbers[row])),
         )
 
-    def unreadable(self, line: int, bad: BadRecord) -> DsirError:
-        return DsirError(
-            f"{self.where(line)}: {bad.problem}\nA row is wanted from there. {bad.fix}, or leave it out."
-        )
+    def damaged_block(self, stop: int, line: int, damage: Damaged, records: int = 1) -> DecodedBlock:
+        """Return a block without rows, which stands for the `records` that are lost from `line` on."""
+        empty = np.empty(0, np.int64)
+        lines = range(line, line + records)
+        bad = [BadRows(line, damage, records)]
+        return DecodedBlock(LineRecords(Batch.of([]), self.reader), empty, empty, stop, lines, bad)
 
-    def lost(self, stop: int, line: int, damage: Damaged, records: int = 1) -> Block:
-        nothing = np.empty(0, np.int64)
-        none = LineRecords(Batch.of([]), self.reader)
-        return Block(none, nothing, nothing, stop, range(line, line + records), [(line, damage, records)])
+    def _advance(self, start: int, stop: int | None) -> DecodedBlock | None:
+        """Decode up to the first block that ends after `start`, and return it; None at the span's end."""
+        self.wanted = (start, stop)
+        while self._current is None or self._current.stop <= start:
+            self._current = next(self._blocks, None)
+            if self._current is None:
+                self.opened.refuse_change()
+                break
+            if self._current.bad and not self.reader.skips:
+                self.parse(self._current)  # raises the block's first error
+        return self._current
 
     def _release(self) -> None:
-        self._blocks, self._block = iter(()), None
-
-    def _reach(self, start: int, stop: int | None) -> Block | None:
-        """The first block that goes past `start`."""
-        self.wanted = start, stop
-        while self._block is None or self._block.stop <= start:
-            self._block = next(self._blocks, None)
-            if self._block is None:
-                self.stored.refuse_change()
-                break
-            if self._block.bad and not self.reader.skips:
-                self.parsed(self._block)
-        return self._block
+        self._blocks = iter(())
+        self._current = None
 
 
-class Converted(Decoded):
-    """A format whose records become lines of JSON. A row's place is its offset among those."""
+class ConvertedFormat(BlockFormat):
+    """A format whose records are converted to lines of JSON. Offsets count the bytes of those lines."""
 
-    header: Sequence[str] = ()
+    header: Sequence[str] = ()  # column names, which a field may give in any letter case
 
     @abstractmethod
-    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
-        """Each with the line on which it begins."""
+    def json_lines(self) -> Iterator[NumberedLine]:
+        """Yield each record as JSON with a final newline, with the number of the line where it begins."""
 
-    def blocks(self) -> Iterator[Block]:
-        records, place, last, more = self.records(), 0, 0, True
-        while more:
+    def blocks(self) -> Iterator[DecodedBlock]:
+        numbered_lines = self.json_lines()
+        offset = line_number = 0
+        has_more = True
+        while has_more:
             lines: list[bytes] = []
             starts: list[int] = []
-            numbers: list[int] = []
-            bad: list[tuple[int, BadRecord, int]] = []
-            before, full, more = last, place + min(max(place, _FIRST_BLOCK), stream.BLOCK_BYTES), False
-            for last, record in records:
-                if isinstance(record, bytes):
-                    lines.append(record)
-                    starts.append(place)
-                    numbers.append(last)
-                    place += len(record)
+            line_numbers: list[int] = []
+            bad: list[BadRows] = []
+            first_line = line_number + 1
+            full_at = offset + min(max(offset, _FIRST_BLOCK), stream.BLOCK_BYTES)
+            for line_number, line in numbered_lines:
+                if isinstance(line, bytes):
+                    lines.append(line)
+                    starts.append(offset)
+                    line_numbers.append(line_number)
+                    offset += len(line)
                 else:
-                    bad.append((last, record, 1))
-                    place += _BAD_BYTES
-                if more := place >= full or (bool(bad) and not self.reader.skips):
+                    bad.append(BadRows(line_number, line))
+                    offset += _BAD_RECORD_BYTES
+                if offset >= full_at or (bad and not self.reader.skips):
                     break
-            self.stored.passed()
+            else:
+                has_more = False
+            self.opened.report_progress()
             if lines or bad:
-                found = LineRecords(Batch.of_bytes(lines), self.reader, self.header)
-                arrays = np.array(starts, np.int64), np.array(numbers, np.int64)
-                yield Block(found, *arrays, place, range(before + 1, last + 1), bad)
+                yield DecodedBlock(
+                    records=LineRecords(Batch.of_bytes(lines), self.reader, self.header),
+                    starts=np.array(starts, np.int64),
+                    line_numbers=np.array(line_numbers, np.int64),
+                    stop=offset,
+                    lines=range(first_line, line_number + 1),
+                    bad=bad,
+                )
 
 
-class Unreadable(Converted):
-    """A file in a format that dsir does not read. It is one loss."""
+class SimpleFormat(ConvertedFormat):
+    """The base for a new format: write `records`, and inherit resuming, sampling and fetching."""
 
-    def __init__(self, stored: OpenFile, reader: Reader, why: Damaged) -> None:
-        super().__init__(stored, reader)
-        self._why = why
+    unit = "record"
 
-    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
-        yield 1, self._why
+    @abstractmethod
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Yield the file's records, the same ones every time. Raise BadRecord if the rest cannot be read.
+
+        Read from `self.opened.text()`, or from `self.opened.data` for bytes. Both are already unpacked.
+        """
+
+    def json_lines(self) -> Iterator[NumberedLine]:
+        # Each record waits for the next, because damage to a compressed file may have cut the last one short.
+        waiting: list[NumberedLine] = []
+        number = 0
+        try:
+            for number, record in enumerate(self.records(), 1):
+                yield from waiting
+                waiting = [(number, _json_line(record))]
+        except BadRecord as bad:
+            yield from waiting
+            yield number + 1, self.opened.damage or Damaged(bad.problem, bad.fix)
+        else:
+            yield from [(max(number, 1), self.opened.damage)] if self.opened.damage else waiting
 
 
-class Partitioned(Cursor):
-    """The columns are added only to the records that are asked for, so scoring pays nothing for them."""
+def _json_line(record: dict[str, Any]) -> bytes | BadRecord:
+    try:
+        line = orjson.dumps(record, spelled, orjson.OPT_APPEND_NEWLINE)
+    except orjson.JSONEncodeError as error:
+        fix = CONVERT if "UTF-8" in str(error) else "Mend it"
+        return BadRecord(f"the record cannot be written as JSON ({error}).", fix)
+    return line if len(line) <= stream.LONGEST_ROW else stream.TooLong()
 
-    def __init__(self, inner: Cursor) -> None:
-        super().__init__(inner.stored, inner.reader)
+
+class Unreadable(ConvertedFormat):
+    """A file in a format that dsir does not read. The whole file counts as one bad record."""
+
+    def json_lines(self) -> Iterator[NumberedLine]:
+        if self.opened.damage:
+            yield 1, self.opened.damage
+
+
+class Partitioned(Format):
+    """Wraps any format, to add the columns that a file gets from its folders' names or its Delta table.
+
+    The columns are added only to the records that are asked for, so scoring pays nothing for them.
+    """
+
+    def __init__(self, inner: Format) -> None:
+        super().__init__(inner.opened, inner.reader, inner.keep)
         self._inner = inner
-        self._partition = inner.stored.file.partition
+        self._partition = inner.opened.file.partition
 
     def rows(self, start: int | None = None) -> Iterator[RowBlock]:
         return map(self._with_columns, self._inner.rows(start))
-
-    def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:
-        for block in self._inner.unparsed(start):
-            yield UnparsedBlock(block.size, partial(self._parsed, block.rows))
 
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
         return map(self._with_columns, self._inner.sample(windows, small))
 
     def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
-        for these, records in self._inner.fetch(starts, sizes):
-            yield these, records.with_columns(self._partition)
+        for in_block, records in self._inner.fetch(starts, sizes):
+            yield in_block, records.with_columns(self._partition)
 
-    def _parsed(self, parse: Callable[[], RowBlock]) -> RowBlock:
-        return self._with_columns(parse())
+    def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:
+        for block in self._inner.unparsed(start):
+            yield UnparsedBlock(block.size, partial(lambda rows: self._with_columns(rows()), block.rows))
 
     def _with_columns(self, rows: RowBlock) -> RowBlock:
         return replace(rows, records=lambda which: rows.records(which).with_columns(self._partition))

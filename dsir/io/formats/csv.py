@@ -14,7 +14,7 @@ import orjson
 from dsir.errors import some_of
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
-from dsir.io.formats.base import Converted
+from dsir.io.formats.base import ConvertedFormat, NumberedLine
 from dsir.io.json_lines import columns_named
 from dsir.io.records import BadRecord, Reader, not_a_download, not_utf8
 
@@ -152,8 +152,8 @@ class _Shape:
 class _Lines:
     """Some of a file's lines. The parser goes through them without a call into Python for each."""
 
-    def __init__(self, stored: OpenFile) -> None:
-        self._stored, self._text, self._read = stored, stored.text(), _FIRST_READ
+    def __init__(self, opened: OpenFile) -> None:
+        self._stored, self._text, self._read = opened, opened.text(), _FIRST_READ
         self.held: list[str] = []
         self.before = 0  # lines no longer held
         self.failure: BadRecord | None = None  # why there are no more
@@ -179,10 +179,10 @@ class _Lines:
         return bool(added)
 
 
-class Delimited(Converted):
-    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
+class Csv(ConvertedFormat):
+    def json_lines(self) -> Iterator[NumberedLine]:
         csv.field_size_limit(max(csv.field_size_limit(), stream.LONGEST_ROW))
-        lines = _Lines(self.stored)
+        lines = _Lines(self.opened)
         try:
             while len(lines.held) < _HEAD_LINES and lines.more(0):
                 pass
@@ -228,7 +228,7 @@ class Delimited(Converted):
         self, lines: _Lines, header: Header, shape: _Shape
     ) -> Iterator[tuple[int, list[str], list[str] | BadRecord]]:
         """Each record's line number, lines and cells. Where its quotes are wrong, its first line is lost."""
-        held, at, kind = lines.held, header.lines.stop, self.stored.file.format
+        held, at, kind = lines.held, header.lines.stop, self.opened.file.format
         tabbed = header.separator == "\t"
         while True:
             start, rest = at, islice(held, at, None)

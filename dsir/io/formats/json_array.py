@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
-from dsir.io.formats.base import Converted
+from dsir.io.formats.base import ConvertedFormat, NumberedLine
 from dsir.io.records import BadRecord, TooDeep, not_json
 
 # Values are only passed over here, so no number need be converted.
@@ -17,9 +17,9 @@ _FIRST_READ = 64 << 10
 _LONGEST_TOKEN = 16  # but for strings and numbers: an error further from the end is not for want of text
 
 
-class JsonArray(Converted):
-    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
-        text = _Text(self.stored)
+class JsonArray(ConvertedFormat):
+    def json_lines(self) -> Iterator[NumberedLine]:
+        text = _Text(self.opened)
         try:
             while mark := text.next_mark():
                 if mark == "{":
@@ -38,8 +38,8 @@ class JsonArray(Converted):
 class _Text:
     """A file's characters, of which little more than one record is held."""
 
-    def __init__(self, stored: OpenFile) -> None:
-        self._stored = stored
+    def __init__(self, opened: OpenFile) -> None:
+        self._stored = opened
         # A byte that is not UTF-8 comes back as it was, and is then an error of its own record alone.
         self._decoder = codecs.getincrementaldecoder("utf-8-sig")("surrogateescape")
         self._held, self._at, self._column, self._read = "", 0, 0, _FIRST_READ
@@ -92,7 +92,7 @@ class _Text:
         wanted = min(max(self._read, 3 * left), stream.LONGEST_ROW + 1 - left)
         self._read = min(2 * self._read, stream.BLOCK_BYTES)
         data = self._stored.data.read(wanted)
-        self._stored.passed()
+        self._stored.report_progress()
         if not data and self._stored.damage:
             raise self._stored.damage
         if not (more := self._decoder.decode(data, not data)):

@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.files import Partition
-from dsir.io.formats.base import Block, Decoded, Window
+from dsir.io.formats.base import BlockFormat, DecodedBlock, Window
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock
 from dsir.io.shards import estimated_bytes
@@ -100,35 +100,37 @@ class _Group(NamedTuple):
     stop: float
 
 
-class Parquet(Decoded):
-    def __init__(self, stored: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
-        super().__init__(stored, reader)
+class Parquet(BlockFormat):
+    unit = "row"
+
+    def __init__(self, opened: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
+        super().__init__(opened, reader, keep)
         self._groups: list[_Group] = []
         self._damage: Damaged | None = None
         self._rows = _FIRST_ROWS
         try:
-            with stored.reading():
-                self._file = open_parquet(stored)
+            with opened.reading():
+                self._file = open_parquet(opened)
                 names = self._file.schema_arrow.names
                 self._groups = self._own_groups()
-                self._columns = _columns_to_read(names, reader, keep, stored.file.partition)
-                self._file = with_exact_times(self._file, self._columns, partial(open_parquet, stored))
+                self._columns = _columns_to_read(names, reader, keep, opened.file.partition)
+                self._file = with_exact_times(self._file, self._columns, partial(open_parquet, opened))
         except Damaged as damage:
             self._damage = damage
             self._groups = []
 
-    def blocks(self) -> Iterator[Block]:
-        span = self.stored.span
+    def blocks(self) -> Iterator[DecodedBlock]:
+        span = self.opened.span
         if self._damage and not (span.start and self.reader.skips):  # the file's first span counts it
-            yield self.lost(span.start + 1, 1, self._damage)
+            yield self.damaged_block(span.start + 1, 1, self._damage)
         for group in self._groups:
             yield from self._read(group)
-            self.stored.passed(span.start + int(group.stop * span.size))
+            self.opened.report_progress(span.start + int(group.stop * span.size))
 
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
         if self._damage:
             yield from self.rows()
-        size = estimated_bytes(self.stored.span)
+        size = estimated_bytes(self.opened.span)
         bounds = np.array([(start, size if stop is None else stop) for start, stop in windows]) / size
         for group in self._groups:
             # A window has the rows whose middles it covers, were they evenly spread.
@@ -137,10 +139,10 @@ class Parquet(Decoded):
             if (group.stop - group.start) * size <= small:
                 stretches = np.array([[0, np.diff(stretches).sum()]])
             for start, stop in (group.places.start + stretches[stretches[:, 0] < stretches[:, 1]]).tolist():
-                yield from map(self.parsed, self.within(start, stop))
+                yield from map(self.parse, self.blocks_within(start, stop))
 
     def _own_groups(self) -> list[_Group]:
-        span, metadata = self.stored.span, self._file.metadata
+        span, metadata = self.opened.span, self._file.metadata
         groups = [metadata.row_group(k) for k in range(metadata.num_row_groups)]
         bounds = [0, *accumulate(max(group.total_byte_size, 1) for group in groups)]
         lines = list(accumulate((group.num_rows for group in groups), initial=1))
@@ -163,14 +165,14 @@ class Parquet(Decoded):
             for k in own
         ]
 
-    def _read(self, group: _Group) -> Iterator[Block]:
+    def _read(self, group: _Group) -> Iterator[DecodedBlock]:
         place, end, batches = group.places.start, group.places.stop, None
         while max(place, self.wanted[0]) < end:
             line = group.line + place - group.places.start
             # No further than is wanted: that costs time, and damage may lie just beyond.
             count = max(min(self._rows, (self.wanted[1] or end) - place), 1)
             try:
-                with self.stored.reading():
+                with self.opened.reading():
                     if batches is None:
                         batches = self._file.iter_batches(
                             count, [group.number], self._columns, use_threads=False
@@ -181,30 +183,30 @@ class Parquet(Decoded):
                         raise Damaged.by("a row group has not as many rows as the footer says")
                     batch = workable(batch)
             except Damaged as damage:
-                yield self.lost(end, line, damage, end - place)
+                yield self.damaged_block(end, line, damage, end - place)
                 return
             rows, fitting = (
                 np.arange(batch.num_rows),
                 stream.BLOCK_BYTES * batch.num_rows // (batch.nbytes + 1),
             )
             self._rows = min(fitting + 1, _GROWTH * self._rows)
-            table = TableRecords(batch, self.reader, self.stored.file.name, unread)
+            table = TableRecords(batch, self.reader, self.opened.file.name, unread)
             done = (place + len(rows) - group.places.start) / len(group.places)
-            span = self.stored.span
-            self.stored.passed(
+            span = self.opened.span
+            self.opened.report_progress(
                 span.start + int((group.start + done * (group.stop - group.start)) * span.size)
             )
             lines = range(line, line + len(rows))
-            yield self._live(Block(table, place + rows, line + rows, place + len(rows), lines))
+            yield self._live(DecodedBlock(table, place + rows, line + rows, place + len(rows), lines))
             place += len(rows)
 
-    def _live(self, block: Block) -> Block:
+    def _live(self, block: DecodedBlock) -> DecodedBlock:
         """The block, less the rows that its Delta table has deleted."""
-        if not self.stored.file.deleted:
+        if not self.opened.file.deleted:
             return block
         first_byte, first_bit = divmod(block.lines.start - 1, 8)
         bits = first_bit + len(block.lines)
-        marks = np.frombuffer(self.stored.file.deleted, np.uint8)[first_byte:][: bits // 8 + 1]
+        marks = np.frombuffer(self.opened.file.deleted, np.uint8)[first_byte:][: bits // 8 + 1]
         # The marks may end before the file does.
         deleted = np.unpackbits(np.pad(marks, (0, bits // 8 + 1 - len(marks))))[first_bit:bits]
         return block.take(np.flatnonzero(deleted == 0))
@@ -212,8 +214,8 @@ class Parquet(Decoded):
     def _unread(self, group: _Group) -> int:
         if self._columns is None:
             return 0
-        stored = self._file.metadata.row_group(group.number)
-        chunks = map(stored.column, range(stored.num_columns))
+        opened = self._file.metadata.row_group(group.number)
+        chunks = map(opened.column, range(opened.num_columns))
         left = (chunk for chunk in chunks if not column_of(chunk.path_in_schema, self._columns))
         return max(int(sum(chunk.total_uncompressed_size for chunk in left)), 0) // len(group.places)
 
@@ -231,7 +233,7 @@ def _columns_to_read(
     return [name for name in dict.fromkeys(wanted) if name and name in names]
 
 
-def open_parquet(stored: OpenFile, **options: Any) -> pq.ParquetFile:
+def open_parquet(opened: OpenFile, **options: Any) -> pq.ParquetFile:
     return pq.ParquetFile(
-        stored.raw, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True, **options
+        opened.raw, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True, **options
     )

@@ -5,47 +5,35 @@ from collections.abc import Iterator
 import orjson
 
 from dsir.io import stream
-from dsir.io.decompress import OpenFile
-from dsir.io.files import MARK, in_utf8
-from dsir.io.formats.base import Converted
-from dsir.io.records import CONVERT, BadRecord, Reader, not_a_download, not_utf8, text_of
+from dsir.io.files import in_utf8
+from dsir.io.formats.base import ConvertedFormat, NumberedLine
+from dsir.io.records import CONVERT, BadRecord, not_a_download, not_utf8
 
 
-class Text(Converted):
-    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
-        data = self.stored.data.read(stream.LONGEST_ROW + 1)
-        if damage := self.stored.damage:
-            yield data.count(b"\n") + 1, damage
-            return
+class PlainText(ConvertedFormat):
+    def json_lines(self) -> Iterator[NumberedLine]:
+        yield self._document()
+
+    def _document(self) -> NumberedLine:
+        """Return a record of the file's path and text, or the line that is wrong and why."""
+        data = self.opened.data.read(stream.LONGEST_ROW + 1)
+        if self.opened.damage:
+            return data.count(b"\n") + 1, self.opened.damage
         if len(data) > stream.LONGEST_ROW:
-            yield 1, stream.TooLong("A text file is one document; split it")
-            return
-        if data.startswith(b"version ") and (pointer := not_a_download(data)):
-            yield 1, pointer
-            return
+            return 1, stream.TooLong("A text file is one document; split it")
+        if data.startswith(b"version ") and (lfs_pointer := not_a_download(data)):
+            return 1, lfs_pointer
         try:
             text = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
         except UnicodeDecodeError as error:
-            yield error.object.count(b"\n", 0, error.start) + 1, not_utf8(error)
-            return
+            return error.object.count(b"\n", 0, error.start) + 1, not_utf8(error)
         del data
         if "\0" in text[:2]:
-            yield 1, BadRecord("not UTF-8 text: it has zero bytes.", CONVERT)
-            return
-        first, *others = self.reader.fields
-        record = {"path": in_utf8(self.stored.file.path), **dict.fromkeys(others, ""), first: text}
-        yield 1, orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
-
-
-def holds_records(stored: OpenFile, reader: Reader) -> bool:
-    """Whether a file with the name of a text is JSON Lines: its first line is an object with the field."""
-    if not stored.data.peek().removeprefix(MARK).lstrip().startswith(b"{"):
-        return False
-    lines = iter(lambda: stored.data.readline(stream.LONGEST_ROW), b"")
-    first = next(filter(bytes.strip, lines))
-    stored.rewind()
-    try:
-        text_of(first, reader.fields[0], reader.flag)
-    except BadRecord:
-        return False
-    return True
+            return 1, BadRecord("not UTF-8 text: it has zero bytes.", CONVERT)
+        first_field, *other_fields = self.reader.fields
+        record = {
+            "path": in_utf8(self.opened.file.path),
+            **dict.fromkeys(other_fields, ""),
+            first_field: text,
+        }
+        return 1, orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)

@@ -11,7 +11,7 @@ from warcio.recordloader import ArcWarcRecordLoader
 from dsir.io import stream
 from dsir.io.decompress import Damaged
 from dsir.io.files import MARK
-from dsir.io.formats.base import Converted
+from dsir.io.formats.base import ConvertedFormat, NumberedLine
 from dsir.io.records import BadRecord, not_a_download, not_utf8
 
 _HEADERS = {
@@ -23,8 +23,10 @@ _HEADERS = {
 _RECORD_START = re.compile(rb"^WARC/\d\.\d+[ \t\r]*$", re.MULTILINE)
 
 
-class Wet(Converted):
-    def records(self) -> Iterator[tuple[int, bytes | BadRecord]]:
+class Wet(ConvertedFormat):
+    unit = "record"
+
+    def json_lines(self) -> Iterator[NumberedLine]:
         # warcio's own iterator would pass over a cut file, and print its warnings to standard error.
         loader = ArcWarcRecordLoader()
         number = 1
@@ -37,7 +39,7 @@ class Wet(Converted):
                     line = self._line()
                     continue
                 try:
-                    record = loader.parse_record_stream(self.stored.data, line, "warc", no_record_parse=True)
+                    record = loader.parse_record_stream(self.opened.data, line, "warc", no_record_parse=True)
                 except ArchiveLoadFailed:
                     page = not_a_download(line)
                     raise Damaged.by(page.problem if page else "no WARC record begins here") from None
@@ -51,13 +53,13 @@ class Wet(Converted):
                 else:
                     raise _not_text(record)
                 number += 1
-            if self.stored.damage:
-                raise self.stored.damage
+            if self.opened.damage:
+                raise self.opened.damage
         except Damaged as damage:
-            yield number, self.stored.damage or damage
+            yield number, self.opened.damage or damage
 
     def _line(self) -> bytes:
-        return self.stored.data.readline(stream.BLOCK_BYTES)
+        return self.opened.data.readline(stream.BLOCK_BYTES)
 
     def _body(self, record: Any) -> tuple[bytes, bytes]:
         """A record's text, and the line after it.
@@ -69,7 +71,7 @@ class Wet(Converted):
             raise Damaged.by("the record has no Content-Length")
         if record.length > stream.LONGEST_ROW:
             raise _too_long()
-        body = self.stored.data.read(record.length)
+        body = self.opened.data.read(record.length)
         after = self._line()
         if not after.strip():
             after += self._line()
