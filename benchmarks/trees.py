@@ -23,9 +23,9 @@ import numpy as np
 
 from dsir import trees
 from dsir.trees import training
-from dsir.trees.attachment import evaluation
+from dsir.trees.attachment import attachment_scores
 from dsir.trees.encoder import Encoder
-from dsir.trees.oracle import arcs_of
+from dsir.trees.oracle import arc_matrix
 from dsir.trees.settings import SOLVERS
 
 SUBSETS = 5
@@ -48,7 +48,8 @@ def timed(function, *arguments, **options):
 def splits(*paths):
     train, dev, test = (trees.read_conllu(path, on_error="skip") for path in paths)
     if paths[0] == paths[1]:
-        train, dev = [its for k, its in enumerate(train) if k % 3], dev[::3]
+        train = [sentence for k, sentence in enumerate(train) if k % 3]
+        dev = dev[::3]
     return train, dev, test
 
 
@@ -56,15 +57,16 @@ def subset(train, size, seed):
     return [train[k] for k in np.random.default_rng(seed).permutation(len(train))[:size]]
 
 
-class Remembering(Encoder):
-    """The same sentences are parsed hundreds of times."""
+class CachingEncoder(Encoder):
+    """Caches the vectors, since the same sentences are parsed hundreds of times."""
 
     def __init__(self, name, layer):
         self.known = {}
         super().__init__(name, layer)
 
     def vectors(self, sentences, progress=None):
-        if new := list(set(map(tuple, sentences)) - self.known.keys()):
+        new = list(set(map(tuple, sentences)) - self.known.keys())
+        if new:
             self.known.update(zip(new, super().vectors(new), strict=True))
         return [self.known[tuple(words)] for words in sentences]
 
@@ -79,7 +81,7 @@ def tuned(options, solver, size, seed, factors):
         _, seconds = timed(parser.fit, subset(train, size, seed))
         fits.append((parser.score(dev), factor, seconds, parser))
     _, factor, seconds, parser = max(fits)
-    scores = evaluation(zip(test, parser.predict(test), strict=True))
+    scores = attachment_scores(zip(test, parser.predict(test), strict=True))
     return scores.uas_without_punctuation, scores.las_without_punctuation, factor, seconds
 
 
@@ -87,13 +89,13 @@ def compare(options, solvers, sizes, factors=FACTORS):
     def rows():
         for size in sizes:
             results = np.array(
-                [[tuned(options, its, size, k, factors) for k in range(SUBSETS)] for its in solvers]
+                [[tuned(options, solver, size, k, factors) for k in range(SUBSETS)] for solver in solvers]
             )
-            for solver, its in zip(solvers, results, strict=True):
-                uas, las, _, seconds = its.mean(axis=0)
-                margins = its[:, 0] - results[0, :, 0]
+            for solver, runs in zip(solvers, results, strict=True):
+                uas, las, _, seconds = runs.mean(axis=0)
+                margins = runs[:, 0] - results[0, :, 0]
                 margin = f"{margins.mean():+.2f} ± {margins.std(ddof=1) / SUBSETS**0.5:.2f}"
-                chosen = " ".join(f"{factor:g}" for factor in its[:, 2])
+                chosen = " ".join(f"{factor:g}" for factor in runs[:, 2])
                 yield size, solver, f"{uas:.2f}", margin, f"{las:.2f}", f"{seconds:.1f}", chosen
 
     show(["Sentences", "Solver", "UAS", "Margin", "LAS", "Seconds", "Factors chosen"], rows())
@@ -104,7 +106,7 @@ def accuracy(options):
 
 
 def solvers(options):
-    """On a narrower grid, since a heavy penalty flattens the scores, and makes each game a long one."""
+    """Compare all solvers on a narrow grid, since a heavy penalty flattens the scores and slows the games."""
     compare(
         options,
         ["likelihood", "marginal", "stochastic", "game"],
@@ -115,19 +117,20 @@ def solvers(options):
     fits = [trees.Parser(name, tolerance=0.005).fit(sentences) for name in ("marginal", "stochastic", "game")]
     least = fits[0].objective_ - fits[0].duality_gap_
     show(
-        ["Lower bound", *(its.solver for its in fits)],
-        [[f"{least:.4f}", *(f"{its.objective_:.4f}" for its in fits)]],
+        ["Lower bound", *(fit.solver for fit in fits)],
+        [[f"{least:.4f}", *(f"{fit.objective_:.4f}" for fit in fits)]],
     )
 
 
 def projections(_):
-    """Against a projection whose own gap, found by the oracle, bounds its error."""
-    rng, rows = np.random.default_rng(0), []
+    """Compare each projection with an answer whose duality gap shows that it is exact."""
+    rng = np.random.default_rng(0)
+    rows = []
     for words in (5, 20):
         points = rng.normal(size=(10, words + 1, words + 1))
         answers = [trees.project(point, tolerance=1e-14, steps=10**6) for point in points]
         for point, near in zip(points, answers, strict=True):
-            assert np.vdot(point - near, arcs_of(trees.best_tree(point - near)) - near) < 1e-12
+            assert np.vdot(point - near, arc_matrix(trees.best_tree(point - near)) - near) < 1e-12
         trees.project(points[0], "admm")
         for method, limits in (("frank-wolfe", (10, 100, 1000, 10_000)), ("admm", (10, 30, 100, 300))):
             for steps in limits:
@@ -137,28 +140,35 @@ def projections(_):
                     np.abs(near - answer).max() for (near, _), answer in zip(runs, answers, strict=True)
                 )
                 rows.append(
-                    [words, method, steps, f"{error:.0e}", f"{np.mean([its[1] for its in runs]) * 1e3:.2f}"]
+                    [words, method, steps, f"{error:.0e}", f"{np.mean([run[1] for run in runs]) * 1e3:.2f}"]
                 )
     show(["Words", "Method", "Most steps", "Largest error", "ms"], rows)
 
 
 def speed(options):
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     for words in (10, 40, 100):
         seconds = []
         for scores in rng.normal(size=(9, words + 1, words + 1)):
             graph = nx.DiGraph()
             arcs = [(h, d, scores[h, d]) for h, d in np.ndindex(scores.shape) if d not in (0, h)]
             graph.add_weighted_edges_from(arcs)
-            found, theirs = timed(nx.maximum_spanning_arborescence, graph)
+            arborescence, peer_seconds = timed(nx.maximum_spanning_arborescence, graph)
             heads = trees.best_tree(scores, single_root=False)
-            assert set(found.edges) == set(zip(heads, range(1, words + 1), strict=True))
+            assert set(arborescence.edges) == set(zip(heads, range(1, words + 1), strict=True))
             calls = [partial(trees.best_tree, scores, single_root=single) for single in (False, True)]
-            seconds.append([theirs, *(statistics.median(timed(its)[1] for _ in range(50)) for its in calls)])
-        theirs, *ours = np.median(seconds, axis=0)
+            seconds.append(
+                [peer_seconds, *(statistics.median(timed(call)[1] for _ in range(50)) for call in calls)]
+            )
+        peer_seconds, *dsir_seconds = np.median(seconds, axis=0)
         rows.append(
-            [words, f"{theirs * 1e3:.1f} ms", *(f"{its * 1e6:.0f} µs, {theirs / its:,.0f}×" for its in ours)]
+            [
+                words,
+                f"{peer_seconds * 1e3:.1f} ms",
+                *(f"{taken * 1e6:.0f} µs, {peer_seconds / taken:,.0f}×" for taken in dsir_seconds),
+            ]
         )
     show(["Words", "networkx", "`best_tree`, any roots", "one root"], rows)
 
@@ -166,7 +176,8 @@ def speed(options):
     parser, seconds = timed(trees.Parser().fit, subset(train, 100, 0))
     print(f"\n100 sentences, all defaults: {seconds:.1f} s, {parser.score(test):.1f} UAS with punctuation")
     with TemporaryDirectory() as folder:
-        parser.save(model := Path(folder, "parser.npz"))
+        model = Path(folder, "parser.npz")
+        parser.save(model)
         command = [sys.executable, "-m", "dsir_cli", "trees", "parse", model, options.treebank[2], "--quiet"]
         ways = {
             "`Parser.predict`": lambda: parser.predict(test),
@@ -186,7 +197,7 @@ def main():
     parser.add_argument("--encoder")
     parser.add_argument("--no-templates", action="store_true")
     options = parser.parse_args()
-    training.Encoder = cache(Remembering)
+    training.Encoder = cache(CachingEncoder)
     for study in options.studies or studies:
         studies[study](options)
 

@@ -28,8 +28,8 @@ def matrix(heads):
 
 @cache
 def all_trees(words, single_root):
-    heads = product(range(words + 1), repeat=words)
-    return np.array([matrix(list(its)) for its in heads if is_tree(its, single_root)])
+    candidates = product(range(words + 1), repeat=words)
+    return np.array([matrix(list(heads)) for heads in candidates if is_tree(heads, single_root)])
 
 
 def totals(scores, single_root):
@@ -47,13 +47,15 @@ def in_hull(point, single_root):
 
 def game_value(scores, single_root):
     """The whole matrix game, by HiGHS. The predictor's mixture enters only through its marginals."""
-    words, size = len(scores) - 1, scores.size
+    words = len(scores) - 1
+    size = scores.size
     trees = all_trees(words, single_root).reshape(-1, size)
     count = len(trees)
     # Variables: the mixture, its marginals, the value.
     upper = np.hstack([np.zeros((count, count)), -trees, -np.ones((count, 1))])
     equal = np.block([[trees.T, -np.eye(size), np.zeros((size, 1))], [np.ones(count), np.zeros(size + 1)]])
-    costs, limits = np.r_[np.zeros(count + size), 1], [(0, None)] * (count + size) + [(None, None)]
+    costs = np.r_[np.zeros(count + size), 1]
+    limits = [(0, None)] * (count + size) + [(None, None)]
     return linprog(costs, upper, -words - trees @ scores.ravel(), equal, np.r_[np.zeros(size), 1], limits).fun
 
 

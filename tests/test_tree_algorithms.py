@@ -10,7 +10,7 @@ from scipy.special import logsumexp, softmax
 
 from dsir import trees
 from dsir.trees import matrix_tree
-from dsir.trees.play import Board, bounds, played
+from dsir.trees.play import SentenceGame, play, value_bounds
 
 METHODS = pytest.mark.parametrize("method", ["frank-wolfe", "admm"])
 roots = st.booleans()
@@ -90,8 +90,8 @@ def test_the_best_spanning_tree_is_the_best_of_all(scores):
 
 def test_a_large_spanning_tree_is_scipys():
     costs = np.triu(np.random.default_rng(0).random((200, 200)) + 1, 1)
-    found = {frozenset(edge) for edge in enumerate(trees.best_spanning_tree(-costs), 1)}
-    assert found == set(map(frozenset, np.transpose(minimum_spanning_tree(costs).nonzero())))
+    edges = {frozenset(edge) for edge in enumerate(trees.best_spanning_tree(-costs), 1)}
+    assert edges == set(map(frozenset, np.transpose(minimum_spanning_tree(costs).nonzero())))
 
 
 @METHODS
@@ -170,9 +170,10 @@ def test_a_generous_limit_costs_no_memory_or_is_refused():
 @pytest.mark.parametrize("single_root", [False, True])
 def test_elimination_agrees_with_the_inverse_on_a_long_sentence(single_root):
     scores = np.where(legal(61), np.random.default_rng(0).normal(size=(61, 61)), -np.inf)
-    ours, theirs = (way(scores, single_root) for way in (matrix_tree.by_elimination, matrix_tree.by_inverse))
-    assert ours[0] == pytest.approx(theirs[0], abs=1e-10)
-    assert ours[1] == pytest.approx(theirs[1], abs=1e-12)
+    eliminated = matrix_tree.by_elimination(scores, single_root)
+    inverted = matrix_tree.by_inverse(scores, single_root)
+    assert eliminated[0] == pytest.approx(inverted[0], abs=1e-10)
+    assert eliminated[1] == pytest.approx(inverted[1], abs=1e-12)
 
 
 @settings(max_examples=60)
@@ -205,17 +206,18 @@ def test_a_game_warns_when_its_rounds_run_out():
 @settings(max_examples=30)
 @given(brute.scores(most=4, scale=1), roots)
 def test_play_brackets_the_games_value_and_closes_in(scores, single_root):
-    board, value = Board.of(len(scores), single_root, 0.0), brute.game_value(scores, single_root)
+    game = SentenceGame.allocate(len(scores), single_root, 0.0)
+    value = brute.game_value(scores, single_root)
     for turns in (3, 20_000):
-        low, paid, high = bounds(scores, played(scores, board, turns), board)
+        low, payoff, high = value_bounds(scores, play(scores, game, turns), game)
         assert low - 1e-6 <= value <= high + 1e-6
-    assert paid == pytest.approx(value, abs=0.005)
+    assert payoff == pytest.approx(value, abs=0.005)
 
 
 @pytest.mark.parametrize("smoothing", [0.3, 2.0])
 def test_smoothed_play_ends_where_each_reply_is_a_projection(smoothing):
     scores = np.random.default_rng(0).normal(size=(5, 5)) / 2
-    p, q = played(scores, Board.of(5, True, smoothing), 100_000)
+    p, q = play(scores, SentenceGame.allocate(5, True, smoothing), 100_000)
     assert p == pytest.approx(trees.project(q / smoothing, "admm"), abs=0.01)
     assert q == pytest.approx(trees.project((scores - p) / smoothing, "admm"), abs=0.01)
 

@@ -18,7 +18,7 @@ TRAIN = ROOT / "sample_data/trees/train.conllu"
 def make_bert(folder, seed=0):
     """Each letter is a piece, and 62 pieces fill a window."""
     letters = "abcdefghijklmnopqrstuvwxyz."
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{its}" for its in letters)]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
     transformers.BertTokenizer({piece: k for k, piece in enumerate(pieces)}).save_pretrained(folder)
     shape = {"hidden_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 32}
     bert = transformers.BertModel(
@@ -41,13 +41,14 @@ def test_a_words_vector_is_the_mean_of_its_pieces_whatever_the_batch(bert):
     pieces = transformers.AutoTokenizer.from_pretrained(bert)("ab cde", return_tensors="pt")
     layers = transformers.AutoModel.from_pretrained(bert)(**pieces, output_hidden_states=True).hidden_states
     for layer, states in ((None, layers[2]), (0, layers[0]), (3, layers[3])):
-        found = Encoder(bert, layer).vectors([["a"] * 40, ["ab", "\u200b", "cde"]])[1]
+        vectors = Encoder(bert, layer).vectors([["a"] * 40, ["ab", "\u200b", "cde"]])[1]
         wanted = torch.stack([states[0, 1:3].mean(0), torch.zeros(48), states[0, 3:6].mean(0)])
-        assert found == pytest.approx(wanted.detach().numpy(), abs=1e-5)
+        assert vectors == pytest.approx(wanted.detach().numpy(), abs=1e-5)
 
 
 def test_every_word_of_a_sentence_past_the_window_has_a_vector(bert):
-    encoder, done = Encoder(bert, None), []
+    encoder = Encoder(bert, None)
+    done = []
     long, short = encoder.vectors([["word"] * 200, ["word"] * 15], done.append)
     assert np.linalg.norm(long, axis=1).min() > 1
     assert long[:10] == pytest.approx(short[:10], abs=1e-5)
@@ -81,7 +82,8 @@ def test_a_parser_finds_its_encoder_again_and_takes_no_other(bert, tmp_path, mon
 
 
 def test_a_parser_whose_encoder_has_moved_can_be_fitted_again(bert, tmp_path):
-    train, first = trees.read_conllu(TRAIN)[:3], shutil.copytree(bert, tmp_path / "first")
+    train = trees.read_conllu(TRAIN)[:3]
+    first = shutil.copytree(bert, tmp_path / "first")
     fitted = trees.Parser(encoder=first, steps=3).fit(train)
     fitted.save(tmp_path / "parser")
     shutil.rmtree(first)
@@ -109,6 +111,8 @@ def test_an_encoder_without_its_tokenizer_or_its_weights_is_refused(bert, tmp_pa
     with pytest.raises(DsirError, match="no tokenizer"):
         Encoder(str(tmp_path), None)
     shutil.copytree(bert, tmp_path, dirs_exist_ok=True)
-    model.save_pretrained(tmp_path, state_dict={f"own.{key}": its for key, its in model.state_dict().items()})
+    model.save_pretrained(
+        tmp_path, state_dict={f"own.{key}": value for key, value in model.state_dict().items()}
+    )
     with pytest.raises(DsirError, match="weights are missing"):
         Encoder(str(tmp_path), None)

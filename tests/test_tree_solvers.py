@@ -11,9 +11,9 @@ from scipy.optimize import LinearConstraint, minimize
 from scipy.special import logsumexp
 
 from dsir.trees import Sentence, project, solve_game, templates
-from dsir.trees.attributes import Attributes
-from dsir.trees.design import Bilinear, Hashed, Joined
-from dsir.trees.problem import Problem
+from dsir.trees.attributes import WordAttributes
+from dsir.trees.design import BilinearFeatures, ConcatenatedFeatures, TemplateFeatures
+from dsir.trees.problem import TrainingProblem
 from dsir.trees.settings import SOLVERS
 from dsir.trees.templates import Templates
 
@@ -25,24 +25,24 @@ rows = st.lists(
     max_size=9,
 )
 sentences = rows.map(
-    lambda its: dict(zip(("words", "upos", "xpos", "feats"), zip(*its, strict=True), strict=True))
+    lambda words: dict(zip(("words", "upos", "xpos", "feats"), zip(*words, strict=True), strict=True))
 ).map(lambda columns: Sentence(**columns))
 
 
 def features_of(sentence, head, word):
     """An arc's features as tuples, without any hashing."""
-    words = [its.lower() for its in sentence.words]
+    words = [form.lower() for form in sentence.words]
     tags = [
         upos if upos != "_" else xpos + "!" * (xpos == "_")
         for upos, xpos in zip(sentence.upos, sentence.xpos, strict=True)
     ]
-    columns = {"word": words, "suffix": [its[-3:] for its in words], "tag": tags}
+    columns = {"word": words, "suffix": [form[-3:] for form in words], "tag": tags}
     columns |= {"xpos": sentence.xpos, "feats": sentence.feats}
 
     def of(names, node):
-        places = [(name.rstrip("+-"), node + name.count("+") - name.count("-")) for name in names.split()]
+        positions = [(name.rstrip("+-"), node + name.count("+") - name.count("-")) for name in names.split()]
         return tuple(
-            columns[name][at - 1] if node and 0 < at <= len(words) else "ROOT" for name, at in places
+            columns[name][at - 1] if node and 0 < at <= len(words) else "ROOT" for name, at in positions
         )
 
     between = tags[min(head, word) : max(head, word) - 1]
@@ -66,36 +66,42 @@ def features_of(sentence, head, word):
 @settings(max_examples=60)
 @given(st.lists(sentences, min_size=1, max_size=3))
 def test_arcs_share_a_bucket_when_they_share_a_feature_and_rarely_else(sentences):
-    ours, found = Templates(Attributes(sentences)), {}
+    hashed = Templates(WordAttributes(sentences))
+    bucket_of = {}
     for k, sentence in enumerate(sentences):
-        buckets, spans = ours.listed(k)
+        buckets, spans = hashed.arc_buckets(k)
         for head, word in np.ndindex(spans.shape[:2]):
             wanted = features_of(sentence, head, word) if word not in (0, head) else []
             for feature, bucket in zip(wanted, buckets[slice(*spans[head, word])].tolist(), strict=True):
-                assert found.setdefault(feature, bucket) == bucket
-    assert len(set(found.values())) >= 0.998 * len(found) - 1
+                assert bucket_of.setdefault(feature, bucket) == bucket
+    assert len(set(bucket_of.values())) >= 0.998 * len(bucket_of) - 1
 
 
 def test_a_long_sentence_scores_the_same_head_by_head():
     rng = np.random.default_rng(0)
-    ours = Templates(Attributes([Sentence(*rng.integers(30, size=(2, 120)).astype(str).tolist())]))
+    hashed = Templates(WordAttributes([Sentence(*rng.integers(30, size=(2, 120)).astype(str).tolist())]))
     table = rng.normal(size=templates.BUCKETS).astype(np.float32)
-    assert np.array_equal(ours.scores(0, table), templates.scores_of(*ours.listed(0), table))
+    assert np.array_equal(hashed.scores(0, table), templates.arc_scores(*hashed.arc_buckets(0), table))
 
 
 def test_a_design_is_its_matrix_of_features():
     rng = np.random.default_rng(0)
-    hashed = Templates(Attributes([Sentence(["x"]), Sentence(list("abab"), list("NVNV"))]))
+    hashed = Templates(WordAttributes([Sentence(["x"]), Sentence(list("abab"), list("NVNV"))]))
     vectors = [rng.normal(size=(size, 3)) for size in (2, 5)]
-    design = Joined([own := Hashed(hashed, 2), Bilinear(vectors)])
-    buckets, spans = hashed.listed(1)
-    counts = [[(buckets[slice(*span), None] == own.buckets).sum(axis=0) / 8 for span in row] for row in spans]
+    sparse = TemplateFeatures(hashed, 2)
+    design = ConcatenatedFeatures([sparse, BilinearFeatures(vectors)])
+    buckets, spans = hashed.arc_buckets(1)
+    counts = [
+        [(buckets[slice(*span), None] == sparse.buckets).sum(axis=0) / 8 for span in row] for row in spans
+    ]
     features = np.concatenate([counts, np.einsum("hi,dj->hdij", vectors[1], vectors[1]).reshape(5, 5, 9)], 2)
-    weights, arcs = rng.normal(size=design.size), rng.normal(size=(5, 5))
+    weights = rng.normal(size=design.size)
+    arcs = rng.normal(size=(5, 5))
     assert design.scores(1, weights) == pytest.approx(features @ weights)
     for _ in range(2):
-        assert design.square(1, arcs) == pytest.approx((np.tensordot(arcs, features) ** 2).sum())
-    design.add(1, arcs, 0.5, moved := weights.copy())
+        assert design.squared_norm(1, arcs) == pytest.approx((np.tensordot(arcs, features) ** 2).sum())
+    moved = weights.copy()
+    design.add(1, arcs, 0.5, moved)
     assert moved == pytest.approx(weights + np.tensordot(arcs, features) / 2)
 
 
@@ -104,20 +110,22 @@ def toy(single_root):
     """Six sentences of two to five words, with nine features and trees that no weights fit."""
     rng = np.random.default_rng(0)
     vectors = [rng.normal(size=(words + 1, 3)) for words in (2, 3, 3, 4, 4, 5)]
-    return vectors, [rng.choice(brute.all_trees(len(its) - 1, single_root)) for its in vectors]
+    return vectors, [rng.choice(brute.all_trees(len(nodes) - 1, single_root)) for nodes in vectors]
 
 
 def by_enumeration(weights, single_root, value=brute.game_value):
     vectors, golds = toy(single_root)
-    scores = [its @ weights.reshape(3, 3) @ its.T for its in vectors]
-    losses = [value(its, single_root) - np.vdot(its, gold) for its, gold in zip(scores, golds, strict=True)]
+    scores = [nodes @ weights.reshape(3, 3) @ nodes.T for nodes in vectors]
+    losses = [
+        value(arcs, single_root) - np.vdot(arcs, gold) for arcs, gold in zip(scores, golds, strict=True)
+    ]
     return (sum(losses) + L2 / 2 * weights @ weights) / len(losses)
 
 
 def solve(solver, single_root, steps, tolerance=0.0, smoothing=0.0):
     vectors, golds = toy(single_root)
-    problem = Problem(
-        Bilinear(vectors), [its.argmax(axis=0)[1:] for its in golds], L2, single_root, smoothing
+    problem = TrainingProblem(
+        BilinearFeatures(vectors), [gold.argmax(axis=0)[1:] for gold in golds], L2, single_root, smoothing
     )
     iterates = []
     SOLVERS[solver].run(problem, steps, tolerance, np.random.default_rng(0), iterates.append)
@@ -126,16 +134,18 @@ def solve(solver, single_root, steps, tolerance=0.0, smoothing=0.0):
 
 @cache
 def least(single_root):
-    """By cutting planes: the objective is convex, and the whole matrix game gives its value anywhere."""
+    """By cutting planes: the objective is convex, and the whole matrix game gives nodes value anywhere."""
     vectors, golds = toy(single_root)
-    point, planes, limits = np.zeros(9 + len(golds)), [], []
+    point = np.zeros(9 + len(golds))
+    planes = []
+    limits = []
     for _ in range(40):
-        for k, (its, gold) in enumerate(zip(vectors, golds, strict=True)):
+        for k, (nodes, gold) in enumerate(zip(vectors, golds, strict=True)):
             # Any q of the hull gives a plane below the loss, whoever found it.
-            q = solve_game(its @ point[:9].reshape(3, 3) @ its.T, single_root=single_root)[2]
-            planes.append(np.r_[-(its.T @ (q - gold) @ its).ravel(), np.arange(len(golds)) == k])
+            q = solve_game(nodes @ point[:9].reshape(3, 3) @ nodes.T, single_root=single_root)[2]
+            planes.append(np.r_[-(nodes.T @ (q - gold) @ nodes).ravel(), np.arange(len(golds)) == k])
             limits.append(len(q) - 1 - brute.totals(q, single_root).max())
-        found = minimize(
+        result = minimize(
             lambda x: (x[9:].sum() + L2 / 2 * x[:9] @ x[:9], np.r_[L2 * x[:9], np.ones(len(golds))]),
             point,
             jac=True,
@@ -143,9 +153,9 @@ def least(single_root):
             constraints=LinearConstraint(planes, limits),
             tol=1e-10,
         )
-        point = found.x
-    assert by_enumeration(point[:9], single_root) == pytest.approx(found.fun / len(golds), abs=1e-4)
-    return found.fun / len(golds)
+        point = result.x
+    assert by_enumeration(point[:9], single_root) == pytest.approx(result.fun / len(golds), abs=1e-4)
+    return result.fun / len(golds)
 
 
 @pytest.mark.parametrize("single_root", [False, True])
@@ -162,7 +172,7 @@ def test_each_robust_solver_reaches_the_least_objective(solver, steps, single_ro
 @pytest.mark.parametrize("single_root", [False, True])
 def test_the_duality_gap_always_holds_the_least_objective_and_stops_the_solver(single_root):
     *earlier, last = filter(None, solve("marginal", single_root, 5000, tolerance=0.02)[1])
-    assert all(its.gap > 0.02 * its.objective for its in earlier)
+    assert all(iterate.gap > 0.02 * iterate.objective for iterate in earlier)
     assert last.gap <= 0.02 * last.objective
     for iterate in (*earlier[:3], last):
         assert iterate.objective - iterate.gap <= least(single_root) + 1e-4
@@ -193,8 +203,8 @@ def test_the_baseline_maximises_the_likelihood_of_all_trees(single_root):
         return logsumexp(brute.totals(scores, single_root))
 
     wanted = minimize(by_enumeration, np.zeros(9), (single_root, log_sum))
-    found = solve("likelihood", single_root, 100, tolerance=1e-12)[1][-1]
-    assert found.weights == pytest.approx(wanted.x, abs=1e-4)
-    assert found.objective == pytest.approx(wanted.fun)
+    last = solve("likelihood", single_root, 100, tolerance=1e-12)[1][-1]
+    assert last.weights == pytest.approx(wanted.x, abs=1e-4)
+    assert last.objective == pytest.approx(wanted.fun)
     early = solve("likelihood", single_root, 2)[1][-1]
     assert early.objective - early.gap <= wanted.fun < early.objective

@@ -20,10 +20,10 @@ def random_scores():
 def test_the_loss_is_the_value_of_the_whole_game_less_the_gold_score(single_root):
     scores = random_scores()
     losses = robust_tree_loss(scores, HEADS, single_root=single_root, tolerance=1e-9, reduction="none")
-    for loss, its, heads in zip(losses.tolist(), scores.detach().numpy(), HEADS.numpy(), strict=True):
+    for loss, padded, heads in zip(losses.tolist(), scores.detach().numpy(), HEADS.numpy(), strict=True):
         gold = brute.matrix(heads[heads >= 0])
-        own = its[: len(gold), : len(gold)]
-        assert loss == pytest.approx(brute.game_value(own, single_root) - np.vdot(own, gold), abs=1e-6)
+        arcs = padded[: len(gold), : len(gold)]
+        assert loss == pytest.approx(brute.game_value(arcs, single_root) - np.vdot(arcs, gold), abs=1e-6)
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])

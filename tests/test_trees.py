@@ -21,7 +21,7 @@ from sklearn.model_selection import GridSearchCV
 
 from dsir import DsirError, trees
 from dsir.trees import Parser, Sentence
-from dsir.trees.attachment import evaluation
+from dsir.trees.attachment import attachment_scores
 
 conllu = pytest.importorskip("conllu")
 TRAIN, DEV, TEST = (ROOT / f"sample_data/trees/{name}.conllu" for name in ("train", "dev", "test"))
@@ -65,13 +65,14 @@ def test_each_solver_learns_the_grammar(tmp_path, solver):
 
 
 def test_eval_counts_what_parse_writes(parser):
-    parsed, gold = conllu.parse(cli("trees", "parse", parser, TEST).stdout), conllu.parse(TEST.read_text())
+    parsed = conllu.parse(cli("trees", "parse", parser, TEST).stdout)
+    gold = conllu.parse(TEST.read_text())
     words = [pair for pairs in zip(parsed, gold, strict=True) for pair in zip(*pairs, strict=True)]
-    marks = np.array(
+    heads, labels, kept = np.transpose(
         [(a["head"] == b["head"], a["deprel"] == b["deprel"], b["upos"] != "PUNCT") for a, b in words]
     )
-    heads, both, kept = marks[:, 0], marks[:, 0] & marks[:, 1], marks[:, 2]
-    wanted = [100 * its.mean() for its in (heads, both, heads[kept], both[kept])]
+    both = heads & labels
+    wanted = [100 * right.mean() for right in (heads, both, heads[kept], both[kept])]
     assert list(figures("eval", parser, TEST).values()) == pytest.approx([*wanted, 40, len(words), 0])
     assert wanted[0] < 100
     assert f"{wanted[2]:.2f}" in cli("trees", "eval", parser, TEST).stdout
@@ -80,9 +81,11 @@ def test_eval_counts_what_parse_writes(parser):
 def test_attachment_scores_pass_over_subtypes_and_missing_labels():
     gold = Sentence(list("abcd."), None, [2, 0, 2, 2, 2], ["nmod:poss", "root", "obj", "_", "punct"])
     parsed = replace(gold, heads=[2, 0, 2, 2, 4], labels=["nmod", "root", "obl", "dep", "punct"])
-    assert list(vars(evaluation([(gold, parsed)])).values()) == pytest.approx([80, 50, 100, 200 / 3, 1, 5, 0])
+    assert list(vars(attachment_scores([(gold, parsed)])).values()) == pytest.approx(
+        [80, 50, 100, 200 / 3, 1, 5, 0]
+    )
     alone = Sentence(["!"], ["PUNCT"], [0])
-    assert list(vars(evaluation([(alone, alone)])).values()) == [100, None, None, None, 1, 1, 0]
+    assert list(vars(attachment_scores([(alone, alone)])).values()) == [100, None, None, None, 1, 1, 0]
 
 
 @pytest.mark.parametrize("given", ["_\t_", "9\twrong"])
@@ -94,7 +97,7 @@ def test_parse_changes_only_heads_and_labels(parser, tmp_path, given):
 SAVED = {
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "cr": lambda data: data.replace(b"\n", b"\r"),
-    "marks": lambda data: b"\xef\xbb\xbf" + data.replace(b"\n\n", b"\n\n\xef\xbb\xbf"),
+    "byte-order marks": lambda data: b"\xef\xbb\xbf" + data.replace(b"\n\n", b"\n\n\xef\xbb\xbf"),
     "no end": bytes.rstrip,
     "loose": lambda data: b"\n" + data.replace(b"\n\n", b"\t \n\t\t\n\n"),
     "spaces": lambda data: data.replace(b"\t", b"    "),
@@ -252,7 +255,8 @@ def test_a_parser_of_format_1_parses_as_when_it_was_stored():
 
 
 def test_the_estimator_is_the_command_and_survives_storing(parser, tmp_path):
-    train, test = trees.read_conllu(TRAIN), trees.read_conllu(TEST)
+    train = trees.read_conllu(TRAIN)
+    test = trees.read_conllu(TEST)
     fitted = Parser().fit(iter(train))
     fitted.save(tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == parser.read_bytes()
@@ -283,7 +287,7 @@ def test_scikit_learn_can_search_the_penalty():
     )
 )
 def test_any_words_get_a_tree_with_one_root_label(parser, rows):
-    for parsed in Parser.load(parser).predict(Sentence(*zip(*its, strict=True)) for its in rows):
+    for parsed in Parser.load(parser).predict(Sentence(*zip(*words, strict=True)) for words in rows):
         assert is_tree(parsed.heads, single_root=True)
         assert [label == "root" for label in parsed.labels] == [head == 0 for head in parsed.heads]
 
@@ -301,12 +305,13 @@ def test_one_word_without_tags_or_labels_is_enough(solver):
 
 
 def test_tags_that_training_lacked_are_not_seen_and_those_it_had_are_missed(parser, caplog):
-    train, test = trees.read_conllu(TRAIN), trees.read_conllu(TEST)
-    fitted = Parser().fit(replace(its, upos=None) for its in train)
-    assert fitted.score(test) == fitted.score(replace(its, upos=None) for its in test) > 75
+    train = trees.read_conllu(TRAIN)
+    test = trees.read_conllu(TEST)
+    fitted = Parser().fit(replace(sentence, upos=None) for sentence in train)
+    assert fitted.score(test) == fitted.score(replace(sentence, upos=None) for sentence in test) > 75
     assert not caplog.records
     Parser.load(parser).predict([Sentence(["the", "boat"])])
-    Parser().fit(train, dev=[replace(its, upos=None) for its in test])
+    Parser().fit(train, dev=[replace(sentence, upos=None) for sentence in test])
     assert caplog.text.count("trained with UPOS") == 2
 
 

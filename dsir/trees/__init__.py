@@ -37,11 +37,12 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        # `dsir --help` should not wait for Numba, nor parsing for scikit-learn.
+        # Imports are lazy, so that `dsir --help` does not wait for Numba, nor parsing for scikit-learn.
         if name in __all__:
-            for module in ("sentence", "arrays", "treebank", "jobs", "parser"):
-                if found := getattr(import_module(f"{__name__}.{module}"), name, None):
-                    return globals().setdefault(name, found)
+            for module_name in ("sentence", "arrays", "treebank", "jobs", "parser"):
+                module = import_module(f"{__name__}.{module_name}")
+                if hasattr(module, name):
+                    return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

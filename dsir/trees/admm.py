@@ -1,26 +1,28 @@
-"""Projection onto the hull of the trees, by consensus ADMM.
+"""Projection onto the convex hull of the trees, by consensus ADMM.
 
-The hull is where n + 1 simpler sets meet. In the first, each word's heads sum to 1. In the k-th other,
-the undirected edges could be directed away from word k.
+The hull is the intersection of n + 1 simpler sets. In the first, each word's head probabilities sum to 1.
+In the k-th of the others, the undirected edges can be directed away from word k.
 """
 
 import numpy as np
 
 from dsir.simd.jit import Floats, helper, kernel
 
-# It keeps three matrices for each word.
-MOST_WORDS = 200
-_GROWTH = 1.1
-_SWEEPS = 200
-_SLACK = 0.01  # of the last residual: how exact the inner projections need to be
+MAX_WORDS = 200  # memory is cubic: ADMM keeps three matrices for each word
+_RHO_GROWTH = 1.1
+_MAX_SWEEPS = 200
+_INNER_TOLERANCE = 0.01  # of the inner projections, as a fraction of the last residual
 
 
 def project(point: Floats, single_root: bool, tolerance: float, steps: int) -> tuple[Floats, bool]:
-    """The nearest marginals, and whether every residual is within the tolerance."""
+    """Return the arc marginals nearest to `point`, and whether every residual is within `tolerance`."""
     size = len(point)
-    near, copies, spare = np.zeros((size, size)), np.zeros((3, size, size, size)), np.zeros((2, size, size))
-    done = _admm(point, single_root, tolerance, steps, near, copies, np.ones(size), spare, np.empty(size))
-    return near, done
+    marginals = np.zeros((size, size))
+    per_word = np.zeros((3, size, size, size))
+    rho = np.ones(size)
+    scratch = np.zeros((2, size, size))
+    converged = _admm(point, single_root, tolerance, steps, marginals, per_word, rho, scratch, np.empty(size))
+    return marginals, converged
 
 
 @kernel
@@ -29,41 +31,54 @@ def _admm(
     single_root: bool,
     tolerance: float,
     steps: int,
-    near: Floats,
-    copies: Floats,
+    marginals: Floats,
+    per_word: Floats,
     rho: Floats,
-    spare: Floats,
+    scratch: Floats,
     column: Floats,
 ) -> bool:
-    size, wanted, before = len(point), spare[0], spare[1]
-    local, duals, directed = copies[0], copies[1], copies[2]
-    _onto_heads(point, single_root, near, column)
-    worst = 1.0
+    size = len(point)
+    consensus = scratch[0]
+    previous = scratch[1]
+    local = per_word[0]
+    duals = per_word[1]
+    directed = per_word[2]
+    _project_onto_heads(point, single_root, marginals, column)
+    residual = 1.0
     for _ in range(steps):
         for k in range(1, size):
+            penalty = size * rho[k]
             for i in range(size):
                 for j in range(size):
-                    pull = size * rho[k]
-                    local[k, i, j] = (2 * point[i, j] + pull * (near[i, j] + duals[k, i, j])) / (2 + pull)
-            _onto_edges(local[k], k, directed[k], column, worst * _SLACK)
+                    shared = marginals[i, j] + duals[k, i, j]
+                    local[k, i, j] = (2 * point[i, j] + penalty * shared) / (2 + penalty)
+            _project_onto_edges(local[k], k, directed[k], column, residual * _INNER_TOLERANCE)
         for i in range(size):
             for j in range(size):
-                pulled, pull = 2 * point[i, j], 2.0
+                weighted_sum = 2 * point[i, j]
+                total_weight = 2.0
                 for k in range(1, size):
-                    pulled += size * rho[k] * (local[k, i, j] - duals[k, i, j])
-                    pull += size * rho[k]
-                wanted[i, j], before[i, j] = pulled / pull, near[i, j]
-        _onto_heads(wanted, single_root, near, column)
-        moved, worst = _distance(near, before), 0.0
+                    weighted_sum += size * rho[k] * (local[k, i, j] - duals[k, i, j])
+                    total_weight += size * rho[k]
+                consensus[i, j] = weighted_sum / total_weight
+                previous[i, j] = marginals[i, j]
+        _project_onto_heads(consensus, single_root, marginals, column)
+        change = _distance(marginals, previous)
+        residual = 0.0
         for k in range(1, size):
-            primal, dual = _distance(near, local[k]), rho[k] * moved
-            worst = max(worst, primal, dual)
-            growth = _GROWTH if primal > dual else 1 / _GROWTH if primal < dual else 1.0
+            primal = _distance(marginals, local[k])
+            dual = rho[k] * change
+            residual = max(residual, primal, dual)
+            growth = 1.0
+            if primal > dual:
+                growth = _RHO_GROWTH
+            elif primal < dual:
+                growth = 1 / _RHO_GROWTH
             rho[k] *= growth
             for i in range(size):
                 for j in range(size):
-                    duals[k, i, j] = (duals[k, i, j] + near[i, j] - local[k, i, j]) / growth
-        if worst <= tolerance:
+                    duals[k, i, j] = (duals[k, i, j] + marginals[i, j] - local[k, i, j]) / growth
+        if residual <= tolerance:
             return True
     return False
 
@@ -78,58 +93,70 @@ def _distance(first: Floats, second: Floats) -> float:
 
 
 @kernel
-def _threshold(column: Floats) -> float:
-    """What the simplex's projection subtracts. Michelot's rule needs no sort, and passes over -inf."""
-    level, kept = -np.inf, len(column) + 1
+def _simplex_threshold(column: Floats) -> float:
+    """Return what projection onto the simplex subtracts. Michelot's rule needs no sort, and ignores -inf."""
+    threshold = -np.inf
+    previous_count = len(column) + 1
     while True:
-        mass, count = 0.0, 0
+        mass = 0.0
+        count = 0
         for value in column:
-            if value > level:
-                mass, count = mass + value, count + 1
-        if not 0 < count < kept:
-            return level
-        level, kept = (mass - 1) / count, count
+            if value > threshold:
+                mass += value
+                count += 1
+        if not 0 < count < previous_count:
+            return threshold
+        threshold = (mass - 1) / count
+        previous_count = count
 
 
 @kernel
-def _onto_heads(point: Floats, single_root: bool, near: Floats, column: Floats) -> None:
-    """For a single root, search for the price of a root arc at which those arcs sum to 1."""
-    size, low, high = len(point), 0.0, 0.0
-    for word in range(1, size * single_root):
-        for head in range(1, size):
-            lead = point[0, word] - point[head, word]
-            low, high = min(low, lead - 1), max(high, lead + 1)
+def _project_onto_heads(point: Floats, single_root: bool, marginals: Floats, column: Floats) -> None:
+    """Make each word's heads sum to 1. For one root, bisect for the penalty at which root arcs do too."""
+    size = len(point)
+    low = high = 0.0
+    if single_root:
+        for word in range(1, size):
+            for head in range(1, size):
+                root_margin = point[0, word] - point[head, word]
+                low = min(low, root_margin - 1)
+                high = max(high, root_margin + 1)
     while True:
-        price, roots = (low + high) / 2, 0.0
+        root_penalty = (low + high) / 2
+        root_mass = 0.0
         for word in range(1, size):
             for head in range(size):
                 column[head] = point[head, word]
-            column[0] -= price
+            column[0] -= root_penalty
             column[word] = -np.inf
-            level = _threshold(column)
+            threshold = _simplex_threshold(column)
             for head in range(size):
-                near[head, word] = max(column[head] - level, 0.0)
-            roots += near[0, word]
-        if abs(roots - 1) < 1e-13 or not low < price < high:
+                marginals[head, word] = max(column[head] - threshold, 0.0)
+            root_mass += marginals[0, word]
+        if abs(root_mass - 1) < 1e-13 or not low < root_penalty < high:
             return
-        low, high = (price, high) if roots > 1 else (low, price)
+        if root_mass > 1:
+            low = root_penalty
+        else:
+            high = root_penalty
 
 
 @kernel
-def _onto_edges(point: Floats, k: int, directed: Floats, column: Floats, tolerance: float) -> None:
-    """In place. `directed` is the direction of the edges away from k, which starts from the last call's."""
+def _project_onto_edges(point: Floats, k: int, directed: Floats, column: Floats, tolerance: float) -> None:
+    """Project `point` in place. `directed` holds the edges directed away from k, as a warm start."""
     size = len(point)
-    for _ in range(_SWEEPS):
+    for _ in range(_MAX_SWEEPS):
         change = 0.0
         for j in range(size):
             if j != k:
                 for i in range(size):
                     column[i] = point[i, j] + point[j, i] - directed[j, i]
                 column[j] = -np.inf
-                level = _threshold(column)
+                threshold = _simplex_threshold(column)
                 for i in range(size):
-                    mass = max(column[i] - level, 0.0)
-                    change, directed[i, j] = max(change, abs(mass - directed[i, j])), mass
+                    mass = max(column[i] - threshold, 0.0)
+                    change = max(change, abs(mass - directed[i, j]))
+                    directed[i, j] = mass
         if change <= tolerance:
             break
     for i in range(size):

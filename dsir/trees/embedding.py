@@ -1,4 +1,4 @@
-"""From an encoder's vectors to those of the bilinear features."""
+"""Reduces an encoder's word vectors to the shorter vectors that the bilinear features use."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,33 +9,35 @@ import numpy as np
 from dsir.simd.jit import Floats
 from dsir.trees.encoder import Vectors
 
-# Training time grows with the square of the width, and BERT's weaker half of directions adds little.
-_MOST_DIRECTIONS = 384
-_CONSTANT = 0.5
+# Training time grows with the square of the width, and the weaker half of BERT's components adds little.
+_MAX_COMPONENTS = 384
+_BIAS = 0.5
 
 
 @dataclass(frozen=True)
 class Embedding:
-    """Standardises the vectors, keeps their main directions, and scales them to unit length on average."""
+    """Standardises vectors, keeps their principal components, and scales them to unit length on average."""
 
     mean: Vectors
     basis: Vectors
 
     @classmethod
     def fit(cls, vectors: Sequence[Vectors]) -> Self:
+        """Fit to the word vectors of each training sentence."""
         words = np.concatenate(vectors)
         mean = words.mean(axis=0)
         words -= mean
         deviations = np.maximum(words.std(axis=0), 1e-6)
         words /= deviations
-        variances, directions = np.linalg.eigh((words.T @ words).astype(float) / len(words))
-        kept = slice(-min(_MOST_DIRECTIONS, len(words)), None)
-        basis = directions[:, kept] / deviations[:, None] / np.sqrt(max(variances[kept].sum(), 1))
+        variances, components = np.linalg.eigh((words.T @ words).astype(float) / len(words))
+        kept = slice(-min(_MAX_COMPONENTS, len(words)), None)
+        basis = components[:, kept] / deviations[:, None] / np.sqrt(max(variances[kept].sum(), 1))
         return cls(mean, basis.astype(np.float32))
 
-    def nodes(self, vectors: Vectors) -> Floats:
-        """A row for the root and for each word. The last column is constant, and its sign marks the root."""
+    def node_vectors(self, vectors: Vectors) -> Floats:
+        """Return a row for the root and for each word. The last column is a bias, negative for the root."""
         nodes = np.zeros((len(vectors) + 1, self.basis.shape[1] + 1))
         nodes[1:, :-1] = (vectors - self.mean) @ self.basis
-        nodes[0, -1], nodes[1:, -1] = -_CONSTANT, _CONSTANT
+        nodes[0, -1] = -_BIAS
+        nodes[1:, -1] = _BIAS
         return nodes

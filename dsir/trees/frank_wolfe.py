@@ -1,22 +1,24 @@
-"""Projection onto the hull of the trees, by Frank-Wolfe with pairwise steps."""
+"""Projection onto the convex hull of the trees, by Frank-Wolfe with pairwise steps."""
 
 import numpy as np
 
 from dsir.simd.jit import Floats, Integers, kernel
-from dsir.trees.oracle import Room, best, differing, inner, move, room_for, total
+from dsir.trees.oracle import TreeWorkspace, decode, hamming, inner, move_towards, new_workspace, tree_score
 
-_MOST_TREES = 100_000
+_MAX_ACTIVE_TREES = 100_000
 
 
 def project(point: Floats, single_root: bool, tolerance: float, steps: int) -> tuple[Floats, bool]:
-    """The nearest marginals, and whether the gap, which bounds the squared error, is within the tolerance."""
+    """Return the arc marginals nearest to `point`, and whether their squared error is within `tolerance`."""
     size = len(point)
-    near, rest = np.zeros((size, size)), np.empty((size, size))
-    most = min(steps, _MOST_TREES) + 2
-    trees, masses = np.empty((most, size), np.int64), np.empty(most)
-    return near, _pairwise(
-        point, single_root, tolerance, min(steps, 1 << 62), room_for(size), near, rest, trees, masses
-    )
+    steps = min(steps, 1 << 62)  # the kernel counts in 64 bits
+    marginals = np.zeros((size, size))
+    residual = np.empty((size, size))
+    trees = np.empty((min(steps, _MAX_ACTIVE_TREES) + 2, size), np.int64)
+    masses = np.empty(len(trees))
+    workspace = new_workspace(size)
+    converged = _pairwise(point, single_root, tolerance, steps, workspace, marginals, residual, trees, masses)
+    return marginals, converged
 
 
 @kernel
@@ -25,43 +27,48 @@ def _pairwise(
     single_root: bool,
     tolerance: float,
     steps: int,
-    room: Room,
-    near: Floats,
-    rest: Floats,
+    workspace: TreeWorkspace,
+    marginals: Floats,
+    residual: Floats,
     trees: Integers,
     masses: Floats,
 ) -> bool:
-    """`near` mixes the active trees. Each step moves mass from the worst of them to the best of all."""
-    size, active = len(point), 1
-    best(point, single_root, room, trees[0])
-    move(near, trees[0], 1.0)
+    """`marginals` mixes the active trees. Each step moves mass from the worst of them to the best of all."""
+    size = len(point)
+    active = 1
+    decode(point, single_root, workspace, trees[0])
+    move_towards(marginals, trees[0], 1.0)
     masses[0] = 1.0
     for steps_left in range(steps, -1, -1):
         for head in range(size):
             for word in range(size):
-                rest[head, word] = point[head, word] - near[head, word]
-        top = best(rest, single_root, room, trees[active])
-        if top - inner(rest, near) <= tolerance:
+                residual[head, word] = point[head, word] - marginals[head, word]
+        best_score = decode(residual, single_root, workspace, trees[active])
+        if best_score - inner(residual, marginals) <= tolerance:  # the duality gap bounds the squared error
             return True
         if not steps_left or active == len(trees) - 1:
             break
-        worst, least, to = 0, np.inf, active
+        best = active
+        worst = 0
+        worst_score = np.inf
         for k in range(active):
-            score = total(rest, trees[k])
-            if score < least:
-                worst, least = k, score
-            if score == top and not differing(trees[k], trees[active]):
-                to = k
-        if to == worst:  # the gap is rounding alone
+            score = tree_score(residual, trees[k])
+            if score < worst_score:
+                worst = k
+                worst_score = score
+            if score == best_score and not hamming(trees[k], trees[active]):
+                best = k
+        if best == worst:  # the gap is only rounding error
             return True
-        if to == active:
-            masses[to], active = 0.0, active + 1
-        step = min(masses[worst], (top - least) / (2 * differing(trees[to], trees[worst])))
-        masses[to] += step
+        if best == active:
+            masses[best] = 0.0
+            active += 1
+        step = min(masses[worst], (best_score - worst_score) / (2 * hamming(trees[best], trees[worst])))
+        masses[best] += step
         masses[worst] -= step
         for word in range(1, size):
-            near[trees[to, word], word] += step
-            near[trees[worst, word], word] -= step
+            marginals[trees[best, word], word] += step
+            marginals[trees[worst, word], word] -= step
         if masses[worst] <= 0:
             active -= 1
             masses[worst] = masses[active]

@@ -1,61 +1,68 @@
-"""The Marginal solver: Frank-Wolfe on the adversary's arc marginals, from which the weights follow.
+"""The "marginal" solver: Frank-Wolfe on the adversary's arc marginals, from which the weights follow.
 
-It moves one sentence at a time, as far as is best. The paper moves all at once, by a fixed schedule.
+It moves one sentence at a time, with a line search. The paper moves all at once, by a fixed schedule.
 """
 
 import numpy as np
+from numpy.random import Generator
 
 from dsir.simd.jit import Floats, kernel
 from dsir.trees.oracle import inner
-from dsir.trees.play import Board, turn
-from dsir.trees.problem import Iterate, Problem, Watch
+from dsir.trees.play import SentenceGame, play_turn
+from dsir.trees.problem import Iterate, OnStep, TrainingProblem
 
 _CHECK_EVERY = 10
+# The matrices in a sentence's state: p, q, their running means over the steps, and q's next direction.
+_P, _Q, _MEAN_P, _MEAN_Q, _DIRECTION = range(5)
 
 
-def marginal(problem: Problem, steps: int, tolerance: float, rng: np.random.Generator, watch: Watch) -> None:
-    """A step is a pass over the sentences."""
-    design = problem.design
-    # p, q, their means over the steps, and q's next direction. At the gold trees the weights are 0.
+def marginal(problem: TrainingProblem, steps: int, tolerance: float, rng: Generator, on_step: OnStep) -> None:
+    """Make `steps` passes over the sentences, or stop at a duality gap of `tolerance` times the objective."""
+    features = problem.features
+    # Both players start at the gold trees, where the weights are 0.
     states = [np.stack([gold] * 5) for gold in problem.gold]
-    weights = np.zeros(design.size)
+    weights = np.zeros(features.size)
     for step in range(1, steps + 1):
-        longest = 2 / (step + 1)
-        for k in rng.permutation(len(problem)).tolist():
-            state, board, length = states[k], problem.boards[k], 0.0
-            gain, square = _aim(design.scores(k, weights), state, longest, board)
+        max_length = 2 / (step + 1)
+        for index in rng.permutation(len(problem)).tolist():
+            state = states[index]
+            game = problem.games[index]
+            gain, squared_distance = _set_direction(features.scores(index, weights), state, max_length, game)
+            length = 0.0
             if gain > 0:
-                curvature = design.square(k, state[4]) / problem.l2 + board.smoothing * square
-                length = longest if gain >= longest * curvature else gain / curvature
-                design.add(k, state[4], -length / problem.l2, weights)
-            _go(state, length, 4 / (step + 3))
+                curvature = features.squared_norm(index, state[_DIRECTION]) / problem.l2
+                curvature += game.smoothing * squared_distance
+                length = max_length if gain >= max_length * curvature else gain / curvature
+                features.add(index, state[_DIRECTION], -length / problem.l2, weights)
+            _advance(state, length, 4 / (step + 3))
         if step % _CHECK_EVERY and step < steps:
-            watch(None)
+            on_step(None)
             continue
-        # At the weights that minimise against q, the lower bound is one on the least objective too.
-        mean = problem.excess((k, state[3]) for k, state in enumerate(states)) / -problem.l2
-        low, _, high = problem.bounds(mean, lambda k, _: states[k][2:4]).tolist()
-        watch(Iterate(step, mean, high, max(high - low, 0.0)))
+        # These weights minimise against the mean q, so their lower bound also bounds the least objective.
+        mean_weights = problem.excess_features(enumerate(state[_MEAN_Q] for state in states)) / -problem.l2
+        bounds = problem.bounds(mean_weights, lambda index, _: states[index][_MEAN_P : _MEAN_Q + 1])
+        low, _, high = bounds.tolist()
+        on_step(Iterate(step, mean_weights, high, max(high - low, 0.0)))
         if high - low <= tolerance * abs(high):
             return
 
 
 @kernel
-def _aim(scores: Floats, state: Floats, step: float, board: Board) -> tuple[float, float]:
-    """Take a turn, and set the way from q to its best tree. Returns the slope and the squared distance."""
-    gain, way = turn(scores, state, step, board), state[4]
-    for head in range(len(way)):
-        for word in range(1, len(way)):
-            way[head, word] = (board.heads[word] == head) - state[1, head, word]
-    return gain, inner(way, way)
+def _set_direction(scores: Floats, state: Floats, step: float, game: SentenceGame) -> tuple[float, float]:
+    """Play a turn, and aim q at the adversary's best tree. Return the gain and the squared distance to it."""
+    gain = play_turn(scores, state, step, game)
+    direction = state[_DIRECTION]
+    for head in range(len(direction)):
+        for word in range(1, len(direction)):
+            direction[head, word] = (game.heads[word] == head) - state[_Q, head, word]
+    return gain, inner(direction, direction)
 
 
 @kernel
-def _go(state: Floats, length: float, share: float) -> None:
+def _advance(state: Floats, length: float, mean_rate: float) -> None:
+    """Move q along its direction, and update the running means of p and q."""
     for head in range(state.shape[1]):
         for word in range(1, state.shape[1]):
-            state[1, head, word] += length * state[4, head, word]
-            for player in range(2):
-                state[2 + player, head, word] += share * (
-                    state[player, head, word] - state[2 + player, head, word]
-                )
+            state[_Q, head, word] += length * state[_DIRECTION, head, word]
+            state[_MEAN_P, head, word] += mean_rate * (state[_P, head, word] - state[_MEAN_P, head, word])
+            state[_MEAN_Q, head, word] += mean_rate * (state[_Q, head, word] - state[_MEAN_Q, head, word])

@@ -1,4 +1,4 @@
-"""The sum of exp(score) over all trees, and each arc's share of it (Koo et al. 2007)."""
+"""The partition function and the arc marginals, by the matrix-tree theorem (Koo et al. 2007)."""
 
 import numpy as np
 
@@ -6,30 +6,39 @@ from dsir.simd.jit import Floats
 from dsir.trees.oracle import best_heads
 
 # The marginals are differences of the inverse's entries, so their error is about 1e-16 times the largest.
-_LARGEST_INVERSE = 1e4
+_MAX_INVERSE = 1e4
 
 
 def log_sum_and_marginals(scores: Floats, single_root: bool) -> tuple[float, Floats]:
+    """Return the log of the sum of exp(score) over all trees, and each arc's share of that sum."""
     scores = scores.copy()
     np.fill_diagonal(scores, -np.inf)
-    tops = scores[:, 1:].max(axis=0)
-    scores[:, 1:] -= tops
+    maxima = scores[:, 1:].max(axis=0)
+    scores[:, 1:] -= maxima
     scores[:, 0] = -np.inf
     log_sum, marginals = by_inverse(scores, single_root) or by_elimination(scores, single_root)
-    return log_sum + float(tops.sum()), marginals
+    return log_sum + float(maxima.sum()), marginals
 
 
 def by_inverse(scores: Floats, single_root: bool) -> tuple[float, Floats] | None:
-    """None if the Laplacian is too near to singular, as when the best heads form a cycle by a wide margin."""
+    """Invert the Laplacian. Return None if it is nearly singular, as when the best heads form a cycle."""
     weights = np.exp(scores)
-    roots, arcs = weights[0, 1:], weights[1:, 1:]
-    laplacian = np.diag(arcs.sum(axis=0) + roots * (not single_root)) - arcs
+    # These are views, which turn `weights` into the marginals in place.
+    roots = weights[0, 1:]
+    arcs = weights[1:, 1:]
     if single_root:
-        # Any one root arc is in every tree, so their common scale can go.
-        scale = scores[0].max()
-        laplacian[0] = roots[:] = np.exp(scores[0, 1:] - scale)
+        # Every tree has exactly one root arc, so their common scale can be taken out.
+        root_scale = scores[0].max()
+        laplacian = np.diag(arcs.sum(axis=0)) - arcs
+        laplacian[0] = roots[:] = np.exp(scores[0, 1:] - root_scale)
+    else:
+        root_scale = 0
+        laplacian = np.diag(arcs.sum(axis=0) + roots) - arcs
     sign, log_sum = np.linalg.slogdet(laplacian)
-    if sign <= 0 or not np.abs(inverse := np.linalg.inv(laplacian)).max() < _LARGEST_INVERSE:
+    if sign <= 0:
+        return None
+    inverse = np.linalg.inv(laplacian)
+    if not np.abs(inverse).max() < _MAX_INVERSE:
         return None
     if single_root:
         roots *= inverse[:, 0]
@@ -37,39 +46,45 @@ def by_inverse(scores: Floats, single_root: bool) -> tuple[float, Floats] | None
     else:
         roots *= inverse.diagonal()
     arcs *= inverse.diagonal() - inverse.T
-    return float(log_sum + (scale if single_root else 0)), weights.clip(0, 1)
+    return float(log_sum + root_scale), weights.clip(0, 1)
 
 
 def by_elimination(scores: Floats, single_root: bool) -> tuple[float, Floats]:
-    """Remove the words one at a time, joining the arcs through each. This only adds, and in logs.
+    """Remove the words one at a time, joining the arcs through each. This only adds, and works in logs.
 
-    The best tree's top word goes last. Every other word then keeps a likely head among those left, so none is
-    divided by an arc that is masked.
+    The best tree's root word goes last. Every other word then keeps a likely head among those left, so no
+    step divides by a masked arc.
     """
-    order, top = np.arange(len(scores)), int(best_heads(scores, single_root).argmin()) + 1
-    order[[1, top]] = top, 1
+    root_word = int(best_heads(scores, single_root).argmin()) + 1
+    order = np.arange(len(scores))
+    order[[1, root_word]] = root_word, 1
     swapped = np.ix_(order, order)
     log_sum, marginals = _eliminate(scores[swapped], single_root)
     return log_sum, marginals[swapped]
 
 
 def _eliminate(scores: Floats, single_root: bool) -> tuple[float, Floats]:
-    size, first = len(scores), np.full(len(scores), int(single_root))
-    first[1] = 0  # a single root is a root that is taken only when no word is left
-    joined, pivots = scores.copy(), np.zeros(size)
+    size = len(scores)
+    first_head = np.full(size, int(single_root))
+    first_head[1] = 0  # with a single root, only the last word left may attach to the root
+    reduced = scores.copy()
+    pivots = np.zeros(size)
 
-    def through(k: int) -> Floats:
-        paths: Floats = joined[:k, k, None] + joined[k, :k] - pivots[k]
+    def paths_through(k: int) -> Floats:
+        paths: Floats = reduced[:k, k, None] + reduced[k, :k] - pivots[k]
         np.fill_diagonal(paths, -np.inf)
         return paths
 
     for k in range(size - 1, 0, -1):
-        pivots[k] = np.logaddexp.reduce(joined[first[k] : k, k])
-        joined[:k, :k] = np.logaddexp(joined[:k, :k], through(k))
-    # The derivative of those steps, in reverse, with each term a probability.
-    divisors, marginals = np.where(np.isfinite(joined), joined, 0), np.zeros((size, size))
+        pivots[k] = np.logaddexp.reduce(reduced[first_head[k] : k, k])
+        reduced[:k, :k] = np.logaddexp(reduced[:k, :k], paths_through(k))
+    # Differentiate those steps in reverse order. Each term is a probability.
+    divisors = np.where(np.isfinite(reduced), reduced, 0)
+    marginals = np.zeros((size, size))
     for k in range(1, size):
-        paths = marginals[:k, :k] * np.exp(through(k) - divisors[:k, :k])
-        marginals[k, :k], marginals[:k, k] = paths.sum(axis=0), paths.sum(axis=1)
-        marginals[first[k] : k, k] += (1 - paths.sum()) * np.exp(joined[first[k] : k, k] - pivots[k])
+        paths = marginals[:k, :k] * np.exp(paths_through(k) - divisors[:k, :k])
+        marginals[k, :k] = paths.sum(axis=0)
+        marginals[:k, k] = paths.sum(axis=1)
+        heads = slice(first_head[k], k)
+        marginals[heads, k] += (1 - paths.sum()) * np.exp(reduced[heads, k] - pivots[k])
     return float(pivots.sum()), (marginals * np.exp(scores - divisors)).clip(0, 1)

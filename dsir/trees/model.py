@@ -16,50 +16,62 @@ from dsir.errors import DsirError, check_format_version
 from dsir.runtime.atomic import atomic_local_write
 from dsir.trees.embedding import Embedding
 from dsir.trees.encoder import Encoder, Vectors
-from dsir.trees.labels import Forest, Labeller
+from dsir.trees.labels import LabelFeatures, Labeller
 from dsir.trees.sentence import Sentence
 from dsir.trees.templates import BUCKETS
-from dsir.trees.view import View, Weights
+from dsir.trees.view import ArcWeights, SentenceFeaturizer
 
 FORMAT_VERSION = 1
 KIND = "dsir trees"
 PathLike = str | os.PathLike[str]
 T = TypeVar("T", bound=Sized)
 _BATCH_WORDS = 4000
+_PROBE_TOLERANCE = 0.02  # the relative change in the probe vector at which an encoder counts as another
+_DAMAGE = EOFError, LookupError, TypeError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error
 
 
 @dataclass(frozen=True)
-class Model:
-    settings: dict[str, Any]  # the estimator's
-    results: dict[str, Any]  # of the training
-    view: View
-    weights: Weights
+class ParserModel:
+    """Everything that a parser file holds."""
+
+    settings: dict[str, Any]  # the keywords of `Parser`
+    results: dict[str, Any]  # the figures of the training
+    featurizer: SentenceFeaturizer
+    weights: ArcWeights
     labeller: Labeller
 
     def parse(self, sentences: Sequence[Sentence]) -> list[Sentence]:
-        """One batch."""
-        seen = self.view.see(sentences)
-        heads = seen.heads(self.weights, self.settings["single_root"])
-        labels = iter(self.labeller.predict(Forest(seen.attributes, heads, seen.nodes)))
+        """Return a batch of sentences with their predicted heads and labels."""
+        batch = self.featurizer.featurize(sentences)
+        trees = batch.best_trees(self.weights, self.settings["single_root"])
+        labels = iter(self.labeller.predict(LabelFeatures(batch.attributes, trees, batch.node_vectors)))
         return [
-            replace(sentence, heads=its.tolist(), labels=[next(labels) for _ in its])
-            for sentence, its in zip(sentences, heads, strict=True)
+            replace(sentence, heads=heads.tolist(), labels=[next(labels) for _ in heads])
+            for sentence, heads in zip(sentences, trees, strict=True)
         ]
 
     def save(self, path: PathLike) -> None:
-        (table, matrix), view, labeller = self.weights, self.view, self.labeller
-        buckets = np.flatnonzero(table).astype(np.uint32)
-        header = {"settings": self.settings, "results": self.results, "tagged": view.tagged}
-        header |= {"labels": labeller.names}
-        arrays: dict[str, Any] = {"buckets": buckets, "weights": table[buckets], "matrix": matrix}
-        arrays |= {
-            "label_keys": labeller.keys,
-            "label_weights": labeller.weights,
-            "allowed": labeller.allowed,
+        """Write the parser to `path` atomically."""
+        buckets = np.flatnonzero(self.weights.table).astype(np.uint32)
+        header = {
+            "settings": self.settings,
+            "results": self.results,
+            "tagged": self.featurizer.tag_columns,
+            "labels": self.labeller.names,
         }
-        if view.encoder and view.embedding:
-            header["encoder"] = {"name": view.encoder.name, "layer": view.encoder.layer}
-            arrays |= vars(view.embedding) | {"probe": view.encoder.probe}
+        arrays: dict[str, Any] = {
+            "buckets": buckets,
+            "weights": self.weights.table[buckets],
+            "matrix": self.weights.matrix,
+            "label_keys": self.labeller.keys,
+            "label_weights": self.labeller.weights,
+            "allowed": self.labeller.allowed,
+        }
+        encoder = self.featurizer.encoder
+        embedding = self.featurizer.embedding
+        if encoder and embedding:
+            header["encoder"] = {"name": encoder.name, "layer": encoder.layer}
+            arrays |= {"mean": embedding.mean, "basis": embedding.basis, "probe": encoder.probe}
         with atomic_local_write(Path(path)) as file:
             np.savez_compressed(
                 file, kind=KIND, format_version=FORMAT_VERSION, header=json.dumps(header), **arrays
@@ -67,47 +79,53 @@ class Model:
 
     @classmethod
     def load(cls, path: PathLike, encoder: PathLike | None) -> Self:
-        """`encoder` is where the model's encoder now is."""
+        """Read the parser at `path`. `encoder` is the location of its encoder, if that has moved."""
         try:
             with np.lib.npyio.NpzFile(BytesIO(Path(path).read_bytes())) as stored:
                 if str(stored["kind"]) != KIND:
                     raise ValueError("another kind of file")
                 check_format_version(path, int(stored["format_version"]), FORMAT_VERSION)
-                header, arrays = json.loads(str(stored["header"])), dict(stored)
+                header = json.loads(str(stored["header"]))
+                arrays = dict(stored)
+            if not all(np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f"):
+                raise ValueError("weights that are not finite")
             table = np.zeros(BUCKETS, np.float32)
             table[arrays["buckets"]] = arrays["weights"]
-            labeller = Labeller(
-                header["labels"], arrays["label_keys"], arrays["label_weights"], arrays["allowed"]
+            model = cls(
+                header["settings"],
+                header["results"],
+                SentenceFeaturizer(header["tagged"]),
+                ArcWeights(table, arrays["matrix"]),
+                Labeller(header["labels"], arrays["label_keys"], arrays["label_weights"], arrays["allowed"]),
             )
-            if not all(np.isfinite(its).all() for its in arrays.values() if its.dtype.kind == "f"):
-                raise ValueError("weights that are no numbers")
-            view, weights = View(header["tagged"]), Weights(table, arrays["matrix"])
-            model = cls(header["settings"], header["results"], view, weights, labeller)
-        except (
-            EOFError,
-            LookupError,
-            TypeError,
-            ValueError,
-            RuntimeError,
-            zipfile.BadZipFile,
-            zlib.error,
-        ) as error:
+        except _DAMAGE as error:
             raise DsirError(
                 f"{path} is not a parser, or is damaged. `dsir trees train` writes one."
             ) from error
-        if "encoder" in header:
-            found = _encoder(
-                path, encoder or header["encoder"]["name"], header["encoder"]["layer"], arrays["probe"]
-            )
-            view = View(view.tagged, found, Embedding(arrays["mean"], arrays["basis"]))
-            moved = {"encoder": os.fspath(encoder)} if encoder else {}
-            return replace(model, settings=model.settings | moved, view=view)
-        if encoder is not None:
-            raise DsirError(f"{path} was trained without an encoder, so leave that option out.")
-        return model
+        if "encoder" not in header:
+            if encoder is not None:
+                raise DsirError(f"{path} was trained without an encoder, so leave that option out.")
+            return model
+        name = os.fspath(encoder or header["encoder"]["name"])
+        loaded = Encoder(name, header["encoder"]["layer"])
+        _check_encoder(loaded, arrays["probe"], path)
+        featurizer = SentenceFeaturizer(header["tagged"], loaded, Embedding(arrays["mean"], arrays["basis"]))
+        settings = model.settings | {"encoder": name} if encoder else model.settings
+        return replace(model, settings=settings, featurizer=featurizer)
 
 
-def is_model(path: PathLike) -> bool:
+def _check_encoder(encoder: Encoder, probe: Vectors, path: PathLike) -> None:
+    """Raise unless `encoder` gives the probe vector that the parser at `path` stores."""
+    max_distance = _PROBE_TOLERANCE * np.linalg.norm(probe)
+    if encoder.probe.shape != probe.shape or np.linalg.norm(encoder.probe - probe) > max_distance:
+        raise DsirError(
+            f"{encoder.name} gives other vectors than the encoder that {path} was trained with. "
+            "Name a copy of that one with --encoder, or train again."
+        )
+
+
+def is_parser_file(path: PathLike) -> bool:
+    """Return whether the file at `path` is a stored parser."""
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as stored:
             return str(stored["kind"]) == KIND
@@ -115,20 +133,8 @@ def is_model(path: PathLike) -> bool:
         return False
 
 
-def _encoder(path: PathLike, name: PathLike, layer: int, probe: Vectors) -> Encoder:
-    encoder = Encoder(os.fspath(name), layer)
-    if encoder.probe.shape != probe.shape or np.linalg.norm(encoder.probe - probe) > 0.02 * np.linalg.norm(
-        probe
-    ):
-        raise DsirError(
-            f"{encoder.name} gives other vectors than the encoder that {path} was trained with. "
-            "Name a copy of that one with --encoder, or train again."
-        )
-    return encoder
-
-
 def batches(sentences: Iterable[T]) -> Iterator[list[T]]:
-    """Of some thousand words each."""
+    """Group `sentences` into batches of a few thousand words."""
     batch: list[T] = []
     words = 0
     for sentence in sentences:
@@ -136,6 +142,7 @@ def batches(sentences: Iterable[T]) -> Iterator[list[T]]:
         words += len(sentence)
         if words >= _BATCH_WORDS:
             yield batch
-            batch, words = [], 0
+            batch = []
+            words = 0
     if batch:
         yield batch

@@ -1,70 +1,103 @@
-"""The highest-scoring tree. Every matrix is [head, dependent], with the root at 0."""
+"""Finds the highest-scoring tree, and holds the small kernels on trees that the solvers share.
+
+Every matrix is [head, dependent], with the root at 0. In a kernel, `heads[word]` is the head of a word that
+counts from 1, and `heads[0]` is unused.
+"""
 
 import numpy as np
 
 from dsir.simd.jit import Floats, Integers, helper, kernel
 
-Room = tuple[Floats, Integers]
-_NEW, _ON_PATH, _DONE = 0, 1, 2
-
-
-def room_for(nodes: int) -> Room:
-    """The memory that `best` works in. Contraction at most doubles the nodes."""
-    return np.empty((2 * nodes, nodes + 1)), np.empty((5, 2 * nodes), np.int64)
+TreeWorkspace = tuple[Floats, Integers]
+# The rows of a workspace's integers, and the states of a node.
+_SOURCE, _CYCLE_OF, _STATE, _NODE_OF, _PATH = range(5)
+_NEW, _ON_PATH, _DONE = range(3)
 
 
 def best_heads(scores: Floats, single_root: bool) -> Integers:
-    """The head of each word, from the first."""
+    """Return the heads of words 1 to n in the best tree under `scores`."""
     heads = np.empty(len(scores), np.int64)
-    best(np.ascontiguousarray(scores), single_root, room_for(len(scores)), heads)
+    decode(np.ascontiguousarray(scores), single_root, new_workspace(len(scores)), heads)
     return heads[1:]
 
 
-def arcs_of(heads: Integers) -> Floats:
+def new_workspace(nodes: int) -> TreeWorkspace:
+    """Allocate the memory that `decode` needs for so many nodes. Contracting cycles at most doubles them."""
+    return np.empty((2 * nodes, nodes + 1)), np.empty((5, 2 * nodes), np.int64)
+
+
+def arc_matrix(heads: Integers) -> Floats:
+    """Return a matrix with 1 for each arc of the tree in which words 1 to n have these heads."""
     arcs = np.zeros((len(heads) + 1, len(heads) + 1))
     arcs[heads, np.arange(1, len(arcs))] = 1
     return arcs
 
 
 @kernel
-def _edmonds(scores: Floats, shun_root: bool, room: Room, heads: Integers) -> int:
-    """Chu-Liu/Edmonds in quadratic time, by Tarjan's growing path. Returns the number of roots.
+def decode(scores: Floats, single_root: bool, workspace: TreeWorkspace, heads: Integers) -> float:
+    """Write the best tree to `heads`, and return its score: -inf if every tree has a forbidden arc."""
+    # The best unconstrained tree often has one root, and takes far fewer contractions to find.
+    for attempt in range(2):
+        roots = _edmonds(scores, attempt == 1, workspace, heads)
+        if roots == 1 or not single_root:
+            return tree_score(scores, heads)
+    return -np.inf
 
-    A node is a word or a contracted cycle. Its row of `entering` has the best arc from each word, and in the
-    last place the score of the arc that it chose. To shun the root is the limit of a large penalty on its
-    arcs, without the penalty's rounding.
+
+@kernel
+def _edmonds(scores: Floats, avoid_root: bool, workspace: TreeWorkspace, heads: Integers) -> int:
+    """Run Chu-Liu/Edmonds in quadratic time, by Tarjan's growing path, and return the number of roots.
+
+    A node is a word or a contracted cycle. Its row of `entering` holds the best arc from each word, and in
+    the last column the score of the arc that the node chose. `avoid_root` acts as an infinite penalty on
+    root arcs, without the rounding error of a large one.
     """
-    entering, books = room
-    source, cycle_of, state, node_of, path = books[0], books[1], books[2], books[3], books[4]
+    entering, tables = workspace
+    source = tables[_SOURCE]
+    cycle_of = tables[_CYCLE_OF]
+    state = tables[_STATE]
+    node_of = tables[_NODE_OF]
+    path = tables[_PATH]
     size = nodes = len(scores)
     for word in range(size):
         for head in range(size):
             entering[word, head] = scores[head, word]
         entering[word, word] = -np.inf
-        cycle_of[word], state[word], node_of[word] = 0, _NEW, word
+        cycle_of[word] = 0
+        state[word] = _NEW
+        node_of[word] = word
     state[0] = _DONE
     for word in range(1, size):
-        node, depth = node_of[word], 0
+        node = node_of[word]
+        depth = 0
         while state[node] == _NEW:
-            row, chosen = entering[node], 0
-            top = -np.inf if shun_root else row[0]
+            row = entering[node]
+            best_head = 0
+            best_score = -np.inf if avoid_root else row[0]
             for head in range(1, size):
-                if row[head] > top:
-                    chosen, top = head, row[head]
-            source[node], row[size], state[node], path[depth] = chosen, top, _ON_PATH, node
-            node, depth = node_of[chosen], depth + 1
+                if row[head] > best_score:
+                    best_head = head
+                    best_score = row[head]
+            source[node] = best_head
+            row[size] = best_score
+            state[node] = _ON_PATH
+            path[depth] = node
+            depth += 1
+            node = node_of[best_head]
             if state[node] == _ON_PATH:
-                depth = _contract(entering, books, size, depth, node, nodes)
-                node, nodes = nodes, nodes + 1
+                depth = _contract(entering, tables, size, depth, node, nodes)
+                node = nodes
+                nodes += 1
         for k in range(depth):
             state[path[k]] = _DONE
-    # The arc into a cycle replaces the choice of the one member that it entered by.
+    # Expand the cycles. The arc into a cycle replaces the choice of the one member that the arc enters.
     for node in range(nodes - 1, 0, -1):
         cycle = cycle_of[node]
         if cycle and state[cycle] != _NEW:
             head = source[cycle]
             if entering[node, head] - entering[node, size] == entering[cycle, head]:
-                source[node], state[cycle] = head, _NEW
+                source[node] = head
+                state[cycle] = _NEW
     roots = 0
     for word in range(1, size):
         heads[word] = source[word]
@@ -73,40 +106,35 @@ def _edmonds(scores: Floats, shun_root: bool, room: Room, heads: Integers) -> in
 
 
 @helper
-def _contract(entering: Floats, books: Integers, size: int, depth: int, first: int, cycle: int) -> int:
-    """Make the path from `first` on into the node `cycle`. Returns the length of what is left."""
-    cycle_of, state, node_of, path = books[1], books[2], books[3], books[4]
-    merged, member = entering[cycle], 0
+def _contract(entering: Floats, tables: Integers, size: int, depth: int, first: int, cycle: int) -> int:
+    """Merge the path's nodes from `first` on into the node `cycle`, and return the path's new length."""
+    cycle_of = tables[_CYCLE_OF]
+    node_of = tables[_NODE_OF]
+    merged = entering[cycle]
     for head in range(size):
         merged[head] = -np.inf
+    member = 0
     while member != first:
         depth -= 1
-        member = path[depth]
-        row, cycle_of[member] = entering[member], cycle
-        given_up = row[size]
+        member = tables[_PATH, depth]
+        cycle_of[member] = cycle
+        row = entering[member]
+        replaced_score = row[size]
         for head in range(size):
-            gain = row[head] - given_up
+            gain = row[head] - replaced_score
             merged[head] = gain if gain > merged[head] else merged[head]
     for word in range(1, size):
         if cycle_of[node_of[word]] == cycle:
-            node_of[word], merged[word] = cycle, -np.inf
-    cycle_of[cycle], state[cycle] = 0, _NEW
+            node_of[word] = cycle
+            merged[word] = -np.inf
+    cycle_of[cycle] = 0
+    tables[_STATE, cycle] = _NEW
     return depth
 
 
-@kernel
-def best(scores: Floats, single_root: bool, room: Room, heads: Integers) -> float:
-    """Fill `heads` from place 1, and return the tree's score. It is -inf if every tree has such an arc."""
-    # The best of all trees often has one root, and takes far fewer contractions to find.
-    for attempt in range(2):
-        roots = _edmonds(scores, attempt == 1, room, heads)
-        if roots == 1 or not single_root:
-            return total(scores, heads)
-    return -np.inf
-
-
 @helper
-def total(scores: Floats, heads: Integers) -> float:
+def tree_score(scores: Floats, heads: Integers) -> float:
+    """Return the sum of the scores of a tree's arcs."""
     score = 0.0
     for word in range(1, len(scores)):
         score += scores[heads[word], word]
@@ -114,7 +142,8 @@ def total(scores: Floats, heads: Integers) -> float:
 
 
 @helper
-def differing(first: Integers, second: Integers) -> int:
+def hamming(first: Integers, second: Integers) -> int:
+    """Return the number of words whose heads differ between two trees."""
     count = 0
     for word in range(1, len(first)):
         count += first[word] != second[word]
@@ -123,6 +152,7 @@ def differing(first: Integers, second: Integers) -> int:
 
 @helper
 def inner(first: Floats, second: Floats) -> float:
+    """Return the inner product of two arc matrices."""
     product = 0.0
     for head in range(len(first)):
         for word in range(1, len(first)):
@@ -131,8 +161,8 @@ def inner(first: Floats, second: Floats) -> float:
 
 
 @helper
-def move(marginals: Floats, heads: Integers, step: float) -> None:
-    """Go a part of the way to a tree."""
+def move_towards(marginals: Floats, heads: Integers, step: float) -> None:
+    """Move `marginals` the fraction `step` of the way to a tree."""
     for head in range(len(marginals)):
         for word in range(len(marginals)):
             marginals[head, word] *= 1 - step
@@ -141,17 +171,21 @@ def move(marginals: Floats, heads: Integers, step: float) -> None:
 
 
 @kernel
-def prim(scores: Floats, nearest: Integers, top: Floats) -> None:
-    """Each node's neighbour on the way to node 0, in the best undirected tree."""
-    size, node = len(scores), 0
+def prim(scores: Floats, parents: Integers, best_edge: Floats) -> None:
+    """Write to `parents` each node's neighbour on the path to node 0, in the best undirected tree."""
+    size = len(scores)
     for other in range(size):
-        nearest[other], top[other] = 0, -np.inf
+        parents[other] = 0
+        best_edge[other] = -np.inf
+    node = 0
     for _ in range(size - 1):
-        top[node], following = np.inf, -1  # infinity marks the nodes of the tree
+        best_edge[node] = np.inf  # infinity means that a node is in the tree
+        next_node = -1
         for other in range(size):
-            if top[other] < np.inf:
-                if scores[node, other] > top[other]:
-                    nearest[other], top[other] = node, scores[node, other]
-                if following < 0 or top[other] > top[following]:
-                    following = other
-        node = following
+            if best_edge[other] < np.inf:
+                if scores[node, other] > best_edge[other]:
+                    parents[other] = node
+                    best_edge[other] = scores[node, other]
+                if next_node < 0 or best_edge[other] > best_edge[next_node]:
+                    next_node = other
+        node = next_node

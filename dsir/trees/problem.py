@@ -1,4 +1,4 @@
-"""What every solver minimises: the mean over m sentences of a loss, plus l2 / 2m times |weights|²."""
+"""What every solver minimises: the mean of a loss over m sentences, plus l2 / 2m times |weights|²."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from dsir.simd.jit import Floats, Integers
-from dsir.trees.design import Design
-from dsir.trees.game import TOLERANCE, solved
-from dsir.trees.oracle import arcs_of
-from dsir.trees.play import Board, bounds
+from dsir.trees.design import ArcFeatures
+from dsir.trees.game import TOLERANCE, solve
+from dsir.trees.oracle import arc_matrix
+from dsir.trees.play import SentenceGame, value_bounds
 
 
 @dataclass(frozen=True)
 class Iterate:
-    """Weights along the way, with the objective and the duality gap if the solver knows them."""
+    """The weights at one step, with the objective and the duality gap if the solver knows them."""
 
     step: int
     weights: Floats
@@ -22,43 +22,50 @@ class Iterate:
     gap: float | None = None
 
 
-# Hears of each step, with an iterate at the last and at some of the others.
-Watch = Callable[[Iterate | None], None]
+# A solver calls this after each step: with an iterate at the last step and at some others, or else with None.
+OnStep = Callable[[Iterate | None], None]
 
 
-class Problem:
+class TrainingProblem:
+    """The features, gold trees and games of the training sentences."""
+
     def __init__(
-        self, design: Design, heads: Sequence[Integers], l2: float, single_root: bool, smoothing: float
+        self, features: ArcFeatures, trees: Sequence[Integers], l2: float, single_root: bool, smoothing: float
     ) -> None:
-        self.design, self.l2, self.single_root = design, l2, single_root
-        self.gold = [arcs_of(its) for its in heads]
-        boards = {size: Board.of(size, single_root, smoothing) for size in set(map(len, self.gold))}
-        self.boards = [boards[len(gold)] for gold in self.gold]
+        self.features = features
+        self.l2 = l2
+        self.single_root = single_root
+        self.gold = [arc_matrix(heads) for heads in trees]
+        sizes = [len(gold) for gold in self.gold]
+        game_of_size = {size: SentenceGame.allocate(size, single_root, smoothing) for size in set(sizes)}
+        self.games = [game_of_size[size] for size in sizes]
 
     def __len__(self) -> int:
         return len(self.gold)
 
-    def excess(self, marginals: Iterable[tuple[int, Floats]]) -> Floats:
-        """The features that these sentences have under the marginals, less those of their gold trees."""
-        features = np.zeros(self.design.size)
-        for k, arcs in marginals:
-            self.design.add(k, arcs - self.gold[k], 1.0, features)
-        return features
+    def excess_features(self, marginals: Iterable[tuple[int, Floats]]) -> Floats:
+        """Sum the expected features less the gold features, over pairs of a sentence index and marginals."""
+        excess = np.zeros(self.features.size)
+        for index, arcs in marginals:
+            self.features.add(index, arcs - self.gold[index], 1.0, excess)
+        return excess
 
-    def bounds(self, weights: Floats, pair_of: Callable[[int, Floats], Floats]) -> Floats:
-        """The robust objective at these weights: a lower bound, an estimate and an upper bound.
+    def bounds(self, weights: Floats, strategies_of: Callable[[int, Floats], Floats]) -> Floats:
+        """Return a lower bound, an estimate and an upper bound of the robust objective at `weights`.
 
-        `pair_of` gives a sentence's p and q, from its number and its scores.
+        `strategies_of` returns a sentence's p and q, given its index and its scores.
         """
         sums: Floats = np.full(3, self.l2 / 2 * float(weights @ weights))
-        for k, (gold, board) in enumerate(zip(self.gold, self.boards, strict=True)):
-            scores = self.design.scores(k, weights)
-            sums += np.subtract(bounds(scores, pair_of(k, scores), board), np.vdot(scores, gold))
+        for index, (gold, game) in enumerate(zip(self.gold, self.games, strict=True)):
+            scores = self.features.scores(index, weights)
+            values = value_bounds(scores, strategies_of(index, scores), game)
+            sums += np.subtract(values, np.vdot(scores, gold))
         return sums / len(self)
 
-    def solved(self, k: int, scores: Floats) -> Floats:
-        return solved(scores, self.boards[k], TOLERANCE)
+    def solve_game(self, index: int, scores: Floats) -> Floats:
+        """Return p and q for the sentence at `index`, given its scores."""
+        return solve(scores, self.games[index], TOLERANCE)
 
     def objective(self, weights: Floats) -> float:
-        """The robust objective, from above."""
-        return float(self.bounds(weights, self.solved)[2])
+        """Return an upper bound on the robust objective at `weights`."""
+        return float(self.bounds(weights, self.solve_game)[2])

@@ -1,4 +1,4 @@
-"""A sentence, and what makes its heads a tree."""
+"""A sentence, and the check that its heads form a tree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from itertools import repeat
 
 from dsir.errors import DataError
 
-MOST_WORDS = 1000
+MAX_WORDS = 1000
 BLANK = "_"
-TAGS = "upos", "xpos", "feats"
+TAG_COLUMNS = "upos", "xpos", "feats"
 
 
-class Flaw(DataError):
-    """What is wrong with a sentence, and at which word, so that a reader can name the line."""
+class SentenceError(DataError):
+    """A fault in a sentence. `word` is the number of the word at fault, so a reader can name its line."""
 
     def __init__(self, problem: str, word: int = 1) -> None:
         super().__init__(problem)
@@ -21,9 +21,15 @@ class Flaw(DataError):
 
 @dataclass(frozen=True)
 class Sentence:
-    """CoNLL-U's columns, with an entry for each word. Words count from 1, and a head of 0 is the root.
+    """A sentence's CoNLL-U columns, each with an entry for every word. "_" stands for no value.
 
-    Only `words` is needed for parsing. In a column of text, "_" stands for no value.
+    Args:
+        words: The word forms. This is the only column that parsing needs.
+        upos: The universal part-of-speech tags.
+        heads: Each word's head. Words count from 1, and a head of 0 is the root.
+        labels: The dependency labels (DEPREL).
+        xpos: The treebank's own part-of-speech tags.
+        feats: The morphological features, as one string for each word.
     """
 
     words: Sequence[str]
@@ -35,17 +41,19 @@ class Sentence:
 
     def __post_init__(self) -> None:
         if isinstance(self.words, str) or not len(self):
-            raise Flaw("a sentence needs a list of one word or more.")
-        if len(self) > MOST_WORDS:
-            raise Flaw(
-                f"the sentence has {len(self):,} words, and the limit is {MOST_WORDS:,}. Split it, or see "
+            raise SentenceError("a sentence needs a list of one word or more.")
+        if len(self) > MAX_WORDS:
+            raise SentenceError(
+                f"the sentence has {len(self):,} words, and the limit is {MAX_WORDS:,}. Split it, or see "
                 "that a blank line follows each sentence."
             )
         for name, column in vars(self).items():
             if column is not None and len(column) != len(self.words):
-                raise Flaw(f"a sentence of {len(self)} words has {len(column)} {name}. Give one for each.")
+                raise SentenceError(
+                    f"a sentence of {len(self)} words has {len(column)} {name}. Give one for each."
+                )
             if name != "heads" and column is not None and not all(map(isinstance, column, repeat(str))):
-                raise Flaw(f'the {name} of a sentence must be strings. Write "_" for no value.')
+                raise SentenceError(f'the {name} of a sentence must be strings. Write "_" for no value.')
         if self.heads is not None:
             check_tree(self.heads, single_root=False)
 
@@ -53,37 +61,41 @@ class Sentence:
         return len(self.words)
 
     def column(self, name: str) -> Sequence[str]:
+        """Return the text column called `name`, such as "upos". A missing column gives "_" for each word."""
         values: Sequence[str] | None = getattr(self, name)
         return [BLANK] * len(self) if values is None else values
 
 
-def filled(sentences: Sequence[Sentence], name: str) -> bool:
-    """Whether any word has a value in this column."""
+def has_values(sentences: Sequence[Sentence], name: str) -> bool:
+    """Return whether any word of `sentences` has a value in the column called `name`."""
     return any(value != BLANK for sentence in sentences for value in sentence.column(name))
 
 
 def check_tree(heads: Sequence[int], single_root: bool) -> None:
+    """Raise a SentenceError unless the heads of words 1 to n form a tree."""
     nodes = range(len(heads) + 1)
     for word, head in enumerate(heads, 1):
         if head not in nodes:
-            raise Flaw(
+            raise SentenceError(
                 f"word {word} has the head {head}, out of range. Give a word from 1 to {len(heads)}, or 0 "
                 "for the root.",
                 word,
             )
-    rooted = {0}
+    reaches_root = {0}
     for word in nodes:
-        path: dict[int, int] = {}
-        while word not in rooted:
+        path: dict[int, int] = {}  # each word on the way up, and its position on that path
+        while word not in reaches_root:
             if word in path:
                 cycle = " → ".join(map(str, [*list(path)[path[word] :], word]))
-                raise Flaw(f"the heads form a cycle, {cycle}. Give one of these words another head.", word)
+                raise SentenceError(
+                    f"the heads form a cycle, {cycle}. Give one of these words another head.", word
+                )
             path[word] = len(path)
             word = int(heads[word - 1])
-        rooted.update(path)
+        reaches_root.update(path)
     roots = [word for word, head in enumerate(heads, 1) if head == 0]
     if single_root and len(roots) > 1:
-        raise Flaw(
+        raise SentenceError(
             f"words {roots[0]} and {roots[1]} both have the head 0. Attach one to the other, or allow that "
             "with --multi-root (in Python, single_root=False).",
             roots[1],

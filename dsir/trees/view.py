@@ -1,4 +1,4 @@
-"""Sentences as a parser sees them, and their best trees under its weights."""
+"""Turns sentences into the features that a parser sees, and finds their best trees under its weights."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -9,59 +9,69 @@ from typing import NamedTuple
 import numpy as np
 
 from dsir.simd.jit import Floats, Integers
-from dsir.trees.attributes import Attributes
+from dsir.trees.attributes import WordAttributes
 from dsir.trees.embedding import Embedding
 from dsir.trees.encoder import Encoder, Vectors
 from dsir.trees.oracle import best_heads
-from dsir.trees.sentence import Sentence, filled
+from dsir.trees.sentence import Sentence, has_values
 from dsir.trees.templates import Templates
 
 log = logging.getLogger(__name__)
 
 
-class Weights(NamedTuple):
-    table: Vectors  # for each bucket of the templates
-    matrix: Vectors  # of the bilinear features; empty without an encoder
+class ArcWeights(NamedTuple):
+    """The weights that score arcs."""
+
+    table: Vectors  # a weight for each bucket of the templates
+    matrix: Vectors  # the bilinear weights; empty without an encoder
 
 
 @dataclass(frozen=True)
-class Seen:
-    attributes: Attributes
-    nodes: list[Floats] | None
+class SentenceBatch:
+    """The features of several sentences: their hashed attributes, and with an encoder their vectors."""
+
+    attributes: WordAttributes
+    node_vectors: list[Floats] | None
 
     @cached_property
     def _templates(self) -> Templates:
-        """Development sentences are parsed many times."""
+        # Cached, since development sentences are parsed many times.
         return Templates(self.attributes)
 
-    def heads(self, weights: Weights, single_root: bool) -> list[Integers]:
-        matrix, heads = weights.matrix.astype(np.float64), []
-        for k in range(len(self.attributes.starts) - 1):
-            scores = self._templates.scores(k, weights.table)
-            if self.nodes:
-                scores += self.nodes[k] @ matrix @ self.nodes[k].T
-            heads.append(best_heads(scores, single_root))
-        return heads
+    def best_trees(self, weights: ArcWeights, single_root: bool) -> list[Integers]:
+        """Return the heads of each sentence's best tree under `weights`."""
+        matrix = weights.matrix.astype(np.float64)
+        trees = []
+        for index in range(self.attributes.sentence_count):
+            scores = self._templates.scores(index, weights.table)
+            if self.node_vectors:
+                scores += self.node_vectors[index] @ matrix @ self.node_vectors[index].T
+            trees.append(best_heads(scores, single_root))
+        return trees
 
 
 @dataclass(frozen=True)
-class View:
-    tagged: list[str]  # the columns of tags that the training sentences had
+class SentenceFeaturizer:
+    """Extracts the features that a parser was trained with."""
+
+    tag_columns: list[str]  # the tag columns that the training sentences had
     encoder: Encoder | None = None
     embedding: Embedding | None = None
-    _missed: set[str] = field(default_factory=set)
+    _warned_columns: set[str] = field(default_factory=set)
 
-    def see(self, sentences: Sequence[Sentence], progress: Callable[[int], object] = lambda _: None) -> Seen:
-        for name in {"upos", "xpos"}.intersection(self.tagged) - self._missed:
-            if not filled(sentences, name):
-                self._missed.add(name)
+    def featurize(
+        self, sentences: Sequence[Sentence], progress: Callable[[int], object] = lambda _: None
+    ) -> SentenceBatch:
+        """Return the features of `sentences`. Warn once if they lack tags that the training sentences had."""
+        for name in {"upos", "xpos"}.intersection(self.tag_columns) - self._warned_columns:
+            if not has_values(sentences, name):
+                self._warned_columns.add(name)
                 log.warning(
                     f"The parser was trained with {name.upper()} tags, and these sentences have none, so it "
                     "will do worse. Tag them, or train it on a file without that column."
                 )
-        nodes = None
+        node_vectors = None
         if self.encoder and self.embedding:
-            nodes = list(
-                map(self.embedding.nodes, self.encoder.vectors([its.words for its in sentences], progress))
-            )
-        return Seen(Attributes(sentences, self.tagged), nodes)
+            vectors = self.encoder.vectors([sentence.words for sentence in sentences], progress)
+            node_vectors = list(map(self.embedding.node_vectors, vectors))
+        return SentenceBatch(WordAttributes(sentences, self.tag_columns), node_vectors)
