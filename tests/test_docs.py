@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 from importlib.util import find_spec
 
 import pytest
@@ -20,6 +21,8 @@ STAND_INS = {
     r"\$SLURM_ARRAY_TASK_ID/64": "1/1",
     r"[\d.]+[MB]\b": "9K",
 }
+# A dry run's forecast of the time, and the digits of an exported weight that rounding errors may change.
+MACHINE_DEPENDENT = re.compile(r"(?<=^Time ).*|(?<=0\.\d{4})\d+", re.MULTILINE)
 
 
 def blocks(page, language):
@@ -64,14 +67,25 @@ def test_links_between_the_pages_lead_somewhere():
             assert linked.is_file(), (page.name, name)
             if anchor:
                 headings = re.findall("^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", its).lower().replace(" ", "-") for its in headings]
+                anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
                 assert anchor in anchors, (page.name, name, anchor)
 
 
 @pytest.mark.full_report
-def test_the_readme_shows_what_its_command_prints(checkout):
-    command, _, printed = blocks(PAGES[0], "console")[0].partition("\n")
-    assert cli(*shlex.split(command.removeprefix("$ dsir"))).stdout == printed
+@pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md"])
+def test_the_console_examples_show_what_their_commands_print(checkout, page):
+    transcript = "".join(blocks(ROOT / page, "console")).replace("\\\n", " ")
+    examples = re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]
+    assert examples
+    for example in examples:
+        command, _, shown = example.partition("\n")
+        if command.startswith("dsir "):
+            result = cli(*shlex.split(command)[1:])
+            assert result.exit_code == 0, (command, result.stderr)
+            assert MACHINE_DEPENDENT.sub("", result.stdout) == MACHINE_DEPENDENT.sub("", shown), command
+        else:  # other tools pad their columns differently on each system
+            printed = subprocess.check_output(command, shell=True, encoding="utf-8")
+            assert printed.split() == shown.split(), command
 
 
 @pytest.mark.parametrize(
@@ -104,7 +118,7 @@ def test_the_shell_examples_run(checkout, model):
         )
     write(checkout / "out/model.npz", model.read_bytes())
     ran = set()
-    for arguments in (its for page in PAGES for its in commands(page)):
+    for arguments in (command for page in PAGES for command in commands(page)):
         if "base" in arguments:  # a model for eight GPUs
             main.get_command(None, "mix").make_context("mix", arguments[1:])
             continue
