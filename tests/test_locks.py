@@ -17,7 +17,7 @@ import dsir
 from dsir import DsirError
 from dsir.compat.cache import Cache
 from dsir.runtime import locks, resources
-from dsir.runtime.locks import LEASE_SUFFIX, LOCK, Lock
+from dsir.runtime.locks import LEASE_SUFFIX, LOCK, lock_folder
 from dsir.runtime.output_folder import OutputFolder
 
 # Takes a folder on the named host, and tries to write to it when it gets a line of input.
@@ -31,15 +31,15 @@ fcntl.flock = flock
 socket.gethostname = lambda: sys.argv[2]
 
 from dsir import DsirError
-from dsir.runtime import disk_lease, files, locks
+from dsir.runtime import atomic, locks
 
-disk_lease.RENEW_SECONDS = 0.02
+locks.BEAT_SECONDS = 0.02
 folder = pathlib.Path(sys.argv[1])
-locks.Lock(folder).acquire()
+lock = locks.lock_folder(folder)
 print("held", flush=True)
 input()
 try:
-    files.write_json(folder / "late.json", {})
+    atomic.write_json(folder / "late.json", {})
 except DsirError as error:
     print(error)
 """
@@ -58,13 +58,13 @@ def no_flock(monkeypatch):
     """On the host "here". No lease expires within a test, unless it asks for `quick_expiry`."""
     break_flock(monkeypatch, errno.ENOSYS)
     monkeypatch.setattr("socket.gethostname", lambda: "here")
-    monkeypatch.setattr(locks, "RENEW_SECONDS", 0.02)
-    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 60)
+    monkeypatch.setattr(locks, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 60)
 
 
 @pytest.fixture
 def quick_expiry(no_flock, monkeypatch):
-    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.1)
 
 
 @contextmanager
@@ -84,12 +84,10 @@ def suspend(process):
 
 
 def can_lock(folder):
-    lock = Lock(folder)
     try:
-        lock.acquire()
+        lock_folder(folder).close()
     except DsirError:
         return False
-    lock.release()
     return True
 
 
@@ -100,7 +98,7 @@ def test_another_nodes_run_keeps_the_folder_until_it_is_killed(tmp_path, model, 
 
     with holder(tmp_path / "out", "elsewhere"), pytest.raises(DsirError, match="Another run is writing"):
         score("out")
-    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.1)
     assert score("out") == score("unbroken")
 
 
@@ -142,7 +140,7 @@ def test_a_run_that_lost_its_lease_leaves_the_next_runs_files_alone(tmp_path):
 @pytest.mark.parametrize("claim", [b"", b'{"released": fa', b"[1]"])
 def test_of_runs_that_find_a_dead_claim_together_one_gets_the_folder(tmp_path, monkeypatch, claim):
     write(tmp_path / (LOCK + LEASE_SUFFIX) / "7", claim)
-    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.1)
     all_have_waited = threading.Barrier(6)
     is_free = locks.DiskLease._is_free
 
@@ -151,17 +149,16 @@ def test_of_runs_that_find_a_dead_claim_together_one_gets_the_folder(tmp_path, m
         all_have_waited.wait()
         return free
 
-    def acquired(lock):
+    def try_to_lock(folder):
         try:
-            lock.acquire()
+            return lock_folder(folder)
         except DsirError:
             return None
-        return lock
 
     monkeypatch.setattr(locks.DiskLease, "_is_free", wait_for_the_others)
     with ThreadPoolExecutor(6) as threads:
-        (winner,) = filter(None, threads.map(acquired, [Lock(tmp_path) for _ in range(6)]))
-    winner.release()
+        (winner,) = filter(None, threads.map(try_to_lock, [tmp_path] * 6))
+    winner.close()
     assert os.listdir(tmp_path / (LOCK + LEASE_SUFFIX)) == ["8"]
 
 
@@ -169,10 +166,8 @@ def test_of_runs_that_find_a_dead_claim_together_one_gets_the_folder(tmp_path, m
 def test_each_way_of_refusing_flock_gets_a_lease(tmp_path, monkeypatch, code):
     break_flock(monkeypatch, code)
     write(tmp_path / LOCK, b"4242\nelsewhere\n")  # as filelock's fallback leaves it after a kill
-    first = Lock(tmp_path)
-    first.acquire()
-    assert not can_lock(tmp_path)
-    first.release()
+    with lock_folder(tmp_path):
+        assert not can_lock(tmp_path)
     assert can_lock(tmp_path)
 
 
@@ -185,12 +180,10 @@ def test_a_shared_file_system_gets_a_lease_even_if_flock_succeeds(tmp_path, monk
         resources, "PROCESS_FOLDER", write(tmp_path / "proc/mountinfo", table.encode()).parent
     )
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)  # as it is seen from a second machine
-    first = Lock(tmp_path / "out")
-    first.acquire()
-    assert (tmp_path / "out" / (LOCK + LEASE_SUFFIX)).exists() == leased
-    if leased:
-        assert not can_lock(tmp_path / "out")
-    first.release()
+    with lock_folder(tmp_path / "out"):
+        assert (tmp_path / "out" / (LOCK + LEASE_SUFFIX)).exists() == leased
+        if leased:
+            assert not can_lock(tmp_path / "out")
 
 
 def test_scripts_take_turns_at_a_cache_after_another_nodes_script_died(tmp_path, quick_expiry, monkeypatch):
@@ -212,7 +205,7 @@ def test_scripts_take_turns_at_a_cache_after_another_nodes_script_died(tmp_path,
 
     monkeypatch.setattr(locks.DiskLease, "acquire", note_refusal)
     with ThreadPoolExecutor(1) as thread, cache.lock, cache.lock:
-        monkeypatch.setattr(locks, "EXPIRY_SECONDS", 60)
+        monkeypatch.setattr(locks, "LEASE_SECONDS", 60)
         thread.submit(second_script)
         assert was_refused.wait(60)
         events.append("first")

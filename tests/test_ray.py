@@ -43,18 +43,19 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
             with subtests.test("a task reserves memory, and has the user's proxy"):
                 for workers, reserved in ((None, SECOND_NODE_BYTES), (1, None)):
                     with executor_of("ray", None, workers, True) as executor:
-                        found = in_order(executor.map(describe_worker, plan[:1], "Asking"))
-                    assert found == [(reserved, os.environ.get("http_proxy"))]
+                        descriptions = in_order(executor.map(describe_worker, plan[:1], "Asking"))
+                    assert descriptions == [(reserved, os.environ.get("http_proxy"))]
             with subtests.test("a node is lost"):
-                real, results = ray_executor._outcome, []
+                real = ray_executor._result_of
+                results = []
 
-                def outcome(reference, failure):
+                def result_of(reference, failure):
                     results.append(failure.partition(" ")[0])
                     if results.count("Scoring") == 3 and alive([node]):
                         kill_node(node)
                     return real(reference, failure)
 
-                monkeypatch.setattr(ray_executor, "_outcome", outcome)
+                monkeypatch.setattr(ray_executor, "_result_of", result_of)
                 dsir.select(POOL, out="ray", address=address, **options)
                 dsir.select(POOL, out="threads", **options)
                 assert snapshot(tmp_path / "ray") == snapshot(tmp_path / "threads")
@@ -72,8 +73,8 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
                     partial(dsir.mix, POOL, steps=5, repeats=1),
                 ):
                     outs = [
-                        job(out=f"{job.func.__name__}_{its}", executor=its, quiet=True).out
-                        for its in ("ray", "local")
+                        job(out=f"{job.func.__name__}_{name}", executor=name, quiet=True).out
+                        for name in ("ray", "local")
                     ]
                     assert snapshot(outs[0]) == snapshot(outs[1])
             with subtests.test("bad input"):
@@ -126,26 +127,25 @@ def test_a_ray_of_the_runs_own_is_private_and_dies_with_it(tmp_path, model):
     refused = write(guard / "refused", b"")
     variables = {name: value for name, value in os.environ.items() if "WINDOWS_OR_OSX" not in name}
     variables["PYTHONPATH"] = os.pathsep.join([str(guard), *sys.path])
-    variables |= {
-        "NO_PROXY": "*",
-        "no_proxy": "*",
-        "RAY_USAGE_STATS_ENABLED": "1",
-    }  # dsir's settings must win
+    # dsir's settings must win over these.
+    variables |= {"NO_PROXY": "*", "no_proxy": "*", "RAY_USAGE_STATS_ENABLED": "1"}
     with subprocess.Popen(
-        [sys.executable, "-m", "dsir_cli", *command, "--executor", "ray"], env=variables, stderr=-3
+        [sys.executable, "-m", "dsir_cli", *command, "--executor", "ray"],
+        env=variables,
+        stderr=subprocess.DEVNULL,
     ) as run:
 
         def family():
             with suppress(psutil.NoSuchProcess):
-                found = alive(psutil.Process(run.pid).children(recursive=True))
-                return any("ray::" in " ".join(its.cmdline()) for its in found) and found
+                children = alive(psutil.Process(run.pid).children(recursive=True))
+                return any("ray::" in " ".join(child.cmdline()) for child in children) and children
 
         processes = until(family)
         os.kill(run.pid, signal.SIGSTOP)
         try:
-            listening = [c for its in processes for c in its.net_connections() if c.status == "LISTEN"]
-            assert {its.laddr.ip.removeprefix("::ffff:") for its in listening} == {"127.0.0.1"}
-            (api_server,) = [its for its in processes if "/dashboard.py" in " ".join(its.cmdline())]
+            listening = [c for child in processes for c in child.net_connections() if c.status == "LISTEN"]
+            assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
+            (api_server,) = [child for child in processes if "/dashboard.py" in " ".join(child.cmdline())]
             (logs,) = [
                 word.partition("=")[2] for word in api_server.cmdline() if word.startswith("--log-dir")
             ]

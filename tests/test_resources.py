@@ -138,14 +138,14 @@ def test_the_drop_in_keeps_the_packages_shards_and_runs_fewer_at_once(container,
 
 LIBRARY_THREADS = """
 import pathlib, sys, numpy, threadpoolctl
-from dsir.runtime import mounts
+from dsir.runtime import resources
 from dsir_cli.terminal import run
 
 def job():
     import pyarrow
-    print({pyarrow.cpu_count(), *(its["num_threads"] for its in threadpoolctl.threadpool_info())})
+    print({pyarrow.cpu_count(), *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())})
 
-mounts.PROCESS_FOLDER = pathlib.Path(sys.argv[1])
+resources.PROCESS_FOLDER = pathlib.Path(sys.argv[1])
 run(job, {})
 """
 

@@ -1,1 +1,1 @@
-"""Running work safely: executors, the ledger, output folders and atomic writes."""
+"""Running work safely: executors, the ledger, locks, output folders and atomic writes."""

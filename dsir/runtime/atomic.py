@@ -1,7 +1,4 @@
-"""Writing a file, on a disk or in a store, so that its name never stands for less than all of it.
-
-Writing a local file under another name until it is whole.
-"""
+"""Writing a file, on a disk or in an object store, so that a reader sees all of it or none of it."""
 
 import json
 import os
@@ -16,52 +13,51 @@ from typing import Any, BinaryIO, cast
 from dsir.runtime.locks import check_leases
 from dsir.stores.url import AnyPath, Url
 
-UNFINISHED = ".dsir-partial"
-
-
-@contextmanager
-def atomic_local_write(path: Path) -> Iterator[BinaryIO]:
-    """Write aside, under a hidden name; flush to the disk; rename."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
-    try:
-        with open(aside, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(aside, path)
-    except OSError as error:
-        error.filename = error.filename or str(path)  # a full disk names no file
-        raise
-    finally:
-        aside.unlink(missing_ok=True)
-
-
-_READABLE = 1 << 20
+UNFINISHED = ".dsir-partial"  # the suffix of a file that is still being written
+_MAX_INDENTED_CHARS = 1 << 20
 
 
 @contextmanager
 def atomic_write(path: AnyPath) -> Iterator[BinaryIO]:
-    with _uploaded(path) if isinstance(path, Url) else atomic_local_write(path) as file:
+    """Open a file that appears at `path` once the context ends without an error."""
+    with _upload_when_written(path) if isinstance(path, Url) else atomic_local_write(path) as file:
         yield file
         check_leases(path)
 
 
 @contextmanager
-def _uploaded(url: Url) -> Iterator[BinaryIO]:
-    """From a file on this machine, so that a failed upload can begin again."""
-    with NamedTemporaryFile(suffix=UNFINISHED) as aside:
+def atomic_local_write(path: Path) -> Iterator[BinaryIO]:
+    """Open a hidden file beside `path`. When the context ends, flush it to the disk and rename it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
+    try:
+        with open(temporary, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a full disk names no file
+        raise
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _upload_when_written(url: Url) -> Iterator[BinaryIO]:
+    """Write to a local file first, so that a failed upload can begin again."""
+    with NamedTemporaryFile(suffix=UNFINISHED) as temporary:
         try:
-            yield cast(BinaryIO, aside.file)
-            aside.flush()
+            yield cast(BinaryIO, temporary.file)
+            temporary.flush()
         except OSError as error:
-            error.filename = error.filename or aside.name
+            error.filename = error.filename or temporary.name
             raise
-        url.upload(aside.name)
+        url.upload(temporary.name)
 
 
 def scratch_file(folder: AnyPath) -> BinaryIO:
-    """A file without a name, so that a crash leaves nothing behind: in the folder, if that is on a disk."""
+    """Open a nameless file, so that a crash leaves nothing behind. It is in `folder` if that is on a disk."""
     if isinstance(folder, Url):
         return cast(BinaryIO, TemporaryFile())
     folder.mkdir(parents=True, exist_ok=True)
@@ -69,6 +65,7 @@ def scratch_file(folder: AnyPath) -> BinaryIO:
 
 
 def remove_folder(folder: AnyPath) -> None:
+    """Remove a folder and everything in it, unless another run has taken it over."""
     if isinstance(folder, Url):
         folder.clear()
     else:
@@ -77,18 +74,19 @@ def remove_folder(folder: AnyPath) -> None:
 
 
 def as_json(value: Any) -> bytes:
-    """Indented, unless it is too long to read: that takes many times as long."""
+    """Encode a value as JSON. Indenting is slow, so JSON that is too long for a person stays on one line."""
     text = json.dumps(value, allow_nan=False)
-    return (text if len(text) > _READABLE else json.dumps(value, indent=2)).encode() + b"\n"
+    return (text if len(text) > _MAX_INDENTED_CHARS else json.dumps(value, indent=2)).encode() + b"\n"
 
 
 def write_json(path: AnyPath, value: Any) -> None:
+    """Write a value to a JSON file, atomically."""
     with atomic_write(path) as file:
         file.write(as_json(value))
 
 
 def read_json(path: AnyPath) -> dict[str, Any] | None:
-    """A JSON object that dsir wrote, or None if the file is missing or is something else."""
+    """Read a JSON object that dsir wrote. Returns None if the file is missing or holds something else."""
     try:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, IsADirectoryError, ValueError):

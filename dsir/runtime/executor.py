@@ -1,15 +1,14 @@
-"""The seam between what a pass does and where it runs.
+"""The `Executor` interface, which separates what a pass does from where it runs, and the local executor.
 
-A pass is a task mapped over items. A task is a module-level function with picklable arguments, keeps
-what is large in the ledger, and returns something small that merges in any order. It may be run twice.
+A pass maps a task over items, which are usually shards. A task is a module-level function with picklable
+arguments. It keeps large results in the ledger, and returns a small one that can be merged in any order.
+A task may be run twice.
 
-Idle workers help a task, so that one huge file is not one thread's work.
-
-Results come in order, and the same as without help. While every worker has a task, nothing is handed over.
+A task can hand calls to idle workers, so that one huge file is not one thread's work. The results are the
+same, and in the same order, as without help. While every worker has a task, nothing is handed over.
 """
 
 import sys
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
@@ -26,136 +25,44 @@ from dsir.runtime.resources import default_workers
 from dsir.stores.client import STOPPED
 from dsir.stores.url import AnyPath
 
-_MOST_WAITING = 16  # jobs of one task; this many helpers outrun any decompressor
+_MAX_PENDING_CALLS = 16  # of one task; this many helping threads outrun any decompressor
+_CURRENT_POOL: ContextVar["WorkerPool | None"] = ContextVar("worker_pool", default=None)
 
+# A task calls this with the amount of its item that it has just passed. It raises if the run is cancelled.
+Progress = Callable[[int], None]
+T = TypeVar("T", bound="Item")
+A = TypeVar("A")
 R = TypeVar("R")
 
 
-class WorkerPool:
-    """Threads, and how many of them have no task."""
-
-    def __init__(self, workers: int) -> None:
-        self.stopped, self.idle, self._lock = Event(), workers, Lock()
-        self.pool = ThreadPoolExecutor(workers, "dsir", self._join)
-
-    def start(self, task: Callable[[], R]) -> Future[R]:
-        self._count(-1)
-        future = self.pool.submit(task)
-        future.add_done_callback(lambda _: self._count(1))
-        return future
-
-    def stop(self) -> None:
-        self.stopped.set()
-        self.pool.shutdown(cancel_futures=True)
-
-    def _join(self) -> None:
-        _CREW.set(self)
-        STOPPED.set(self.stopped)
-
-    def _count(self, change: int) -> None:
-        with self._lock:
-            self.idle += change
-
-
-_CREW: ContextVar[WorkerPool | None] = ContextVar("crew", default=None)
-
-
-class _Job(Generic[R]):
-    """Offered to the idle workers, if there are any. Its owner does it if none has begun."""
-
-    def __init__(self, work: Callable[[], R]) -> None:
-        crew, self._work = _CREW.get(), work
-        self.future: Future[R] = crew.pool.submit(work) if crew and _idle() else Future()
-
-    def take_back(self) -> bool:
-        if not self.future.cancel():
-            return False
-        self.future = Future()
-        try:
-            self.future.set_result(self._work())
-        except Exception as error:  # raised in its turn, after any earlier job's
-            self.future.set_exception(error)
-        return True
-
-
-def _idle() -> int:
-    crew = _CREW.get()
-    return max(crew.idle, 0) if crew and not crew.stopped.is_set() else 0
-
-
-def _abandon(jobs: Iterable[_Job[Any]]) -> None:
-    wait([job.future for job in jobs if not job.future.cancel()])
-
-
-def run_on_idle_workers(works: Iterable[Callable[[], R]]) -> Generator[R, None, None]:
-    """Each one's result. This thread goes through `works`, and does some only when it is far ahead."""
-    waiting: deque[_Job[R]] = deque()
-
-    def first() -> R:
-        while not waiting[0].future.done() and any(job.take_back() for job in waiting):
-            pass
-        return waiting.popleft().future.result()
-
-    try:
-        for work in works:
-            waiting.append(_Job(work))
-            while waiting and (waiting[0].future.done() or len(waiting) > min(4 * _idle(), _MOST_WAITING)):
-                yield first()
-        while waiting:
-            yield first()
-    finally:
-        _abandon(waiting)
-
-
-def read_ahead(items: Iterator[R]) -> Generator[R, None, None]:
-    """The items, each made while the last is used. Close this before whatever they are read from."""
-    step = partial(next, ([item] for item in items), None)
-    job = _Job(step)
-    try:
-        while True:
-            job.take_back()
-            if not (found := job.future.result()):
-                return
-            job = _Job(step)
-            yield found.pop()
-    finally:
-        _abandon([job])
-
-
 class Item(Protocol):
+    """The input of one task."""
+
     @property
     def size(self) -> int:
-        """How much a task goes through: stored bytes, unless the pass names another unit."""
+        """The amount of work: stored bytes, unless the pass names another unit."""
 
     @property
     def name(self) -> str:
-        """For the message if its task fails."""
+        """What an error message calls the item."""
 
 
-T = TypeVar("T", bound=Item)
-A = TypeVar("A")
-# A task reports the bytes that it has passed. The call raises if the run has been given up.
-Progress = Callable[[int], None]
+class Executor(Protocol):
+    """Runs passes. It is a context manager, and none of its tasks runs after the context has ended."""
 
-
-class Executor(ABC):
-    """A context manager, after which none of its tasks runs."""
-
-    quiet: bool
-    local: "Threads"  # for small inputs, which only this machine may have
+    quiet: bool  # whether progress bars are hidden
+    local: "Threads"  # for small inputs, which may exist on this machine only
 
     @property
-    @abstractmethod
-    def workers(self) -> int: ...
+    def workers(self) -> int:
+        """The number of tasks that can run at once."""
 
-    @abstractmethod
     def __enter__(self) -> Self: ...
 
-    @abstractmethod
     def __exit__(self, *_: object) -> None: ...
 
     def sharing(self, *folders: AnyPath) -> Self:
-        """Name the folders that tasks write to."""
+        """Declare the folders that tasks write to, which every worker must be able to see."""
         return self
 
     def map(
@@ -167,47 +74,45 @@ class Executor(ABC):
         brief: bool = False,
         unit: str = "B",
     ) -> Iterator[tuple[int, R]]:
-        """Each item's index and result, in any order. A `brief` pass shows progress only if it drags on."""
-        with tqdm(
-            desc=label,
-            total=sum(item.size for item in items),
-            unit=unit,
-            unit_scale=True,
-            disable=self.quiet,
-            delay=2 if brief else 0,
-            mininterval=0.1 if sys.stderr.isatty() else 60,  # a log file gets a line a minute
-            maxinterval=60,
-        ) as bar:
-            yield from self._results(task, items, label, bar.update) if items else ()
+        """Run `task` on every item, and yield each item's index and result, in any order.
 
-    @abstractmethod
-    def _results(
-        self,
-        task: Callable[[T, Progress], R],
-        items: Sequence[T],
-        label: str,
-        update_bar: Callable[[int], Any],
-    ) -> Iterator[tuple[int, R]]:
-        """Few tasks are queued at a time, so that their results cannot pile up in memory."""
+        Few tasks are queued at a time, so that results cannot accumulate in memory. The progress bar is
+        named `label` and counts in `unit`. That of a `brief` pass appears only if the pass is slow.
+        """
+
+
+def progress_bar(items: Sequence[Item], label: str, brief: bool, unit: str, quiet: bool) -> "tqdm[Any]":
+    """Make the progress bar of a pass, from the arguments of `Executor.map`."""
+    return tqdm(
+        desc=label,
+        total=sum(item.size for item in items),
+        unit=unit,
+        unit_scale=True,
+        disable=quiet,
+        delay=2 if brief else 0,
+        mininterval=0.1 if sys.stderr.isatty() else 60,  # a log file gets a line a minute
+        maxinterval=60,
+    )
 
 
 def ordered(results: Iterable[tuple[int, R]]) -> Iterator[R]:
-    """Each result as soon as all before it have come."""
-    early: dict[int, R] = {}
-    due = 0
+    """Yield the results of `Executor.map` in the order of the items, each as early as possible."""
+    arrived: dict[int, R] = {}
+    next_index = 0
     for index, result in results:
-        early[index] = result
-        while due in early:
-            yield early.pop(due)
-            due += 1
+        arrived[index] = result
+        while next_index in arrived:
+            yield arrived.pop(next_index)
+            next_index += 1
 
 
 def in_order(results: Iterable[tuple[int, R]]) -> list[R]:
+    """List the results of `Executor.map` in the order of the items."""
     return list(ordered(results))
 
 
 class Threads(Executor):
-    """Runs tasks on this machine. The kernels and decompressors release the GIL."""
+    """Runs tasks on this machine. Threads are enough, since the kernels and decompressors release the GIL."""
 
     def __init__(self, workers: int | None = None, quiet: bool = False) -> None:
         if workers is not None and (not isinstance(workers, int) or workers < 1):
@@ -215,56 +120,155 @@ class Threads(Executor):
         self._workers = workers or default_workers()
         self.quiet = quiet
         self.local = self
-        self._crew = WorkerPool(self._workers)
+        self._pool = WorkerPool(self._workers)
 
     @property
     def workers(self) -> int:
         return self._workers
 
     def __enter__(self) -> Self:
-        self._before = STOPPED.set(self._crew.stopped)
+        self._stopped_token = STOPPED.set(self._pool.stopped)
         return self
 
     def __exit__(self, *_: object) -> None:
-        STOPPED.reset(self._before)
-        self._crew.stop()
+        STOPPED.reset(self._stopped_token)
+        self._pool.stopped.set()
+        self._pool.threads.shutdown(cancel_futures=True)
 
     def each(self, function: Callable[[A], R], arguments: Iterable[A]) -> list[R]:
-        """For a few brief steps on what is in memory."""
-        return list(self._crew.pool.map(function, arguments))
+        """Call `function` on every argument in parallel. This is for a few brief steps on data in memory."""
+        return list(self._pool.threads.map(function, arguments))
 
-    def _results(
+    def map(
         self,
         task: Callable[[T, Progress], R],
         items: Sequence[T],
         label: str,
-        update_bar: Callable[[int], Any],
+        *,
+        brief: bool = False,
+        unit: str = "B",
     ) -> Iterator[tuple[int, R]]:
-        lock = Lock()
+        bar_lock = Lock()
 
         def run(index: int, item: T) -> tuple[int, R]:
-            left = item.size
+            remaining = item.size
 
             def progress(size: int) -> None:
-                nonlocal left
-                if self._crew.stopped.is_set():
+                nonlocal remaining
+                if self._pool.stopped.is_set():
                     raise CancelledError
-                with lock:
-                    size = min(size, left)
-                    left -= size
-                    update_bar(size)
+                with bar_lock:
+                    size = min(size, remaining)
+                    remaining -= size
+                    bar.update(size)
 
             result = task(item, progress)
-            progress(left)
+            progress(remaining)
             return index, result
 
         waiting = enumerate(items)
         running: set[Future[tuple[int, R]]] = set()
+        with progress_bar(items, label, brief, unit, self.quiet) as bar:
+            while True:
+                for index, item in islice(waiting, 2 * self.workers - len(running)):
+                    running.add(self._pool.start_task(partial(run, index, item)))
+                if not running:
+                    return
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                while done:
+                    yield done.pop().result()
+
+
+class WorkerPool:
+    """A thread pool that counts how many of its threads have no task."""
+
+    def __init__(self, workers: int) -> None:
+        self.stopped = Event()
+        self.idle = workers  # negative while tasks are queued
+        self._idle_lock = Lock()
+        self.threads = ThreadPoolExecutor(workers, "dsir", self._set_up_thread)
+
+    def start_task(self, task: Callable[[], R]) -> Future[R]:
+        self._add_idle(-1)
+        future = self.threads.submit(task)
+        future.add_done_callback(lambda _: self._add_idle(1))
+        return future
+
+    def _set_up_thread(self) -> None:
+        _CURRENT_POOL.set(self)
+        STOPPED.set(self.stopped)
+
+    def _add_idle(self, change: int) -> None:
+        with self._idle_lock:
+            self.idle += change
+
+
+def run_on_idle_workers(functions: Iterable[Callable[[], R]]) -> Generator[R, None, None]:
+    """Call the functions with the help of idle workers, and yield the results in order.
+
+    This thread iterates over `functions`, and calls some itself only when it is far ahead of the workers.
+    """
+    pending: deque[_OfferedCall[R]] = deque()
+
+    def oldest_result() -> R:
+        while not pending[0].future.done() and any(call.run_here() for call in pending):
+            pass
+        return pending.popleft().future.result()
+
+    try:
+        for function in functions:
+            pending.append(_OfferedCall(function))
+            while pending and (
+                pending[0].future.done() or len(pending) > min(4 * _idle_workers(), _MAX_PENDING_CALLS)
+            ):
+                yield oldest_result()
+        while pending:
+            yield oldest_result()
+    finally:
+        _cancel_or_wait(pending)
+
+
+def read_ahead(items: Iterator[R]) -> Generator[R, None, None]:
+    """Yield the items, while an idle worker reads the next. Close this before the source of the items."""
+    # Each item comes in a list, which is emptied so that the future does not keep the item in memory.
+    read_next = partial(next, ([item] for item in items), None)
+    call = _OfferedCall(read_next)
+    try:
         while True:
-            for index, item in islice(waiting, 2 * self.workers - len(running)):
-                running.add(self._crew.start(partial(run, index, item)))
-            if not running:
+            call.run_here()
+            boxed_item = call.future.result()
+            if boxed_item is None:
                 return
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            while done:
-                yield done.pop().result()
+            call = _OfferedCall(read_next)
+            yield boxed_item.pop()
+    finally:
+        _cancel_or_wait([call])
+
+
+class _OfferedCall(Generic[R]):
+    """A call that is offered to the idle workers, if there are any."""
+
+    def __init__(self, function: Callable[[], R]) -> None:
+        self._function = function
+        pool = _CURRENT_POOL.get()
+        self.future: Future[R] = pool.threads.submit(function) if pool and _idle_workers() else Future()
+
+    def run_here(self) -> bool:
+        """Make the call in this thread. Returns False instead if it has already begun."""
+        if not self.future.cancel():
+            return False
+        self.future = Future()
+        try:
+            self.future.set_result(self._function())
+        except Exception as error:  # raised in its turn, after the error of any earlier call
+            self.future.set_exception(error)
+        return True
+
+
+def _idle_workers() -> int:
+    pool = _CURRENT_POOL.get()
+    return max(pool.idle, 0) if pool and not pool.stopped.is_set() else 0
+
+
+def _cancel_or_wait(calls: Iterable[_OfferedCall[Any]]) -> None:
+    wait([call.future for call in calls if not call.future.cancel()])

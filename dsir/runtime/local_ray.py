@@ -24,9 +24,9 @@ _READY = "dsir: Ray listens at "
 
 @contextmanager
 def started(cpus: int) -> Iterator[str]:
-    """Start a Ray with so many CPUs, and give the address for `ray.init`. Raises RuntimeError if it fails.
+    """Start a Ray with `cpus` CPUs, and yield the address for `ray.init`.
 
-    If Ray is not imported yet, leave that to this function.
+    Raises RuntimeError if it fails. If Ray is not imported yet, leave that to this function.
     """
     command = [sys.executable, "-P", "-m", __name__, str(cpus)]
     with (
@@ -56,7 +56,7 @@ def started(cpus: int) -> Iterator[str]:
 
 @contextmanager
 def environment() -> Iterator[dict[str, str]]:
-    """This process's environment, changed so that Ray nodes which start with it stay on this machine.
+    """Yield this process's environment, changed so that Ray nodes which start with it stay on this machine.
 
     Ray always starts its API server, which asks the clouds' metadata addresses where it runs even when usage
     reporting is off. Ray has no switch for that, but asks through `requests`, which obeys the proxy

@@ -1,10 +1,8 @@
 """Keeping two runs out of one folder.
 
-A lock for file systems on which `flock` is missing, or does not reach other machines.
-
-The lease is a folder of numbered claims, and the highest is the holder's. The holder rewrites its claim every
-few seconds. Another process may create the next claim once that one is released, its process is gone, or it
-has stopped changing. Only one can create it, and no machine's clock is compared with another's.
+On a disk, `flock` does that. Where it is missing or does not reach other machines, and in an object store,
+a run holds a lease: a small JSON claim that it rewrites every few seconds. A claim that stops changing has
+expired. No machine's clock is compared with another's.
 
 filelock's soft locks cannot serve. They replace a dead holder's file by `renameat2(RENAME_EXCHANGE)`, and
 keep waiting where that is missing, as it is on NFS.
@@ -17,7 +15,8 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -32,144 +31,11 @@ from dsir.stores.url import AnyPath, Url, holder_of
 
 log = logging.getLogger(__name__)
 
-DISK_LEASE_VERSION = 1
-RENEW_SECONDS = 3.0
-EXPIRY_SECONDS = 15.0
-
-_HELD: set["DiskLease"] = set()
-
-
-def check_leases(path: AnyPath) -> None:
-    """Raise if `path` is under a folder whose lease this process lost, as it may while suspended."""
-    if not isinstance(path, Path):
-        return
-    for lease in list(_HELD):
-        if path.absolute().is_relative_to(lease.guarded) and lease.lost():
-            raise DsirError(
-                f"Another run has taken over {lease.guarded}. Wait for it, or use another folder."
-            )
-
-
-class DiskLease:
-    """Keeps its claims in `folder`, and guards the folder which holds that one."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.absolute()
-        self.guarded = self._folder.parent
-        self._number = 0
-
-    def acquire(self) -> bool:
-        """Take the lease, or return False if a live process has it. Finding out may take EXPIRY_SECONDS."""
-        self._folder.mkdir(exist_ok=True)
-        latest = max(self._numbers(), default=0)
-        if latest and not self._is_free(latest):
-            return False
-        self._number = latest + 1
-        try:
-            self._write_claim("x", secrets.token_hex(8))
-        except FileExistsError:
-            return False
-        if self.lost():  # the number was free only because a later holder had removed it
-            return False
-        for number in self._numbers():
-            if number < self._number:
-                with suppress(OSError):
-                    (self._folder / str(number)).unlink()
-        self._released = Event()
-        self._renewer = Thread(target=self._renew, daemon=True)
-        self._renewer.start()
-        _HELD.add(self)
-        return True
-
-    def release(self) -> None:
-        """Give the lease up. The claim stays, so that its number is not used again."""
-        _HELD.discard(self)
-        self._released.set()
-        self._renewer.join()
-        with suppress(OSError):
-            self._write_claim("w", None)
-
-    def lost(self) -> bool:
-        """Whether another process has made a later claim."""
-        return any(number > self._number for number in self._numbers())
-
-    def _numbers(self) -> list[int]:
-        try:
-            return [int(name) for name in os.listdir(self._folder) if name.isdecimal()]
-        except FileNotFoundError:  # the user has removed the guarded folder
-            return []
-
-    def _is_free(self, number: int) -> bool:
-        """Whether the process that made a claim has released it or has died."""
-        first = self._read_claim(number)
-        if first.get("released"):
-            return True
-        if first.get("machine") == (machine := _this_machine()) and machine is not None:
-            return bool(_start_time(first["pid"]) != first["started"])
-        log.info(
-            "Waiting up to %.0f s to see whether the last run in %s lives.", EXPIRY_SECONDS, self.guarded
-        )
-        deadline = time.monotonic() + EXPIRY_SECONDS
-        while time.monotonic() < deadline:
-            time.sleep(RENEW_SECONDS / 3)
-            if (claim := self._read_claim(number)) != first:
-                return bool(claim.get("released"))
-        return True
-
-    def _renew(self) -> None:
-        while not self._released.wait(RENEW_SECONDS):
-            with suppress(OSError):  # the run's own next write meets the same trouble
-                self._write_claim("w", secrets.token_hex(8))
-
-    def _read_claim(self, number: int) -> dict[str, Any]:
-        """A claim's fields. There are none while it is being written, or if a crash cut it short."""
-        try:
-            return dict(json.loads((self._folder / str(number)).read_bytes()))
-        except (OSError, TypeError, ValueError):
-            return {}
-
-    def _write_claim(self, mode: str, renewal: str | None) -> None:
-        """Write this process's claim. `renewal` differs each time, and None releases the lease."""
-        claim = {
-            "format_version": DISK_LEASE_VERSION,
-            "released": renewal is None,
-            "renewal": renewal,
-            "machine": _this_machine(),
-            "pid": os.getpid(),
-            "started": _start_time(os.getpid()),
-        }
-        with open(self._folder / str(self._number), mode) as file:
-            file.write(json.dumps(claim))
-
-
-def _this_machine() -> str | None:
-    """A name shared by the processes that can look each other up by id. None without Linux's /proc."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        namespace = os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return None
-    # /proc may hide other users' processes, which would then seem to have ended.
-    return f"{socket.gethostname()} {boot} {namespace} {os.getuid()}"
-
-
-def _start_time(pid: int) -> int | None:
-    """When a process started, which tells it from a later one with its id. None if it has ended."""
-    try:
-        status = Path(f"/proc/{pid}/stat").read_bytes()
-    except OSError:
-        return None
-    # See proc_pid_stat(5). These are the fields from the third on, after the program's name in brackets.
-    fields = status.rpartition(b")")[2].split()
-    is_zombie = fields[0] == b"Z"
-    return None if is_zombie else int(fields[19])
-
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of a claim
 LOCK = ".dsir.lock"
 LEASE_SUFFIX = ".lease"  # of the folder beside a lock file, where `flock` is not enough
-BEAT_SECONDS = 3.0
-LEASE_SECONDS = 15.0
+BEAT_SECONDS = 3.0  # between renewals of a claim
+LEASE_SECONDS = 15.0  # until a claim that does not change expires
 _RETRY_SECONDS = 0.1
 
 # What `flock` fails with where it is missing. 524 is Linux's ENOTSUPP, which has no name in Python.
@@ -177,21 +43,53 @@ _NO_FLOCK = {errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.
 # On these, `flock` may succeed and yet bind one machine only, as with NFS's nolock or Lustre's localflock.
 _SHARED_FILE_SYSTEMS = ("9p", "beegfs", "cifs", "fuse", "gpfs", "lustre", "nfs", "smb", "virtiofs")
 
-_TURNS: ContextVar[frozenset[Path]] = ContextVar("turns", default=frozenset())
+_HELD_LEASES: set["DiskLease"] = set()
+_THREAD_LOCKS: ContextVar[frozenset[Path]] = ContextVar("thread_locks", default=frozenset())
+
+_Claim = dict[str, Any]
 
 
-def _busy(folder: Path | Url) -> DsirError:
-    return DsirError(f"Another run is writing to {folder}. Wait for it, or choose another --out.")
+def lock_folder(folder: Path) -> ExitStack:
+    """Lock an output folder on a disk, until the returned stack is closed or the process ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = _try_lock(folder / LOCK)
+    if lock is None:
+        raise _busy_error(folder)
+    return lock
+
+
+@contextmanager
+def taking_turns(path: Path) -> Iterator[None]:
+    """Hold the lock on a file, after waiting for any other holder. A thread may nest these contexts."""
+    resolved = path.resolve()
+    if resolved in _THREAD_LOCKS.get():
+        yield
+        return
+    while (lock := _try_lock(path)) is None:
+        time.sleep(_RETRY_SECONDS)
+    with lock:
+        token = _THREAD_LOCKS.set(_THREAD_LOCKS.get() | {resolved})
+        lock.callback(_THREAD_LOCKS.reset, token)
+        yield
+
+
+def check_leases(path: AnyPath) -> None:
+    """Raise if `path` is under a folder whose lease this process lost, as it may while suspended."""
+    if not isinstance(path, Path):
+        return
+    for lease in list(_HELD_LEASES):
+        if path.absolute().is_relative_to(lease.folder) and lease.is_lost():
+            raise DsirError(f"Another run has taken over {lease.folder}. Wait for it, or use another folder.")
 
 
 def _try_lock(path: Path) -> ExitStack | None:
     """Lock a file. Returns the stack whose closing unlocks it, or None if a live process has the lock."""
-    with ExitStack() as held:
+    with ExitStack() as stack:
         needs_lease = file_system_of(path).startswith(_SHARED_FILE_SYSTEMS)
         # filelock's fallback is a file that names its holder, and no other machine ever removes it.
         flock = FileLock(path, timeout=0, fallback_to_soft=False)
         try:
-            held.enter_context(flock)
+            stack.enter_context(flock)
         except Timeout:
             return None
         except OSError as error:
@@ -202,88 +100,187 @@ def _try_lock(path: Path) -> ExitStack | None:
             lease = DiskLease(path.with_name(path.name + LEASE_SUFFIX))
             if not lease.acquire():
                 return None
-            held.callback(lease.release)
-        return held.pop_all()
+            stack.callback(lease.close)
+        return stack.pop_all()
 
 
-@contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
-    """Hold the lock on a file, after waiting for any other holder. A thread may nest these contexts."""
-    resolved = path.resolve()
-    if resolved in _TURNS.get():
-        yield
-        return
-    while (held := _try_lock(path)) is None:
-        time.sleep(_RETRY_SECONDS)
-    with held:
-        held.callback(_TURNS.reset, _TURNS.set(_TURNS.get() | {resolved}))
-        yield
+def _busy_error(folder: AnyPath) -> DsirError:
+    return DsirError(f"Another run is writing to {folder}. Wait for it, or choose another --out.")
 
 
-class Lock:
-    """On an output folder on a disk. A killed run does not keep it."""
+class _RenewedLease(ABC):
+    """What both kinds of lease do: renew their own claim, and wait for another run's to expire."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self) -> None:
+        self._released = Event()
+        self._renewer = Thread(target=self._beat, daemon=True)
 
-    def acquire(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        held = _try_lock(self.folder / LOCK)
-        if held is None:
-            raise _busy(self.folder)
-        self._held = held
+    def close(self) -> None:
+        """Give the lease up."""
+        self._released.set()
+        self._renewer.join()
 
-    def release(self) -> None:
-        self._held.close()
+    def _beat(self) -> None:
+        released = False
+        while not released:
+            released = self._released.wait(BEAT_SECONDS)
+            with suppress(DsirError, OSError):  # the run's own next write meets the same trouble
+                self._renew(None if released else secrets.token_hex(8))
+
+    @abstractmethod
+    def _renew(self, nonce: str | None) -> None:
+        """Rewrite the claim. `nonce` differs each time, and None releases the lease."""
+
+    @staticmethod
+    def _wait_for_change(claim: _Claim, read: Callable[[], _Claim], folder: AnyPath) -> _Claim | None:
+        """Return what another run's claim changes to, or None if it expires unchanged."""
+        log.info("Waiting up to %.0f s to see whether the last run in %s lives.", LEASE_SECONDS, folder)
+        deadline = time.monotonic() + LEASE_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(BEAT_SECONDS / 3)
+            if (latest := read()) != claim:
+                return latest
+        return None
 
 
-class Lease:
-    """In a store, which has no locks: an object that names a run, and changes while that run lives.
+class Lease(_RenewedLease):
+    """The lease on a folder in an object store. Its claim is one object, which names a run.
 
-    Copies of one run share it, since they write the same bytes, so a restart never waits. Another run takes
-    it once it has stood still, and `folder` then refuses the writes of a holder that was only asleep.
+    Copies of one run share the lease, since they write the same bytes, so a restart never waits. After
+    another run has taken it, `folder` refuses the writes of a holder that was only suspended.
     """
 
     def __init__(self, folder: Url, run: str) -> None:
-        self._lease, self._run = folder / LOCK, run
-        self.folder = Url(folder.text, (self._lease, run))
-        self._released = Event()
-        self._heart = Thread(target=self._beat, daemon=True)
+        super().__init__()
+        self._claim_url = folder / LOCK
+        self._run = run
+        self.folder = Url(folder.text, (self._claim_url, run))
 
     def acquire(self) -> None:
+        """Take the lease, or raise if another live run has it. Finding out may take LEASE_SECONDS."""
         try:
-            self._lease.write_bytes(self._words(secrets.token_hex(8)), exclusive=True)
+            self._claim_url.write_bytes(self._encode_claim(secrets.token_hex(8)), exclusive=True)
         except FileNotFoundError:
             raise DsirError(
                 f"{self.folder} is in no bucket that exists. Create it, or check --out."
             ) from None
         except FileExistsError:
-            self._outwait()
-            self._lease.write_bytes(self._words(secrets.token_hex(8)))
-        self._heart.start()
+            if not self._is_free():
+                raise _busy_error(self.folder) from None
+            self._claim_url.write_bytes(self._encode_claim(secrets.token_hex(8)))
+        self._renewer.start()
 
-    def release(self) -> None:
-        self._released.set()
-        self._heart.join()
+    def _is_free(self) -> bool:
+        claim = holder_of(self._claim_url)
+        if claim.get("run") == self._run or not claim.get("beat"):
+            return True
+        changed = self._wait_for_change(claim, lambda: holder_of(self._claim_url), self.folder)
+        return changed is None or not changed.get("beat")
 
-    def _outwait(self) -> None:
-        held, end = holder_of(self._lease), time.monotonic() + LEASE_SECONDS
-        if held.get("run") == self._run or not held.get("beat"):
-            return
-        log.info("Waiting up to %.0f s to see whether the last run in %s lives.", LEASE_SECONDS, self.folder)
-        while time.monotonic() < end:
-            time.sleep(BEAT_SECONDS / 3)
-            if not (now := holder_of(self._lease)).get("beat"):
-                return
-            if now != held:
-                raise _busy(self.folder)
+    def _renew(self, nonce: str | None) -> None:
+        (self.folder / LOCK).write_bytes(self._encode_claim(nonce))
 
-    def _beat(self) -> None:
-        over = False
-        while not over:
-            over = self._released.wait(BEAT_SECONDS)
-            with suppress(DsirError, OSError):  # the run's own next write meets the same trouble
-                (self.folder / LOCK).write_bytes(self._words(None if over else secrets.token_hex(8)))
+    def _encode_claim(self, nonce: str | None) -> bytes:
+        return json.dumps({"format_version": FORMAT_VERSION, "run": self._run, "beat": nonce}).encode()
 
-    def _words(self, beat: str | None) -> bytes:
-        return json.dumps({"format_version": FORMAT_VERSION, "run": self._run, "beat": beat}).encode()
+
+class DiskLease(_RenewedLease):
+    """The lease on the folder that holds `claims_folder`, in which claims are numbered files.
+
+    The highest number is the holder's. Once that claim is released or expired, or its process is gone,
+    exactly one process can create the next. A released claim stays, so that its number is not used again.
+    """
+
+    def __init__(self, claims_folder: Path) -> None:
+        super().__init__()
+        self._claims_folder = claims_folder.absolute()
+        self.folder = self._claims_folder.parent
+        self._number = 0
+
+    def acquire(self) -> bool:
+        """Take the lease, or return False if a live process has it. Finding out may take LEASE_SECONDS."""
+        self._claims_folder.mkdir(exist_ok=True)
+        latest = max(self._claim_numbers(), default=0)
+        if latest and not self._is_free(latest):
+            return False
+        self._number = latest + 1
+        try:
+            self._renew(secrets.token_hex(8), mode="x")
+        except FileExistsError:
+            return False
+        if self.is_lost():  # the number was free only because a later holder had removed it
+            return False
+        for number in self._claim_numbers():
+            if number < self._number:
+                with suppress(OSError):
+                    (self._claims_folder / str(number)).unlink()
+        self._renewer.start()
+        _HELD_LEASES.add(self)
+        return True
+
+    def close(self) -> None:
+        _HELD_LEASES.discard(self)
+        super().close()
+
+    def is_lost(self) -> bool:
+        """Whether another process has made a later claim."""
+        return any(number > self._number for number in self._claim_numbers())
+
+    def _claim_numbers(self) -> list[int]:
+        try:
+            return [int(name) for name in os.listdir(self._claims_folder) if name.isdecimal()]
+        except FileNotFoundError:  # the user has removed the folder
+            return []
+
+    def _is_free(self, number: int) -> bool:
+        """Whether the process that made a claim has released it or has died."""
+        claim = self._read_claim(number)
+        if claim.get("released"):
+            return True
+        machine = _this_machine()
+        if machine is not None and claim.get("machine") == machine:
+            return bool(_start_time(claim["pid"]) != claim["started"])
+        changed = self._wait_for_change(claim, lambda: self._read_claim(number), self.folder)
+        return changed is None or bool(changed.get("released"))
+
+    def _read_claim(self, number: int) -> _Claim:
+        """Return a claim's fields. There are none while it is being written, or if a crash cut it short."""
+        try:
+            return dict(json.loads((self._claims_folder / str(number)).read_bytes()))
+        except (OSError, TypeError, ValueError):
+            return {}
+
+    def _renew(self, nonce: str | None, mode: str = "w") -> None:
+        claim = {
+            "format_version": FORMAT_VERSION,
+            "released": nonce is None,
+            "renewal": nonce,
+            "machine": _this_machine(),
+            "pid": os.getpid(),
+            "started": _start_time(os.getpid()),
+        }
+        with open(self._claims_folder / str(self._number), mode) as file:
+            file.write(json.dumps(claim))
+
+
+def _this_machine() -> str | None:
+    """Return a name shared by the processes that can look each other up by id, or None without /proc."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        namespace = os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return None
+    # /proc may hide other users' processes, which would then seem to have ended.
+    return f"{socket.gethostname()} {boot} {namespace} {os.getuid()}"
+
+
+def _start_time(pid: int) -> int | None:
+    """Return when a process started, which tells it from a later one with its id, or None if it has ended."""
+    try:
+        status = Path(f"/proc/{pid}/stat").read_bytes()
+    except OSError:
+        return None
+    # See proc_pid_stat(5). These are the fields from the third on, after the program's name in brackets.
+    fields = status.rpartition(b")")[2].split()
+    is_zombie = fields[0] == b"Z"
+    return None if is_zombie else int(fields[19])

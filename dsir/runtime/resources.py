@@ -1,9 +1,7 @@
-"""How many workers fit in the cores and the memory that this process may use.
+"""What this process may use: how many workers fit in its cores and memory, and its file systems.
 
 Containers, Slurm and systemd set their limits with control groups (cgroups), and a limit on a group also
 binds the groups below it. joblib and Ray read only the topmost group, so the groups are read here.
-
-The file systems that this process has mounted, as Linux lists them.
 """
 
 import math
@@ -15,47 +13,6 @@ from pathlib import Path
 
 PROCESS_FOLDER = Path("/proc/self")
 
-
-@dataclass(frozen=True)
-class Mount:
-    point: Path  # where it is mounted
-    root: Path  # the folder of the file system that appears there
-    kind: str  # such as ext4, nfs4 or cgroup2
-    options: list[str]  # of the file system; for cgroup v1, they name its controllers
-
-
-def mounts() -> list[Mount]:
-    """Every mount, in the order of mounting. The list is empty on systems other than Linux."""
-    try:
-        table = os.fsdecode((PROCESS_FOLDER / "mountinfo").read_bytes())
-    except OSError:
-        return []
-    found = []
-    for line in table.split("\n"):
-        # See proc_pid_mountinfo(5). A lone hyphen ends a list of optional fields.
-        before, separator, after = line.partition(" - ")
-        if separator:
-            root, point = before.split(" ")[3:5]
-            kind, *_, options = after.split(" ")
-            found.append(Mount(_unescaped(point), _unescaped(root), kind, options.split(",")))
-    return found
-
-
-def file_system_of(path: Path) -> str:
-    """The kind of file system that holds a path, or "" if that is unknown."""
-    resolved = path.resolve()
-    kinds = {mount.point: mount.kind for mount in mounts()}  # a later mount hides an earlier one
-    for folder in (resolved, *resolved.parents):
-        if folder in kinds:
-            return kinds[folder]
-    return ""
-
-
-def _unescaped(field: str) -> Path:
-    """The kernel writes white space and backslashes in a path as octal escapes."""
-    return Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field))
-
-
 # Peak memory in bytes, rounded up from benchmarks/worker_memory.py.
 BASE_BYTES = 600_000_000  # code, the model and samples
 THREAD_BYTES = 200_000_000  # one worker's buffers
@@ -63,14 +20,14 @@ PROCESS_BYTES = 500_000_000  # a worker that is a process of its own, as with Ra
 
 
 def default_workers() -> int:
-    """The number of threads to use without --workers: one for each usable core, if memory allows."""
+    """Return the number of threads to use without --workers: one for each usable core, if memory allows."""
     return within_limits(visible_cores(), THREAD_BYTES)
 
 
 def within_limits(workers: int, bytes_each: int, reserved_bytes: int = BASE_BYTES) -> int:
-    """As many of `workers` as the CPU quota and the memory allow, and at least one.
+    """Reduce `workers` to what the CPU quota and the memory allow, but to no fewer than one.
 
-    Each takes `bytes_each`, and `reserved_bytes` are needed besides. A part of a core counts as a core.
+    A worker takes `bytes_each`, and `reserved_bytes` are needed besides. A part of a core counts as one.
     """
     if (quota := cpu_quota()) is not None:
         workers = min(workers, math.ceil(quota))
@@ -80,14 +37,14 @@ def within_limits(workers: int, bytes_each: int, reserved_bytes: int = BASE_BYTE
 
 
 def visible_cores() -> int:
-    """The number of cores that this process may be scheduled on, whatever its CPU quota."""
+    """Return the number of cores that this process may be scheduled on, whatever its CPU quota."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def cpu_quota() -> float | None:
-    """The CPU time that this process's groups allow, in cores, or None if they set no quota."""
+    """Return the CPU time that this process's groups allow, in cores, or None if they set no quota."""
     quotas = []
     for group in _groups("cpu"):
         version_2 = _words(group / "cpu.max")
@@ -99,7 +56,7 @@ def cpu_quota() -> float | None:
 
 
 def memory_limit() -> int | None:
-    """The bytes of memory that the machine has and this process's groups allow, or None if unknown."""
+    """Return the bytes of memory that the machine has and this process's groups allow, if known."""
     limits = []
     for group in _groups("memory"):
         # Above memory.high, a process is not killed but all but stopped.
@@ -115,7 +72,7 @@ def memory_limit() -> int | None:
 
 
 def _groups(controller: str) -> list[Path]:
-    """The folders of this process's group for "cpu" or "memory", and of the visible groups above it."""
+    """List the folders of this process's group for "cpu" or "memory", and of the visible groups above it."""
     memberships = _memberships()
     folders = []
     for mount in mounts():
@@ -133,7 +90,7 @@ def _groups(controller: str) -> list[Path]:
 
 
 def _memberships() -> dict[str, Path]:
-    """This process's group for each controller of cgroup v1, and under "" its group in cgroup v2."""
+    """Return this process's group for each controller of cgroup v1, and under "" its group in cgroup v2."""
     groups = {}
     for line in _text(PROCESS_FOLDER / "cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
@@ -142,12 +99,48 @@ def _memberships() -> dict[str, Path]:
     return groups
 
 
+@dataclass(frozen=True)
+class Mount:
+    point: Path  # where it is mounted
+    root: Path  # the folder of the file system that appears there
+    kind: str  # such as ext4, nfs4 or cgroup2
+    options: list[str]  # of the file system; for cgroup v1, they name its controllers
+
+
+def mounts() -> list[Mount]:
+    """List every mount, in the order of mounting. The list is empty on systems other than Linux."""
+    table = []
+    for line in _text(PROCESS_FOLDER / "mountinfo").split("\n"):
+        # See proc_pid_mountinfo(5). A lone hyphen ends a list of optional fields.
+        before, separator, after = line.partition(" - ")
+        if separator:
+            root, point = before.split(" ")[3:5]
+            kind, *_, options = after.split(" ")
+            table.append(Mount(_unescaped(point), _unescaped(root), kind, options.split(",")))
+    return table
+
+
+def file_system_of(path: Path) -> str:
+    """Return the kind of file system that holds a path, or "" if that is unknown."""
+    resolved = path.resolve()
+    kinds = {mount.point: mount.kind for mount in mounts()}  # a later mount hides an earlier one
+    for folder in (resolved, *resolved.parents):
+        if folder in kinds:
+            return kinds[folder]
+    return ""
+
+
+def _unescaped(field: str) -> Path:
+    """Undo the octal escapes in which Linux writes a path's white space and backslashes."""
+    return Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field))
+
+
 def _words(path: Path) -> list[str]:
     return _text(path).split()
 
 
 def _text(path: Path) -> str:
-    """A file's text, or "" if it is missing or cannot be read."""
+    """Return a file's text, or "" if it is missing or cannot be read."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:
