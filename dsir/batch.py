@@ -1,4 +1,4 @@
-"""Many strings in one buffer, so that no Python object is made for a document."""
+"""A batch: many strings in one buffer, so that no Python object is made for a document."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,10 +13,11 @@ from dsir.simd.vectors import WIDTH, copy64
 # spare bytes hold never affects a result.
 PAD = 2 * WIDTH
 
-Which = np.typing.NDArray[np.bool_] | Integers | slice
+Which = np.typing.NDArray[np.bool_] | Integers | slice  # a choice of items: a mask, indices or a slice
 
 
 def padded(size: int) -> Bytes:
+    """Allocate a buffer in which kernels can work on `size` bytes."""
     return np.empty(size + PAD, np.uint8)
 
 
@@ -33,18 +34,20 @@ class Batch:
 
     @classmethod
     def of(cls, texts: Iterable[str]) -> "Batch":
+        """Make a batch of strings."""
         return cls.of_bytes([text.encode() for text in texts])
 
     @classmethod
     def of_bytes(cls, encoded: Sequence[bytes]) -> "Batch":
+        """Make a batch of strings that are already encoded."""
         data = np.frombuffer(bytearray().join([*encoded, bytes(PAD)]), np.uint8)
         return cls(data, np.fromiter(accumulate(map(len, encoded), initial=0), np.int64))
 
     @classmethod
     def gather(cls, data: Bytes, starts: Integers, sizes: Integers) -> "Batch":
-        """Copy stretches of a padded buffer into a batch."""
+        """Copy the byte ranges at `starts` of a padded buffer into a batch."""
         if (starts < 0).any() or (sizes < 0).any() or (starts + sizes + PAD > len(data)).any():
-            raise ValueError("a stretch lies outside the buffer")
+            raise ValueError("a byte range lies outside the buffer")
         offsets = np.concatenate([[0], np.cumsum(sizes)])
         out = padded(offsets[-1])
         _gather(data, np.ascontiguousarray(starts), offsets, out)
@@ -52,24 +55,26 @@ class Batch:
 
     @classmethod
     def from_sizes(cls, parts: Sequence[Bytes | memoryview], sizes: Integers) -> "Batch":
-        """Items of these sizes, which lie end to end in the parts."""
+        """Make a batch of items with the given sizes, which lie end to end in the parts."""
         data = np.concatenate([*parts, np.zeros(PAD, np.uint8)])
         return cls(data, np.concatenate([[0], np.cumsum(sizes)]))
 
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> "Batch":
-        return cls.from_sizes([its.joined for its in batches], np.concatenate([its.sizes for its in batches]))
+        """Concatenate batches."""
+        sizes = np.concatenate([batch.sizes for batch in batches])
+        return cls.from_sizes([batch.joined for batch in batches], sizes)
 
     @classmethod
     def side_by_side(cls, batches: Sequence["Batch"], between: str) -> "Batch":
-        """Item k of each batch, joined."""
+        """Make a batch whose item k is item k of every batch, joined with the separator `between`."""
         if len(batches) == 1:
             return batches[0]
-        gaps = cls.of([between] * len(batches[0]))
-        parts = [part for batch in batches for part in (gaps, batch)][1:]
+        separators = cls.of([between] * len(batches[0]))
+        parts = [part for batch in batches for part in (separators, batch)][1:]
         whole = cls.join(parts)
-        mixed = whole.take(np.arange(len(whole)).reshape(len(parts), -1).T.ravel())
-        return cls(mixed.data, mixed.offsets[:: len(parts)].copy())
+        interleaved = whole.take(np.arange(len(whole)).reshape(len(parts), -1).T.ravel())
+        return cls(interleaved.data, interleaved.offsets[:: len(parts)].copy())
 
     def __getitem__(self, item: int) -> str:
         return str(self.data.data[self.offsets[item] : self.offsets[item + 1]], "utf-8")
@@ -79,6 +84,7 @@ class Batch:
 
     @property
     def sizes(self) -> Integers:
+        """The number of bytes in each item."""
         return self.offsets[1:] - self.offsets[:-1]
 
     @property
@@ -87,6 +93,7 @@ class Batch:
         return self.data.data[self.offsets[0] : self.offsets[-1]]
 
     def take(self, which: Which) -> "Batch":
+        """Copy the chosen items into a new batch."""
         return Batch.gather(self.data, self.offsets[:-1][which], self.sizes[which])
 
 

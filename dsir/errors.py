@@ -17,22 +17,24 @@ class DataError(DsirError, ValueError):
 
 
 def some_of(names: Sequence[str], most: int = 3) -> str:
+    """List the first `most` names for a message, and say how many more there are."""
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def needs_extra(what: str, extra: str) -> str:
+    """Return the message that the feature `what` needs an optional dependency, and how to install it."""
     return f"{what} needs an extra. In dsir's folder, run: pip install '.[{extra}]'"
 
 
 def check_format_version(name: object, version: int, known: int) -> None:
-    """For a stored file's format version."""
+    """Raise if the stored file `name` has a later format version than the latest `known` one."""
     if version > known:
         raise DsirError(f"{name} was written by a later version of dsir. Upgrade to use it.")
 
 
 @contextmanager
 def plain_os_errors() -> Iterator[None]:
-    """A missing file, a full disk or a lack of permission is the user's to fix, and needs no traceback."""
+    """Turn an OSError into a DsirError: a missing file or a full disk needs a fix, not a traceback."""
     try:
         yield
     except OSError as error:

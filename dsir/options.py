@@ -1,4 +1,4 @@
-"""Checks of single options, each under the name by which the user gave it."""
+"""Parsing and checking single options. A wrong value raises a UsageError that names its `flag`."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from dsir.errors import UsageError
 
 Amount = int | float | str
 
+_AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\D*)")  # a number and a suffix
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SIZES = {"": 1, "b": 1} | {
     letter + ending: base**power
@@ -29,45 +30,50 @@ _EXPECTED = {
 }
 
 
-def amount_of(option: str, value: Amount, flag: str) -> Fraction:
-    """The value of `flag`, which is written like that of the budget `option`."""
-    match = re.fullmatch(
-        r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\D*)", str(value).lower().replace("_", "")
-    )
-    amount = Fraction(match[1]) * _SUFFIXES[option].get(match[2], 0) if match else Fraction(0)
-    if option == "bytes":
+def amount_of(unit: str, value: Amount, flag: str) -> Fraction:
+    """Parse an amount such as 10M, 40GB or 5%. `unit` is "docs", "tokens", "bytes" or "fraction"."""
+    match = _AMOUNT.fullmatch(str(value).lower().replace("_", ""))
+    amount = Fraction(match[1]) * _SUFFIXES[unit].get(match[2], 0) if match else Fraction(0)
+    if unit == "bytes":
         amount = Fraction(int(amount))  # 1.3GiB is no whole number
-    if not (0 < amount <= 1 if option == "fraction" else amount > 0 and amount.denominator == 1):
-        raise UsageError(f"{flag} must be {_EXPECTED[option]}, not {value}.")
+    is_valid = amount <= 1 if unit == "fraction" else amount.denominator == 1
+    if amount <= 0 or not is_valid:
+        raise UsageError(f"{flag} must be {_EXPECTED[unit]}, not {value}.")
     return amount
 
 
 def whole_number(flag: str, value: object, least: int = 0) -> int:
+    """Return `value` as an int of `least` or more."""
     if not str(value).isdecimal() or int(str(value)) < least:
         raise UsageError(f"{flag} must be a whole number, {least} or more, not {value}.")
     return int(str(value))
 
 
 def positive_number(flag: str, given: object) -> float:
-    if not 0 < (number := _number(given)) < math.inf:
+    """Return `given` as a finite float above 0."""
+    if not 0 < _number(given) < math.inf:
         raise UsageError(f"{flag} must be a number above 0, not {given!r}.")
-    return number
+    return _number(given)
 
 
 def number_up_to(flag: str, given: object, most: float = math.inf) -> float:
-    if not (0 <= (number := _number(given)) <= most and math.isfinite(number)):
+    """Return `given` as a finite float from 0 to `most`."""
+    number = _number(given)
+    if not (0 <= number <= most and math.isfinite(number)):
         limits = f"from 0 to {most:g}" if math.isfinite(most) else "that is 0 or more"
         raise UsageError(f"{flag} must be a number {limits}, not {given!r}.")
     return number
 
 
 def share(flag: str, given: object) -> float:
-    if not 0 < (number := _number(given)) <= 1:
+    """Return `given` as a float above 0 and at most 1."""
+    if not 0 < _number(given) <= 1:
         raise UsageError(f"{flag} must be a number above 0 and at most 1, not {given!r}.")
-    return number
+    return _number(given)
 
 
 def one_of(flag: str, given: str, choices: Collection[str]) -> str:
+    """Return `given`, which must be one of `choices`."""
     if given not in choices:
         raise UsageError(f"{flag} must be one of {', '.join(choices)}, not {given!r}.")
     return given

@@ -1,1 +1,1 @@
-"""Figures that say how close a selection is to its target."""
+"""The figures and pages of reports, on selections and on mixtures."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from dsir.reporting import text
@@ -12,17 +12,19 @@ from dsir.reporting.text import plain
 if TYPE_CHECKING:
     from jinja2 import Environment
 
-_WIDTH, _HEIGHT = 800, 170  # of a histogram's plotting area
+_WIDTH = 800  # of a histogram's plotting area
+_HEIGHT = 170
 
 
-def render(report: dict[str, Any], facts: dict[str, Any], template: str) -> str:
+def render(report: dict[str, Any], manifest: dict[str, Any], template: str) -> str:
+    """Fill the named template with a report and its run's manifest."""
     tools = {"words": text, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
-    return _environment().get_template(template).render(report=report, facts=facts, **tools)
+    return _environment().get_template(template).render(report=report, manifest=manifest, **tools)
 
 
 @cache
 def _environment() -> "Environment":
-    """It keeps the templates that it has compiled."""
+    """Return the Jinja environment. It is made once, since it keeps the templates that it has compiled."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     def safe(value: object) -> object:
@@ -41,6 +43,7 @@ def _environment() -> "Environment":
 
 
 def _shared_folder(names: list[str]) -> str:
+    """Return the longest folder that all the paths begin with."""
     levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
     return "".join(f"{level[0]}/" for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
@@ -50,21 +53,24 @@ def _percent(share: float) -> str:
 
 
 def _axis(values: Sequence[float]) -> dict[str, Any]:
-    """A range around the values, and round numbers within it."""
-    low, high = min(values), max(values)
+    """Return the range of the values, and ticks at round numbers within it."""
+    low = min(values)
+    high = max(values)
     span = high - low or 1.0
     power = 10.0 ** math.floor(math.log10(span / 6))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6)
     ticks = [k * step for k in range(math.ceil(low / step), math.floor(high / step) + 1)]
-    return {"low": low, "span": span, "ticks": [(progress, f"{progress:,.10g}") for progress in ticks]}
+    return {"low": low, "span": span, "ticks": [(tick, f"{tick:,.10g}") for tick in ticks]}
 
 
 def _histogram(
-    edges: Sequence[float], pool: Sequence[float], selected: Sequence[float], mark: float | None, log: bool
+    edges: Sequence[float], pool: Sequence[float], selected: Sequence[float], cutoff: float | None, log: bool
 ) -> dict[str, Any]:
-    """Coordinates for two histograms over the same bins."""
+    """Return SVG coordinates for two histograms over the same bins."""
     scale = math.log if log else float
-    low, high, top = scale(edges[0]), scale(edges[-1]), 1.05 * max(*pool, *selected)
+    low = scale(edges[0])
+    high = scale(edges[-1])
+    top = 1.05 * max(*pool, *selected)
 
     def x(value: float) -> float:
         return round(_WIDTH * (scale(value) - low) / (high - low), 1)
@@ -73,20 +79,19 @@ def _histogram(
         return round(_HEIGHT * (1 - share / top), 1)
 
     def outline(shares: Sequence[float]) -> str:
-        steps = (f"V{y(share)}H{x(end)}" for (_, end), share in zip(pairwise(edges), shares, strict=True))
+        steps = (f"V{y(share)}H{x(end)}" for end, share in zip(edges[1:], shares, strict=True))
         return f"M0 {_HEIGHT}{''.join(steps)}V{_HEIGHT}"
 
-    ticks = (
-        [(edge, f"{edge:,.0f}") for edge in edges[:: 2 * (len(edges) // 26 + 1)]]
-        if log
-        else _axis(edges)["ticks"]
-    )
+    if log:
+        ticks = [(edge, f"{edge:,.0f}") for edge in edges[:: 2 * (len(edges) // 26 + 1)]]
+    else:
+        ticks = _axis(edges)["ticks"]
     return {
         "width": _WIDTH,
         "height": _HEIGHT,
         "pool": outline(pool),
         "selected": outline(selected),
-        "mark": None if mark is None else x(mark),
+        "cutoff": None if cutoff is None else x(cutoff),
         "x_ticks": [(x(value), label) for value, label in ticks],
         "y_ticks": [(y(value / 100), f"{label}%") for value, label in _axis([0, 100 * top])["ticks"]],
     }

@@ -1,7 +1,4 @@
-"""What samples of a selection and of its pool look like: domains, lengths, scores and some rows.
-
-What a pass gathers for the report. Parts add up to the same in any order, and stay small.
-"""
+"""The samples that a pass gathers for the report, and their summaries: domains, lengths, scores, examples."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,48 +14,56 @@ from dsir.sampling import Reservoir, RowSample
 from dsir.simd.jit import Floats, Integers
 
 SAMPLE_BYTES = 16 << 20
-DIGESTS = 1 << 18
+DIGESTS = 1 << 18  # the most distinct texts whose copies are counted
+_MAX_DOMAINS = 20
+_MAX_NAME_CHARS = 80
+_SCORE_BINS = 48
+_EXAMPLES = 5
 
 
 class ReportSamples:
     """Samples of the selection and of the pool, and counts over all of the selection.
 
-    Copies are counted for the texts whose digest's lot is under `rate`, which falls as more texts come.
+    Parts add up to the same in any order, and stay small. Copies are counted for the texts whose digest, as a
+    key in [0, 1), is under `rate`, which falls as more texts come. `key` is the limit of `selected`.
     """
 
     def __init__(self, rate: float = 1.0, key: float = 1.0) -> None:
-        self.selected, self.pool = Reservoir(SAMPLE_BYTES), Reservoir(SAMPLE_BYTES)
+        self.selected = Reservoir(SAMPLE_BYTES)
         self.selected.limit = key
-        self.documents = self.equal_to_target = 0
+        self.pool = Reservoir(SAMPLE_BYTES)
+        self.documents = 0
+        self.equal_to_target = 0
         self._rate = rate
-        self._texts = [np.empty((2, 0))]  # lots, and how often each came
-        self._held = 0
+        self._copy_counts = [np.empty((2, 0))]  # each has two rows: texts' keys, and how often each came
+        self._keys_held = 0
 
     @property
     def limits(self) -> dict[str, float]:
-        """For a part that is yet to be gathered: what lies above them cannot count."""
+        """The constructor's arguments for a further part, so that it gathers nothing that cannot count."""
         return {"rate": self._rate, "key": float(self.selected.limit)}
 
     def count(self, selected: Batch, target_digests: Integers) -> Integers:
-        """Returns the texts' digests."""
-        found = digests(selected)
-        self.documents += len(found)
-        self.equal_to_target += len(indices_in(target_digests, found[:, 0]))
-        its_lots = digest_to_uniform(found[:, 1])
-        self._add_texts(np.stack([its_lots, np.ones(len(found))])[:, its_lots < self._rate])
-        return found
+        """Count selected texts, their copies, and those that equal a target text. Returns their digests."""
+        text_digests = digests(selected)
+        self.documents += len(selected)
+        self.equal_to_target += len(indices_in(target_digests, text_digests[:, 0]))
+        keys = digest_to_uniform(text_digests[:, 1])
+        self._add_copy_counts(np.stack([keys, np.ones(len(keys))])[:, keys < self._rate])
+        return text_digests
 
     def add(self, other: "ReportSamples") -> None:
+        """Merge another part into this one."""
         self.selected.add(other.selected.rows())
         self.pool.add(other.pool.rows())
         self.documents += other.documents
         self.equal_to_target += other.equal_to_target
-        self._add_texts(other._distinct())
+        self._add_copy_counts(other._merge_copy_counts())
         self._rate = min(self._rate, other._rate)
 
     def duplicate_share(self) -> tuple[float, bool]:
-        """The share of the selection that repeats an earlier row of it, and whether that is exact."""
-        counts = self._distinct()[1]
+        """Return the share of the selection that repeats an earlier row of it, and whether that is exact."""
+        counts = self._merge_copy_counts()[1]
         if not len(counts):
             return 0.0, self._rate == 1
         within = 1 - len(counts) / counts.sum()
@@ -67,116 +72,118 @@ class ReportSamples:
         return float(overall if abs(overall - within) > 4 / np.sqrt(len(counts)) else within), self._rate == 1
 
     def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return everything as plain arrays, for the ledger."""
         arrays = {
-            "texts": self._distinct(),
+            "texts": self._merge_copy_counts(),
             "counts": np.array([self.documents, self.equal_to_target, self._rate]),
         }
         return arrays | self.selected.rows().arrays("selected.") | self.pool.rows().arrays("pool.")
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "ReportSamples":
-        evidence = cls(float(arrays["counts"][2]))
-        evidence.documents, evidence.equal_to_target = map(int, arrays["counts"][:2])
-        evidence._add_texts(arrays["texts"])
-        evidence.selected.add(RowSample.from_arrays("selected.", arrays))
-        evidence.pool.add(RowSample.from_arrays("pool.", arrays))
-        return evidence
+        """Rebuild the samples from the result of `arrays`."""
+        samples = cls(float(arrays["counts"][2]))
+        samples.documents, samples.equal_to_target = map(int, arrays["counts"][:2])
+        samples._add_copy_counts(arrays["texts"])
+        samples.selected.add(RowSample.from_arrays("selected.", arrays))
+        samples.pool.add(RowSample.from_arrays("pool.", arrays))
+        return samples
 
-    def _add_texts(self, texts: NDArray[Any]) -> None:
-        self._texts.append(texts)
-        self._held += texts.shape[1]
-        if self._held > 4 * DIGESTS:
-            self._distinct()
+    def _add_copy_counts(self, copy_counts: Floats) -> None:
+        self._copy_counts.append(copy_counts)
+        self._keys_held += copy_counts.shape[1]
+        if self._keys_held > 4 * DIGESTS:
+            self._merge_copy_counts()
 
-    def _distinct(self) -> NDArray[Any]:
-        all_lots, counts = np.concatenate(self._texts, axis=1)
-        distinct, which = np.unique(all_lots, return_inverse=True)
+    def _merge_copy_counts(self) -> Floats:
+        """Sum the counts of equal keys, and lower the rate until at most DIGESTS keys are left."""
+        keys, counts = np.concatenate(self._copy_counts, axis=1)
+        distinct, inverse = np.unique(keys, return_inverse=True)
         if len(distinct) > DIGESTS:
             self._rate = min(self._rate, float(distinct[DIGESTS]))
-        texts = np.stack([distinct, np.bincount(which, counts)])[:, distinct < self._rate]
-        self._texts, self._held = [texts], texts.shape[1]
-        return texts
-
-
-_DOMAINS, _SCORE_BINS, _EXAMPLES = 20, 48, 5
-_NAME = 80
+        merged: Floats = np.stack([distinct, np.bincount(inverse, counts)])[:, distinct < self._rate]
+        self._copy_counts = [merged]
+        self._keys_held = merged.shape[1]
+        return merged
 
 
 def domains(selected: RowSample, pool: RowSample) -> list[dict[str, Any]]:
-    """Each domain's share of the tokens. A row without one has the name null; the smallest are `other`."""
+    """List each domain's share of the tokens. No domain has the name null, and the smallest are summed."""
     shares = []
-    for pile in (pool, selected):
+    for sample in (pool, selected):
         tokens: Counter[str] = Counter()
-        for row, count in enumerate(pile["tokens"].tolist() if len(pile) else ()):
-            tokens[pile["domain"][row]] += count
+        for row, count in enumerate(sample["tokens"].tolist() if len(sample) else ()):
+            tokens[sample["domain"][row]] += count
         shares.append({name: count / max(tokens.total(), 1) for name, count in tokens.items()})
     before, after = shares
     names = sorted(before | after, key=lambda name: (-max(after.get(name, 0), before.get(name, 0)), name))
-    shown = sorted(names[:_DOMAINS], key=lambda name: -after.get(name, 0))
+    shown = sorted(names[:_MAX_DOMAINS], key=lambda name: -after.get(name, 0))
     rows = [
-        {"name": excerpt(n, _NAME) or None, "pool": before.get(n, 0), "selected": after.get(n, 0)}
+        {"name": excerpt(n, _MAX_NAME_CHARS) or None, "pool": before.get(n, 0), "selected": after.get(n, 0)}
         for n in shown
     ]
-    if rest := names[_DOMAINS:]:
+    if rest := names[_MAX_DOMAINS:]:
         sums = [sum(side.get(name, 0) for name in rest) for side in shares]
         rows.append({"name": f"{len(rest):,} others", "other": True, "pool": sums[0], "selected": sums[1]})
     return rows
 
 
 def lengths(selected: Integers, pool: Integers) -> dict[str, Any]:
-    """Of documents, in tokens."""
+    """Return histograms and quantiles of documents' numbers of tokens. There are two bins to a doubling."""
     both = np.maximum(np.concatenate([selected, pool]), 1)
     edges = 2 ** (np.arange(int(np.log2(both.min())) * 2, int(np.log2(both.max())) * 2 + 3) / 2)
 
-    def side(tokens: Integers) -> dict[str, Any]:
+    def summary(tokens: Integers) -> dict[str, Any]:
         low, median, high = np.quantile(tokens, [0.1, 0.5, 0.9]).tolist()
         shares = _shares(np.maximum(tokens, 1), edges)
         return {"mean": float(tokens.mean()), "p10": low, "median": median, "p90": high, "shares": shares}
 
-    return {"edges": edges.tolist(), "pool": side(pool), "selected": side(selected)}
+    return {"edges": edges.tolist(), "pool": summary(pool), "selected": summary(selected)}
 
 
 def scores(selected: Floats, pool: Floats, cutoff: float | None) -> dict[str, Any]:
-    """Shares of documents by log-weight. The outer bins also hold what lies beyond them."""
-    marks = [*np.quantile(pool, [0.01, 0.995]), *np.quantile(selected, [0.01, 0.98])]
-    marks += [] if cutoff is None else [cutoff]
-    margin = 0.03 * (max(marks) - min(marks)) or 1
-    edges = np.linspace(min(marks) - margin, max(marks) + margin, _SCORE_BINS + 1)
-    return {
-        "cutoff": cutoff,
-        "edges": edges.tolist(),
-        "pool": _shares(pool, edges),
-        "selected": _shares(selected, edges),
-    }
+    """Return histograms of documents' scores. The outer bins also hold what lies beyond them."""
+    covered = [*np.quantile(pool, [0.01, 0.995]), *np.quantile(selected, [0.01, 0.98])]
+    if cutoff is not None:
+        covered.append(cutoff)
+    margin = 0.03 * (max(covered) - min(covered)) or 1
+    edges = np.linspace(min(covered) - margin, max(covered) + margin, _SCORE_BINS + 1)
+    shares = {"pool": _shares(pool, edges), "selected": _shares(selected, edges)}
+    return {"cutoff": cutoff, "edges": edges.tolist(), **shares}
 
 
 def examples(selected: RowSample, rejected: RowSample, target: int, reasons: Sequence[str]) -> dict[str, Any]:
-    """The best and the last of the selected rows, and rejected ones from the best to the worst."""
+    """Return the best and the worst selected rows for a target, and rejected ones from best to worst.
 
-    def rows(pile: RowSample, places: Integers) -> list[dict[str, Any]]:
-        found: list[dict[str, Any]] = []
-        for row in np.argsort(-pile["log_weights"][:, target], kind="stable")[np.unique(places)]:
-            entry = {
-                "log_weight": float(pile["log_weights"][row, target]),
-                "tokens": int(pile["tokens"][row]),
+    `reasons` names the drop reasons, whose codes count from 1.
+    """
+
+    def rows_at(sample: RowSample, ranks: Integers) -> list[dict[str, Any]]:
+        entries = []
+        row_scores = sample["log_weights"][:, target]
+        for row in np.argsort(-row_scores, kind="stable")[np.unique(ranks)]:
+            entry: dict[str, Any] = {
+                "log_weight": float(row_scores[row]),
+                "tokens": int(sample["tokens"][row]),
             }
-            found.append(entry | {"text": excerpt(pile.texts[row])})
-            if "domain" in pile.columns:
-                found[-1]["domain"] = excerpt(pile["domain"][row], _NAME) or None
-            if verdict := pile["verdict"][row]:
-                found[-1]["left_out"] = reasons[verdict - 1]
-        return found
+            entry["text"] = excerpt(sample.texts[row])
+            if "domain" in sample.columns:
+                entry["domain"] = excerpt(sample["domain"][row], _MAX_NAME_CHARS) or None
+            if drop_reason := sample["verdict"][row]:
+                entry["left_out"] = reasons[drop_reason - 1]
+            entries.append(entry)
+        return entries
 
     top = np.arange(min(_EXAMPLES, (len(selected) + 1) // 2))
-    margin = np.arange(max(len(selected) - _EXAMPLES, len(top)), len(selected))
-    spread = (np.linspace(0, 1, _EXAMPLES) ** 2 * (len(rejected) - 1)).astype(np.int64)[
-        : _EXAMPLES * len(rejected)
-    ]
-    return {"top": rows(selected, top), "margin": rows(selected, margin), "rejected": rows(rejected, spread)}
+    bottom = np.arange(max(len(selected) - _EXAMPLES, len(top)), len(selected))
+    spread = (np.linspace(0, 1, _EXAMPLES) ** 2 * (len(rejected) - 1)).astype(np.int64)
+    return {
+        "top": rows_at(selected, top),
+        "margin": rows_at(selected, bottom),
+        "rejected": rows_at(rejected, spread) if len(rejected) else [],
+    }
 
 
 def _shares(values: Floats | Integers, edges: Floats) -> list[float]:
-    shares: list[float] = (
-        np.histogram(np.clip(values, edges[0], edges[-1]), edges)[0] / len(values)
-    ).tolist()
-    return shares
+    counts, _ = np.histogram(np.clip(values, edges[0], edges[-1]), edges)
+    return [count / len(values) for count in counts.tolist()]

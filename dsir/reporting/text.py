@@ -1,24 +1,11 @@
-"""Sentences that the terminal and the page share.
-
-Users' text, made safe to show.
-"""
+"""Text for people: the wording that the terminal and the page share, and users' text made safe to show."""
 
 import re
 from typing import Any
 
-_EXCERPT = 400
+_EXCERPT_CHARS = 400
 # Controls but for tab and newline, line separators, what overrides the direction of text, and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def plain(text: str) -> str:
-    """Spell out control characters, so that text cannot command a terminal or turn a page's lines around."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
-
-
-def excerpt(text: str, most: int = _EXCERPT) -> str:
-    return text if len(text) <= most else text[: most - 1] + "…"
-
 
 VERDICTS = {
     "closer": "This selection is closer to the target than a random one.",
@@ -40,22 +27,33 @@ COMPARISONS = {
 MEASURES = {"target": "target", "mean": "mean", "worst": "worst domain"}
 
 
-def reason(name: str, facts: dict[str, Any]) -> str:
+def plain(text: str) -> str:
+    """Spell out control characters, so that text cannot command a terminal or turn a page's lines around."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def excerpt(text: str, max_chars: int = _EXCERPT_CHARS) -> str:
+    """Shorten a text to `max_chars` characters, with an ellipsis if anything was cut."""
+    return text if len(text) <= max_chars else text[: max_chars - 1] + "…"
+
+
+def reason(name: str, manifest: dict[str, Any]) -> str:
+    """Describe the rows that have a drop reason, given the reason's stored name."""
     return {
-        "min_tokens": f"under {facts['settings'].get('min_tokens', 0):,} tokens",
+        "min_tokens": f"under {manifest['settings'].get('min_tokens', 0):,} tokens",
         "excluded": "matching --exclude",
         "quality_filter": "failing --quality-filter",
         "duplicate": "copies of a selected row",
     }.get(name, name)
 
 
-def left_out(facts: dict[str, Any]) -> str:
-    """The documents that a manifest counts as dropped, by reason."""
-    counts = {reason(name, facts): count for name, count in facts.get("filtered", {}).items()}
-    counts["bad and skipped"] = facts["documents"]["skipped"]
+def left_out(manifest: dict[str, Any]) -> str:
+    """Describe what a manifest counts as left out: documents by drop reason, damaged files and splits."""
+    counts = {reason(name, manifest): count for name, count in manifest.get("filtered", {}).items()}
+    counts["bad and skipped"] = manifest["documents"]["skipped"]
     parts = [f"{count:,} {why}" for why, count in counts.items() if count]
-    if damaged := len({entry["path"] for entry in facts.get("damaged", ())}):
-        parts.append(f"what could not be read of {damaged:,} damaged file{'s' * (damaged > 1)}")
-    for split, files in facts.get("other_splits", {}).items():
-        parts.append(f"the {split} split ({files:,} file{'s' * (files > 1)})")
+    if damaged := len({entry["path"] for entry in manifest.get("damaged", ())}):
+        parts.append(f"what could not be read of {damaged:,} damaged file{'s' if damaged > 1 else ''}")
+    for split, files in manifest.get("other_splits", {}).items():
+        parts.append(f"the {split} split ({files:,} file{'s' if files > 1 else ''})")
     return ", ".join(parts)
