@@ -48,7 +48,10 @@ class Item(Protocol):
 
 
 class Executor(Protocol):
-    """Runs passes. It is a context manager, and none of its tasks runs after the context has ended."""
+    """Runs passes. It is a context manager, and none of its tasks runs after the context has ended.
+
+    An executor subclasses this protocol, and so inherits `map` and `sharing`.
+    """
 
     quiet: bool  # whether progress bars are hidden
     local: "Threads"  # for small inputs, which may exist on this machine only
@@ -76,23 +79,28 @@ class Executor(Protocol):
     ) -> Iterator[tuple[int, R]]:
         """Run `task` on every item, and yield each item's index and result, in any order.
 
-        Few tasks are queued at a time, so that results cannot accumulate in memory. The progress bar is
-        named `label` and counts in `unit`. That of a `brief` pass appears only if the pass is slow.
+        The progress bar is named `label` and counts in `unit`. A `brief` pass shows it only if it drags on.
         """
+        with tqdm(
+            desc=label,
+            total=sum(item.size for item in items),
+            unit=unit,
+            unit_scale=True,
+            disable=self.quiet,
+            delay=2 if brief else 0,
+            mininterval=0.1 if sys.stderr.isatty() else 60,  # a log file gets a line a minute
+            maxinterval=60,
+        ) as bar:
+            if items:
+                yield from self.run_tasks(task, items, label, bar.update)
 
+    def run_tasks(
+        self, task: Callable[[T, Progress], R], items: Sequence[T], label: str, advance: Callable[[int], Any]
+    ) -> Iterator[tuple[int, R]]:
+        """Do the work of `map` for one item or more, and `advance` its progress bar by the items' sizes.
 
-def progress_bar(items: Sequence[Item], label: str, brief: bool, unit: str, quiet: bool) -> "tqdm[Any]":
-    """Make the progress bar of a pass, from the arguments of `Executor.map`."""
-    return tqdm(
-        desc=label,
-        total=sum(item.size for item in items),
-        unit=unit,
-        unit_scale=True,
-        disable=quiet,
-        delay=2 if brief else 0,
-        mininterval=0.1 if sys.stderr.isatty() else 60,  # a log file gets a line a minute
-        maxinterval=60,
-    )
+        Few tasks may be queued at a time, so that results cannot accumulate in memory.
+        """
 
 
 def ordered(results: Iterable[tuple[int, R]]) -> Iterator[R]:
@@ -139,14 +147,8 @@ class Threads(Executor):
         """Call `function` on every argument in parallel. This is for a few brief steps on data in memory."""
         return list(self._pool.threads.map(function, arguments))
 
-    def map(
-        self,
-        task: Callable[[T, Progress], R],
-        items: Sequence[T],
-        label: str,
-        *,
-        brief: bool = False,
-        unit: str = "B",
+    def run_tasks(
+        self, task: Callable[[T, Progress], R], items: Sequence[T], label: str, advance: Callable[[int], Any]
     ) -> Iterator[tuple[int, R]]:
         bar_lock = Lock()
 
@@ -160,7 +162,7 @@ class Threads(Executor):
                 with bar_lock:
                     size = min(size, remaining)
                     remaining -= size
-                    bar.update(size)
+                    advance(size)
 
             result = task(item, progress)
             progress(remaining)
@@ -168,15 +170,14 @@ class Threads(Executor):
 
         waiting = enumerate(items)
         running: set[Future[tuple[int, R]]] = set()
-        with progress_bar(items, label, brief, unit, self.quiet) as bar:
-            while True:
-                for index, item in islice(waiting, 2 * self.workers - len(running)):
-                    running.add(self._pool.start_task(partial(run, index, item)))
-                if not running:
-                    return
-                done, running = wait(running, return_when=FIRST_COMPLETED)
-                while done:
-                    yield done.pop().result()
+        while True:
+            for index, item in islice(waiting, 2 * self.workers - len(running)):
+                running.add(self._pool.start_task(partial(run, index, item)))
+            if not running:
+                return
+            done, running = wait(running, return_when=FIRST_COMPLETED)
+            while done:
+                yield done.pop().result()
 
 
 class WorkerPool:

@@ -20,7 +20,7 @@ from typing import Any, Self
 
 from dsir.errors import DsirError, needs_extra
 from dsir.runtime import local_ray, resources
-from dsir.runtime.executor import Executor, Progress, R, T, Threads, in_order, progress_bar
+from dsir.runtime.executor import Executor, Progress, R, T, Threads, in_order
 from dsir.runtime.ledger import KERNELS_VERSION
 from dsir.stores.url import AnyPath
 
@@ -89,23 +89,9 @@ class Ray(Executor):
                     ray.cancel(reference, force=True)
                 ray.wait(running, num_returns=len(running), timeout=_CANCEL_SECONDS)
 
-    def map(
-        self,
-        task: Callable[[T, Progress], R],
-        items: Sequence[T],
-        label: str,
-        *,
-        brief: bool = False,
-        unit: str = "B",
+    def run_tasks(
+        self, task: Callable[[T, Progress], R], items: Sequence[T], label: str, advance: Callable[[int], Any]
     ) -> Iterator[tuple[int, R]]:
-        with progress_bar(items, label, brief, unit, self.quiet) as bar:
-            for index, reference in self._run_tasks(task, items) if items else ():
-                result = _result_of(reference, f"{label} failed on {items[index].name}")
-                bar.update(items[index].size)
-                yield index, result
-
-    def _run_tasks(self, task: Callable[[T, Progress], R], items: Sequence[T]) -> Iterator[tuple[int, Any]]:
-        """Yield each item's index and Ray's reference to its result, as the tasks end."""
         cores = self._cores()
         import ray  # not before `_cores`, since a private Ray must be the first to import it
 
@@ -134,7 +120,10 @@ class Ray(Executor):
             if ray.wait(list(running), timeout=1, fetch_local=False)[0]:
                 done, _ = ray.wait(list(running), num_returns=len(running), timeout=0, fetch_local=False)
                 for reference in done:
-                    yield running.pop(reference), reference
+                    index = running.pop(reference)
+                    result = _result_of(reference, f"{label} failed on {items[index].name}")
+                    advance(items[index].size)
+                    yield index, result
 
     def _cores(self) -> int:
         """Count the cluster's cores, up to --workers, connecting first if need be."""
