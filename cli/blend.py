@@ -5,33 +5,50 @@ import click
 import dsir
 
 from . import options, summary
+from .help import TopicCommand, topic
+from .options import once, option, switch
 from .terminal import run, show, table
 
 
-@click.command(short_help="Write a mixture of domains as shuffled shards.")
+@click.command(
+    cls=TopicCommand,
+    short_help="Write a mixture of domains as shuffled shards.",
+    example="dsir blend corpus/ --weights mixture/weights.json --tokens 2.5B --out blended",
+)
 @click.argument("pool", nargs=-1)
-@options.once("--weights", metavar="WEIGHTS", required=True, help="A weights.json, or JSON shares by name.")
-@click.option("--tokens", metavar="N", required=True, help="How much to write, such as 2.5B.")
-@click.option("--out", metavar="DIR", required=True, help="The folder to write.")
-@click.option("--by-domain", is_flag=True, help="Write a folder for each domain instead of mixing them.")
-@options.split
-@click.option("--seed", type=int, metavar="N", help="Another seed gives other rows and order.  [default: 0]")
-@options.storing
+@topic(
+    "Mixture",
+    once(
+        "--weights",
+        "WEIGHTS",
+        "The weights.json of `dsir mix`, or a JSON object of shares by domain.",
+        required=True,
+    ),
+    option("--tokens", "N", "The number of tokens to write, such as 2.5B.", required=True),
+    option("--seed", "N", "The seed that picks the rows and their order.  [default: 0]", type=int),
+)
+@topic(
+    "Output",
+    options.out_folder,
+    switch("--by-domain", "Write a folder for each domain, instead of mixing the domains."),
+    *options.output_format,
+)
+@topic("Reading the pool", *options.domains, *options.reading)
 @options.running
 def blend(as_json: bool, **given: Any) -> None:
-    """Write a mixture of the pool's domains as shuffled shards, repeating rows where it must.
+    """Write a mixture of the pool's domains as shuffled shards. A domain that is too small is repeated.
 
-    Unless flags say otherwise, text and domains are found as they were for WEIGHTS.
+    Unless flags say otherwise, the text field and the domains are those that WEIGHTS was made with.
     """
     result = run(dsir.blend, given)
     manifest = result.manifest
     rows = [["Domain", "Weight", "Share", "Epochs", "Documents", ""]]
-    for name, its in sorted(manifest["domains"].items(), key=lambda pair: -pair[1]["weight"]):
+    for name, domain in sorted(manifest["domains"].items(), key=lambda pair: -pair[1]["weight"]):
         figures = (
-            f"{its['weight']:.4f}",
-            f"{its['share']:.4f}",
-            f"{its['epochs']:.2f}",
-            f"{its['documents']:,}",
+            f"{domain['weight']:.4f}",
+            f"{domain['share']:.4f}",
+            f"{domain['epochs']:.2f}",
+            f"{domain['documents']:,}",
         )
         rows.append([name, *figures, ""])
     counts = {unit: manifest[unit] for unit in ("documents", "tokens", "bytes")}

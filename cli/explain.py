@@ -6,16 +6,24 @@ import click
 import dsir
 
 from . import options
+from .help import TopicCommand, topic
+from .options import option
 from .terminal import counted, run, show
 
 
-@click.command()
+@click.command(cls=TopicCommand, example='dsir explain selected/model.npz "The lessee shall pay the rent."')
 @click.argument("model")
 @click.argument("text", required=False)
-@click.option(
-    "--top", type=int, metavar="N", help="How many of each to list; a model stores 50.  [default: 20]"
+@topic(
+    "Options",
+    option(
+        "--top",
+        "N",
+        "List N raising n-grams and N lowering ones. A model stores 50 of each.  [default: 20]",
+        type=int,
+    ),
+    options.as_json,
 )
-@options.as_json
 def explain(as_json: bool, **given: Any) -> None:
     """Show the n-grams that raise and lower a score.
 
@@ -24,15 +32,17 @@ def explain(as_json: bool, **given: Any) -> None:
     """
     if given["text"] == "-":
         given["text"] = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
-    result, lines = run(dsir.explain, given), []
+    result = run(dsir.explain, given)
+    lines = []
     for target in result.targets:
         lines += ["", f"Target      {target['name']}"]
         if "log_weight" in target:
             lines.append(f"Log-weight  {target['log_weight']:.3f} for {counted(target['tokens'], 'token')}")
             if target["merit"] < 1 and target["tokens"]:
-                lines.append(f"Repetitive  It keeps {target['merit']:.0%} of a positive score.")
+                lines.append(f"Repetitive  The text keeps {target['merit']:.0%} of a positive score.")
         for title, side in (("Raises the score", "raising"), ("Lowers the score", "lowering")):
-            lines += ["", title, *map(_line, target[side])] if target[side] else []
+            if target[side]:
+                lines += ["", title, *map(_line, target[side])]
     show(as_json, vars(result), lines[1:])
 
 

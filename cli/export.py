@@ -5,45 +5,54 @@ import click
 import dsir
 
 from . import options
+from .help import TopicCommand, topic
+from .options import choice, option, switch
 from .terminal import run, show
 
 
-@click.command()
+@click.command(
+    cls=TopicCommand, example="dsir export mixture/weights.json --to megatron --path web=/data/web_text"
+)
 @click.argument("weights")
-@click.option(
-    "--to",
-    type=click.Choice(["megatron", "neox", "levanter", "mosaic", "nanotron", "hf", "doremi"]),
-    required=True,
-    help="The trainer.",
+@topic(
+    "Trainer",
+    choice(
+        "--to",
+        ["megatron", "neox", "levanter", "mosaic", "nanotron", "hf", "doremi"],
+        "The trainer whose config to print.",
+        required=True,
+    ),
+    option(
+        "--path",
+        "NAME=PATH",
+        "Where the trainer finds a domain's data. Repeat it for each domain.",
+        multiple=True,
+    ),
+    choice(
+        "--unit",
+        ["tokens", "documents"],
+        "Whether the trainer samples packed tokens or whole documents.  [default: tokens; documents for hf]",
+    ),
 )
-@click.option(
-    "--path",
-    metavar="NAME=PATH",
-    multiple=True,
-    help="Where the trainer finds a domain; repeat it for several.",
+@topic(
+    "Mosaic",
+    option(
+        "--sequence-length",
+        "N",
+        "With --unit documents, the max_seq_len at which each document is cut.  [default: 2048]",
+        type=int,
+    ),
+    option(
+        "--split",
+        "NAME",
+        "The subfolder of each path that holds the shards, or . for none.  [default: as found, or train]",
+    ),
 )
-@click.option(
-    "--unit",
-    type=click.Choice(["tokens", "documents"]),
-    help="What the trainer draws: packed tokens, or documents.  [default: tokens; documents for hf]",
-)
-@click.option(
-    "--sequence-length",
-    type=int,
-    metavar="N",
-    help="For mosaic with --unit documents: the max_seq_len that cuts each document.  [default: 2048]",
-)
-@click.option(
-    "--split",
-    metavar="NAME",
-    help="For mosaic: each path's subfolder with the shards, or . for none.  [default: as found, or train]",
-)
-@click.option("--quiet", is_flag=True, help="Show no notes.")
-@options.as_json
+@topic("Printing", switch("--quiet", "Show warnings only."), options.as_json)
 def export(as_json: bool, **given: Any) -> None:
     """Print weights as a piece of a trainer's config.
 
-    WEIGHTS is the weights.json of `dsir mix`, or a JSON object of shares by name.
+    WEIGHTS is the weights.json of `dsir mix`, or a JSON object of shares by domain.
     """
     config = run(dsir.export, given)
     show(as_json, {"to": given["to"], "config": config}, config.splitlines())

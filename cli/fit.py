@@ -5,23 +5,27 @@ import click
 import dsir
 
 from . import options
+from .help import TopicCommand, topic
+from .options import option
 from .terminal import counted, run, show
 
 
-@click.command()
+@click.command(
+    cls=TopicCommand, example="dsir fit crawl/ --target papers.jsonl --fraction 0.1 --out model.npz"
+)
 @options.pool
-@options.target(required=True)
-@click.option("--out", metavar="MODEL", required=True, help="The file to write, such as model.npz.")
-@options.heldout
+@topic("Target", options.target(required=True), options.heldout, options.target_field)
 @options.budget
-@options.fitting
-@options.filters
+@topic("Output", option("--out", "MODEL", "The file to write, such as model.npz.", required=True))
+@topic("Reading the pool", *options.reading)
+@topic("Filters", options.min_tokens, *options.filters)
+@options.scoring
 @options.running
 def fit(as_json: bool, **given: Any) -> None:
-    """Fit a model alone, for `select --model` and `score`.
+    """Fit a model, for `select --model` and `score`.
 
-    It takes select's flags. A match model depends mildly on the budget, which is --fraction 0.1 if none
-    is given, and on the filters; a dsir model depends on neither.
+    Give the flags that the selection will have. A match model depends mildly on the budget and on the filters.
+    Without a budget, it is fitted for --fraction 0.1. A dsir model depends on neither.
     """
     result = run(dsir.fit, given)
     lines = []

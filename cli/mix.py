@@ -6,76 +6,121 @@ import dsir
 from dsir.reporting import text
 
 from . import options, summary
+from .help import TopicCommand, topic
+from .options import choice, once, option, switch
 from .terminal import run, show, table
 
 
-@click.command(short_help="Find a weight for each domain, and check the weights.")
+@click.command(
+    cls=TopicCommand,
+    short_help="Find a weight for each domain, and check the weights.",
+    example="dsir mix corpus/ --train-tokens 300B --max-epochs 4 --out mixture",
+)
 @click.argument("pool", nargs=-1)
-@click.option("--out", metavar="DIR", required=True, help="The folder to write.")
-@options.split
-@click.option("--clusters", type=int, metavar="K", help="Find K domains by the rows' words.")
-@click.option(
-    "--method",
-    type=click.Choice(["doremi", "group-dro", "cvar", "target"]),
-    help="How weights are found.  [default: doremi; target with --target]",
+@topic(
+    "Domains",
+    *options.domains,
+    option("--clusters", "K", "Make K domains, by clustering the rows' words.", type=int),
 )
-@click.option("--target", metavar="PATH[=SHARE]", multiple=True, help="Text that the mixture should be like.")
-@click.option(
-    "--target-field", metavar="FIELD", multiple=True, help="Its text field; repeat it to join several."
+@topic(
+    "Output",
+    options.out_folder,
+    option(
+        "--compare", "WEIGHTS", "Other weights to include in the check. Repeat it for several.", multiple=True
+    ),
+    switch("--keep-found", "Write the weights that were found, even if a standard mixture beats them."),
 )
-@click.option(
-    "--train-tokens", metavar="N", help="The length of the run that the weights are for, such as 300B."
+@topic(
+    "Limits on the weights",
+    option("--train-tokens", "N", "The tokens of the training run that the weights are for, such as 300B."),
+    option("--max-epochs", "E", "The most times that this training run may repeat any domain.", type=float),
+    option("--pin", "NAME=SHARE", "Fix a domain's weight. 0 leaves the domain out.", multiple=True),
 )
-@click.option("--max-epochs", type=float, metavar="E", help="Let that run see no domain more than E times.")
-@click.option("--pin", metavar="NAME=SHARE", multiple=True, help="Fix a domain's share; 0 leaves it out.")
-@click.option("--compare", metavar="WEIGHTS", multiple=True, help="Check these weights too.")
-@click.option(
-    "--keep-found", is_flag=True, help="Write the found weights even if a usual mixture beats them."
+@topic(
+    "Method",
+    choice(
+        "--method",
+        ["doremi", "group-dro", "cvar", "target"],
+        "How the weights are found.  [default: doremi; target with --target]",
+    ),
+    option(
+        "--target", "PATH[=SHARE]", "Examples of the text that the mixture should resemble.", multiple=True
+    ),
+    option(
+        "--target-field",
+        "FIELD",
+        "The field that holds the text in --target. Repeat it to join several.",
+        multiple=True,
+    ),
+    option(
+        "--step-size",
+        "ETA",
+        "How fast the domain weights change in training.  [default: depends on the method and --steps]",
+        type=float,
+    ),
+    option(
+        "--group-adjustment",
+        "C",
+        "For group-dro: add C / sqrt(size) to each domain's loss, which favours small domains.  [default: 0]",
+        type=float,
+    ),
+    option(
+        "--alpha",
+        "A",
+        "For cvar: minimise the loss on this share of the pool, the hardest.  [default: 0.2]",
+        type=float,
+    ),
 )
-@click.option(
-    "--proxy", type=click.Choice(["ngram", "transformer"]), help="The small model.  [default: ngram]"
+@topic(
+    "DoReMi",
+    choice(
+        "--reference",
+        ["uniform", "natural"],
+        "The mixture that the reference model is trained on.  [default: uniform]",
+    ),
+    choice(
+        "--clip",
+        ["token", "mean"],
+        "Clip the excess loss at 0 for each token, or for each domain's mean.  [default: mean; token for transformer]",
+    ),
+    option(
+        "--rounds",
+        "N",
+        "Run DoReMi up to N times, training each reference model on the last round's weights.  [default: 1]",
+        type=int,
+    ),
+    switch("--paper", "Use the DoReMi paper's settings."),
 )
-@click.option(
-    "--size", type=click.Choice(["tiny", "small", "base"]), help="The transformer's.  [default: tiny]"
+@topic(
+    "Proxy model",
+    choice("--proxy", ["ngram", "transformer"], "The kind of small model to train.  [default: ngram]"),
+    choice("--size", ["tiny", "small", "base"], "The size of the transformer.  [default: tiny]"),
+    choice("--device", ["cpu", "cuda"], "Where the transformer trains.  [default: cuda if there is a GPU]"),
+    option(
+        "--steps",
+        "N",
+        "The steps of each training run.  [default: depends on the proxy and the pool]",
+        type=int,
+    ),
+    once("--tokenizer", "NAME", "Train and count with this tokenizer.json or Hub model."),
+    option(
+        "--repeats",
+        "N",
+        "Train with N seeds, and average the results.  [default: 5; 1 for transformer]",
+        type=int,
+    ),
+    option("--seed", "N", "The seed from which the training runs get theirs.  [default: 0]", type=int),
 )
-@click.option(
-    "--device", type=click.Choice(["cpu", "cuda"]), help="The transformer's.  [default: cuda if found]"
-)
-@click.option("--steps", type=int, metavar="N", help="Of each training run.  [default: by proxy and pool]")
-@options.once("--tokenizer", metavar="NAME", help="Train and count with this tokenizer.json or Hub model.")
-@click.option("--repeats", type=int, metavar="N", help="Average N seeds.  [default: 5; 1 for transformer]")
-@click.option("--seed", type=int, metavar="N", help="Another seed gives other runs.  [default: 0]")
-@click.option(
-    "--rounds", type=int, metavar="N", help="Make the result the reference, up to N runs.  [default: 1]"
-)
-@click.option("--paper", is_flag=True, help="Use the DoReMi paper's settings.")
-@click.option(
-    "--reference",
-    type=click.Choice(["uniform", "natural"]),
-    help="DoReMi's reference mixture.  [default: uniform]",
-)
-@click.option(
-    "--clip",
-    type=click.Choice(["token", "mean"]),
-    help="Where DoReMi clips the excess loss.  [default: mean; token for transformer]",
-)
-@click.option(
-    "--step-size", type=float, metavar="ETA", help="Of the weights.  [default: by method and steps]"
-)
-@click.option(
-    "--group-adjustment", type=float, metavar="C", help="For group-dro: favours small domains.  [default: 0]"
-)
-@click.option(
-    "--alpha", type=float, metavar="A", help="For cvar: the worst part of the pool.  [default: 0.2]"
-)
+@topic("Reading the pool", *options.reading)
 @options.running
 def mix(as_json: bool, **given: Any) -> None:
-    """Find a weight for each domain, and check them against the usual mixtures.
+    """Find a weight for each domain, and check the weights against the standard mixtures.
 
-    Unless a flag says otherwise, the domains are the files and folders at the top of POOL.
+    Unless a flag says otherwise, each file or folder at the top of POOL is a domain.
     """
     result = run(dsir.mix, given)
-    if not (report := result.report):  # another process of torchrun prints it
+    report = result.report
+    if not report:  # another process of torchrun prints it
         return
     weights = [["Domain", "Natural", "Weight", "Epochs", ""]]
     for row in sorted(report["domains"], key=lambda row: -row["weight"]):

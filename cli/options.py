@@ -1,162 +1,183 @@
-"""Flags that several commands share. Their values are checked by the jobs, for Python callers too."""
+"""Flags that several commands share. The commands check the values, so Python callers get the same errors."""
 
-from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import click
 
-Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+from dsir.filters import FILTERS
+from dsir.scorers import SCORERS
+
+from .help import Decorator, topic
 
 
-def together(*decorators: Decorator) -> Decorator:
-    return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+def option(flag: str, metavar: str, help: str, **details: Any) -> Decorator:
+    """Return an option that takes a value."""
+    return click.option(flag, metavar=metavar, help=help, **details)
 
 
-def once(flag: str, **details: Any) -> Decorator:
-    """An option that may not be repeated; click would keep the last value and drop the others unsaid."""
+def choice(flag: str, choices: list[str], help: str, **details: Any) -> Decorator:
+    """Return an option that takes one of some words."""
+    return click.option(flag, type=click.Choice(choices), help=help, **details)
 
-    def only(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
+
+def switch(flag: str, help: str) -> Decorator:
+    """Return an option that takes no value."""
+    return click.option(flag, is_flag=True, help=help)
+
+
+def once(flag: str, metavar: str, help: str, **details: Any) -> Decorator:
+    """Return an option that may not be repeated. click alone would silently keep the last value."""
+
+    def only_value(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> str | None:
         if len(values) > 1:
             raise click.UsageError(f"{flag} can be given only once.")
         return values[0] if values else None
 
-    return click.option(flag, multiple=True, callback=only, **details)
+    return option(flag, metavar, help, multiple=True, callback=only_value, **details)
 
 
 def target(required: bool) -> Decorator:
-    return click.option(
-        "--target",
-        metavar="PATH[=SHARE]",
-        multiple=True,
-        required=required,
-        help="Text to be like; - is standard input. Several are pooled, unless each has a share.",
+    """Return --target."""
+    help = (
+        "Examples of the text that you want; - is standard input. Repeat it for several targets, which are "
+        "pooled unless each has a share of the budget."
     )
+    return option("--target", "PATH[=SHARE]", help, multiple=True, required=required)
+
+
+def _filter_options() -> list[Decorator]:
+    """Return a flag for each entry of FILTERS."""
+    flags = []
+    for name, entry in FILTERS.items():
+        flag = "--" + name.replace("_", "-")
+        is_switch = entry.value_type is bool
+        flags.append(
+            switch(flag, entry.help) if is_switch else option(flag, "X", entry.help, type=entry.value_type)
+        )
+    return flags
 
 
 pool = click.argument("pool", nargs=-1, required=True)
-
-budget = together(
-    click.option("--docs", metavar="N", help="Budget in documents, such as 10M."),
-    click.option("--tokens", metavar="N", help="Budget in tokens (words and punctuation), such as 2.5B."),
-    click.option("--bytes", metavar="SIZE", help="Budget in UTF-8 bytes of text, such as 40GB."),
-    click.option("--fraction", metavar="F", help="Budget as a part of the pool's tokens, such as 0.1."),
-    once("--tokenizer", metavar="NAME", help="Count those tokens as this tokenizer.json or Hub model does."),
+out_folder = option("--out", "DIR", "The folder to write.", required=True)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+quiet = switch("--quiet", "Show no progress.")
+heldout = option(
+    "--heldout",
+    "PATH",
+    "Text like the target's that is not fitted, for the report to measure by.  [default: a tenth of the target]",
+    multiple=True,
 )
-
-heldout = together(
-    click.option(
-        "--heldout",
-        metavar="PATH",
-        multiple=True,
-        help="Text like the target's, to judge by.  [default: a tenth of the target]",
-    ),
-    click.option(
-        "--target-field",
-        metavar="FIELD",
-        multiple=True,
-        help="The text field of those two; repeat it to join several.  [default: as --text-field]",
-    ),
+target_field = option(
+    "--target-field",
+    "FIELD",
+    "The field that holds the text in --target and --heldout. Repeat it to join several.  [default: --text-field]",
+    multiple=True,
 )
-
-features = click.option(
+features = choice(
     "--features",
-    type=click.Choice(["fast", "reference"]),
-    help="The tokens and hash; reference is the DSIR paper's.  [default: fast]",
+    ["fast", "reference"],
+    "How text is split into tokens and hashed. reference is the DSIR paper's way.  [default: fast]",
 )
-
-chunk = click.option(
-    "--chunk", type=int, metavar="WORDS", help="Cut rows into pieces, and select among those."
+chunk = option(
+    "--chunk", "WORDS", "Cut rows into chunks of this many words, and select among the chunks.", type=int
 )
+min_tokens = option(
+    "--min-tokens", "N", "Drop documents with fewer tokens.  [default: 0; 100 for dsir]", type=int
+)
+report_domains = once("--domain-field", "FIELD", "The field that names a row's domain, for the report.")
 
-fitting = together(
-    click.option(
+budget = topic(
+    "Budget (give one of the first four)",
+    option("--docs", "N", "The number of documents to select, such as 10M."),
+    option("--tokens", "N", "The number of tokens (words and punctuation marks) to select, such as 2.5B."),
+    option("--bytes", "SIZE", "The amount of UTF-8 text to select, such as 40GB."),
+    option("--fraction", "F", "The share of the pool's tokens to select, such as 0.1."),
+    once(
+        "--tokenizer",
+        "NAME",
+        "Count --tokens or --fraction in the tokens of this tokenizer.json or Hub model.",
+    ),
+)
+scoring = topic(
+    "Scoring",
+    choice(
         "--method",
-        type=click.Choice(["match", "dsir"]),
-        help="The selection rule; dsir is the paper's.  [default: match; dsir with --features reference]",
+        list(SCORERS),
+        "How documents are scored. dsir is the paper's method.  [default: match; dsir with --features reference]",
     ),
     features,
-    click.option("--ngrams", type=int, metavar="N", help="Count n-grams of 1 to N tokens.  [default: 2]"),
-    click.option(
-        "--buckets",
-        type=int,
-        metavar="N",
-        help="Hash n-grams into N buckets.  [default: 65536; 10000 for dsir]",
-    ),
-    click.option(
+    option("--ngrams", "N", "Count n-grams of 1 to N tokens.  [default: 2]", type=int),
+    option("--buckets", "N", "Hash n-grams into N buckets.  [default: 65536; 10000 for dsir]", type=int),
+    option(
         "--temperature",
+        "T",
+        "Divide the scores by T. A higher T gives a more random selection.  [default: 0.03; 1 for dsir]",
         type=float,
-        metavar="T",
-        help="Divides the scores; higher is nearer to random.  [default: 0.03; 1 for dsir]",
     ),
     chunk,
 )
-
-screens = together(
-    click.option("--quality-filter", is_flag=True, help="The DSIR paper's, for English of 41 to 499 tokens."),
-    click.option("--dedupe", is_flag=True, help="Select no text twice, and still fill the budget."),
-    click.option(
-        "--exclude", metavar="PATH", multiple=True, help="Drop rows that share 13 words in a row with it."
+filters = (
+    *_filter_options(),
+    switch("--dedupe", "Select no text twice, and still fill the budget."),
+    option(
+        "--exclude", "PATH", "Drop rows that share 13 consecutive words with a row of PATH.", multiple=True
     ),
-    click.option(
+    option(
         "--exclude-field",
-        metavar="FIELD",
+        "FIELD",
+        "The field that holds the text in --exclude. Repeat it to join several.  "
+        "[default: --text-field; --target-field for a target's file]",
         multiple=True,
-        help="Its text field; repeat it to join several.  [default: as --text-field, or the target's]",
     ),
 )
-
-filters = together(
-    click.option(
-        "--min-tokens", type=int, metavar="N", help="Never select shorter rows.  [default: 0; 100 for dsir]"
-    ),
-    screens,
-)
-
-domains = once("--domain-field", metavar="FIELD", help="The field that names a row's domain, for the report.")
-split = together(
-    once("--domain-field", metavar="FIELD", help="The field that names a row's domain, such as meta.source."),
-    click.option(
-        "--domain", metavar="NAME=PATH", multiple=True, help="A domain's files. POOL is then optional."
+domains = (
+    once("--domain-field", "FIELD", "The field that names a row's domain, such as meta.source."),
+    option(
+        "--domain",
+        "NAME=PATH",
+        "A domain's files. Repeat it for each domain; POOL is then optional.",
+        multiple=True,
     ),
 )
-storing = together(
-    click.option(
+output_format = (
+    choice(
         "--format",
-        type=click.Choice(["jsonl", "parquet"]),
-        help="Of the data.  [default: parquet if all of the pool is, else jsonl]",
+        ["jsonl", "parquet"],
+        "The format to write.  [default: parquet if all of the pool is, else jsonl]",
     ),
-    click.option(
+    choice(
         "--compress",
-        type=click.Choice(["none", "gzip", "zstd"]),
-        help="For the data.  [default: none; Snappy inside Parquet]",
+        ["none", "gzip", "zstd"],
+        "How to compress the data.  [default: none; Snappy inside Parquet]",
     ),
 )
-as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
-running = together(
-    click.option(
+reading = (
+    option(
         "--text-field",
-        metavar="FIELD",
+        "FIELD",
+        "The field that holds the text, such as meta.body or messages. Repeat it to join several.  [default: text]",
         multiple=True,
-        help="The text field, such as meta.body or messages; repeat it to join several.  [default: text]",
     ),
-    click.option(
+    choice(
         "--on-error",
-        type=click.Choice(["fail", "skip"]),
-        help="Stop at a bad record or a damaged file, or count it and go on.  [default: fail]",
+        ["fail", "skip"],
+        "Stop at a bad record or a damaged file, or count it and go on.  [default: fail]",
     ),
-    click.option(
-        "--workers", type=int, metavar="N", help="Cores to use.  [default: all, within CPU and memory limits]"
+)
+running = topic(
+    "Running",
+    option(
+        "--workers",
+        "N",
+        "The number of cores to use.  [default: all, within CPU and memory limits]",
+        type=int,
     ),
-    click.option(
-        "--executor",
-        type=click.Choice(["local", "ray"]),
-        help="Run on threads, or on Ray.  [default: local; ray with --address]",
+    choice(
+        "--executor", ["local", "ray"], "Run on threads, or on Ray.  [default: local; ray with --address]"
     ),
-    once("--address", metavar="HOST:PORT", help="Of a Ray cluster, or auto.  [default: start a Ray here]"),
-    click.option("--work-dir", metavar="DIR", help="Where finished work is kept, to resume or reuse."),
-    click.option("--overwrite", is_flag=True, help="Replace what another run of dsir wrote to --out."),
-    click.option("--quiet", is_flag=True, help="Show no progress."),
+    once("--address", "HOST:PORT", "A Ray cluster's address, or auto.  [default: start Ray on this machine]"),
+    option("--work-dir", "DIR", "Where to keep finished work, so that a later run can resume or reuse it."),
+    switch("--overwrite", "Replace what another run of dsir wrote to --out."),
+    quiet,
     as_json,
 )

@@ -5,28 +5,46 @@ import click
 import dsir
 
 from . import options, summary
+from .help import TopicCommand, topic
+from .options import option
 from .terminal import counted, run, show
 
 
-@click.command(short_help="Measure how close any selection is to a target.")
+@click.command(
+    cls=TopicCommand,
+    short_help="Measure how close any selection is to a target.",
+    example="dsir report selected/data --pool crawl/ --target papers.jsonl --out report",
+)
 @click.argument("selected", nargs=-1, required=True)
-@click.option(
-    "--pool", metavar="POOL", multiple=True, required=True, help="What it was selected from. Quote a pattern."
+@topic(
+    "What to compare with",
+    option(
+        "--pool",
+        "POOL",
+        "The pool that SELECTED was taken from. Quote a pattern.",
+        multiple=True,
+        required=True,
+    ),
+    options.target(required=True),
+    options.heldout,
+    options.features,
 )
-@options.target(required=True)
-@click.option("--out", metavar="DIR", required=True, help="The folder to write.")
-@click.option(
-    "--selected-field",
-    metavar="FIELD",
-    multiple=True,
-    help="The text field of SELECTED.  [default: as --text-field]",
+@topic("Output", options.out_folder)
+@topic(
+    "Reading",
+    *options.reading,
+    option(
+        "--selected-field",
+        "FIELD",
+        "The field that holds the text in SELECTED.  [default: --text-field]",
+        multiple=True,
+    ),
+    options.target_field,
+    options.report_domains,
 )
-@options.heldout
-@options.features
-@options.domains
 @options.running
 def report(as_json: bool, **given: Any) -> None:
-    """Measure any selection against a target, and against random rows of its pool.
+    """Measure how much closer to a target a selection is than random rows of its pool.
 
     SELECTED may be from dsir or from another tool, in any format that a pool may have.
     """

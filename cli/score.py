@@ -5,27 +5,36 @@ import click
 import dsir
 
 from . import options, summary
+from .help import TopicCommand, topic
+from .options import once, option
 from .terminal import counted, run, show, size
 
 
-@click.command()
+@click.command(cls=TopicCommand, example="dsir score crawl/ --model model.npz --out scores")
 @options.pool
-@click.option(
-    "--model",
-    metavar="FILE",
-    multiple=True,
-    required=True,
-    help="From `dsir fit` or `dsir select`. Several share one pass.",
+@topic(
+    "Scoring",
+    option(
+        "--model",
+        "FILE",
+        "A model from `dsir fit` or `dsir select`. Repeat it to score by several models in one pass.",
+        multiple=True,
+        required=True,
+    ),
+    options.chunk,
 )
-@click.option("--out", metavar="DIR", required=True, help="The folder to write.")
-@options.once("--part", metavar="I/N", help="Score one of N parts of the pool; I may count from 0 or from 1.")
-@options.chunk
-@options.screens
+@topic("Output", options.out_folder)
+@topic(
+    "Reading the pool",
+    *options.reading,
+    once("--part", "I/N", "Score only part I of N, for an array job. I may count from 0 or from 1."),
+)
+@topic("Filters", *options.filters)
 @options.running
 def score(as_json: bool, **given: Any) -> None:
     """Write every row's log-weight and length as Parquet.
 
-    `dsir select --model FILE --scores DIR` then selects without scoring. Give both the same filters.
+    `dsir select --model FILE --scores DIR` then selects without scoring again. Give both commands the same filters.
     """
     result = run(dsir.score, given)
     counts = {key: result.manifest[key] for key in ("documents", "tokens", "bytes")}
@@ -34,8 +43,8 @@ def score(as_json: bool, **given: Any) -> None:
         f"Scored        {counted(documents, 'document')}, {tokens:,} tokens, {size(text)} of text",
         *summary.left_out(result.manifest),
         *(
-            f"Written to    {result.out / its['scores']}"
-            for its in result.manifest.get("models", [{"scores": "scores"}])
+            f"Written to    {result.out / model['scores']}"
+            for model in result.manifest.get("models", [{"scores": "scores"}])
         ),
     ]
     show(as_json, {"out": result.out, **counts}, lines)

@@ -6,40 +6,58 @@ import dsir
 from dsir.reporting.text import excerpt
 
 from . import options, summary
+from .help import TopicCommand, topic
+from .options import once, option, switch
 from .terminal import counted, run, show, size
 
 
-@click.command()
-@options.pool
-@options.target(required=False)
-@options.once("--model", metavar="FILE", help="A model from `dsir fit`, instead of --target.")
-@click.option("--scores", metavar="DIR", multiple=True, help="What `dsir score` wrote with that model.")
-@click.option("--out", metavar="DIR", required=True, help="The folder to write.")
-@options.heldout
-@options.budget
-@options.fitting
-@options.filters
-@click.option("--seed", type=int, metavar="N", help="Seeds the draw.  [default: 0]")
-@click.option("--top-k", is_flag=True, help="Take the highest log-weights instead of sampling.")
-@options.storing
-@click.option("--shuffle", is_flag=True, help="Write the rows in a random order, across all parts.")
-@click.option(
-    "--dry-run", is_flag=True, help="Write nothing; show the rows at the margin, and time and sizes."
+@click.command(
+    cls=TopicCommand, example="dsir select crawl/ --target papers.jsonl --fraction 0.1 --out selected"
 )
-@options.domains
+@options.pool
+@topic(
+    "Target (give --target or --model)",
+    options.target(required=False),
+    options.heldout,
+    options.target_field,
+    once("--model", "FILE", "A model from `dsir fit`, to use in place of --target."),
+    option(
+        "--scores",
+        "DIR",
+        "A folder that `dsir score` wrote with that model. Its scores are reused.",
+        multiple=True,
+    ),
+)
+@options.budget
+@topic(
+    "Output",
+    options.out_folder,
+    *options.output_format,
+    switch("--shuffle", "Write the rows in a random order, across all files."),
+    switch("--dry-run", "Write nothing. Show rows near the cut-off, and estimate the time and the sizes."),
+)
+@topic("Reading the pool", *options.reading, options.report_domains)
+@topic("Filters", options.min_tokens, *options.filters)
+@options.scoring
+@topic(
+    "Sampling",
+    option("--seed", "N", "The seed of the draw and of --shuffle.  [default: 0]", type=int),
+    switch("--top-k", "Take the documents with the highest scores, instead of sampling."),
+)
 @options.running
 def select(as_json: bool, **given: Any) -> None:
     """Select the rows of a pool that are most like a target.
 
     POOL and each target are files, folders, quoted patterns, URLs such as s3://BUCKET/FOLDER, or
-    hf:NAME[:CONFIG[:SPLIT]], of JSON Lines, Parquet, Arrow, JSON, CSV, TSV or text. Give one of the four
-    budgets. The same command again resumes an interrupted run.
+    hf:NAME[:CONFIG[:SPLIT]]. They may hold JSON Lines, Parquet, Arrow, JSON, CSV, TSV, WET or text. To resume an
+    interrupted run, give the same command again.
     """
     result = run(dsir.select, given)
     if result.forecast is not None:
         show(as_json, result.forecast, _forecast(result.forecast))
         return
-    manifest, report = result.manifest, result.report
+    manifest = result.manifest
+    report = result.report
     counts = {key: manifest[key] for key in ("documents", "tokens", "bytes")}
     documents, tokens, text = counts.values()
     lines = [
@@ -48,8 +66,8 @@ def select(as_json: bool, **given: Any) -> None:
         f"              {tokens['selected']:,} of {tokens['read']:,} tokens "
         f"({100 * tokens['selected'] / tokens['read']:.3g}%), {size(text['selected'])} of text",
     ]
-    if theirs := manifest.get("tokenizer"):
-        lines.append(f"              about {theirs['selected']:,} tokens of {theirs['name']}")
+    if tokenizer := manifest.get("tokenizer"):
+        lines.append(f"              about {tokenizer['selected']:,} tokens of {tokenizer['name']}")
     lines += summary.findings(manifest, report)
     lines.append(f"Written to    {result.out / 'data'}")
     show(as_json, {"out": result.out, **counts, **report}, lines + summary.page(result.out))

@@ -27,7 +27,8 @@ def inputs(manifest: dict[str, Any]) -> list[str]:
 
 
 def amounts(counts: dict[str, int]) -> str:
-    documents, tokens = counted(counts["documents"], "document"), counted(counts["tokens"], "token")
+    documents = counted(counts["documents"], "document")
+    tokens = counted(counts["tokens"], "token")
     return f"{documents}, {tokens}, {size(counts['bytes'])} of text"
 
 
@@ -40,7 +41,7 @@ def left_out(manifest: dict[str, Any]) -> list[str]:
 
 
 def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
-    """A folder that an earlier version finished has the KL figures alone."""
+    """Return the lines on what was dropped, the domains, duplicates, and the KL reduction."""
     lines = left_out(manifest)
     if report["kl_reduction"] is None:
         return lines
@@ -49,22 +50,23 @@ def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
             f"{d['name'] or '(none)'} {d['selected']:.0%} (was {d['pool']:.0%})" for d in domains[:_DOMAINS]
         )
         lines.append(f"Domains       {' '.join(', '.join(shares).split())}")
-    if report.get("duplicates", {}).get("share", 0) >= 0.001:
+    if report["duplicates"]["share"] >= 0.001:
         lines.append(
             f"Duplicates    {report['duplicates']['share']:.1%} of the selected rows; --dedupe drops them"
         )
-    if equal := report.get("equal_to_target"):
+    if equal := report["equal_to_target"]:
         lines.append(f"Target rows   {equal:,} in the selection; --exclude drops them")
-    judged_on = text.JUDGED_ON[report.get("judged_on", "target" if report["in_sample"] else "tenth")]
+    judged_on = text.JUDGED_ON[report["judged_on"]]
     lines.append(f"KL reduction  {_figure(report)}, {judged_on}")
-    paper = f"; the paper's figure is {report['paper']:.3f}" if "paper" in report else ""
+    paper = f"; the paper's figure is {report['paper']:.3f}"
     lines.append(f"{_INDENT}random {report['kl_random']:.3f}, selected {report['kl_selected']:.3f}{paper}")
-    for part in (report["targets"] if len(report["targets"]) > 1 else []) + report.get("parts", []):
-        lines.append(f"{_INDENT}{_figure(part)} for {part['name']}{', in-sample' * part['in_sample']}")
-    verdict = report.get("verdict", "closer" if report["kl_reduction"] > 0 else "further")
+    for part in (report["targets"] if len(report["targets"]) > 1 else []) + report["parts"]:
+        note = ", in-sample" if part["in_sample"] else ""
+        lines.append(f"{_INDENT}{_figure(part)} for {part['name']}{note}")
+    verdict = report["verdict"]
     return lines if verdict == "closer" else [*lines, _INDENT + text.VERDICTS[verdict]]
 
 
 def _figure(figures: dict[str, Any]) -> str:
-    interval = " ({:.3f} to {:.3f})".format(*figures["interval"]) if "interval" in figures else ""
+    interval = " ({:.3f} to {:.3f})".format(*figures["interval"])
     return f"{figures['kl_reduction']:.3f} nats{interval}"

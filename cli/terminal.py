@@ -1,4 +1,4 @@
-"""Running a job for a person at a terminal: its notes, its errors and its exit status."""
+"""Running a command for a person at a terminal: its notes, its errors and its exit status."""
 
 import json
 import logging
@@ -17,7 +17,9 @@ from dsir.reporting.text import plain
 R = TypeVar("R")
 
 
-class _Notes(logging.Handler):
+class _TerminalHandler(logging.Handler):
+    """Writes log records to standard error, above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
@@ -25,14 +27,15 @@ class _Notes(logging.Handler):
         tqdm.write(label + plain(record.getMessage()), sys.stderr)
 
 
-def run(job: Callable[..., R], options: dict[str, Any]) -> R:
-    """Call a job with the options that were given."""
-    log, notes = logging.getLogger("dsir"), _Notes()
+def run(command: Callable[..., R], options: dict[str, Any]) -> R:
+    """Call a command's function with the options that were given, and turn its errors into click's."""
+    log = logging.getLogger("dsir")
+    notes = _TerminalHandler()
     log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)
     log.addHandler(notes)
     _limit_library_threads()
     try:
-        return job(**{name: value for name, value in options.items() if value not in (None, ())})
+        return command(**{name: value for name, value in options.items() if value not in (None, ())})
     except UsageError as error:
         raise click.UsageError(plain(str(error))) from None
     except DsirError as error:
@@ -40,7 +43,8 @@ def run(job: Callable[..., R], options: dict[str, Any]) -> R:
     except EOFError as error:  # click takes this for the end of the user's typing, and prints "Aborted!"
         raise click.ClickException(plain(_ended_early(error))) from None
     except KeyboardInterrupt:
-        advice = " Run the same command again to carry on." * ("work_dir" in options)  # it has a ledger
+        can_resume = "work_dir" in options
+        advice = " Run the same command again to carry on." if can_resume else ""
         raise click.ClickException(f"Interrupted.{advice}") from None
     finally:
         log.removeHandler(notes)

@@ -8,17 +8,14 @@ import dsir.trees
 from dsir.reporting.text import plain
 
 from . import options
+from .help import TopicCommand, topic
+from .options import choice, once, option, switch
 from .terminal import counted, run, show, table
 
-_reading = options.together(
-    click.option(
-        "--on-error",
-        type=click.Choice(["fail", "skip"]),
-        help="Stop at a bad sentence, or leave it out with a warning.  [default: fail]",
-    ),
-    click.option("--quiet", is_flag=True, help="Show no progress."),
+_on_error = choice(
+    "--on-error", ["fail", "skip"], "Stop at a bad sentence, or leave it out with a warning.  [default: fail]"
 )
-_moved = options.once("--encoder", metavar="NAME", help="Where the parser's encoder is, if it has moved.")
+_moved_encoder = once("--encoder", "NAME", "Where the parser's encoder is, if it has moved since training.")
 
 
 def _size(result: Any) -> str:
@@ -34,34 +31,50 @@ def trees() -> None:
     """
 
 
-@trees.command()
+@trees.command(cls=TopicCommand, example="dsir trees train train.conllu --dev dev.conllu --out parser.npz")
 @click.argument("train")
-@click.option("--out", metavar="MODEL", required=True, help="The file to write, such as parser.npz.")
-@click.option(
-    "--solver",
-    type=click.Choice(["marginal", "stochastic", "game", "likelihood"], case_sensitive=False),
-    help="Three for the robust objective, and the matrix-tree baseline.  [default: marginal]",
+@topic(
+    "Data",
+    option("--out", "MODEL", "The file to write, such as parser.npz.", required=True),
+    once("--dev", "FILE", "A development treebank. The weights that parse it best during training are kept."),
+    switch("--multi-root", "Let several words of a sentence have the head 0."),
+    _on_error,
 )
-@options.once("--dev", metavar="FILE", help="Keep the weights, of those along the way, that parse this best.")
-@options.once(
-    "--encoder", metavar="NAME", help="Add bilinear features over this Hugging Face model or folder."
+@topic(
+    "Features",
+    once(
+        "--encoder",
+        "NAME",
+        "Add bilinear features from the word vectors of this Hugging Face model or folder.",
+    ),
+    option(
+        "--layer",
+        "N",
+        "The encoder's layer to take vectors from.  [default: two thirds of the way up]",
+        type=int,
+    ),
+    switch("--no-templates", "Score arcs by the encoder's features alone."),
 )
-@click.option(
-    "--layer", type=int, metavar="N", help="The encoder's layer.  [default: two thirds of the way up]"
+@topic(
+    "Training",
+    click.option(
+        "--solver",
+        type=click.Choice(["marginal", "stochastic", "game", "likelihood"], case_sensitive=False),
+        help="The first three minimise the robust objective. likelihood is the matrix-tree baseline.  [default: marginal]",
+    ),
+    option(
+        "--l2", "X", "The strength of the L2 penalty on the weights.  [default: 0.2; 0.03 for likelihood]"
+    ),
+    option("--smoothing", "MU", "For marginal and stochastic: the paper's smoothing term mu.  [default: 0]"),
+    option("--steps", "N", "The most steps to take.  [default: 1000; 500 for game]", type=int),
+    option(
+        "--tolerance",
+        "F",
+        "For marginal and likelihood: stop when the duality gap is this share of the objective.  [default: 0.05]",
+    ),
+    option("--seed", "N", "The seed that orders the sentences.  [default: 0]", type=int),
 )
-@click.option("--no-templates", is_flag=True, help="Score arcs by the encoder's features alone.")
-@click.option("--multi-root", is_flag=True, help="Let several words of a sentence have the head 0.")
-@click.option("--l2", metavar="X", help="The penalty on the weights.  [default: 0.2; 0.03 for likelihood]")
-@click.option("--smoothing", metavar="MU", help="The paper's mu, for marginal and stochastic.  [default: 0]")
-@click.option("--steps", type=int, metavar="N", help="The most steps.  [default: 1000; 500 for game]")
-@click.option(
-    "--tolerance",
-    metavar="F",
-    help="Stop marginal and likelihood at a duality gap of this part of the objective.  [default: 0.05]",
-)
-@click.option("--seed", type=int, metavar="N", help="Orders the sentences.  [default: 0]")
-@_reading
-@options.as_json
+@topic("Printing", options.quiet, options.as_json)
 def train(as_json: bool, no_templates: bool, multi_root: bool, **given: Any) -> None:
     """Train a parser on the trees of TRAIN."""
     result = run(dsir.trees.train, given | {"templates": not no_templates, "single_root": not multi_root})
@@ -77,11 +90,10 @@ def train(as_json: bool, no_templates: bool, multi_root: bool, **given: Any) -> 
     show(as_json, vars(result), [*lines, f"Written to   {result.out}"])
 
 
-@trees.command()
+@trees.command(cls=TopicCommand, example="dsir trees parse parser.npz sentences.conllu")
 @click.argument("model")
 @click.argument("input")
-@_moved
-@_reading
+@topic("Options", _moved_encoder, _on_error, options.quiet)
 def parse(**given: Any) -> None:
     """Write INPUT to standard output, with a tree for each sentence.
 
@@ -90,11 +102,11 @@ def parse(**given: Any) -> None:
 
     def write(**given: Any) -> None:
         out = sys.stdout.buffer
-        shown = out.isatty()
-        given["quiet"] |= shown  # or the bar would run through the sentences
+        is_terminal = out.isatty()
+        given["quiet"] |= is_terminal  # or the bar would run through the sentences
         try:
             for text in dsir.trees.parse(**given):
-                out.write((plain(text) if shown else text).encode())
+                out.write((plain(text) if is_terminal else text).encode())
             out.flush()
         except BrokenPipeError:  # as under `head`; click ends quietly
             raise
@@ -105,12 +117,10 @@ def parse(**given: Any) -> None:
     run(write, given)
 
 
-@trees.command("eval")
+@trees.command("eval", cls=TopicCommand, example="dsir trees eval parser.npz test.conllu")
 @click.argument("model")
 @click.argument("gold")
-@_moved
-@_reading
-@options.as_json
+@topic("Options", _moved_encoder, _on_error, options.quiet, options.as_json)
 def evaluate(as_json: bool, **given: Any) -> None:
     """Score a parser on the trees of GOLD.
 
@@ -122,6 +132,7 @@ def evaluate(as_json: bool, **given: Any) -> None:
         "Without punctuation": (result.uas_without_punctuation, result.las_without_punctuation),
     }
     rows = [
-        [name, *("-" if its is None else f"{its:.2f}" for its in pair), ""] for name, pair in scores.items()
+        [name, *("-" if score is None else f"{score:.2f}" for score in pair), ""]
+        for name, pair in scores.items()
     ]
     show(as_json, vars(result), table([[_size(result), "UAS", "LAS", ""], *rows]))

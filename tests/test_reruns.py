@@ -103,7 +103,7 @@ def flip_a_bit(out, array):
 def test_a_flipped_bit_in_the_scores_is_caught_and_mended(tmp_path):
     select(tmp_path / "wanted", seed=1)
     select(tmp_path / "out")
-    flip_a_bit(tmp_path / "out", "log_weights")
+    flip_a_bit(tmp_path / "out", "scores")
     with pytest.raises(DsirError, match="lost or damaged"):
         select(tmp_path / "out", seed=1, overwrite=True)
     select(tmp_path / "out", seed=1, overwrite=True)
@@ -339,8 +339,8 @@ def test_a_resumed_run_keeps_its_cutoff_and_copies_and_clears_leftovers(tmp_path
     select(tmp_path, dedupe=True)
     assert snapshot(tmp_path) == wanted
     assert not list(tmp_path.rglob("*.dsir-partial"))
-    # One pass of --dedupe checks that its masks are still there.
-    assert passes == ["Scoring", "Finding copies", "Writing"]
+    # These find their work in the ledger. The cut-off and the counts need no pass at all.
+    assert passes == ["Scoring", "Finding copies", "Writing", "Joining"]
 
 
 def test_a_fit_that_is_cut_short_keeps_its_work_until_it_is_done(tmp_path, monkeypatch, passes):
