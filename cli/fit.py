@@ -24,8 +24,8 @@ from .terminal import counted, run, show
 def fit(as_json: bool, **given: Any) -> None:
     """Fit a model, for `select --model` and `score`.
 
-    Give the flags that the selection will have. A match model depends mildly on the budget and on the filters.
-    Without a budget, it is fitted for --fraction 0.1. A dsir model depends on neither.
+    Give the flags that the selection will have. A match model depends mildly on the budget and on the
+    filters. Without a budget, it is fitted for --fraction 0.1. A dsir model depends on neither.
     """
     result = run(dsir.fit, given)
     lines = []

@@ -81,7 +81,8 @@ from .terminal import run, show, table
     choice(
         "--clip",
         ["token", "mean"],
-        "Clip the excess loss at 0 for each token, or for each domain's mean.  [default: mean; token for transformer]",
+        "Clip the excess loss at 0 for each token, or for each domain's mean.  "
+        "[default: mean; token for transformer]",
     ),
     option(
         "--rounds",

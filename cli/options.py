@@ -64,13 +64,15 @@ quiet = switch("--quiet", "Show no progress.")
 heldout = option(
     "--heldout",
     "PATH",
-    "Text like the target's that is not fitted, for the report to measure by.  [default: a tenth of the target]",
+    "Text like the target's that is not fitted, for the report to measure by.  "
+    "[default: a tenth of the target]",
     multiple=True,
 )
 target_field = option(
     "--target-field",
     "FIELD",
-    "The field that holds the text in --target and --heldout. Repeat it to join several.  [default: --text-field]",
+    "The field that holds the text in --target and --heldout. Repeat it to join several.  "
+    "[default: --text-field]",
     multiple=True,
 )
 features = choice(
@@ -103,7 +105,8 @@ scoring = topic(
     choice(
         "--method",
         list(SCORERS),
-        "How documents are scored. dsir is the paper's method.  [default: match; dsir with --features reference]",
+        "How documents are scored. dsir is the paper's method.  "
+        "[default: match; dsir with --features reference]",
     ),
     features,
     option("--ngrams", "N", "Count n-grams of 1 to N tokens.  [default: 2]", type=int),
@@ -155,7 +158,8 @@ reading = (
     option(
         "--text-field",
         "FIELD",
-        "The field that holds the text, such as meta.body or messages. Repeat it to join several.  [default: text]",
+        "The field that holds the text, such as meta.body or messages. Repeat it to join several.  "
+        "[default: text]",
         multiple=True,
     ),
     choice(

@@ -34,7 +34,8 @@ from .terminal import counted, run, show, size
 def score(as_json: bool, **given: Any) -> None:
     """Write every row's log-weight and length as Parquet.
 
-    `dsir select --model FILE --scores DIR` then selects without scoring again. Give both commands the same filters.
+    `dsir select --model FILE --scores DIR` then selects without scoring again. Give both commands the same
+    filters.
     """
     result = run(dsir.score, given)
     counts = {key: result.manifest[key] for key in ("documents", "tokens", "bytes")}

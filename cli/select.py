@@ -49,8 +49,8 @@ def select(as_json: bool, **given: Any) -> None:
     """Select the rows of a pool that are most like a target.
 
     POOL and each target are files, folders, quoted patterns, URLs such as s3://BUCKET/FOLDER, or
-    hf:NAME[:CONFIG[:SPLIT]]. They may hold JSON Lines, Parquet, Arrow, JSON, CSV, TSV, WET or text. To resume an
-    interrupted run, give the same command again.
+    hf:NAME[:CONFIG[:SPLIT]]. They may hold JSON Lines, Parquet, Arrow, JSON, CSV, TSV, WET or text. To resume
+    an interrupted run, give the same command again.
     """
     result = run(dsir.select, given)
     if result.forecast is not None:

@@ -60,7 +60,8 @@ def trees() -> None:
     click.option(
         "--solver",
         type=click.Choice(["marginal", "stochastic", "game", "likelihood"], case_sensitive=False),
-        help="The first three minimise the robust objective. likelihood is the matrix-tree baseline.  [default: marginal]",
+        help="The first three minimise the robust objective. likelihood is the matrix-tree baseline.  "
+        "[default: marginal]",
     ),
     option(
         "--l2", "X", "The strength of the L2 penalty on the weights.  [default: 0.2; 0.03 for likelihood]"
@@ -70,7 +71,8 @@ def trees() -> None:
     option(
         "--tolerance",
         "F",
-        "For marginal and likelihood: stop when the duality gap is this share of the objective.  [default: 0.05]",
+        "For marginal and likelihood: stop when the duality gap is this share of the objective.  "
+        "[default: 0.05]",
     ),
     option("--seed", "N", "The seed that orders the sentences.  [default: 0]", type=int),
 )

@@ -21,7 +21,7 @@ __all__ = ["DsirFilter"]
 
 
 class DsirFilter(BaseFilter):  # type: ignore[misc]
-    """Keeps the documents whose log-weight reaches a cut-off, and adds the log-weight to every one's metadata.
+    """Keeps the documents whose log-weight reaches a cut-off, and adds the log-weight to all metadata.
 
     Args:
         model: A `dsir.Model`, or its path.

@@ -24,7 +24,7 @@ TOKENS = "dsir_tokens"  # many datasets have a column named tokens
 
 @dataclass(frozen=True)
 class LogWeights:
-    """Computes log-weights. It holds no more of a model than that needs, since `datasets` and datatrove pickle it."""
+    """Computes log-weights. It holds little of a model, since `datasets` and datatrove pickle it."""
 
     scorer: Scorer
     target_count: int
@@ -43,7 +43,7 @@ class LogWeights:
 
 
 class Model:
-    """A model that `fit` or `select` wrote. It can be pickled, shared by threads, and passed in place of its path.
+    """A model that `fit` or `select` wrote. It can be pickled, shared by threads, and used as a path.
 
     Args:
         path: The model's file or URL.
@@ -94,7 +94,7 @@ class Model:
 
 
 def _with_scores(compute: LogWeights, reader: Reader, column: str, batch: Any) -> Any:
-    """Return the new columns for a dict, which `datasets` adds to the batch, or a table with the columns added."""
+    """Return a table with the new columns added, or for a dict just those columns, which `datasets` adds."""
     log_weights, tokens = compute(in_memory.fields(batch, reader))
     added = weight_columns(log_weights, column) | {TOKENS: tokens}
     if isinstance(batch, Mapping):

@@ -144,7 +144,8 @@ def test_rounds_in_little_memory_do_as_well_as_the_whole_pool(
     found = run(tmp_path / "rounds", topics / "pool.jsonl", **options).report
     assert found["kl_selected"] < wanted["kl_selected"] + 0.03
     assert max(sample.kept.cost for sample in samples) < 1.5 * 300_000 + 1000
-    # Half of the first sample is enough to fit on. A smaller budget needs more rounds, and the smallest the whole pool.
+    # Half of the first sample is enough to fit on. A smaller budget needs more rounds, and the smallest the
+    # whole pool.
     assert (len(samples) > 1) == (docs < 6000)
     assert samples[-1].is_whole_pool == (docs < 400 or whole_bytes > 100_000)
     assert SelectionModel.load(tmp_path / "rounds/model.npz").budget_share == pytest.approx(

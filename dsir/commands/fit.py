@@ -28,7 +28,7 @@ _DEFAULT_FRACTION = 0.1
 
 @dataclass(frozen=True)
 class FitResult:
-    """The model's file `out`, the `settings` that it was fitted with, and the name and size of its `targets`."""
+    """The model's file `out`, the `settings` that it was fitted with, and a summary of its `targets`."""
 
     out: AnyPath
     settings: dict[str, Any]
@@ -75,7 +75,7 @@ def fit(
         pool: The text that will be selected from. Only a sample of a large pool is read.
         target: Examples of the text that is wanted, or a dict from each input to its share.
         out: The file to write, such as "model.npz".
-        docs, tokens, bytes, fraction, tokenizer: The budget that a "match" model is fitted for, as for `select`.
+        docs, tokens, bytes, fraction, tokenizer: The budget to fit a "match" model for, as for `select`.
             By default, a tenth of the pool.
         heldout, method, features, ngrams, buckets, temperature, chunk, min_tokens: As for `select`.
         quality_filter, dedupe, exclude, **filter_options: As for `select`. A "match" model is fitted on the

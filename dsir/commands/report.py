@@ -134,7 +134,7 @@ def _steps(config: ReportConfig, run: Run) -> StepsResult:
 
 
 def _rank_samples(samples: ReportSamples, targets: TargetCounts, features: Features) -> SelectionModel:
-    """Score both samples by relevance to the targets, since the selector's scores are unknown. Returns the model."""
+    """Score both samples by relevance, since the selector's scores are unknown. Returns the model used."""
     pool = samples.pool.rows()
     pool_counts = features.zeros()
     features.extract(pool.texts, fresh=True, counts=pool_counts)

@@ -89,8 +89,8 @@ def run_command(
 ) -> FinishedRun:
     """Lock the output folder, and run `steps` unless the same run has already finished there.
 
-    An interrupted run resumes because its steps find their finished work in the ledger. `is_intact` may look at
-    the locked folder, and return False to have a finished run's outputs written again.
+    An interrupted run resumes because its steps find their finished work in the ledger. `is_intact` may look
+    at the locked folder, and return False to have a finished run's outputs written again.
     """
     out, work = output_paths(config)
     record = {"command": config.command, **record_of(config)}
@@ -141,7 +141,7 @@ def output_paths(config: CommandConfig) -> tuple[AnyPath, AnyPath]:
 
 
 def writable_path(flag: str, given: PathLike, config: object, contents: Iterable[str] = ("",)) -> AnyPath:
-    """Return the path that `flag` gives. Raises if writing there would touch an input of `config`, or add to one.
+    """Return the path that `flag` gives. Raises if writing there would change an input of `config`.
 
     `contents` are typical files below the path. By default the path is itself a file.
     """

@@ -153,13 +153,13 @@ def select(
 ) -> SelectResult:
     """Write the documents of `pool` that are most like `target` to the folder `out`.
 
-    Calling again with the same arguments resumes the run, or returns its result if it has finished. Give one of
-    `target` and `model`, and one of `docs`, `tokens`, `bytes` and `fraction`.
+    Calling again with the same arguments resumes the run, or returns its result if it has finished. Give one
+    of `target` and `model`, and one of `docs`, `tokens`, `bytes` and `fraction`.
 
     Args:
-        pool: The text to select from: files, folders, patterns, URLs, `hf:` names, Datasets, tables or `Texts`.
+        pool: The text to select from: paths, patterns, URLs, `hf:` names, Datasets, tables or `Texts`.
         out: The folder to write.
-        target: Examples of the text that is wanted, given as `pool` is, or a dict from each input to its share.
+        target: Examples of the wanted text, given as `pool` is, or a dict from each input to its share.
         model: A model from `fit`, in place of `target`.
         scores: Folders that `score` wrote with that model. Their scores are reused.
         heldout: Text like the target's, for the report to measure by. By default, a tenth of the target.
@@ -376,14 +376,14 @@ def _warn_of_shortfall(manifest: JsonObject) -> None:
     selected = manifest[budget["unit"]]["selected"]
     if budget["exhausted"] and selected < budget["amount"]:
         log.warning(
-            f"Only {selected:,} of the {budget['amount']:,} {_unit_name(manifest)} asked for pass the filters, "
-            f"and all were taken. Left out: {left_out(manifest)}."
+            f"Only {selected:,} of the {budget['amount']:,} {_unit_name(manifest)} asked for pass the "
+            f"filters, and all were taken. Left out: {left_out(manifest)}."
         )
         return
     if selected < _MIN_FILLED * budget["amount"]:
         log.warning(
-            f"Only {selected / budget['amount']:.0%} of the budget is filled, because the next best document does "
-            "not fit. --chunk cuts long rows into pieces."
+            f"Only {selected / budget['amount']:.0%} of the budget is filled, because the next best "
+            "document does not fit. --chunk cuts long rows into pieces."
         )
     for target in manifest["targets"]:
         if not target["selected"][budget["unit"]]:

@@ -68,7 +68,7 @@ def novelty_of(features: Features, ngrams: NgramResult) -> Floats:
 def _cut(
     data: Bytes, bounds: Integers, table: Table, most: int, out: tuple[Integers, Integers, Integers, Integers]
 ) -> int:
-    """Fill `out` with each chunk's byte offset, row, and first and last character. Returns the chunks' count."""
+    """Fill `out` with each chunk's byte offset, row, start and end. Returns the number of chunks."""
     offsets, rows, starts, ends = out
     count = 0
     for row in range(len(bounds) - 1):

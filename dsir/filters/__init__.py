@@ -1,10 +1,10 @@
-"""Filters: each is one reason to drop a document. The command line reads this table, so it imports no filter."""
+"""Filters: each is one reason to drop a document. --help reads this table, so it imports no filter."""
 
 from typing import NamedTuple
 
 
 class FilterOption(NamedTuple):
-    """The option that turns a filter on. The filter's class is called with the value, unless that is a bool."""
+    """The option that turns a filter on. The class is called with the value, unless that is a bool."""
 
     filter_class: str  # as MODULE:CLASS
     value_type: type

@@ -1,7 +1,7 @@
 """The `Filter` interface, and the reasons for which a document is dropped.
 
-Filters see the text, so they run in the scoring pass, and the ledger keeps their result. Two reasons need no text
-and are found when selecting, so they can change without scoring again: a length under --min-tokens, and --dedupe.
+Filters see the text, so they run in the scoring pass, and the ledger keeps their result. Two reasons need no
+text: a length under --min-tokens, and --dedupe. They are found later, from what the ledger has.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ KEPT = 0  # the drop reason of a document that no filter drops
 
 
 class Filter(Protocol):
-    """One reason to drop a document. A filter is a frozen dataclass, whose fields are part of the cache key."""
+    """One reason to drop a document. A filter is a frozen dataclass, whose fields enter the cache key."""
 
     name: ClassVar[str]  # the reason, as manifests and score files store it
 

@@ -1,7 +1,7 @@
 """--exclude: drops rows that share a run of 13 words with some texts, as Brown et al. (2020) did for GPT-3.
 
-A word is what lies between white space, without its case and punctuation, or one character of a script that is
-written without spaces. A shorter text is one run, so it matches only a text of just those words. Runs are
+A word is what lies between white space, without its case and punctuation, or one character of a script that
+is written without spaces. A shorter text is one run, so it matches only a text of just those words. Runs are
 compared by their 64-bit hashes.
 """
 
@@ -84,7 +84,7 @@ class ContaminationFilter(Filter):
         return np.isin(documents.rows, self.matches(documents.row_texts)["row"])
 
     def matches(self, texts: Batch) -> RowSample:
-        """Return each text that shares a run: its `row`, the first shared `words`, and the `example` with them."""
+        """Return the texts that share a run: each one's `row`, first shared `words`, and their `example`."""
         indices, sizes = np.empty((2, len(texts)), np.int64)
         words = np.empty(2 * len(texts.joined), np.uint8)
         known = self.hashes, self.bitmap, (8 * len(self.bitmap) - 1).bit_length()
@@ -123,7 +123,8 @@ def read_examples(sources: Sequence[Source], executor: Executor) -> tuple[Contam
         if short_texts:
             log.warning(
                 f"{short_texts:,} of the {examples:,} rows of --exclude {source.name} have under {RUN_WORDS} "
-                "words, and exclude only rows of just those words. Repeat --exclude-field to join several fields."
+                "words, and exclude only rows of just those words. "
+                "Repeat --exclude-field to join several fields."
             )
         skipped.warn(f"--exclude {source.name}")
         file_runs += source_runs
@@ -223,7 +224,7 @@ def _search(
     known: tuple[Integers, Bytes, int],
     out: tuple[Integers, Integers, Bytes],
 ) -> int:
-    """Find each text's first known run: its index or -1, its size and its text. Returns the bytes of text used."""
+    """Find each text's first known run: its index or -1, its size and its words. Returns the bytes used."""
     text, starts, ends, hashes = scratch
     runs, bitmap, bits = known
     indices, sizes, words = out

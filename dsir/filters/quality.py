@@ -17,7 +17,8 @@ from dsir.filters.base import Filter
 from dsir.simd.jit import Bytes, Integers, UInt32s, helper, kernel
 from dsir.simd.vectors import get
 
-# A hash table has two rows of this many slots: the tokens' hashes, and their values, which are 0 in a free slot.
+# A hash table has two rows of this many slots: the tokens' hashes, and their values, which are 0 in a free
+# slot.
 _SLOTS = 2048
 _UNINFORMATIVE = 1
 _DIGIT = 2
@@ -38,7 +39,7 @@ def _token_kinds() -> Integers:
 
 @dataclass(frozen=True)
 class QualityFilter(Filter):
-    """Drops documents by their length, their repetition, and their shares of informative tokens and digits."""
+    """Drops documents by their length, repetition, and shares of informative tokens and digits."""
 
     name: ClassVar[str] = "quality_filter"
     token_kinds: Integers = field(default_factory=_token_kinds)

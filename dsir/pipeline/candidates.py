@@ -1,12 +1,12 @@
 """Which documents a budget takes: Gumbel top-k sampling, and its exact cut-off. Arrays in, arrays out.
 
-A document's key is its log-weight plus Gumbel noise. Taking the highest keys draws documents without replacement,
-in proportion to their weights. The cut-off is found without sorting or even gathering the keys.
+A document's key is its log-weight plus Gumbel noise. Taking the highest keys draws documents without
+replacement, in proportion to their weights. The cut-off is found without sorting or even gathering the keys.
 
-A document's rank is a 128-bit number: its key, mapped so that the best comes first, and then its number in the
-pool, which gives a tie to the earlier document. The cut-off is the rank of the first document that does not fit.
-Each round learns 16 more of its bits from a histogram of the documents that share the bits so far. Histograms add
-up, so each shard makes its own. Without ties, a billion documents take three rounds.
+A document's rank is a 128-bit number: its key, mapped so that the best comes first, and then its number in
+the pool, which gives a tie to the earlier document. The cut-off is the rank of the first document that does
+not fit. Each round learns 16 more of its bits from a histogram of the documents that share the bits so far.
+Histograms add up, so each shard makes its own. Without ties, a billion documents take three rounds.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -92,7 +92,7 @@ class Cutoff:
 
 @dataclass(frozen=True)
 class Draw:
-    """How documents are drawn. Targets draw in turn, each with its own noise, from what the earlier ones left."""
+    """How documents are drawn. Targets draw in turn, each with its own noise, from what is left."""
 
     unit: str
     seed: int = 0
@@ -131,7 +131,7 @@ class Draw:
         return histogram(np.concatenate(digits), np.concatenate(sizes))
 
     def drop_reasons(self, scores: DocumentScores, selected_by: Integers, cutoffs: Sequence[Cutoff]) -> Bytes:
-        """Return each document's drop reason. A duplicate counts as dropped only if its key is above the cut-off."""
+        """Return each document's drop reason. A duplicate counts only if its key is above the cut-off."""
         reasons = with_length_reasons(scores.drop_reasons, scores.tokens, self.min_tokens)
         for target, duplicates in enumerate(scores.duplicates):
             indices = np.flatnonzero(duplicates & (selected_by == NOT_SELECTED))
@@ -149,7 +149,7 @@ class Draw:
 def next_digits(
     keys: Floats, numbers: Integers, prefix: Prefix
 ) -> tuple[NDArray[np.intp], NDArray[np.uint16]]:
-    """Return the indices of the documents whose ranks begin with `prefix`, and the digit that follows in each."""
+    """Return the indices of the documents whose ranks begin with `prefix`, and each one's next digit."""
     halves = _key_ranks(keys), numbers.astype(np.uint64)
 
     def digit(k: int, indices: NDArray[np.intp] | slice) -> NDArray[np.uint16]:
@@ -168,7 +168,7 @@ def histogram(digits: NDArray[np.uint16], sizes: Integers) -> Integers:
 
 
 def find_cutoff(pool_histogram: Callable[[Prefix], Integers], budget: int) -> Cutoff:
-    """Return the cut-off that takes documents from the best key down, and stops before one that does not fit."""
+    """Return the cut-off that takes documents from the best key down, until one does not fit."""
     prefix: Prefix = ()
     taken = 0
     while True:

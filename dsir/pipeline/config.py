@@ -1,6 +1,7 @@
-"""The checked options that the stages share: the budget, the filters, the scorer, and what a model is fitted on.
+"""The checked options that the stages share: the budget, the filters, the scorer, and a model's inputs.
 
-Each config is built from a command's keyword arguments by `from_options`, and declares how its fields are recorded.
+Each config is built from a command's keyword arguments by `from_options`, and declares how its fields are
+recorded.
 """
 
 import os
@@ -103,7 +104,7 @@ class Budget:
         return self.counting_tokenizer.ratio(sample.kept.texts, sample.features, sample.kept["copies"])
 
     def share_of(self, sample: PoolSample) -> float:
-        """Return the budget as a share of the pool that a random sample is from. It is above 1 if too large."""
+        """Return the budget as a share of the pool that a random sample is from. It may be above 1."""
         if self.fraction:
             return float(self.fraction)
         return float(self.amount) / max(sample.pool_totals[self.unit] * self.token_ratio(sample), 1)
@@ -203,7 +204,7 @@ class ScorerConfig:
         return Features(self.feature_kind, self.ngrams, self.buckets)
 
     def adjusted(self, options: Options) -> "ScorerConfig":
-        """Return this config with the options that a fitted model allows: --chunk, --min-tokens, --temperature."""
+        """Return this config with --chunk, --min-tokens and --temperature applied. They need no new fit."""
         config = self
         if options.get("chunk") is not None:
             chunk = min(whole_number("--chunk", options["chunk"], least=1), _MAX_CHUNK_WORDS)

@@ -3,7 +3,7 @@
 Three passes exchange records through the ledger, and the main process sees only their counts:
 
 1. Each task sends the best copy of each text in its segments to the task for that text's digest.
-2. Each task finds the duplicates among the copies that it received, and sends their numbers to the task for their block.
+2. Each task finds the duplicates among the copies that it got, and sends their numbers on, by block.
 3. Each task turns the numbers that it received into a mask for each of its blocks of documents.
 """
 
@@ -89,7 +89,7 @@ def find_duplicates(
     key: str,
     executor: Executor,
 ) -> int:
-    """Store the last target's masks under `key`. Returns the size of what its cut-off takes, less duplicates."""
+    """Store the last target's masks under `key`. Returns the size that its cut-off takes, less duplicates."""
     last = groups[-1].segments[-1]
     documents = last.first + last.documents
     task_count = min(documents // PARTITION_ROWS + 1, _MAX_TASKS)
@@ -195,7 +195,7 @@ class _Exchange:
             self.earlier.ledger.drop(digest(self.key, kind, sender, task.number))
 
     def _copies_in(self, segment: Segment, draw: Draw, cutoffs: Sequence[Cutoff]) -> NDArray[Any]:
-        """Return a record for each document that an earlier target selected, or that the last cut-off would."""
+        """Return a record for each document that an earlier target selected, or the last cut-off would."""
         scores = self.earlier.scores(segment)
         selected_by = draw.selected_by(scores, cutoffs[:-1])
         indices, keys = draw.candidates(scores, selected_by, len(cutoffs) - 1)

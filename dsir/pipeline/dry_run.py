@@ -1,4 +1,4 @@
-"""The draw, tried on a sample. It gives --dry-run its estimates, and converts a budget from --tokenizer's tokens."""
+"""The draw, tried on a sample: for --dry-run's estimates, and to convert a budget of --tokenizer's tokens."""
 
 import io
 import logging
@@ -69,8 +69,8 @@ class TrialDraw:
         amount = float(budget.fraction) * available if budget.fraction else float(budget.amount)
         if amount > available:
             raise DsirError(
-                f"The budget of {amount:,.0f} tokens is larger than the pool, which has about {available:,.0f} "
-                "of --tokenizer's.\nLower --tokens; the scores are kept for the next run."
+                f"The budget of {amount:,.0f} tokens is larger than the pool, which has about "
+                f"{available:,.0f} of --tokenizer's.\nLower --tokens; the scores are kept for the next run."
             )
         quotas = [amount * share / ratio for share, ratio in zip(shares, self.ratios, strict=True)]
         if amount == available:
@@ -210,7 +210,7 @@ def _rows_near_cutoff(trial: TrialDraw, target: int) -> list[JsonObject]:
 
 
 def _time_compression(trial: TrialDraw, output: OutputFormat) -> tuple[float, float]:
-    """Compress some text that is likely to be selected. Returns the share that is left, and the seconds per byte."""
+    """Compress a sample of the likely selection. Returns the share that is left, and seconds per byte."""
     kept = trial.sample.kept
     keys = digest_to_uniform(kept["digest"][:, 0]) / np.maximum(trial.chances.sum(0), 1e-100)
     rows = lowest_keys(keys, kept.texts.sizes, _COMPRESSED_BYTES)
@@ -227,7 +227,7 @@ def _time_compression(trial: TrialDraw, output: OutputFormat) -> tuple[float, fl
 
 
 def _time_scoring(pool: Source, model: SelectionModel, filters: tuple[Filter, ...]) -> tuple[float, float]:
-    """Time the start of a few shards. Returns one worker's seconds to read the whole pool, and to score it."""
+    """Time the start of a few shards. Returns one worker's seconds to read the pool, and to score it."""
     shards = plan_shards(pool.files)
     ends = np.cumsum([shard.size for shard in shards])
     # Shards are picked in proportion to their size, so that each stands for an equal part of the pool.

@@ -1,4 +1,4 @@
-"""Fetching the selected rows from their shards again, and sampling them and the pool for the report on the way."""
+"""Fetching the selected rows from their shards, and taking the report's samples on the way."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -105,7 +105,7 @@ class _FetchedDocuments(NamedTuple):
 
 
 class RowFetcher:
-    """Fetches selected rows. It keeps its file open between calls, so a call may go on where the last one ended."""
+    """Fetches selected rows. Its file stays open, so a call may go on where the last one ended."""
 
     def __init__(self, config: FetchConfig, progress: Progress) -> None:
         self._config = config
@@ -190,7 +190,7 @@ def _rows_to_fetch(config: FetchConfig, shard: ScoredShard, segment: Segment) ->
 def _documents_in(
     blocks: Sequence[_FetchedBlock], shard: ScoredShard, chunk: int | None
 ) -> _FetchedDocuments:
-    """Join consecutive blocks, and find their wanted documents. Raises if a text is not the one that was scored."""
+    """Join consecutive blocks, and find their wanted documents. Raises if a text has changed."""
     wanted, first_rows, records = blocks[0]
     if len(blocks) > 1 and isinstance(records, LineRecords):
         records = replace(records, batch=Batch.join([block.records.lines() for block in blocks]))

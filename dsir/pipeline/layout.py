@@ -60,7 +60,7 @@ class OutputConfig:
 def with_schema(
     output: OutputFormat, files: Sequence[File], reader: Reader, chunked: bool, executor: Executor
 ) -> OutputFormat:
-    """Return `output` with the files' common schema, if tables become Parquet, so that columns keep their types."""
+    """Return `output` with the files' common schema if tables become Parquet, so that types are kept."""
     if output.format != "parquet" or not all(file.format in TABLES for file in files):
         return output
     shards = plan_shards(files, split=False)
@@ -151,7 +151,7 @@ def plan_parts(
 
 
 def may_spill(selected_bytes: float, pool_bytes: int, output: OutputFormat, workers: int) -> bool:
-    """Return whether the rows of a selection that is spread evenly over its pool may go through spill files."""
+    """Return whether a selection that is spread evenly over its pool may go through spill files."""
     return selected_bytes / spills.PART_BYTES < pool_bytes / _max_direct_bytes(pool_bytes, output, workers)
 
 

@@ -58,7 +58,7 @@ def build_report(
     warnings: list[str],
     threads: Threads,
 ) -> JsonObject:
-    """Return the contents of report.json. Both samples need the columns `log_weights`, `target` and `verdict`."""
+    """Return the contents of report.json. The samples need `log_weights`, `target` and `verdict`."""
     selected, pool = threads.each(Reservoir.rows, (sampled.selected, sampled.pool))
     texts = [selected.texts, pool.texts]
     for rows, tokens in zip((selected, pool), threads.each(token_counts, texts), strict=True):
@@ -119,7 +119,7 @@ def _count_ngrams(model: SelectionModel, rows: RowSample) -> Integers:
 def _add_kl_figures(
     report: JsonObject, model: SelectionModel, comparison: Comparison, texts: list[Batch], threads: Threads
 ) -> None:
-    """Add the figures of the whole selection, of each target, and of each input that is pooled with others."""
+    """Add the figures of the whole selection, of each target, and of each pooled input."""
     # A model of format 1 has the target's counts in its own buckets only.
     features = kl.paper_features(model.features, len(model.heldout[0].paper_counts))
     paper_counts = np.zeros((2, features.buckets), np.int64)
@@ -216,7 +216,7 @@ def sample_files(
 def sample_pool(
     pool: Source, domain_field: str | None, executor: Executor
 ) -> tuple[Reservoir, SkippedRecords]:
-    """Return random rows of a pool, and the bad records. Of a large pool, a part is read, without line numbers."""
+    """Return random rows of a pool, and the bad records. Only a part of a large pool is read."""
     shards = plan_shards(pool.files)
     items: Sequence[Shard | ShardSample] = shards
     if estimated_total_bytes(pool.files) > sample.WHOLE_BYTES:
@@ -259,7 +259,7 @@ class _SelectionTask:
     def run(
         self, ledger: Ledger, task_key: str, item: ShardWithLimits, progress: Progress
     ) -> tuple[ReportSamples, Integers, Integers, SkippedRecords]:
-        """Return its samples, its tokens and bytes, the indices of the `pool_digests` in it, and its bad records."""
+        """Return a shard's samples, tokens and bytes, which `pool_digests` it has, and its bad records."""
         key = cache_key("selected", task_key, item.shard)
         if entry := ledger.load(key):
             metadata, arrays = entry

@@ -56,7 +56,7 @@ class _KeepRule:
     max_keys: Sequence[float] = ()  # no document with a higher key is wanted
 
     def trim(self, samples: Sequence[RowSample]) -> tuple[RowSample, Floats]:
-        """Merge samples, drop duplicate texts, and keep the best that fit. Returns them and the new `max_keys`."""
+        """Merge samples, drop duplicate texts, and keep the best. Returns them and new `max_keys`."""
         merged = RowSample.join(samples)
         max_keys = np.array(self.max_keys or [np.inf] * len(self.max_bytes))
         if not len(merged):
@@ -105,7 +105,7 @@ class PoolSampler:
         return self._with_text(self._read(shards, keep))
 
     def sample_heads(self, max_bytes: int) -> PoolSample:
-        """Count the start of each file, as the paper's package does, and keep `max_bytes` of random documents."""
+        """Count the start of each file, as the paper's package does, and keep `max_bytes` of it at random."""
         max_ngrams = REFERENCE_NGRAMS_PER_BUCKET * self.config.features.buckets // len(self.pool.files)
         shards = plan_shards(self.pool.files, split=False)
         return self._with_text(self._read(shards, _KeepRule([max_bytes]), max_ngrams))
@@ -113,7 +113,7 @@ class PoolSampler:
     def sample_best(
         self, previous: PoolSample, share: float, scorer: Scorer, max_bytes: Sequence[float]
     ) -> PoolSample:
-        """Read a `share` of the pool, and keep `max_bytes` of the best documents by each of the scorer's scores.
+        """Read a `share` of the pool, and keep `max_bytes` of the best documents for each target of `scorer`.
 
         The `previous` sample tells how high a score must be to have a chance.
         """
@@ -180,7 +180,7 @@ class _SampleTask:
     def run(
         self, ledger: Ledger, task_key: str, item: Shard | ShardSample, progress: Progress
     ) -> tuple[Integers, Integers, RowSample]:
-        """Return sparse counts, totals and kept documents. Row 1 of the totals is of files whose size is a guess."""
+        """Return sparse counts, totals and kept documents. The totals' row 1 is of files of guessed size."""
         key = cache_key("sample", task_key, item)
         if entry := ledger.load(key):
             _, arrays = entry
@@ -214,7 +214,7 @@ class _SampleTask:
     def _file_groups(
         self, item: Shard | ShardSample, progress: Progress
     ) -> Iterator[tuple[bool, Iterator[RowBlock]]]:
-        """Yield the blocks of files that can be counted together, and whether their unpacked size is a guess."""
+        """Yield the blocks of files that can be counted together, and whether their size is a guess."""
 
         def group_of(pair: tuple[Span, Iterator[RowBlock]]) -> tuple[bool, Span | None]:
             size_is_guess = isinstance(item, ShardSample) and item.is_guess(pair[0])
@@ -226,7 +226,7 @@ class _SampleTask:
     def _add(
         self, rows: JoinedRows, max_keys: Floats, ngrams_left: int | None, counts: Integers
     ) -> tuple[RowSample, list[int], int | None]:
-        """Return the rows' documents within `max_keys`, their totals, and how many n-grams may still be counted.
+        """Return the rows' documents within `max_keys`, their totals, and the new `ngrams_left`.
 
         A random sample also adds the n-grams of the documents that pass the filters to `counts`.
         """

@@ -42,7 +42,7 @@ _MATCHES = "matches."  # begins the names of the arrays that say what --exclude 
 
 @dataclass(frozen=True)
 class ScoreConfig:
-    """All that the ledger's scores depend on, besides the rows. The cache key is derived from these fields."""
+    """All that the ledger's scores depend on, besides the rows. The cache key comes from these fields."""
 
     scorer: Scorer
     target_count: int
@@ -73,7 +73,8 @@ class Segment:
     key: str
     first: int  # the number of its first document in the pool
     documents: int
-    # Its rows, file by file: the index of a span of the shard, the first row's number in that file, and a count.
+    # Its rows, file by file: the index of a span of the shard, the first row's number in that file, and a
+    # count.
     row_ranges: list[tuple[int, int, int]]
     array_names: frozenset[str]
 
@@ -116,7 +117,7 @@ class Segment:
         return self._integers("digests")[0].T
 
     def matches(self) -> RowSample:
-        """Return each excluded row's first `document` in this segment, its shared `words`, and their `example`."""
+        """Return each excluded row's first `document` here, its shared `words`, and their `example`."""
         names = [name for name in self.array_names if name.startswith(_MATCHES)]
         arrays = self.ledger.arrays(self.key, *names)
         return RowSample.from_arrays(_MATCHES, dict(zip(names, arrays, strict=True)))

@@ -122,7 +122,7 @@ def _refuse_missing_parts(names: str, parts: Sequence[str | None]) -> None:
 
 
 def _differences(manifest: JsonObject, fitted_chunk: int | None, record: JsonObject) -> list[str]:
-    """Return the flags by which a score run differs from this run. They explain a miss; the cache key decides it."""
+    """Return the flags by which a score run differs from this run. The cache key decides reuse."""
     scored = {"chunk": fitted_chunk, **manifest["settings"], "exclude": manifest["inputs"].get("exclude")}
     wanted = {**record["settings"], "exclude": record["inputs"].get("exclude")}
     names = [

@@ -1,4 +1,4 @@
-"""Reading the targets and the held-out text: the counts to fit on, and the counts to measure a selection by."""
+"""Reading the targets and the held-out text: the counts to fit on, and those to measure a selection by."""
 
 import logging
 import zlib
@@ -29,7 +29,8 @@ from dsir.simd.jit import Integers
 log = logging.getLogger(__name__)
 
 SAMPLE_BYTES = 16 << 20  # of each target; more would not narrow the report's interval
-# A tenth of a target's rows is held out, if the target has this many and the tenth is at most this share of its text.
+# A tenth of a target's rows is held out, if the target has this many and the tenth is at most this share of
+# its text.
 _MIN_DOCUMENTS = 20
 _MAX_HELD_OUT = 0.25
 # A target with fewer tokens gets a warning. The second limit applies under _MIN_DOCUMENTS.
@@ -95,7 +96,7 @@ class _InputCounts:
 
 @dataclass(frozen=True)
 class TargetReader:
-    """Reads targets and held-out text, on this machine. `fresh` says whether only fresh n-grams are counted."""
+    """Reads targets and held-out text, on this machine. With `fresh`, only fresh n-grams count."""
 
     features: Features
     fresh: bool

@@ -1,4 +1,4 @@
-"""Finding each target's cut-off, and counting what it selects. These passes read the stored scores, and no text."""
+"""Finding each target's cut-off, and counting what it selects. These passes read scores, and no text."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

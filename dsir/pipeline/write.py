@@ -141,7 +141,8 @@ class PartWriter:
         ):
             for batch in filter(len, batches):
                 write(batch["record"])
-                # The columns are copied, since a view of a spill's column would keep its whole batch in memory.
+                # The columns are copied, since a view of a spill's column would keep its whole batch in
+                # memory.
                 columns = {
                     name: np.array(batch[name]) for name in INDEX_COLUMNS if name in batch.schema.names
                 }
@@ -173,7 +174,7 @@ def _plan_tasks(groups: Sequence[PartGroup]) -> list[_GroupsToFetch]:
 
 
 def split_evenly(group: PartGroup, batches: Batches) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """Yield a group's rows with the index of their part. Parts get equal bytes, as far as that leaves none empty."""
+    """Yield a group's rows with the index of their part. Parts get equal bytes, but none is empty."""
     count = len(group.parts)
     documents_before = bytes_before = 0
     last_part = -1

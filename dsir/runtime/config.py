@@ -1,8 +1,8 @@
 """Frozen configs, and what is derived from their fields: a run's recorded settings, and cache keys.
 
-Each field of a config is declared with `setting`, `input_files`, `section` or `unrecorded`. The declaration gives
-the field's stored name, so renaming the field changes no file. A field without a declaration is an error, so no
-option can be left out by accident.
+Each field of a config is declared with `setting`, `input_files`, `section` or `unrecorded`. The declaration
+gives the field's stored name, so renaming the field changes no file. A field without a declaration is an
+error, so no option can be left out by accident.
 """
 
 import hashlib
@@ -34,7 +34,7 @@ def setting(key: str, *, omit: Any = MISSING, encode: Encoder = lambda value: va
 
 
 def input_files(key: str, encode: Encoder = lambda value: value) -> Any:
-    """Declare a field that is recorded as `inputs[key] = encode(value)`, unless its value is None or empty."""
+    """Declare a field that is recorded as `inputs[key] = encode(value)`, unless it is None or empty."""
 
     def add(record: JsonObject, value: Any) -> None:
         if value:
@@ -44,7 +44,7 @@ def input_files(key: str, encode: Encoder = lambda value: value) -> Any:
 
 
 def section() -> Any:
-    """Declare a field that holds another config, or a dict of settings, to be recorded in the field's position."""
+    """Declare a field that holds another config, or a dict of settings, to be recorded in line."""
     return field(metadata={"add": _add_section})
 
 

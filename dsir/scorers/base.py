@@ -41,7 +41,8 @@ class Scorer(Protocol):
     default_temperature: ClassVar[float] = 1.0
     # Whether the counts that it is fitted on leave out an n-gram that repeats a recent one in its document.
     counts_fresh_ngrams: ClassVar[bool] = False
-    # Whether it is fitted for one budget, on the documents that pass the filters, and not on the pool as it is.
+    # Whether it is fitted for one budget, on the documents that pass the filters, and not on the pool as it
+    # is.
     depends_on_budget: ClassVar[bool] = False
 
     @classmethod
@@ -52,18 +53,18 @@ class Scorer(Protocol):
         """Return the scores, as targets × documents, and each document's number of tokens."""
 
     def stored(self) -> dict[str, Any]:
-        """Return what a model file must keep of this scorer: arrays and JSON values, by their stored names."""
+        """Return what a model file keeps of this scorer: arrays and JSON values, by their stored names."""
 
     @classmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
-        """Return the scorer that `stored` describes. `values` also has the model's `features` and `targets`."""
+        """Return the scorer that `stored` describes. `values` also has `features` and `targets`."""
 
     def explain(self, text: str, target: int, temperature: float) -> Explanation:
-        """Return the n-grams that make up the log-weight of `text` for one target, if the score has such parts."""
+        """Return the n-grams that make up the log-weight of `text` for one target, if any do."""
         return Explanation([])
 
     def top_ngrams(self, target: int, wanted: CountedText, pool: CountedText, count: int) -> JsonObject:
-        """Return the `count` n-grams that do most for `raising` a score, and for `lowering` it, if there are any."""
+        """Return the `count` n-grams that do most for `raising` a score, and for `lowering` it, if any do."""
         return {"raising": [], "lowering": []}
 
     def combined(self, other: "Scorer") -> Self | None:
@@ -80,14 +81,14 @@ def scorer_class(name: str) -> type[Scorer]:
 class PoolSample:
     """What was learned by reading a part of the pool, or all of it.
 
-    The totals are of `documents`, `tokens`, `bytes`, `skipped` records, the `memory` that the documents would take
-    in a sample, and the `passed_memory` of those that pass the filters.
+    The totals are of `documents`, `tokens`, `bytes`, `skipped` records, the `memory` that the documents would
+    take in a sample, and the `passed_memory` of those that pass the filters.
     """
 
     features: Features
     counts: Integers  # of the n-grams of the documents that were read and pass the filters
-    # Some of those documents, each text once, with its `tokens`, `digest`, `keys`, its row's `novelty`, its number
-    # of `copies`, and the `extra_bytes` of those copies' other fields.
+    # Some of those documents, each text once, with its `tokens`, `digest`, `keys`, its row's `novelty`, its
+    # number of `copies`, and the `extra_bytes` of those copies' other fields.
     kept: RowSample
     read_totals: dict[str, float]
     pool_totals: dict[str, float]  # estimated
@@ -135,5 +136,6 @@ class FitData:
     budget_unit: str
     dedupe: bool
     max_sample_bytes: int  # how much text a sample may keep in memory
-    # `PoolSampler.sample_best`, which reads more of the pool and keeps the documents that a scorer ranks highest.
+    # `PoolSampler.sample_best`, which reads more of the pool and keeps the documents that a scorer ranks
+    # highest.
     sample_best: Callable[[PoolSample, float, Scorer, Sequence[float]], PoolSample]

@@ -79,7 +79,7 @@ def stored_tables(values: Mapping[str, Any]) -> Floats:
 def ngram_weights(
     text: str, features: Features, ngrams: Iterable[tuple[int, int]], table: Floats, scale: float
 ) -> list[JsonObject]:
-    """Spell out some n-grams of `text`, given by position and bucket, with their summed and scaled weights."""
+    """Spell out some n-grams of `text`, given by position and bucket, with their scaled weights."""
     spelled = Spelled(text, features)
     counts = Counter((spelled[position], bucket) for position, bucket in ngrams)
     return [

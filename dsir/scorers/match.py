@@ -1,7 +1,7 @@
 """The `match` method: documents that are each like the target, in a selection that is like it as a whole.
 
-An n-gram is fresh unless it repeats a recent one in its document. With p, q and s the shares of fresh n-grams in
-the target, the pool and the selection,
+An n-gram is fresh unless it repeats a recent one in its document. With p, q and s the shares of fresh n-grams
+in the target, the pool and the selection,
 
     table = log(0.8 p/q + 0.2) + p/s
 
@@ -62,16 +62,18 @@ class MatchScorer(Scorer):
 
     @classmethod
     def fit(cls, data: FitData) -> "MatchScorer":
-        """Fit in rounds, so that a sample of bounded size always holds enough of the documents to be selected.
+        """Fit in rounds, so that a sample of bounded size always holds enough of the selection.
 
-        The first round fits a random sample, for a budget that is large enough to select ENOUGH_BYTES of it. Each
-        later round reads more of the pool, keeps the best documents so far, and fits for a smaller budget.
+        The first round fits a random sample, for a budget that is large enough to select ENOUGH_BYTES of it.
+        Each later round reads more of the pool, keeps the best documents so far, and fits for a smaller
+        budget.
         """
         usual = usual_novelty(data.features, data.target_novelty)
         share = data.budget_share
         enough = base.ENOUGH_BYTES
         sample = data.pool
-        # A small pool is cheap to read again. That helps if a sample can hold the selection and the next best too.
+        # A small pool is cheap to read again. That helps if a sample can hold the selection and the next best
+        # too.
         cheap = sample.is_whole_pool and share * sample.read_totals["memory"] < data.max_sample_bytes / 3
         recent_tables: list[Floats] = []  # of the last two rounds, the latest first
         while True:
@@ -138,7 +140,7 @@ def usual_novelty(features: Features, target_novelty: Sequence[float]) -> list[f
 
 
 def relevance(target_counts: Integers, pool_counts: Integers) -> Floats:
-    """Return the table's first term, which says how much more the target uses each bucket than the pool does."""
+    """Return the table's first term: how much more the target uses each bucket than the pool does."""
     p = target_counts / target_counts.sum()
     q = pool_counts + _PSEUDO_COUNT
     table: Floats = np.log(_TARGET_WEIGHT * p / (q / q.sum()) + 1 - _TARGET_WEIGHT)
@@ -148,7 +150,7 @@ def relevance(target_counts: Integers, pool_counts: Integers) -> Floats:
 def _repetition_penalties(
     features: Features, documents: Documents, ngrams: NgramResult, usual: Sequence[float]
 ) -> Floats:
-    """Return targets × documents: factors that fall from 1 to 0 as a document's novelty falls under `usual`."""
+    """Return targets × documents: factors that fall from 1 to 0 as novelty falls under `usual`."""
     novelty = np.minimum(novelty_of(features, ngrams), documents.row_novelty(features))
     relative = novelty / np.array(usual)[:, None]
     penalties: Floats = np.clip((relative - _LEAST_NOVELTY) / (1 - _LEAST_NOVELTY), 0, 1)
@@ -156,7 +158,7 @@ def _repetition_penalties(
 
 
 def _penalised_means(sums: Floats, fresh_counts: Integers, penalties: Floats) -> Floats:
-    """Return scores from a table's sums over fresh n-grams. Repetition can lower a score, and never raise one."""
+    """Return scores from a table's sums over fresh n-grams. Repetition only ever lowers a score."""
     means = sums / (fresh_counts + NEUTRAL_NGRAMS)
     return np.where(means > 0, means * penalties, means)
 
@@ -209,10 +211,10 @@ def _fit_round(data: FitData, sample: PoolSample, usual: list[float], share: flo
 def _solve(
     candidates: _Candidates, target: Integers, pool: Integers, budget: float, temperature: float
 ) -> tuple[Floats, Floats]:
-    """Return the table for a draw of `budget` from the candidates, and the copies of each that the draw takes.
+    """Return the table for a draw of `budget` from the candidates, and the copies of each that it takes.
 
-    Plain iteration swings between the parts of a target. So the first steps average their selections, and Anderson
-    acceleration (Walker and Ni 2011) of log s finishes.
+    Plain iteration swings between the parts of a target. So the first steps average their selections, and
+    Anderson acceleration (Walker and Ni 2011) of log s finishes.
     """
     wanted = target / target.sum()
     first_term = relevance(target, pool)
@@ -264,7 +266,7 @@ def _solve(
 
 
 class _Anderson:
-    """Mixes the last few steps of a fixed-point iteration so that their residuals cancel, in a weighted norm."""
+    """Mixes the last steps of a fixed-point iteration so that their residuals cancel, in a weighted norm."""
 
     def __init__(self, weights: Floats) -> None:
         self._used = weights > 0

@@ -61,7 +61,8 @@ class HeldoutCounts:
     name: str
     target: int | None  # the index of the target that the text is from; None for --heldout
     tokens: int
-    # The counts under `kl_features`, by group of rows. Row 0 has group * buckets + bucket, and row 1 the count.
+    # The counts under `kl_features`, by group of rows. Row 0 has group * buckets + bucket, and row 1 the
+    # count.
     grouped_counts: Integers
     paper_counts: Integers  # of the whole text, for the DSIR paper's figure
 
