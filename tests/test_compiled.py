@@ -32,7 +32,7 @@ def test_bounds_checks_cover_the_whole_width_of_a_vector():
 CHECKED = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_OPT": "1"}
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2"}
 HAS_AVX2 = pytest.mark.skipif("+avx2" not in get_host_cpu_features(), reason="needs AVX2")
-QUICK = "fast and (equal or every_place or every_lane) or escapes_at or wound_back"
+QUICK = "fast and (equal or every_offset or every_lane) or escapes_at or wound_back"
 
 
 @pytest.mark.parametrize(

@@ -43,19 +43,22 @@ def buckets_of(text, features):
     st.integers(0, 2),
 )
 def test_kernels_equal_the_twin(kind, texts, ngrams, buckets, seed):
-    features, batch = Features(kind, ngrams, buckets, seed), Batch.of(texts)
+    features = Features(kind, ngrams, buckets, seed)
+    batch = Batch.of(texts)
     wanted = [twin.buckets(text, features) for text in texts]
-    counts, tables = features.zeros(), np.random.default_rng(0).normal(size=(2, buckets))
+    counts = features.zeros()
+    tables = np.random.default_rng(0).normal(size=(2, buckets))
     tokens = features.count(batch, counts)
-    walked = features.extract(batch, tables=tables, listing=True)
-    sums, tokens_again = walked.sums, walked.tokens
-    assert [walked.listed[a:b].tolist() for a, b in pairwise(walked.bounds)] == wanted
+    result = features.extract(batch, tables=tables, listing=True)
+    assert [result.listed[a:b].tolist() for a, b in pairwise(result.bounds)] == wanted
     assert {bucket: counts[bucket] for bucket in np.flatnonzero(counts)} == Counter(
         b for row in wanted for b in row
     )
-    assert tokens.tolist() == tokens_again.tolist() == [len(twin.tokens(text, kind)) for text in texts]
+    assert tokens.tolist() == result.tokens.tolist() == [len(twin.tokens(text, kind)) for text in texts]
     assert features.ngram_count(tokens).tolist() == list(map(len, wanted))
-    np.testing.assert_allclose(sums, [[table[row].sum() for row in wanted] for table in tables], atol=1e-9)
+    np.testing.assert_allclose(
+        result.sums, [[table[row].sum() for row in wanted] for table in tables], atol=1e-9
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -64,16 +67,17 @@ def test_every_code_point_is_treated_as_the_twin_does(kind):
     chars = [
         char for k, char in enumerate(EVERYTHING) if unicodedata.category(char) not in rare or k % 61 == 0
     ]
-    text, features = "".join(f"A{char}Σ {char}Σ{char} " for char in chars), Features(kind, 1, 1 << 20)
+    text = "".join(f"A{char}Σ {char}Σ{char} " for char in chars)
+    features = Features(kind, 1, 1 << 20)
     assert buckets_of(text, features) == sorted(twin.buckets(text, features))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_awkward_characters_at_every_place_in_a_vector(kind):
+def test_awkward_characters_at_every_offset_in_a_vector(kind):
     features = Features(kind)
     for char in AWKWARD:
-        for place in range(56, 67):
-            for text in ("a" * place + char, "." * place + char + "\u0301b" + char):
+        for offset in range(56, 67):
+            for text in ("a" * offset + char, "." * offset + char + "\u0301b" + char):
                 assert buckets_of(text, features) == sorted(twin.buckets(text, features)), text
 
 
@@ -101,22 +105,23 @@ def test_bytes_that_are_not_utf8_stay_in_bounds(kind, data):
 def test_the_windows_hold_when_their_clock_is_wound_back(monkeypatch, buckets, last_time):
     if last_time:
         monkeypatch.setattr(
-            "dsir.features.ngrams.window_for", lambda size: (*window_for(size)[:2], last_time)
+            "dsir.features.ngrams.window_for", lambda size: window_for(size)._replace(max_time=last_time)
         )
-    rng, features = np.random.default_rng(0), Features(buckets=buckets)
+    rng = np.random.default_rng(0)
+    features = Features(buckets=buckets)
     sizes = [*rng.integers(0, 900, 30), 40_000, *range(40)]
     texts = [" ".join(map(str, rng.zipf(1.2, size) % 3000)) for size in sizes]
-    walked = features.extract(Batch.of(texts), fresh=True, listing=True)
-    for text, (start, stop), novel in zip(texts, pairwise(walked.bounds), walked.novel, strict=True):
+    result = features.extract(Batch.of(texts), fresh=True, listing=True)
+    for text, (start, stop), novel in zip(texts, pairwise(result.bounds), result.novel, strict=True):
         row = twin.buckets(text, features)
-        assert walked.listed[start:stop].tolist() == list(compress(row, twin.is_fresh(row, features)))
+        assert result.listed[start:stop].tolist() == list(compress(row, twin.is_fresh(row, features)))
         assert novel == sum(twin.is_fresh(row, features, FAR))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_tokens_of_every_length_in_every_lane(kind):
     features = Features(kind, 1, 1 << 20)
-    texts = ["a " * place + "x" * size + " é" for place in (*range(9), 63, 64) for size in range(1, 50)]
+    texts = ["a " * offset + "x" * size + " é" for offset in (*range(9), 63, 64) for size in range(1, 50)]
     wanted = [bucket for text in texts for bucket in twin.buckets(text, features)]
     assert features.extract(Batch.of(texts), listing=True).listed.tolist() == wanted
 
@@ -129,8 +134,8 @@ def test_sha256_at_every_message_length():
 
 @pytest.mark.parametrize("slots", [1, 1 << 18])
 def test_ngrams_that_differ_in_one_byte_are_not_taken_for_each_other(monkeypatch, slots):
-    """At every place, either side of the memo's longest. With one slot, each is compared with the last."""
-    monkeypatch.setattr("dsir.features.reference.SLOTS", slots)
+    """At every offset, either side of the memo's longest. With one slot, each is compared with the last."""
+    monkeypatch.setattr("dsir.features.reference._SLOTS", slots)
     monkeypatch.setattr("dsir.features.reference._THREAD", threading.local())
     texts = ["\0" * size for size in range(25, 0, -1)]
     texts += [

@@ -1,12 +1,15 @@
-"""The cache of compiled kernels, when it is damaged and when several processes write to it at once."""
+"""The cache of compiled kernels, under edited sources, damage, and processes that write to it at once."""
 
+import ast
 import errno
 import importlib
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
+from functools import cache
 
 import numba
 import numpy as np
@@ -14,6 +17,8 @@ import pytest
 from helpers import CONTRACTS, POOL, ROOT, cli, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from dsir.simd import jit
 
 SOURCE = b"""
 from dsir.simd.jit import kernel
@@ -57,15 +62,15 @@ def test_a_damaged_entry_is_compiled_again_and_mended(source, damage, share):
     load(source)(INTEGERS)
     for path in cache_files(source):
         stored = bytearray(path.read_bytes())
-        place = int(share * len(stored))
+        offset = int(share * len(stored))
         if damage == "empty":
             stored.clear()
         elif damage == "truncate":
-            del stored[place:]
+            del stored[offset:]
         elif damage == "flip a bit":
-            stored[place] ^= 1
+            stored[offset] ^= 1
         else:
-            stored[place:] = bytes(len(stored) - place)
+            stored[offset:] = bytes(len(stored) - offset)
         path.write_bytes(stored)
     assert not comes_from_the_cache(source, INTEGERS)
     assert comes_from_the_cache(source, INTEGERS)
@@ -152,8 +157,76 @@ def test_no_function_of_the_package_uses_numbas_own_cache_files():
         if re.search(r"@kernel|import numba|from numba", path.read_text()):
             module = importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
             functions = filter(numba.extending.is_jitted, vars(module).values())
-            caches |= {type(its._cache).__module__ for its in functions if its.stats.cache_path}
+            caches |= {type(kernel._cache).__module__ for kernel in functions if kernel.stats.cache_path}
     assert caches == {"dsir.simd.jit"}
+
+
+@pytest.mark.parametrize("edited", ["dsir/features/tokenizer.py", "dsir/simd/vectors.py", "neighbour.py"])
+def test_editing_a_helper_compiles_a_kernel_of_another_folder_again(source, tmp_path, monkeypatch, edited):
+    copies = [tmp_path / folder.relative_to(folder.parents[1]) for folder in jit._SHARED_FOLDERS]
+    for folder, copy in zip(jit._SHARED_FOLDERS, copies, strict=True):
+        shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(jit, "_SHARED_FOLDERS", copies)
+    monkeypatch.setattr(jit, "_folder_digest", jit._folder_digest.__wrapped__)  # as in a new process
+    load(source)(INTEGERS)
+    assert comes_from_the_cache(source, INTEGERS)
+    with open(tmp_path / edited, "a") as file:
+        file.write("# edited\n")
+    assert not comes_from_the_cache(source, INTEGERS)
+
+
+@cache
+def definitions(path):
+    """A module's top-level statements, by the names that they define."""
+    statements = {}
+    for statement in ast.parse(path.read_bytes()).body:
+        if isinstance(statement, ast.ImportFrom):
+            statements |= {alias.asname or alias.name: (statement, alias.name) for alias in statement.names}
+        elif isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            statements[statement.name] = (statement, None)
+        else:
+            statements |= dict.fromkeys(names_in(statement, ast.Store), (statement, None))
+    return statements
+
+
+def names_in(tree, context):
+    return {
+        node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, context)
+    }
+
+
+def add_dependencies(path, name, seen):
+    """Add to `seen` the file and name of a definition, and of all in the package that it refers to."""
+    if (path, name) in seen:
+        return
+    seen.add((path, name))
+    statement, imported = definitions(path).get(name, (None, None))
+    if imported and statement.module.startswith("dsir"):
+        module = ROOT / statement.module.replace(".", "/")
+        if module.is_dir():
+            add_dependencies(module / f"{imported}.py", None, seen)
+        else:
+            add_dependencies(module.with_suffix(".py"), imported, seen)
+    elif statement:
+        for part in statement.body if isinstance(statement, ast.FunctionDef) else [statement]:
+            for used in names_in(part, ast.Load) - names_in(statement, ast.Store):
+                add_dependencies(path, used, seen)
+
+
+def test_every_kernel_uses_only_sources_that_its_fingerprint_covers():
+    shared = {ROOT / "dsir" / folder.name for folder in jit._SHARED_FOLDERS}
+    uses_features = False
+    for path in (ROOT / "dsir").rglob("*.py"):
+        for name in re.findall(r"@kernel\ndef (\w+)", path.read_text()):
+            seen = set()
+            add_dependencies(path, name, seen)
+            assert not {(file, used) for file, used in seen if file.parent not in {*shared, path.parent}}, (
+                name
+            )
+            uses_features |= path.parent not in shared and any(
+                file.parent.name == "features" for file, _ in seen
+            )
+    assert uses_features  # or imports are not being followed
 
 
 def test_an_unexplained_end_of_file_gets_a_message(tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""Batches of text to n-gram buckets, counts and table sums."""
+"""From batches of text to tokens and hashed n-grams: the kernels, and their twin in plain Python."""

@@ -1,7 +1,11 @@
-"""What a kernel does with one document's buckets."""
+"""What a kernel does with one document's buckets: drop repeats, count them, list them and sum tables.
+
+An n-gram is *fresh* unless its bucket occurs among the NEAR n-grams before it in the document, and *novel*
+unless among the FAR before it. Unigrams come first and then bigrams, so these windows are runs of tokens.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -23,88 +27,106 @@ from dsir.simd.vectors import (
     splat,
 )
 
-# An n-gram is fresh unless its bucket came up among the NEAR before it in the document, and novel unless
-# among the FAR. The unigrams come first and then the bigrams, so these are spans of tokens. With few buckets
-# they are shorter, or collisions alone would leave little. Stored `match` models depend on these numbers.
-NEAR, FAR, BUCKETS_PER_STEP = 256, 4096, 8
+# Stored `match` models depend on these three numbers.
+NEAR = 256
+FAR = 4096
+BUCKETS_PER_STEP = 8  # no window is longer than the buckets over this, or collisions would leave little
 
 _RUN = 1024  # n-grams whose times are held at once
-_MOST_NARROW = 1 << 18  # buckets; with more, winding the clock back costs more than a small table saves
-
-# When each bucket last came up, by a clock that counts n-grams; room for a run; and the clock's last time.
-Window = tuple[NDArray[np.unsignedinteger], UInt32s, int]
-# The window's times, `counts` and `listed` may each be empty, which leaves out that part of the work.
-Results = tuple[Window, Integers, UInt32s, Floats, Floats, Integers, Integers]
+_MAX_16_BIT_BUCKETS = 1 << 18  # with more, winding the clock back costs more than a small table saves
 
 
-def window_for(buckets: int) -> Window:
-    kind, last = (np.uint16, 2**16 - 1) if buckets <= _MOST_NARROW else (np.uint32, 2**30)
-    return np.zeros(buckets, kind), np.empty(_RUN, np.uint32), last
+class RepeatWindow(NamedTuple):
+    """When each bucket last occurred, by a clock that counts n-grams."""
+
+    last_seen: NDArray[np.unsignedinteger]
+    run_times: UInt32s  # scratch: when the buckets of a run of n-grams had last occurred
+    max_time: int
 
 
-def _emit_earlier(code: Any, times: Array, at: Any, first: Any, moving: Any) -> Any:
-    vector, limits = times.load(at, WORDS), code.add(splat(code, moving, WORDS), WORDS(list(range(LANES))))
-    earlier = code.or_(*(code.icmp_signed("<", vector, its) for its in (splat(code, first, WORDS), limits)))
-    return code.zext(code.bitcast(earlier, ir.IntType(LANES)), I64)
+class TallyBuffers(NamedTuple):
+    """The arrays behind an `NgramResult`. An empty window, `counts` or `listed` skips that work."""
+
+    window: RepeatWindow
+    counts: Integers
+    listed: UInt32s
+    tables: Floats
+    sums: Floats
+    bounds: Integers
+    novel: Integers
 
 
-# The mask of the 16 times from an index that are before `first`, or before `moving` plus their lane.
-_earlier: Callable[[UInt32s, int, int, int], int] = instruction(types.int64, _emit_earlier)
-
-
-@helper
-def _keep_fresh(buckets: UInt32s, grams: int, clock: int, window: Window) -> tuple[int, int, int]:
-    """Move the fresh buckets to the front; count them and the novel, and give the new clock."""
-    last_seen, times, last = window
-    fresh, novel, far = 0, 0, min(FAR, len(last_seen) // BUCKETS_PER_STEP)
-    near, first = min(NEAR, far), clock
-    for start in range(0, grams, _RUN):
-        run = min(_RUN, grams - start)
-        if clock + run > last:  # wind it back, to just after the window
-            back = last_seen.dtype.type(clock - far - 1)
-            for bucket in range(len(last_seen)):
-                last_seen[bucket] = max(last_seen[bucket], back) - back
-            clock, first = far + 1, max(first - (clock - far - 1), 1)
-        # In a loop of its own: a store whose place hangs on a look-up would hold up all later look-ups.
-        for k in range(run):
-            bucket = get(buckets, start + k)
-            put(times, k, get(last_seen, bucket))
-            put(last_seen, bucket, clock + k)
-        for k in range(0, run, LANES):
-            inside = first_bits(min(run - k, LANES))
-            chosen = _earlier(times, k, first, clock + k - near) & inside
-            fresh = append_words(buckets, start + k, chosen, buckets, fresh)
-            novel += count_bits(_earlier(times, k, first, clock + k - far) & inside)
-        clock += run
-    return fresh, novel, clock
+def window_for(buckets: int) -> RepeatWindow:
+    """Allocate the window for a number of buckets."""
+    if buckets <= _MAX_16_BIT_BUCKETS:
+        return RepeatWindow(np.zeros(buckets, np.uint16), np.empty(_RUN, np.uint32), 2**16 - 1)
+    return RepeatWindow(np.zeros(buckets, np.uint32), np.empty(_RUN, np.uint32), 2**30)
 
 
 @helper
-def tally(buckets: UInt32s, grams: int, clock: int, document: int, results: Results) -> int:
-    """Count and list the first `grams` buckets, and sum each table over them.
-
-    `clock` starts at 1, and the next is returned. `bounds` gets the running total of those tallied.
-    """
-    window, counts, listed, tables, sums, bounds, novel = results
-    if len(window[0]):
-        grams, novel[document], clock = _keep_fresh(buckets, grams, clock, window)
+def tally(buckets: UInt32s, count: int, clock: int, document: int, buffers: TallyBuffers) -> int:
+    """Tally the first `count` buckets as those of `document`. Returns the next `clock`, which starts at 1."""
+    window, counts, listed, tables, sums, bounds, novel = buffers
+    if len(window.last_seen):
+        count, novel[document], clock = _keep_fresh(buckets, count, clock, window)
     first = bounds[document]
-    bounds[document + 1] = first + grams
+    bounds[document + 1] = first + count
     if len(counts):
-        for k in range(grams):
+        for k in range(count):
             counts[buckets[k]] += 1
     if len(listed):
-        for k in range(grams):
+        for k in range(count):
             put(listed, first + k, get(buckets, k))
     for t in range(len(tables)):
         # Four sums hide the adder's latency. Their order is fixed, so every processor rounds alike.
         a = b = c = d = 0.0
-        for quad in range(grams >> 2):
+        for quad in range(count >> 2):
             a += tables[t, buckets[4 * quad]]
             b += tables[t, buckets[4 * quad + 1]]
             c += tables[t, buckets[4 * quad + 2]]
             d += tables[t, buckets[4 * quad + 3]]
-        for k in range(grams & ~3, grams):
+        for k in range(count & ~3, count):
             a += tables[t, buckets[k]]
         sums[t, document] = (a + b) + (c + d)
     return clock
+
+
+@helper
+def _keep_fresh(buckets: UInt32s, count: int, clock: int, window: RepeatWindow) -> tuple[int, int, int]:
+    """Move the fresh buckets to the front. Returns the numbers of fresh and of novel ones, and the clock."""
+    last_seen, run_times, max_time = window
+    fresh = novel = 0
+    far = min(FAR, len(last_seen) // BUCKETS_PER_STEP)
+    near = min(NEAR, far)
+    document_start = clock
+    for start in range(0, count, _RUN):
+        run = min(_RUN, count - start)
+        if clock + run > max_time:  # wind the clock back, to just after the window
+            back = last_seen.dtype.type(clock - far - 1)
+            for bucket in range(len(last_seen)):
+                last_seen[bucket] = max(last_seen[bucket], back) - back
+            document_start = max(document_start - (clock - far - 1), 1)
+            clock = far + 1
+        # In a loop of its own: a store whose address depends on a look-up would hold up all later look-ups.
+        for k in range(run):
+            bucket = get(buckets, start + k)
+            put(run_times, k, get(last_seen, bucket))
+            put(last_seen, bucket, clock + k)
+        for k in range(0, run, LANES):
+            inside = first_bits(min(run - k, LANES))
+            chosen = _earlier(run_times, k, document_start, clock + k - near) & inside
+            fresh = append_words(buckets, start + k, chosen, buckets, fresh)
+            novel += count_bits(_earlier(run_times, k, document_start, clock + k - far) & inside)
+        clock += run
+    return fresh, novel, clock
+
+
+def _emit_earlier(code: Any, times: Array, at: Any, fixed: Any, moving: Any) -> Any:
+    vector = times.load(at, WORDS)
+    lane_limits = code.add(splat(code, moving, WORDS), WORDS(list(range(LANES))))
+    masks = [code.icmp_signed("<", vector, limits) for limits in (splat(code, fixed, WORDS), lane_limits)]
+    return code.zext(code.bitcast(code.or_(*masks), ir.IntType(LANES)), I64)
+
+
+# Return the mask of the 16 times from an index that are before `fixed`, or before `moving` plus their lane.
+_earlier: Callable[[UInt32s, int, int, int], int] = instruction(types.int64, _emit_earlier)

@@ -1,15 +1,13 @@
-"""Numba decorators for kernels.
+"""The Numba decorators for kernels, and the disk cache of their machine code.
 
 Kernels allocate nothing: their callers pass in every buffer. That lets them run without Numba's
 reference counting, whose atomic operations would otherwise surround each call of a helper.
 
-The disk cache of compiled kernels, which machines may share and a crash may damage.
-
-Numba's own cache has one index for each function, which maps signatures and processors to numbered data
-files. It takes no lock and has no checksum. Two processes that compile at once can pick the same number, so
-that one's index leads to the other's machine code, and a damaged file fails every later run.
-
-Here there is no index. Each entry is one file, named after all that its code depends on, with a checksum.
+Machines may share the cache, and a crash may damage it. Numba's own has one index for each function, which
+maps signatures and processors to numbered data files. It takes no lock and has no checksum. Two processes
+that compile at once can pick the same number, so that one's index leads to the other's machine code, and a
+damaged file fails every later run. Here there is no index. Each entry is one file, named after all that its
+code depends on, with a checksum.
 """
 
 import hashlib
@@ -29,25 +27,62 @@ import numpy as np
 from numba.core import caching, config, event, serialize
 from numpy.typing import NDArray
 
+Bytes = NDArray[np.uint8]
+UInt32s = NDArray[np.uint32]
+Integers = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SHARED_FOLDERS = (Path(__file__).parent, Path(__file__).parents[1] / "features")
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_njit: Any = numba.njit
 
 
-def enable_cache(dispatcher: Any) -> None:
-    """Cache a Numba function's code in the folder that `cache=True` would use, if any is writable.
+def kernel(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile a function that Python calls. It releases the GIL, and is cached on disk.
+
+    It may use helpers and constants from simd/, features/ and its own folder only, since only a change in
+    those folders makes it compile again.
+    """
+    # Numba names a cache file after the function and watches that function's own file alone, so it
+    # would serve stale code after a change to a helper, or unchecked code to NUMBA_BOUNDSCHECK=1.
+    function.__qualname__ += "_" + _fingerprint(Path(function.__code__.co_filename).parent)
+    compiled = _njit(nogil=True, **_OPTIONS)(function)
+    if compiled is not function:  # it is plain Python with NUMBA_DISABLE_JIT=1
+        with suppress(RuntimeError):  # neither the install folder nor the user's cache folder is writable
+            compiled._cache = _KernelCache(function)
+    return cast(Callable[P, R], compiled)
+
+
+def helper(function: Callable[P, R]) -> Callable[P, R]:
+    """Compile a function that only kernels call. It is inlined into them."""
+    return cast(Callable[P, R], _njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+def _fingerprint(own_folder: Path) -> str:
+    """Hash the sources that a kernel in `own_folder` may depend on, and whether bounds are checked."""
+    digests = [_folder_digest(folder) for folder in (*_SHARED_FOLDERS, own_folder)]
+    return hashlib.sha256(repr([getattr(config, "BOUNDSCHECK", None), digests]).encode()).hexdigest()[:8]
+
+
+@cache
+def _folder_digest(folder: Path) -> bytes:
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sorted(folder.glob("*.py")))).digest()
+
+
+class _KernelCache(caching.FunctionCache):
+    """Numba's cache with other files. Numba still picks the folder, makes the keys and serializes the code.
 
     Numba has public settings for the folder, but none for the files, so this sets private attributes.
     """
-    with suppress(RuntimeError):  # neither the install folder nor the user's cache folder is writable
-        dispatcher._cache = _Cache(dispatcher.py_func)
-
-
-class _Cache(caching.FunctionCache):
-    """Numba's cache with other files. Numba still makes the keys, and serializes and loads the code."""
 
     def __init__(self, function: Any) -> None:
         super().__init__(function)  # type: ignore[no-untyped-call]
         source_stamp = self._impl.locator.get_source_stamp()
-        self._cache_file: Any = _Entries(Path(self.cache_path), self._impl.filename_base, source_stamp)
+        self._cache_file: Any = _CacheFiles(Path(self.cache_path), self._impl.filename_base, source_stamp)
 
     def save_overload(self, sig: Any, data: Any) -> None:
         """On a full disk the code is not cached, and the run goes on."""
@@ -55,7 +90,7 @@ class _Cache(caching.FunctionCache):
             super().save_overload(sig, data)  # type: ignore[no-untyped-call]
 
 
-class _Entries:
+class _CacheFiles:
     """One function's files, with the methods of Numba's `IndexDataCacheFile`.
 
     `stem` names the function and the Python version, and `source_stamp` changes with the source file.
@@ -68,7 +103,7 @@ class _Entries:
         self._source_stamp = source_stamp
 
     def load(self, key: Any) -> Any:
-        """The saved code, or None if it is missing or damaged. Numba then compiles it and saves it again."""
+        """Return the saved code, or None if it is missing or damaged. Numba then compiles it again."""
         path = self._path(key)
         try:
             stored = path.read_bytes()
@@ -102,46 +137,8 @@ class _Entries:
 
 
 def _checksum(path: Path, payload: bytes) -> bytes:
-    """Covers the file's name too, so that one entry's bytes are never taken for another's."""
+    """Hash the payload and the file's name, so that one entry's bytes are never taken for another's."""
     return hashlib.sha256(path.name.encode() + payload).digest()
-
-
-Bytes = NDArray[np.uint8]
-UInt32s = NDArray[np.uint32]
-Integers = NDArray[np.int64]
-Floats = NDArray[np.float64]
-
-P = ParamSpec("P")
-R = TypeVar("R")
-
-_SIMD = Path(__file__).parent
-_njit: Any = numba.njit
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-
-
-def helper(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile a function that only kernels call."""
-    return cast(Callable[P, R], _njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
-
-
-def kernel(function: Callable[P, R]) -> Callable[P, R]:
-    """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
-    # Numba names a cache file after the function and watches that function's own file alone, so it
-    # would serve stale code after a change to a helper, or unchecked code to NUMBA_BOUNDSCHECK=1.
-    function.__qualname__ += "_" + _fingerprint(Path(function.__code__.co_filename).parent)
-    compiled = _njit(nogil=True, **_OPTIONS)(function)
-    if compiled is not function:  # it is plain Python with NUMBA_DISABLE_JIT=1
-        enable_cache(compiled)
-    return cast(Callable[P, R], compiled)
-
-
-@cache
-def _fingerprint(package: Path) -> str:
-    digest = hashlib.sha256(repr(getattr(config, "BOUNDSCHECK", None)).encode())
-    for folder in (_SIMD, _SIMD.with_name("features"), package):
-        for source in sorted(folder.glob("*.py")):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:8]
 
 
 class _CompileNotice(event.Listener):

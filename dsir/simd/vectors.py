@@ -1,16 +1,10 @@
-"""Moving the lanes that a mask chooses to the front, without a branch for each.
-
-AVX-512 has an instruction for it. Under AVX2 a table gives the order of eight lanes at a time, and elsewhere
-each lane is stored. Whole vectors are written, so an output needs room for 64 more items.
-
-Vector and bit instructions for kernels, in LLVM's portable form.
+"""Vector and bit instructions for kernels, written in LLVM's portable form, and the means to write more.
 
 A mask is a signed 64-bit integer whose bit k describes byte k of a 64-byte vector. Numba lets LLVM
 assume that signed arithmetic never overflows, so all that may overflow is done here instead.
-
-Writing an instruction for kernels in LLVM's own language.
-
 Every memory access obeys NUMBA_BOUNDSCHECK, over its whole width. Bytes are little-endian.
+
+A function whose first argument is `code`, an llvmlite builder, runs at compile time and emits LLVM code.
 """
 
 from collections.abc import Callable
@@ -24,6 +18,17 @@ from numba.core import cgutils
 from dsir.simd.jit import Bytes, UInt32s, helper
 
 I1, I8, I32, I64, I128 = (ir.IntType(bits) for bits in (1, 8, 32, 64, 128))
+WIDTH = 64  # bytes in a vector
+LANES = 16  # 32-bit words in a vector
+VECTOR = ir.VectorType(I8, WIDTH)
+WORDS = ir.VectorType(I32, LANES)
+AHEAD = 2048  # how far to prefetch text: a block is larger than the near caches
+
+_GROUP = 8  # lanes that AVX2 can reorder with one look-up in _ORDERS
+# For each mask of a group, the indices of its set bits and then of the others.
+_ORDERS = np.array(
+    [sorted(range(_GROUP), key=lambda bit: not mask >> bit & 1) for mask in range(1 << _GROUP)], np.uint8
+).ravel()
 _intrinsic: Any = extending.intrinsic
 
 
@@ -52,7 +57,8 @@ class Array:
     def __init__(self, context: Any, code: Any, kind: Any, value: Any) -> None:
         if kind.ndim != 1 or kind.layout != "C":
             raise TypeError(f"expected a flat contiguous array, not {kind}")
-        self.context, self.code = context, code
+        self.context = context
+        self.code = code
         self.struct = context.make_array(kind)(context, code, value)
         self.item = ir.IntType(kind.dtype.bitwidth)
 
@@ -70,7 +76,7 @@ class Array:
         self.code.store(value, self.address(index, value.type), align=1)
 
     def constant(self, values: Any) -> "Array":
-        """Another array, which is compiled into the code."""
+        """Compile a NumPy array into the code."""
         kind = typeof(values)
         return Array(self.context, self.code, kind, self.context.make_constant_array(self.code, kind, values))
 
@@ -80,46 +86,41 @@ class Array:
 
 
 def splat(code: Any, value: Any, kind: Any) -> Any:
-    """A vector with an int64 in every lane, cut to fit."""
+    """Emit a vector of type `kind` with an int64 in every lane, cut to fit."""
     first = code.insert_element(kind(ir.Undefined), code.trunc(value, kind.element), I32(0))
     return code.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None))
 
 
 def shuffled(code: Any, first: Any, second: Any, lanes: range) -> Any:
-    """Some lanes of two vectors, counted on from the first into the second."""
+    """Emit a vector of some lanes of two vectors, counted on from the first into the second."""
     return code.shuffle_vector(first, second, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
-def call(code: Any, name: str, result: Any, *arguments: Any) -> Any:
+def _call(code: Any, name: str, result: Any, *arguments: Any) -> Any:
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
     return code.call(cgutils.get_or_insert_function(code.module, kind, name), arguments)
 
 
-WIDTH = 64
-AHEAD = 2048  # how far to prefetch text: a block is larger than the near caches
-VECTOR = ir.VectorType(I8, WIDTH)
-
-
-def _splat(byte: int) -> Any:
+def _all_bytes(byte: int) -> Any:
     return ir.Constant(VECTOR, [byte] * WIDTH)
 
 
 def _within(code: Any, vector: Any, low: int, high: int) -> Any:
-    return code.icmp_unsigned("<=", code.sub(vector, _splat(low)), _splat(high - low))
+    return code.icmp_unsigned("<=", code.sub(vector, _all_bytes(low)), _all_bytes(high - low))
 
 
 def matcher(*ranges: bytes) -> Callable[[Bytes, int], int]:
-    """An instruction that gives the mask of the 64 bytes at an index that lie in one of `ranges`.
+    """Make an instruction that returns the mask of the 64 bytes at an index that lie in one of `ranges`.
 
     A range is written as its first and last byte, or as a single byte.
     """
 
     def emit(code: Any, data: Array, at: Any) -> Any:
         vector = data.load(at, VECTOR)
-        found, *others = (_within(code, vector, span[0], span[-1]) for span in ranges)
+        matches, *others = (_within(code, vector, bounds[0], bounds[-1]) for bounds in ranges)
         for other in others:
-            found = code.or_(found, other)
-        return code.bitcast(found, I64)
+            matches = code.or_(matches, other)
+        return code.bitcast(matches, I64)
 
     match: Callable[[Bytes, int], int] = instruction(types.int64, emit)
     return match
@@ -127,7 +128,8 @@ def matcher(*ranges: bytes) -> Callable[[Bytes, int], int]:
 
 def _copy_lower(code: Any, source: Array, at: Any, out: Array, to: Any) -> None:
     vector = source.load(at, VECTOR)
-    out.store(to, code.select(_within(code, vector, 65, 90), code.or_(vector, _splat(32)), vector))
+    is_upper = _within(code, vector, ord("A"), ord("Z"))
+    out.store(to, code.select(is_upper, code.or_(vector, _all_bytes(32)), vector))
 
 
 def _fold_multiply(code: Any, left: Any, right: Any) -> Any:
@@ -137,8 +139,8 @@ def _fold_multiply(code: Any, left: Any, right: Any) -> Any:
 
 def _prefetch(code: Any, data: Array, at: Any) -> None:
     how = I32(0), I32(3), I32(1)  # to read, in every level, as data
-    place = code.gep(data.struct.data, [at])  # a hint cannot fault, so this may be past the end
-    call(code, "llvm.prefetch.p0", ir.VoidType(), place, *how)
+    address = code.gep(data.struct.data, [at])  # a hint cannot fault, so this may be past the end
+    _call(code, "llvm.prefetch.p0", ir.VoidType(), address, *how)
 
 
 def _get(code: Any, data: Array, at: Any) -> Any:
@@ -176,22 +178,16 @@ first_bits: Callable[[int], int] = instruction(
 
 @helper
 def runs_from(firsts: int, mask: int) -> int:
-    """The runs of set bits in `mask` that begin at one of `firsts`: adding carries through each."""
+    """Return the runs of set bits in `mask` that begin at one of `firsts`. Adding carries through each."""
     return mask & ~add(mask, firsts & mask)
 
 
-LANES = 16
-WORDS = ir.VectorType(I32, LANES)
-
-_GROUP = 8
-# For each mask of a group, the numbers of its set bits.
-_ORDERS = np.array(
-    [sorted(range(_GROUP), key=lambda bit: not mask >> bit & 1) for mask in range(1 << _GROUP)], np.uint8
-).ravel()
-
-
 def store_chosen(code: Any, vector: Any, mask: Any, out: Array, to: Any) -> Any:
-    """Emit the store of the chosen lanes of 64 bytes or 16 words. Gives the index after them."""
+    """Emit a store of the lanes that `mask` chooses, of 64 bytes or 16 words. Returns the index after them.
+
+    No lane takes a branch. AVX-512 has an instruction for this, under AVX2 a table orders eight lanes at a
+    time, and elsewhere every lane is stored. Whole vectors are written, so `out` needs 64 spare items.
+    """
     if out.targets("avx512vbmi2"):
         out.store(to, _compressed(code, vector, mask))
         return code.add(to, code.ctpop(mask))
@@ -200,11 +196,12 @@ def store_chosen(code: Any, vector: Any, mask: Any, out: Array, to: Any) -> Any:
             out.store(to, code.extract_element(vector, I32(lane)))
             to = code.add(to, code.and_(code.lshr(mask, I64(lane)), I64(1)))
         return to
-    name, lanes = ("ssse3.pshuf.b.128", LANES) if vector.type == VECTOR else ("avx2.permd", _GROUP)
+    name = "ssse3.pshuf.b.128" if vector.type == VECTOR else "avx2.permd"
+    lanes = LANES if vector.type == VECTOR else _GROUP
     for first in range(0, vector.type.count, _GROUP):
         order, count = _order(code, out, mask, first, lanes)
         group = shuffled(code, vector, vector, range(first, first + lanes))
-        packed = call(code, f"llvm.x86.{name}", group.type, group, order)
+        packed = _call(code, f"llvm.x86.{name}", group.type, group, order)
         out.store(to, shuffled(code, packed, packed, range(_GROUP)))
         to = code.add(to, count)
     return to
@@ -214,11 +211,11 @@ def _compressed(code: Any, vector: Any, mask: Any) -> Any:
     kind = vector.type
     chosen = code.bitcast(code.trunc(mask, ir.IntType(kind.count)), ir.VectorType(I1, kind.count))
     name = f"llvm.x86.avx512.mask.compress.v{kind.count}i{kind.element.width}"
-    return call(code, name, kind, vector, vector, chosen)
+    return _call(code, name, kind, vector, vector, chosen)
 
 
 def _order(code: Any, out: Array, mask: Any, first: int, lanes: int) -> tuple[Any, Any]:
-    """Of the group that begins at a lane: its chosen lanes first, and how many they are."""
+    """Emit the order that puts the chosen lanes first in the group at lane `first`, and their number."""
     bits = code.and_(code.lshr(mask, I64(first)), I64((1 << _GROUP) - 1))
     order = out.constant(_ORDERS).load(code.mul(bits, I64(_GROUP)), ir.VectorType(I8, _GROUP))
     if lanes > _GROUP:
@@ -233,12 +230,13 @@ def _append_positions(code: Any, mask: Any, base: Any, out: Array, to: Any) -> A
             out.store(to, code.add(order, splat(code, code.add(base, I64(first)), order.type)))
             to = code.add(to, count)
         return to
-    packed, count = _compressed(code, VECTOR(list(range(WIDTH))), mask), code.ctpop(mask)
+    packed = _compressed(code, VECTOR(list(range(WIDTH))), mask)
+    count = code.ctpop(mask)
 
     def store(*firsts: int) -> None:
         for first in firsts:
-            some = code.zext(shuffled(code, packed, packed, range(first, first + LANES)), WORDS)
-            out.store(code.add(to, I64(first)), code.add(some, splat(code, base, WORDS)))
+            positions = code.zext(shuffled(code, packed, packed, range(first, first + LANES)), WORDS)
+            out.store(code.add(to, I64(first)), code.add(positions, splat(code, base, WORDS)))
 
     store(0, LANES)
     with code.if_then(code.icmp_signed(">", count, I64(2 * LANES)), likely=False):
@@ -250,6 +248,7 @@ def _append_words(code: Any, source: Array, at: Any, mask: Any, out: Array, to: 
     return store_chosen(code, source.load(at, WORDS), mask, out, to)
 
 
-# Each gives the new count. `base + k` for each set bit k of a mask; and those of 16 words that it chooses.
+# Append `base + k` for each set bit k of a mask, and return the new count. `out` needs 64 spare items.
 append_positions: Callable[[int, int, UInt32s, int], int] = instruction(types.int64, _append_positions)
+# The same for those of the 16 words at an index that a mask chooses.
 append_words: Callable[[UInt32s, int, int, UInt32s, int], int] = instruction(types.int64, _append_words)
