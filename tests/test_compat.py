@@ -133,11 +133,11 @@ def test_stale_weights_are_computed_again(tmp_path, small, new, top, caplog, opt
         selector.num_proc = 3
     else:
         selector.raw_parse_example_fn = lambda ex: ex["text"][:700] + " the" * 200
-    found = top(selector)
+    selected = top(selector)
     assert "stale" in caplog.text
     selector.log_importance_weights_dir = tmp_path / "other"
     selector.compute_importance_weights()
-    assert found == top(selector)
+    assert selected == top(selector)
 
 
 @pytest.mark.parametrize("cls", [HashedNgramDSIR, Lengths])
@@ -192,7 +192,8 @@ def test_fresh_weights_are_not_computed_again_and_may_be_edited(tmp_path, new, t
 
 
 def test_a_random_estimator_is_not_taken_for_a_changed_one(new, top, caplog):
-    selector, rng = new(cls=Lengths), np.random.default_rng(0)
+    selector = new(cls=Lengths)
+    rng = np.random.default_rng(0)
     selector.importance_estimator = lambda _: rng.random()
     assert top(ready(selector)) == top(selector)
     assert not caplog.text
@@ -201,7 +202,8 @@ def test_a_random_estimator_is_not_taken_for_a_changed_one(new, top, caplog):
 def test_weights_of_unknown_origin_are_neither_used_nor_replaced(new, top):
     selector = new()
     selector.fit_importance_estimator()
-    np.save(path := selector.log_importance_weights_dir / "0.npy", [0, 1, 2])
+    path = selector.log_importance_weights_dir / "0.npy"
+    np.save(path, [0, 1, 2])
     with pytest.raises(DsirError, match="did not write"):
         top(selector)
     assert np.load(path).tolist() == [0, 1, 2]
@@ -209,14 +211,16 @@ def test_weights_of_unknown_origin_are_neither_used_nor_replaced(new, top):
 
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["in this process", "in others"])
 def test_a_callback_with_state_is_not_taken_for_a_changed_one(new, top, caplog, monkeypatch, elsewhere):
-    seen, weigh_all = set(), NgramDriver.weigh_all
+    seen = set()
+    weigh_all = NgramDriver.weigh_all
 
     def once(ex):
         text = "" if ex["text"] in seen else ex["text"]
         seen.add(ex["text"])
         return text
 
-    wanted, selector = top(ready(new(cache="plain"))), new()
+    wanted = top(ready(new(cache="plain")))
+    selector = new()
     selector.fit_importance_estimator()
     selector.raw_parse_example_fn = once
     if elsewhere:
@@ -242,7 +246,8 @@ def test_a_subclass_may_fill_the_cache_itself(tmp_path, new, top):
 
 def test_scoring_resumes_and_a_failure_keeps_the_last_weights(tmp_path, small, new, tiny_units, caplog):
     selector = ready(new())
-    before, good = snapshot(tmp_path / "cache"), Path(small[0][1]).read_bytes()
+    before = snapshot(tmp_path / "cache")
+    good = Path(small[0][1]).read_bytes()
     write(Path(small[0][1]), good + b"{oops\n")
     selector.log_diff = -selector.log_diff
     with pytest.raises(DsirError, match="not valid JSON"):
@@ -275,7 +280,8 @@ def test_a_loader_that_changes_fails_and_leaves_the_last_selection(tmp_path, sma
 )
 def test_top_k_equals_sorting(pieces, quotas):
     weights, eligible = map(np.array, zip(*(row for piece in pieces for row in piece), strict=True))
-    both, wanted = np.stack([weights, -weights], axis=1), []
+    both = np.stack([weights, -weights], axis=1)
+    wanted = []
     for target, quota in enumerate(quotas):
         left = [row for row in np.flatnonzero(eligible) if row not in wanted]
         wanted += sorted(left, key=lambda row: -both[row, target])[:quota]
@@ -294,7 +300,9 @@ def test_a_draw_has_the_inclusion_probabilities_of_its_weights():
 def test_smoothing_is_a_pseudo_count(small, new):
     selector = new(targets=small[1], separate_targets=True, target_laplace_smoothing=0.5)
     selector.fit_importance_estimator()
-    counts = np.array([sum(get_ngram_counts(ex["text"]) for ex in records_in(Path(its))) for its in small[1]])
+    counts = np.array(
+        [sum(get_ngram_counts(ex["text"]) for ex in records_in(Path(path))) for path in small[1]]
+    )
     np.testing.assert_allclose(selector.target_probs, (counts + 0.5) / (counts.sum(1, keepdims=True) + 5000))
     np.testing.assert_allclose(selector.target_proportions, counts.sum(1) / counts.sum())
     np.testing.assert_allclose(
@@ -327,8 +335,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, small, new, top, o
     odd = write(tmp_path / "odd.json.gz", data.rstrip())
     assert gzip.decompress(odd.read_bytes()) == data.rstrip()
     assert list(default_load_dataset_fn(odd)) == list(map(json.loads, lines))
-    found = top(ready(new(raw=[odd], num_proc=3, **options)))
-    assert found == top(ready(new(raw=small[0][1:])))
+    selected = top(ready(new(raw=[odd], num_proc=3, **options)))
+    assert selected == top(ready(new(raw=small[0][1:])))
 
 
 def test_empty_files_and_more_processes_than_rows(tmp_path, new, top):
@@ -437,7 +445,7 @@ def test_what_is_saved_is_a_dsir_model_and_all_the_attributes(tmp_path, small, n
 
     other.save(tmp_path / "again.npz")
     result = dsir.select(
-        small[0], model=tmp_path / "again.npz", docs=12, top_k=True, out=tmp_path / "ours", quiet=True
+        small[0], model=tmp_path / "again.npz", docs=12, top_k=True, out=tmp_path / "selection", quiet=True
     )
     assert sorted(lines_in(result.out / "data")) == top(selector, 12)
     assert result.report["kl_reduction"] > 0
@@ -488,7 +496,7 @@ def test_attributes_that_are_not_data_are_named(tmp_path, new, caplog):
 def test_a_model_of_dsir_fit_loads_if_it_is_the_papers(tmp_path, small, new, top, model):
     shares = dict(zip(small[1], (3, 1), strict=True))
     options = {"features": "reference", "buckets": 999, "docs": 12, "top_k": True, "quiet": True}
-    result = dsir.select(small[0], target=shares, out=tmp_path / "ours", **options)
+    result = dsir.select(small[0], target=shares, out=tmp_path / "selection", **options)
     selector = new()
     selector.load(result.out / "model.npz")
     selector.compute_importance_weights()
@@ -499,12 +507,12 @@ def test_a_model_of_dsir_fit_loads_if_it_is_the_papers(tmp_path, small, new, top
 
 
 def test_a_pickle_is_refused_unopened(tmp_path, new):
-    class Marks:
+    class MakesAFolder:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "opened"),)
 
     with pytest.raises(DsirError, match=r"is a pickle.*runs any code"):
-        new().load(write(tmp_path / "params.pkl", pickle.dumps(Marks())))
+        new().load(write(tmp_path / "params.pkl", pickle.dumps(MakesAFolder())))
     assert not (tmp_path / "opened").exists()
     with pytest.raises(DsirError, match="not a dsir model"):
         new().load(ROOT / "README.md")

@@ -36,20 +36,20 @@ def script(make, folder, fit=()):
 
 
 def assert_alike(tmp_path, make, fit=()):
-    (ours, after), (theirs, their_after) = (
+    (drop_in, after), (original, peer_after) = (
         script(lambda cache, package=package: make(package, cache), tmp_path / name, fit)
-        for name, package in (("ours", compat), ("theirs", peer))
+        for name, package in (("drop_in", compat), ("original", peer))
     )
     for folder in ("log_importance_weights_dir", "perexample_metadata_dir"):
-        names = sorted(path.name for path in getattr(theirs, folder).iterdir())
-        assert names == sorted(path.name for path in getattr(ours, folder).iterdir()) != []
+        names = sorted(path.name for path in getattr(original, folder).iterdir())
+        assert names == sorted(path.name for path in getattr(drop_in, folder).iterdir()) != []
         for name in names:
-            found, wanted = (np.load(getattr(its, folder) / name) for its in (ours, theirs))
-            np.testing.assert_allclose(found, wanted, rtol=1e-9, atol=1e-9, strict=True)
-    assert snapshot(tmp_path / "ours/out") == snapshot(tmp_path / "theirs/out")
-    assert after == their_after
-    assert not (tmp_path / "ours/moved").exists()
-    return ours, theirs
+            actual, wanted = (np.load(getattr(selector, folder) / name) for selector in (drop_in, original))
+            np.testing.assert_allclose(actual, wanted, rtol=1e-9, atol=1e-9, strict=True)
+    assert snapshot(tmp_path / "drop_in/out") == snapshot(tmp_path / "original/out")
+    assert after == peer_after
+    assert not (tmp_path / "drop_in/moved").exists()
+    return drop_in, original
 
 
 CASES = {
@@ -90,35 +90,36 @@ CASES = {
 
 @pytest.mark.parametrize(("options", "fit"), CASES.values(), ids=CASES)
 def test_the_same_weights_and_the_same_files(tmp_path, small, tiny_units, options, fit):
-    ours, theirs = assert_alike(
+    drop_in, original = assert_alike(
         tmp_path,
         lambda package, cache: package.HashedNgramDSIR(*small, cache, **{"num_proc": 1} | options),
         fit,
     )
-    for name in ("raw_probs", "target_probs", "log_diff", *["target_proportions"] * ours.separate_targets):
-        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), atol=1e-15, strict=True)
+    for name in ("raw_probs", "target_probs", "log_diff", *["target_proportions"] * drop_in.separate_targets):
+        np.testing.assert_allclose(getattr(drop_in, name), getattr(original, name), atol=1e-15, strict=True)
 
 
 def test_a_dataset_that_is_named_twice_counts_twice(tmp_path, small):
-    raw, targets = [small[0][0]] * 2 + small[0][1:], small[1]
+    raw = [small[0][0]] * 2 + small[0][1:]
+    targets = small[1]
     options = {"num_proc": 1, "min_example_length": 0, "num_buckets": 3}
-    ours, theirs = (
+    drop_in, original = (
         script(
-            lambda cache, its=its: its.HashedNgramDSIR(raw, targets, cache, **options),
-            tmp_path / its.__name__,
+            lambda cache, package=package: package.HashedNgramDSIR(raw, targets, cache, **options),
+            tmp_path / package.__name__,
         )[0]
-        for its in (compat, peer)
+        for package in (compat, peer)
     )
-    np.testing.assert_allclose(ours.raw_probs, theirs.raw_probs)
+    np.testing.assert_allclose(drop_in.raw_probs, original.raw_probs)
     assert snapshot(tmp_path / "dsir.compat/out/drawn") == snapshot(tmp_path / "data_selection/out/drawn")
 
 
 def test_word_tokenize(tmp_path, small, monkeypatch):
-    monkeypatch.setattr(
-        "nltk.tokenize.sent_tokenize", lambda text, _: text.split("\n")
-    )  # Punkt is a download
+    # Punkt's data is a download.
+    monkeypatch.setattr("nltk.tokenize.sent_tokenize", lambda text, _: text.split("\n"))
     options = {"num_proc": 1, "tokenizer": "word_tokenize", "min_example_length": 10}
-    raw, targets = small[0][:1], small[1][1:]
+    raw = small[0][:1]
+    targets = small[1][1:]
     assert_alike(tmp_path, lambda package, cache: package.HashedNgramDSIR(raw, targets, cache, **options))
 
 
@@ -142,7 +143,9 @@ def test_an_overridden_method_is_honoured(tmp_path, small, name):
 def test_attributes_that_a_script_sets_are_honoured(tmp_path, small):
     def make(package, cache):
         selector = package.HashedNgramDSIR(*small, cache, num_proc=1)
-        selector.tokenizer, selector.min_example_length, selector.ngrams = str.split, 40, 1
+        selector.tokenizer = str.split
+        selector.min_example_length = 40
+        selector.ngrams = 1
         return selector
 
     assert_alike(tmp_path, make)
@@ -171,32 +174,36 @@ def test_a_subclass_of_the_base(tmp_path, small):
 
         return Letters(*small, cache, num_proc=3)
 
-    ours, theirs = assert_alike(tmp_path, make)
+    drop_in, original = assert_alike(tmp_path, make)
     for count in range(1, 6):
-        assert ours._get_virtually_sharded_datasets(
-            "abcde"[:count]
-        ) == theirs._get_virtually_sharded_datasets("abcde"[:count])
+        names = "abcde"[:count]
+        wanted = original._get_virtually_sharded_datasets(names)
+        assert drop_in._get_virtually_sharded_datasets(names) == wanted
 
 
 @settings(max_examples=60)
 @given(st.text(max_size=60), st.integers(1, 10), st.sampled_from([1, 7, 10_000]))
 def test_the_module_functions(text, n, buckets):
-    theirs = peer.hashed_ngram_dsir
-    assert compat.hash_buckets(text, buckets) == theirs.hash_buckets(text, buckets)
-    wanted, counts = theirs.get_ngram_counts(text, n, buckets), np.ones(buckets)
+    original = peer.hashed_ngram_dsir
+    assert compat.hash_buckets(text, buckets) == original.hash_buckets(text, buckets)
+    wanted = original.get_ngram_counts(text, n, buckets)
+    counts = np.ones(buckets)
     np.testing.assert_array_equal(compat.get_ngram_counts(text, n, buckets), wanted, strict=True)
     assert compat.get_ngram_counts(text, n, buckets, counts) is counts
     np.testing.assert_array_equal(counts, wanted + 1)
 
 
-def test_every_parameter_has_its_name_place_and_default():
+def test_every_parameter_has_its_name_position_and_default():
     def parameters(function):
-        each = inspect.signature(function).parameters.values()
-        return [(p.name, callable(p.default) or p.default) for p in each if p.kind != p.KEYWORD_ONLY]
+        declared = inspect.signature(function).parameters.values()
+        return [(p.name, callable(p.default) or p.default) for p in declared if p.kind != p.KEYWORD_ONLY]
 
     pairs = [(getattr(compat, name), getattr(peer.hashed_ngram_dsir, name)) for name in compat.__all__]
-    for ours, theirs in pairs[:2]:
-        pairs += [(getattr(ours, name), its) for name, its in inspect.getmembers(theirs, inspect.isfunction)]
+    for drop_in, original in pairs[:2]:
+        pairs += [
+            (getattr(drop_in, name), method)
+            for name, method in inspect.getmembers(original, inspect.isfunction)
+        ]
     assert len(pairs) > 25
-    for ours, theirs in pairs:
-        assert parameters(ours) == parameters(theirs)
+    for drop_in, original in pairs:
+        assert parameters(drop_in) == parameters(original)

@@ -1,4 +1,4 @@
-"""The cache folder: each strand's log-weights and metadata as .npy files, and a stamp of their origin."""
+"""The cache folder: log-weights and metadata as a .npy file for each virtual shard, and a stamp of origin."""
 
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -10,99 +10,101 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.compat.numbered import aside, numbered, publish
+from dsir.compat.numbered import numbered_files, publish, staging_folder
 from dsir.errors import DsirError
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.locks import taking_turns
 
 FORMAT_VERSION = 1
-SUFFIX = ".npy"
+_SUFFIX = ".npy"
+# The stored name of each field of `Stamp`. The probe's arrays are stored as arr_0, arr_1 and so on.
+_STAMP_KEYS = {"pool": "pool", "estimator": "estimator", "settings": "recipe", "builtin": "stock"}
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Stamp:
-    """Digests of what the weights depend on. Code has none, so it is known by what it makes of a few rows."""
+    """What the cached weights depend on. Code has no digest, so it is known by its results on a few rows."""
 
-    pool: str  # the raw files, and how they are cut
-    estimator: str  # what was fitted, if that can be told
-    recipe: str  # the targets and settings that it was fitted with
-    stock: bool  # no code of the script's had a say
-    probe: Sequence[Array]  # those rows' weights and metadata; none if the code does not repeat them
+    pool: str  # a digest of the raw files and their virtual shards
+    settings: str  # a digest of the targets and settings of the fit
+    estimator: str = ""  # a digest of the fitted estimator, if dsir can see it
+    builtin: bool = False  # None of the user's code affected the weights.
+    probe: Sequence[Array] = ()  # a few rows' weights and metadata; empty if the code does not repeat them
 
 
 @dataclass(frozen=True)
-class Folders:
+class Cache:
+    """The folders of the weights and of the metadata. In each, a file is named by its shard's number."""
+
     weights: Path
     metadata: Path
 
-    def paths(self, strand: int) -> tuple[Path, Path]:
-        return self.weights / f"{strand}{SUFFIX}", self.metadata / f"{strand}{SUFFIX}"
-
-    def put(self, strand: int, weights: Array, metadata: Array | None) -> None:
-        for path, array in zip(self.paths(strand), (weights, metadata), strict=True):
-            if array is not None:
-                with atomic_write(path) as file:
-                    np.save(file, array, allow_pickle=False)
-
-    def get(self, strand: int) -> list[Array]:
-        """The weights, and the metadata if there is any; mapped, not read."""
-        weights, metadata = self.paths(strand)
-        return [_mapped(path) for path in (weights, *([metadata] if metadata.exists() else []))]
-
-
-class Cache(Folders):
-    @property
-    def used(self) -> bool:
-        return bool(numbered(self.weights, SUFFIX))
-
-    @property
-    def as_stamped(self) -> bool:
-        """Whether no weights were written after the stamp."""
-        last = max(path.stat().st_mtime_ns for path in numbered(self.weights, SUFFIX))
-        return self._stamp.exists() and self._stamp.stat().st_mtime_ns >= last
-
     @property
     def lock(self) -> AbstractContextManager[None]:
-        """Scripts that share the folder take turns."""
+        """Held while the cache is in use, so that scripts which share it take turns."""
         self.weights.mkdir(parents=True, exist_ok=True)
-        return taking_turns(self._beside(".lock"))
+        return taking_turns(self._sibling(".lock"))
 
     @property
-    def work(self) -> Path:
-        return self._beside(".work")
+    def ledger_folder(self) -> Path:
+        return self._sibling(".work")
+
+    def paths(self, shard: int) -> tuple[Path, Path]:
+        """Return the paths of a shard's weights and metadata."""
+        return self.weights / f"{shard}{_SUFFIX}", self.metadata / f"{shard}{_SUFFIX}"
+
+    def write(self, shard: int, columns: Sequence[Array]) -> None:
+        """Store a shard's weights, and its metadata if `columns` has a second array."""
+        for path, column in zip(self.paths(shard), columns, strict=False):
+            with atomic_write(path) as file:
+                np.save(file, column, allow_pickle=False)
+
+    def read(self, shard: int) -> list[Array]:
+        """Return a shard's weights, and its metadata if there is any, as memory maps."""
+        weights, metadata = self.paths(shard)
+        return [_mapped(weights), _mapped(metadata)] if metadata.exists() else [_mapped(weights)]
+
+    def has_weights(self) -> bool:
+        return bool(numbered_files(self.weights, _SUFFIX))
+
+    def unchanged_since_stamp(self) -> bool:
+        """Return whether there is a stamp, and no weights were written after it."""
+        last_write = max(path.stat().st_mtime_ns for path in numbered_files(self.weights, _SUFFIX))
+        return self._stamp_path.exists() and self._stamp_path.stat().st_mtime_ns >= last_write
 
     @contextmanager
-    def refilling(self) -> Iterator[Folders]:
-        """The files that are there stay until all the new ones are written."""
-        with aside(self.weights) as weights, aside(self.metadata) as metadata:
-            yield Folders(weights, metadata)
-            self._stamp.unlink(missing_ok=True)
-            publish(weights, self.weights, SUFFIX)
-            publish(metadata, self.metadata, SUFFIX)
+    def refilling(self) -> Iterator["Cache"]:
+        """Yield an empty cache, whose files replace this one's only once all of them are written."""
+        with staging_folder(self.weights) as weights, staging_folder(self.metadata) as metadata:
+            yield Cache(weights, metadata)
+            self._stamp_path.unlink(missing_ok=True)
+            publish(weights, self.weights, _SUFFIX)
+            publish(metadata, self.metadata, _SUFFIX)
 
-    def stamp(self, stamp: Stamp) -> None:
-        facts: dict[str, Any] = {name: value for name, value in vars(stamp).items() if name != "probe"}
-        with atomic_write(self._stamp) as file:
-            np.savez(file, *stamp.probe, format_version=FORMAT_VERSION, **facts)
+    def write_stamp(self, stamp: Stamp) -> None:
+        values = {key: getattr(stamp, field) for field, key in _STAMP_KEYS.items()}
+        with atomic_write(self._stamp_path) as file:
+            np.savez(file, *stamp.probe, format_version=FORMAT_VERSION, **values)
 
-    def stamped(self) -> Stamp | None:
+    def read_stamp(self) -> Stamp | None:
+        """Return the stamp, or None if it is missing, damaged or of another format version."""
         with (
             suppress(FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile),
-            np.load(self._stamp) as stored,
+            np.load(self._stamp_path) as stored,
         ):
             if stored["format_version"] == FORMAT_VERSION:
-                facts = {name: stored[name].item() for name in ("pool", "estimator", "recipe", "stock")}
-                return Stamp(**facts, probe=[stored[name] for name in stored if name.startswith("arr_")])
+                values = {field: stored[key].item() for field, key in _STAMP_KEYS.items()}
+                return Stamp(**values, probe=[stored[key] for key in stored if key.startswith("arr_")])
         return None
 
     @property
-    def _stamp(self) -> Path:
-        return self._beside(".stamp.npz")
+    def _stamp_path(self) -> Path:
+        return self._sibling(".stamp.npz")
 
-    def _beside(self, suffix: str) -> Path:
-        """Scripts take all that is in the folder itself for weights."""
+    def _sibling(self, suffix: str) -> Path:
+        """Return a path next to the weights' folder, since scripts take every file inside for weights."""
         return self.weights.with_name(f".{self.weights.name}{suffix}")
 
 

@@ -1,6 +1,11 @@
-"""Whether the weights in a cache are those that an object would compute now."""
+"""Whether the weights in a cache are those that a selector would compute as it stands.
+
+Files and dsir's own estimator are compared by digest. The user's code is compared by a probe: its results on
+the first few examples of a few datasets.
+"""
 
 import logging
+import math
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -10,57 +15,63 @@ from itertools import islice
 import numpy as np
 
 from dsir.compat.cache import Array, Cache, Stamp
-from dsir.compat.examples import Strand, by_input
-from dsir.compat.weighing import Weigh, columns_of
+from dsir.compat.examples import VirtualShard, by_dataset
+from dsir.compat.weighing import WeighFn, to_columns
 from dsir.errors import DsirError
 
 log = logging.getLogger(__name__)
 
-_STRANDS, _ROWS = 4, 8
-_TOLERANCE = 1e-4  # a model on a GPU does not repeat its last digits
+_PROBE_DATASETS = 4
+_PROBE_ROWS = 8
+_TOLERANCE = 1e-4  # A model on a GPU does not repeat its last digits.
 
 
 @contextmanager
-def seeds_kept() -> Iterator[None]:
-    """For calls that the script did not ask for, of callbacks that may seed or draw."""
-    numpys, pythons = np.random.get_state(), random.getstate()
+def random_state_restored() -> Iterator[None]:
+    """Undo any seeding or drawing by callbacks, in calls that the script did not ask for."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     try:
         yield
     finally:
-        np.random.set_state(numpys)
-        random.setstate(pythons)
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
-def with_probe(cache: Cache, stamp: Stamp, weigh: Weigh, strands: Sequence[Strand]) -> Stamp:
-    """For a cache that has just been filled."""
-    cached = _cached_probe(cache, strands)
-    return replace(stamp, probe=cached) if stamp.stock or _repeats(cached, weigh, strands) else stamp
+def with_probe(cache: Cache, stamp: Stamp, weigh: WeighFn, shards: Sequence[VirtualShard]) -> Stamp:
+    """Add a probe from the newly filled cache to its stamp, unless `weigh` does not reproduce the probe."""
+    columns = (column for shard in _probed_shards(shards) for column in cache.read(shard.number))
+    probe = [np.array(column[:_PROBE_ROWS]) for column in columns if len(column)]
+    return replace(stamp, probe=probe) if stamp.builtin or _is_repeatable(probe, weigh, shards) else stamp
 
 
-def why_stale(cache: Cache, now: Stamp, weigh: Weigh, strands: Sequence[Strand]) -> str | None:
-    """Raises if they are stale and the object cannot compute others, or if they may be someone's own work."""
-    if (then := cache.stamped()) is None:
+def why_stale(cache: Cache, current: Stamp, weigh: WeighFn, shards: Sequence[VirtualShard]) -> str | None:
+    """Return why the cached weights must be computed again, or None if they suit the `current` stamp.
+
+    Raises an error if they are stale and the selector cannot compute others, or if dsir did not write them.
+    """
+    stored = cache.read_stamp()
+    if stored is None:
         raise DsirError(
             f"dsir did not write or did not finish the weights in {cache.weights}, so they may be stale.\n"
             "Call compute_importance_weights(). To use weights of your own, write them in an override of it."
         )
-    if then.pool != now.pool:
-        why = "the raw datasets or num_proc have changed"
-    elif now.estimator and then.estimator != now.estimator:
-        why = "they are from another fit"
-    else:
-        why = None
-    if now.stock:
-        return why or (None if then.stock else "they are from other callbacks or methods")
-    same_fit = bool(now.estimator) or then.recipe == now.recipe
-    if same_fit and not (why or then.probe):
+    reason = None
+    if stored.pool != current.pool:
+        reason = "the raw datasets or num_proc have changed"
+    elif current.estimator and stored.estimator != current.estimator:
+        reason = "they are from another fit"
+    if current.builtin:
+        return reason or (None if stored.builtin else "they are from other callbacks or methods")
+    stamps_agree = not reason and (current.estimator or stored.settings == current.settings)
+    if stamps_agree and not stored.probe:
         return None
     try:
-        found = _fresh_probe(weigh, strands)
-    except Exception as error:  # a script's estimator that is not fitted may raise anything
-        if why or not same_fit:
+        probe = _compute_probe(weigh, shards)
+    except Exception as error:  # A user's estimator that is not fitted may raise anything.
+        if not stamps_agree:
             raise DsirError(
-                f"The weights in {cache.weights} are stale: {why or 'the targets or settings differ'}.\n"
+                f"The weights in {cache.weights} are stale: {reason or 'the targets or settings differ'}.\n"
                 "Call fit_importance_estimator() and compute_importance_weights()."
             ) from error
         log.warning(
@@ -68,44 +79,36 @@ def why_stale(cache: Cache, now: Stamp, weigh: Weigh, strands: Sequence[Strand])
             f"since this object cannot weigh an example: {error}"
         )
         return None
-    if why is None and not _agree(found, then.probe):
+    if reason is None and not _probes_agree(probe, stored.probe):
         return "the estimator or the callbacks now weigh the same examples differently"
-    return why
+    return reason
 
 
-def _cached_probe(cache: Cache, strands: Sequence[Strand]) -> list[Array]:
-    return [
-        np.array(column[:_ROWS])
-        for its in _probed(strands)
-        for column in cache.get(its.number)
-        if len(column)
-    ]
+def _probed_shards(shards: Sequence[VirtualShard]) -> list[VirtualShard]:
+    first_shards = [group[0] for group in by_dataset(shards)]
+    return first_shards[:: math.ceil(len(first_shards) / _PROBE_DATASETS)]
 
 
-def _fresh_probe(weigh: Weigh, strands: Sequence[Strand]) -> list[Array]:
-    return [column for its in _probed(strands) for column in columns_of(islice(its.map(weigh), _ROWS))]
+def _compute_probe(weigh: WeighFn, shards: Sequence[VirtualShard]) -> list[Array]:
+    first_results = (islice(shard.map(weigh), _PROBE_ROWS) for shard in _probed_shards(shards))
+    return [column for results in first_results for column in to_columns(results)]
 
 
-@seeds_kept()
-def _repeats(cached: Sequence[Array], weigh: Weigh, strands: Sequence[Strand]) -> bool:
+@random_state_restored()
+def _is_repeatable(probe: Sequence[Array], weigh: WeighFn, shards: Sequence[VirtualShard]) -> bool:
     """Code that is random, or remembers what it saw, cannot be checked by a probe.
 
-    It is tried twice, since the first may be all that this process has seen.
+    The code is run twice, since the first run may be the first time that this process sees the examples.
     """
     with suppress(Exception):
-        return all(_agree(cached, _fresh_probe(weigh, strands)) for _ in range(2))
+        return all(_probes_agree(probe, _compute_probe(weigh, shards)) for _ in range(2))
     return False
 
 
-def _probed(strands: Sequence[Strand]) -> list[Strand]:
-    firsts = [its[0] for its in by_input(strands)]
-    return firsts[:: -(-len(firsts) // _STRANDS)]
-
-
-def _agree(ours: Sequence[Array], theirs: Sequence[Array]) -> bool:
-    return [its.shape for its in ours] == [its.shape for its in theirs] and all(
+def _probes_agree(first: Sequence[Array], second: Sequence[Array]) -> bool:
+    return [a.shape for a in first] == [b.shape for b in second] and all(
         np.allclose(a, b, _TOLERANCE, equal_nan=True)
         if a.dtype.kind == b.dtype.kind == "f"
         else np.array_equal(a, b)
-        for a, b in zip(ours, theirs, strict=True)
+        for a, b in zip(first, second, strict=True)
     )

@@ -1,4 +1,4 @@
-"""The package's n-gram counts: by the `reference` kernel where that applies, and in Python otherwise."""
+"""data-selection's n-gram counts: by the `reference` kernel where that applies, and otherwise in Python."""
 
 import hashlib
 import re
@@ -11,25 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
-from dsir.errors import DsirError, UsageError
+from dsir.errors import DsirError
 from dsir.features.ngrams import MOST_BUCKETS, MOST_NGRAMS, Features
 from dsir.features.twin import REFERENCE_TOKEN
 from dsir.io.in_memory import encoded
 from dsir.options import whole_number
 from dsir.simd.jit import Integers
 
-Tokenizer = Callable[[str], Sequence[str]]
+TokenizeFn = Callable[[str], Sequence[str]]
 
 
 def wordpunct(text: str) -> list[str]:
+    """Split `text` into words and runs of punctuation."""
     return re.findall(REFERENCE_TOKEN, text)
 
 
 def word_tokenize(text: str) -> list[str]:
+    """Split `text` with nltk's function of this name."""
     try:
-        from nltk.tokenize import word_tokenize as theirs
+        from nltk.tokenize import word_tokenize as nltk_word_tokenize
 
-        tokens: list[str] = theirs(text)
+        tokens: list[str] = nltk_word_tokenize(text)
     except (ImportError, LookupError) as error:
         raise DsirError(
             "The tokenizer word_tokenize needs nltk and its Punkt data.\n"
@@ -38,18 +40,12 @@ def word_tokenize(text: str) -> list[str]:
     return tokens
 
 
-TOKENIZERS: dict[str, Tokenizer] = {"wordpunct": wordpunct, "word_tokenize": word_tokenize}
-
-
-def tokenizer_named(name: str) -> Tokenizer:
-    if name not in TOKENIZERS:
-        raise UsageError(f"tokenizer must be {' or '.join(TOKENIZERS)}, not {name!r}.")
-    return TOKENIZERS[name]
+TOKENIZERS: dict[str, TokenizeFn] = {"wordpunct": wordpunct, "word_tokenize": word_tokenize}
 
 
 @lru_cache(1 << 16)
 def hash_buckets(text: str, num_buckets: int = 10_000) -> int:
-    """The SHA-256 of `text`, modulo `num_buckets`."""
+    """Return the SHA-256 of `text`, modulo `num_buckets`."""
     return int.from_bytes(hashlib.sha256(encoded(text)).digest()) % int(num_buckets)
 
 
@@ -58,50 +54,64 @@ def get_ngram_counts(
     n: int = 2,
     num_buckets: int = 10_000,
     counts: NDArray[Any] | None = None,
-    tokenizer: Tokenizer = wordpunct,
+    tokenizer: TokenizeFn = wordpunct,
 ) -> NDArray[Any]:
-    """How often each bucket comes up among the n-grams of up to `n` tokens. Adds to `counts`, if given."""
-    hashing = Hashing.of(n, num_buckets, tokenizer)
-    found = np.zeros(hashing.buckets, np.int64)
-    hashing.count(Batch.of_bytes([encoded(line)]), found)
+    """Count a text's hashed n-grams.
+
+    Args:
+        line: The text, which is lower-cased.
+        n: The greatest length of an n-gram, in tokens.
+        num_buckets: The number of buckets that n-grams are hashed into.
+        counts: An array to add the counts to, in place.
+        tokenizer: A function that splits a text into tokens.
+
+    Returns:
+        The count of each bucket: `counts`, if it was given.
+    """
+    hashing = Hashing.checked(n, num_buckets, tokenizer)
+    line_counts = np.zeros(hashing.buckets, np.int64)
+    hashing.count(Batch.of_bytes([encoded(line)]), line_counts)
     if counts is None:
-        return found
-    counts[: len(found)] += found.astype(counts.dtype)
+        return line_counts
+    counts[: len(line_counts)] += line_counts.astype(counts.dtype)
     return counts
 
 
 @dataclass(frozen=True)
 class Hashing:
+    """How a selector turns text into buckets."""
+
     ngrams: int
     buckets: int
-    tokenizer: Tokenizer
+    tokenizer: TokenizeFn
 
     @classmethod
-    def of(cls, ngrams: int, buckets: int, tokenizer: Tokenizer) -> "Hashing":
+    def checked(cls, ngrams: int, buckets: int, tokenizer: TokenizeFn) -> "Hashing":
         return cls(whole_number("ngrams", ngrams, 1), whole_number("num_buckets", buckets, 1), tokenizer)
 
     @property
     def features(self) -> Features | None:
-        """The same in dsir's terms, if it has any for it."""
+        """The kernel's features that give the same buckets, or None if there are none."""
         if self.tokenizer is wordpunct and self.ngrams <= MOST_NGRAMS and self.buckets <= MOST_BUCKETS:
             return Features("reference", self.ngrams, self.buckets)
         return None
 
     def count(self, batch: Batch, counts: Integers) -> Integers:
-        """Add a batch's n-grams to `counts`. Returns how many each text has."""
-        if features := self.features:
+        """Add a batch's n-grams to `counts`, and return how many n-grams each text has."""
+        features = self.features
+        if features:
             return np.diff(features.extract(batch, counts=counts).bounds)
-        grams = np.zeros(len(batch), np.int64)
-        for k in range(len(batch)):
-            tokens = self.tokenizer(batch[k].lower())
-            stretches = (
-                tokens[at : at + n] for n in range(1, self.ngrams + 1) for at in range(len(tokens) - n + 1)
+        totals = np.zeros(len(batch), np.int64)
+        for row in range(len(batch)):
+            tokens = self.tokenizer(batch[row].lower())
+            ngrams = (
+                tokens[i : i + n] for n in range(1, self.ngrams + 1) for i in range(len(tokens) - n + 1)
             )
-            buckets = np.array([hash_buckets(" ".join(gram), self.buckets) for gram in stretches], np.int64)
+            buckets = np.array([hash_buckets(" ".join(ngram), self.buckets) for ngram in ngrams], np.int64)
             np.add.at(counts, buckets, 1)
-            grams[k] = len(buckets)
-        return grams
+            totals[row] = len(buckets)
+        return totals
 
-    def length(self, grams: Any) -> Any:
-        """The package's length of a text with so many n-grams: its tokens, unless it has fewer than n - 1."""
-        return (grams + self.ngrams * (self.ngrams - 1) / 2) // self.ngrams
+    def token_count(self, ngram_count: Any) -> Any:
+        """Return a text's length as data-selection infers it, which is exact from n - 1 tokens up."""
+        return (ngram_count + self.ngrams * (self.ngrams - 1) / 2) // self.ngrams

@@ -1,20 +1,21 @@
-"""The driver of hashed n-grams, which leaves to the kernels whatever a script has not overridden."""
+"""The driver of `HashedNgramDSIR`, which uses dsir's kernels for whatever the user has not overridden."""
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from dsir.compat import fitting, weighing
-from dsir.compat.cache import Array, Folders, Stamp
+from dsir.compat import weighing
+from dsir.compat.cache import Array, Cache, Stamp
 from dsir.compat.drawing import Mask
-from dsir.compat.driver import Driver, is_stock
-from dsir.compat.examples import Strand
-from dsir.compat.hashing import Hashing, wordpunct
-from dsir.compat.weighing import Table
+from dsir.compat.driver import Driver, Selector, is_builtin
+from dsir.compat.examples import VirtualShard
+from dsir.compat.fitting import FittedCounts, model_from_counts
+from dsir.compat.hashing import Hashing, TokenizeFn, wordpunct
+from dsir.compat.weighing import KernelEstimator
 from dsir.errors import DsirError
 from dsir.runtime.ledger import digest
 from dsir.scorers.dsir import DsirScorer, shares_of
@@ -22,83 +23,87 @@ from dsir.scorers.model import SelectionModel
 from dsir.simd.jit import Floats
 from dsir.stores.url import AnyPath
 
-if TYPE_CHECKING:
-    from dsir.compat.hashed_ngram_dsir import HashedNgramDSIR
+
+class NgramSelector(Selector, Protocol):
+    """What the driver uses of a `HashedNgramDSIR`."""
+
+    ngrams: int
+    num_buckets: int
+    tokenizer: TokenizeFn
+    min_example_length: int
+    target_laplace_smoothing: float
+    log_diff: Floats | None
+    _dsir_fit: FittedCounts | SelectionModel | None
 
 
 class NgramDriver(Driver):
-    script: "HashedNgramDSIR"
+    selector: NgramSelector
 
     @property
     def hashing(self) -> Hashing:
-        return Hashing.of(self.script.ngrams, self.script.num_buckets, self.script.tokenizer)
+        return Hashing.checked(self.selector.ngrams, self.selector.num_buckets, self.selector.tokenizer)
 
     @property
     def log_diff(self) -> Floats:
-        if self.script.log_diff is None:
+        if self.selector.log_diff is None:
             raise DsirError("There is no estimator yet. Call fit_importance_estimator() or load() first.")
-        return np.asarray(self.script.log_diff, float)
+        return np.asarray(self.selector.log_diff, float)
 
-    def weigh_all(self, strands: Sequence[Strand], out: Folders) -> None:
-        if not (table := self._table(self.script.get_perexample_metadata)):
-            super().weigh_all(strands, out)
-        elif strands[0].input.texts_in:
-            weighing.by_pipeline(table, strands, out, self.cache.work, self.script.num_proc)
+    def weigh_all(self, shards: Sequence[VirtualShard], out: Cache) -> None:
+        estimator = self._kernel_estimator(self.selector.get_perexample_metadata)
+        if not estimator:
+            super().weigh_all(shards, out)
+        elif shards[0].dataset.file_dsir_parses:
+            weighing.by_pipeline(estimator, shards, out, self.cache.ledger_folder, self.selector.num_proc)
         else:
-            weighing.by_batch(table, strands, out, self.script.num_proc)
+            weighing.by_batch(estimator, shards, out, self.selector.num_proc)
 
-    def stamp(self, strands: Sequence[Strand]) -> Stamp:
-        script, hashing, stamp = self.script, self.hashing, super().stamp(strands)
-        settings = hashing.ngrams, hashing.buckets, hashing.tokenizer is wordpunct
-        stamp = replace(stamp, recipe=digest(stamp.recipe, settings, float(script.target_laplace_smoothing)))
-        if script.log_diff is None:
-            return stamp
-        stock = bool(self._table(script.get_perexample_metadata) and strands[0].input.texts_in)
-        return replace(stamp, estimator=self._estimator(), stock=stock)
+    def stamp(self, shards: Sequence[VirtualShard]) -> Stamp:
+        selector = self.selector
+        hashing = self.hashing
+        stamp = super().stamp(shards)
+        hash_settings = (hashing.ngrams, hashing.buckets, hashing.tokenizer is wordpunct)
+        settings = digest(stamp.settings, hash_settings, float(selector.target_laplace_smoothing))
+        if selector.log_diff is None:
+            return Stamp(stamp.pool, settings)
+        estimator = self._kernel_estimator(selector.get_perexample_metadata)
+        builtin = bool(estimator and shards[0].dataset.file_dsir_parses)
+        return Stamp(stamp.pool, settings, self._estimator_digest(), builtin)
 
-    def filtered(self, metadata: Iterator[Array]) -> Mask:
-        if is_stock(passes := self.script.perexample_metadata_filter):  # which looks at one example at a time
-            return np.concatenate([passes(its) for its in metadata])
-        return super().filtered(metadata)
+    def apply_filter(self, metadata: Iterator[Array]) -> Mask:
+        passes = self.selector.perexample_metadata_filter
+        if is_builtin(passes):  # It judges each example alone, so it need not be given all at once.
+            return np.concatenate([passes(lengths) for lengths in metadata])
+        return super().apply_filter(metadata)
 
-    def model(self) -> SelectionModel | None:
-        fit = self.script._dsir_fit
-        if fit is None or self.script.log_diff is None or not (table := self._table()):
+    def to_model(self) -> SelectionModel | None:
+        fit = self.selector._dsir_fit
+        if fit is None or self.selector.log_diff is None:
             return None
-        counts = fit.target_counts if isinstance(fit, SelectionModel) else [its.counts for its in fit.targets]
+        estimator = self._kernel_estimator()
+        if not estimator:
+            return None
+        scorer = estimator.scorer
+        counts = fit.target_counts if isinstance(fit, SelectionModel) else [t.counts for t in fit.targets]
         shares = self.proportions()
-        if not (
-            np.shape(counts) == table.tables.shape
-            and len(shares) == len(counts)
-            and np.isfinite(table.tables).all()
-        ):
-            return None  # the script has put something else in the fit's place
-        model = (
-            fit if isinstance(fit, SelectionModel) else fitting.model_of(table.features, fit, table.tables)
-        )
-        targets = tuple(replace(its, share=share) for its, share in zip(model.targets, shares, strict=True))
-        least = max(math.ceil(self.script.min_example_length), 0)
-        return replace(
-            model,
-            features=table.features,
-            scorer=DsirScorer(table.features, table.tables),
-            targets=targets,
-            min_tokens=least,
-        )
+        matches_fit = np.shape(counts) == scorer.tables.shape and len(shares) == len(counts)
+        if not (matches_fit and np.isfinite(scorer.tables).all()):
+            return None  # The script has replaced what was fitted.
+        model = fit if isinstance(fit, SelectionModel) else model_from_counts(scorer, fit)
+        targets = tuple(replace(t, share=share) for t, share in zip(model.targets, shares, strict=True))
+        min_tokens = max(math.ceil(self.selector.min_example_length), 0)
+        return replace(model, features=scorer.features, scorer=scorer, targets=targets, min_tokens=min_tokens)
 
-    def attributes_of(self, model: SelectionModel, path: AnyPath) -> dict[str, Any]:
-        if (
-            not isinstance(model.scorer, DsirScorer)
-            or model.features.kind != "reference"
-            or model.chunk
-            or model.temperature != 1
-        ):
+    def attributes_from_model(self, model: SelectionModel, path: AnyPath) -> dict[str, Any]:
+        is_plain = model.features.kind == "reference" and not model.chunk and model.temperature == 1
+        if not (isinstance(model.scorer, DsirScorer) and is_plain):
             raise DsirError(
                 f"{path} does not score as this class does. Use it with dsir.select or dsir.Model, or fit "
                 "one with `--features reference` and no --method, --chunk or --temperature."
             )
         separate = len(model.targets) > 1
-        which, shares = slice(None) if separate else 0, np.array([its.share for its in model.targets])
+        rows = slice(None) if separate else 0  # data-selection's arrays are flat for a single target.
+        shares = np.array([target.share for target in model.targets])
         return {
             "ngrams": model.features.ngrams,
             "num_buckets": model.features.buckets,
@@ -107,20 +112,25 @@ class NgramDriver(Driver):
             "separate_targets": separate,
             "target_proportions": shares_of(shares) if separate else None,
             "raw_probs": shares_of(model.pool_counts),
-            "target_probs": shares_of(model.target_counts[which]),
-            "log_diff": model.scorer.tables[which],
+            "target_probs": shares_of(model.target_counts[rows]),
+            "log_diff": model.scorer.tables[rows],
         }
 
-    def _estimator(self) -> str:
-        return digest(
-            self.hashing.ngrams, self.log_diff.shape, hashlib.sha256(self.log_diff.tobytes()).hexdigest()
-        )
+    def _estimator_digest(self) -> str:
+        log_diff = self.log_diff
+        return digest(self.hashing.ngrams, log_diff.shape, hashlib.sha256(log_diff.tobytes()).hexdigest())
 
-    def _table(self, *others: Any) -> Table | None:
-        """The estimator, if the kernel can stand for the methods that apply it, and for any `others`."""
-        script, hashing = self.script, self.hashing
-        if not (hashing.features and is_stock(script.featurizer, script.importance_estimator, *others)):
+    def _kernel_estimator(self, *other_methods: Callable[..., Any]) -> KernelEstimator | None:
+        """Return None unless the kernel can replace the featurizer, the estimator and the `other_methods`."""
+        selector = self.selector
+        hashing = self.hashing
+        builtin = is_builtin(selector.featurizer, selector.importance_estimator, *other_methods)
+        if not (hashing.features and builtin):
             return None
-        if (table := self.log_diff).ndim not in (1, 2) or table.shape[-1] != hashing.buckets:
-            raise DsirError(f"log_diff's shape is {table.shape}, for {hashing.buckets} buckets. Fit again.")
-        return Table(hashing, hashing.features, table, self._estimator())
+        log_diff = self.log_diff
+        if log_diff.ndim not in (1, 2) or log_diff.shape[-1] != hashing.buckets:
+            raise DsirError(
+                f"log_diff's shape is {log_diff.shape}, for {hashing.buckets} buckets. Fit again."
+            )
+        scorer = DsirScorer(hashing.features, np.ascontiguousarray(np.atleast_2d(log_diff)))
+        return KernelEstimator(hashing, scorer, log_diff.shape[:-1], self._estimator_digest())

@@ -1,4 +1,4 @@
-"""Folders of numbered files, such as 0.jsonl and 1.jsonl, in which one set replaces another."""
+"""Folders of numbered files, such as 0.jsonl and 1.jsonl, in which a whole new set replaces the last."""
 
 import re
 import shutil
@@ -10,15 +10,15 @@ from tempfile import TemporaryDirectory
 from dsir.runtime.atomic import UNFINISHED
 
 
-def numbered(folder: Path, suffix: str) -> list[Path]:
-    """In order."""
-    found = (path for path in folder.glob(f"*{suffix}") if re.fullmatch("0|[1-9][0-9]*", path.stem))
-    return sorted(found, key=lambda path: int(path.stem))
+def numbered_files(folder: Path, suffix: str) -> list[Path]:
+    """Return the files in `folder` whose names are a number and `suffix`, in order."""
+    paths = (path for path in folder.glob(f"*{suffix}") if re.fullmatch("0|[1-9][0-9]*", path.stem))
+    return sorted(paths, key=lambda path: int(path.stem))
 
 
 @contextmanager
-def aside(folder: Path) -> Iterator[Path]:
-    """A hidden folder inside, to write a set in. One that a killed run left is removed."""
+def staging_folder(folder: Path) -> Iterator[Path]:
+    """Yield a hidden temporary folder inside `folder`, after removing any that a killed run left."""
     folder.mkdir(parents=True, exist_ok=True)
     for leftover in folder.glob(f".*{UNFINISHED}/"):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -27,8 +27,8 @@ def aside(folder: Path) -> Iterator[Path]:
 
 
 def publish(staged: Path, folder: Path, suffix: str) -> None:
-    """Put a whole set in place of the last. File 0 goes last and comes first, so any remnant has it."""
-    for path in reversed(numbered(folder, suffix)):
+    """Replace the numbered files in `folder` by those in `staged`. A crash leaves no gap in the numbers."""
+    for path in reversed(numbered_files(folder, suffix)):
         path.unlink()
-    for path in numbered(staged, suffix):
+    for path in numbered_files(staged, suffix):
         path.replace(folder / path.name)

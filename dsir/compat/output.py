@@ -1,4 +1,4 @@
-"""Writing the chosen examples, as one numbered JSON Lines file for each strand."""
+"""Writing the chosen examples, as one numbered JSON Lines file for each virtual shard."""
 
 import glob
 import json
@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from dsir.compat import workers
 from dsir.compat.drawing import Mask
-from dsir.compat.examples import Input, Strand, by_input, is_path, numbered_lines
-from dsir.compat.numbered import aside, numbered, publish
-from dsir.compat.workers import results
+from dsir.compat.examples import VirtualShard, by_dataset, is_path, numbered_lines
+from dsir.compat.numbered import numbered_files, publish, staging_folder
 from dsir.errors import DsirError
 from dsir.io.files import MARK
 from dsir.runtime.atomic import atomic_write
@@ -27,101 +27,102 @@ _SUFFIX = ".jsonl"
 
 
 @dataclass(frozen=True)
-class _Wanted:
-    """Of one dataset."""
-
-    strands: Sequence[Strand]
-    chosen: Mask
-
-    @property
-    def name(self) -> str:
-        return self.strands[0].name
-
-    @property
-    def size(self) -> int:
-        return self.strands[0].size
+class _DatasetSelection:
+    name: str
+    size: int  # in bytes, for the progress bar
+    shards: Sequence[VirtualShard]
+    chosen: Mask  # over all the dataset's examples, in order
 
 
-def check_out_dir(out: Path, datasets: Iterable[Any]) -> None:
-    """Its numbered files will be replaced, so they must be an earlier selection and nothing else."""
-    if out.exists() and not out.is_dir():
-        raise DsirError(f"out_dir {out} is a file. Name a folder.")
-    for path in chain.from_iterable(map(_paths_in, datasets)):
-        if out.resolve() in (path.parent.resolve(), path.resolve().parent, path.resolve()):
+def check_out_dir(out_dir: Path, sources: Iterable[Any]) -> None:
+    """Refuse a folder that holds one of the datasets, or numbered files that are no earlier selection."""
+    if out_dir.exists() and not out_dir.is_dir():
+        raise DsirError(f"out_dir {out_dir} is a file. Name a folder.")
+    for path in chain.from_iterable(map(_paths_in, sources)):
+        if out_dir.resolve() in (path.parent.resolve(), path.resolve().parent, path.resolve()):
             raise DsirError(
-                f"out_dir {out} holds the input {path}, and inputs are never written to.\n"
+                f"out_dir {out_dir} holds the input {path}, and inputs are never written to.\n"
                 "Choose another out_dir; the weights are kept."
             )
-    if others := [path for k, path in enumerate(numbered(out, _SUFFIX)) if path.stem != str(k)]:
-        raise DsirError(
-            f"out_dir {out} holds {others[0].name}, which is no part of a selection and would be lost.\n"
-            "Move it, or choose another out_dir; the weights are kept."
-        )
+    for number, path in enumerate(numbered_files(out_dir, _SUFFIX)):
+        if path.stem != str(number):
+            raise DsirError(
+                f"out_dir {out_dir} holds {path.name}, which is no part of a selection and would be lost.\n"
+                "Move it, or choose another out_dir; the weights are kept."
+            )
 
 
-def _paths_in(dataset: Any, inside: bool = False) -> Iterator[Path]:
+def _paths_in(source: Any, nested: bool = False) -> Iterator[Path]:
     """A load callback may take a pattern, or a list or a dictionary. Strings inside those may be texts."""
-    if isinstance(dataset, list | tuple | Mapping):
-        for item in dataset.values() if isinstance(dataset, Mapping) else dataset:
-            yield from _paths_in(item, inside=True)
-    elif is_path(dataset) and ((name := os.fspath(dataset)).endswith(_SUFFIX) or not inside):
-        yield from map(Path, [name] if os.path.exists(name) else glob.iglob(name, recursive=True))
+    if isinstance(source, list | tuple | Mapping):
+        for item in source.values() if isinstance(source, Mapping) else source:
+            yield from _paths_in(item, nested=True)
+    elif is_path(source):
+        name = os.fspath(source)
+        if name.endswith(_SUFFIX) or not nested:
+            yield from map(Path, [name] if os.path.exists(name) else glob.iglob(name, recursive=True))
 
 
-def write(strands: Sequence[Strand], masks: Sequence[Mask], out: Path, via: Path, num_proc: int) -> None:
-    """Into a folder of their own in `via` first, so that a failure leaves `out` as it was."""
-    wanted = [
-        _Wanted(its, _interleaved([masks[strand.number] for strand in its])) for its in by_input(strands)
-    ]
-    elsewhere = via if via.resolve() != out.resolve() else None
+def write(
+    shards: Sequence[VirtualShard], masks: Sequence[Mask], out_dir: Path, scratch_dir: Path, num_proc: int
+) -> None:
+    """Write the examples that each shard's mask chooses. A failure leaves `out_dir` as it was.
+
+    The files are first written in a temporary folder inside `scratch_dir`, which may be `out_dir` itself.
+    """
+    selections = [_selection(group, masks) for group in by_dataset(shards)]
+    in_threads = bool(shards[0].dataset.file_dsir_loads)
+    separate_scratch = scratch_dir.resolve() != out_dir.resolve()
     with ExitStack() as stack:
-        near = stack.enter_context(aside(out))
-        staged = stack.enter_context(aside(elsewhere)) if elsewhere else near
-        list(results(partial(_copy, staged), wanted, "Writing", num_proc, bool(strands[0].input.lines_in)))
-        for path in numbered(staged, _SUFFIX) if elsewhere else ():
-            shutil.move(path, near)
-        publish(near, out, _SUFFIX)
-    if elsewhere:
-        with suppress(OSError):  # it holds something else
-            elsewhere.rmdir()
+        staged = stack.enter_context(staging_folder(out_dir))
+        scratch = stack.enter_context(staging_folder(scratch_dir)) if separate_scratch else staged
+        list(workers.results(partial(_write_dataset, scratch), selections, "Writing", num_proc, in_threads))
+        if separate_scratch:
+            for path in numbered_files(scratch, _SUFFIX):
+                shutil.move(path, staged)
+        publish(staged, out_dir, _SUFFIX)
+    if separate_scratch:
+        with suppress(OSError):  # It holds other files.
+            scratch_dir.rmdir()
 
 
-def _interleaved(masks: Sequence[Mask]) -> Mask:
-    whole = np.zeros(sum(map(len, masks)), bool)
-    for first, mask in enumerate(masks):
-        whole[first :: len(masks)] = mask
-    return whole
+def _selection(shards: Sequence[VirtualShard], masks: Sequence[Mask]) -> _DatasetSelection:
+    """Interleave the masks of one dataset's shards."""
+    chosen = np.zeros(sum(len(masks[shard.number]) for shard in shards), bool)
+    for shard in shards:
+        chosen[shard.first :: shard.step] = masks[shard.number]
+    return _DatasetSelection(shards[0].name, shards[0].size, shards, chosen)
 
 
-def _copy(folder: Path, wanted: _Wanted, progress: Progress) -> None:
-    its, rows = wanted.strands[0].input, 0
-    found = (
-        (line for _, line in numbered_lines(its.lines_in, progress)) if its.lines_in else its.load(its.given)
-    )
-    chosen = map(int, np.flatnonzero(wanted.chosen))
+def _write_dataset(folder: Path, selection: _DatasetSelection, progress: Progress) -> None:
+    dataset = selection.shards[0].dataset
+    file = dataset.file_dsir_loads
+    examples = (line for _, line in numbered_lines(file, progress)) if file else dataset.load(dataset.source)
+    paths = [folder / f"{shard.number}{_SUFFIX}" for shard in selection.shards]
+    chosen_rows = map(int, np.flatnonzero(selection.chosen))
+    next_chosen = next(chosen_rows, None)
+    row = 0
     with ExitStack() as stack:
-        files = [
-            stack.enter_context(atomic_write(folder / f"{strand.number}{_SUFFIX}"))
-            for strand in wanted.strands
-        ]
-        due = next(chosen, None)
-        for rows, example in enumerate(found, 1):
-            if rows - 1 == due:
-                line = example.removeprefix(MARK).strip() if its.lines_in else _as_json(example, its, rows)
-                files[(rows - 1) % len(files)].write(line + b"\n")
-                due = next(chosen, None)
-    if rows != len(wanted.chosen):
+        outputs = [stack.enter_context(atomic_write(path)) for path in paths]
+        for example in examples:
+            if row == next_chosen:
+                line = example.removeprefix(MARK).strip() if file else _to_json(example, dataset.name, row)
+                outputs[row % len(outputs)].write(line + b"\n")
+                next_chosen = next(chosen_rows, None)
+            row += 1
+    if row != len(selection.chosen):
         raise DsirError(
-            f"{its.name} has {rows:,} examples, but had {len(wanted.chosen):,} when they were weighed.\n"
+            f"{dataset.name} has {row:,} examples, but had {len(selection.chosen):,} when they were "
+            "weighed.\n"
             "Call compute_importance_weights() again. raw_load_dataset_fn must give the same ones each time."
         )
 
 
-def _as_json(example: Any, its: Input, number: int) -> bytes:
+def _to_json(example: Any, dataset_name: str, row: int) -> bytes:
     try:
         return json.dumps(example).encode()
     except (TypeError, ValueError) as error:
         raise DsirError(
-            f"{its.name}, example {number}: JSON cannot hold it ({error}).\n"
+            f"{dataset_name}, example {row + 1}: JSON cannot hold it ({error}).\n"
             "Have raw_load_dataset_fn give plain values; the weights are kept."
         ) from None

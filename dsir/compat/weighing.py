@@ -1,4 +1,4 @@
-"""Three ways to fill the cache, from the fastest to the one that calls a script's code for every example."""
+"""Three ways to fill the cache, from the fastest to the one that calls the user's code for every example."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from dsir.compat.cache import Array, Folders
-from dsir.compat.examples import Strand, by_input
+from dsir.compat import workers
+from dsir.compat.cache import Array, Cache
+from dsir.compat.examples import VirtualShard, by_dataset
 from dsir.compat.hashing import Hashing
-from dsir.compat.workers import results, threads
 from dsir.errors import DsirError
 from dsir.features.documents import Documents
-from dsir.features.ngrams import Features
 from dsir.io.files import File
 from dsir.io.sources import Source
 from dsir.pipeline.score import ScoreConfig, Segment, score_pool
@@ -27,99 +26,101 @@ from dsir.runtime.ledger import Ledger
 from dsir.scorers.dsir import DsirScorer
 from dsir.simd.jit import Floats, Integers
 
-# From an example and its text to its log-weights, and its metadata if there is any.
-Weigh = Callable[[Any, Any], tuple[Any, ...]]
+# From an example and its text to its log-weights, followed by its metadata if there is any.
+WeighFn = Callable[[Any, Any], tuple[Any, ...]]
 
-_AT_ONCE = 1 << 12
-_LABEL = "Scoring"
+_BLOCK_ROWS = 1 << 12
 
 
 @dataclass(frozen=True)
-class Table:
-    """The package's own estimator: `log_diff`, summed over a text's n-grams."""
+class KernelEstimator:
+    """data-selection's estimator, the sum of `log_diff` over a text's n-grams, as a dsir scorer."""
 
     hashing: Hashing
-    features: Features
-    log_diff: Floats
-    identity: str
+    scorer: DsirScorer
+    weight_shape: tuple[int, ...]  # of one example's log-weights: (), or with separate targets (targets,)
+    digest: str
 
-    @property
-    def tables(self) -> Floats:
-        return np.ascontiguousarray(np.atleast_2d(self.log_diff))
-
-    def columns(self, sums: Floats, tokens: Integers) -> tuple[Array, Array]:
-        return sums.T if self.log_diff.ndim == 2 else sums[0], self.hashing.length(
-            self.features.ngram_count(tokens)
-        )
+    def columns(self, scores: Floats, tokens: Integers) -> tuple[Array, Array]:
+        """Convert the scorer's results into the cache's log-weights and lengths."""
+        lengths = self.hashing.token_count(self.scorer.features.ngram_count(tokens))
+        return scores.T if self.weight_shape else scores[0], lengths
 
 
-def by_pipeline(table: Table, strands: Sequence[Strand], out: Folders, work: Path, num_proc: int) -> None:
-    """As `dsir score` does: all workers share any file, and a run that was killed resumes."""
-    for other in work.glob("*/"):
-        if other.name != table.identity:
-            remove_folder(other)
-    inputs = [its[0].input for its in by_input(strands)]
-    files = list(dict.fromkeys(its.file for its in inputs if its.file))
-    scoring = ScoreConfig(DsirScorer(table.features, table.tables), len(table.tables))
-    with threads(num_proc) as executor:
-        source = Source([file.name for file in files], files, set(), inputs[0].reader)
-        (scored,) = score_pool(source, [scoring], Ledger(work / table.identity), executor)
-    pieces: dict[File | None, list[tuple[Segment, slice]]] = defaultdict(list)
-    for shard in scored.shards:
-        for segment in shard.segments:
-            first = 0
-            for span, _, rows in segment.row_ranges:
-                pieces[shard.shard.spans[span].file].append((segment, slice(first, first := first + rows)))
-    for its in by_input(strands):
-        _deal(table, pieces[its[0].input.file], its, out)
-
-
-def _deal(
-    table: Table, pieces: Sequence[tuple[Segment, slice]], strands: Sequence[Strand], out: Folders
+def by_pipeline(
+    estimator: KernelEstimator, shards: Sequence[VirtualShard], out: Cache, ledgers: Path, num_proc: int
 ) -> None:
-    """One file's scores into its strands' arrays, a segment at a time."""
-    total, seen = sum(rows.stop - rows.start for _, rows in pieces), 0
+    """Score as `dsir score` does: all workers share any file, and a killed run resumes from its ledger."""
+    for folder in ledgers.glob("*/"):
+        if folder.name != estimator.digest:
+            remove_folder(folder)
+    files = list(dict.fromkeys(shard.dataset.file for shard in shards if shard.dataset.file))
+    source = Source([file.name for file in files], files, set(), shards[0].dataset.reader)
+    config = ScoreConfig(estimator.scorer, len(estimator.scorer.tables))
+    with workers.threads(num_proc) as executor:
+        (pool,) = score_pool(source, [config], Ledger(ledgers / estimator.digest), executor)
+    # Where each file's scores are: segments, and the rows within them.
+    parts: dict[File | None, list[tuple[Segment, slice]]] = defaultdict(list)
+    for scored in pool.shards:
+        for segment in scored.segments:
+            start = 0
+            for span, _, count in segment.row_ranges:
+                parts[scored.shard.spans[span].file].append((segment, slice(start, start + count)))
+                start += count
+    for group in by_dataset(shards):
+        _write_file_scores(estimator, parts[group[0].dataset.file], group, out)
+
+
+def _write_file_scores(
+    estimator: KernelEstimator,
+    parts: Sequence[tuple[Segment, slice]],
+    shards: Sequence[VirtualShard],
+    out: Cache,
+) -> None:
+    """Write one file's scores into its virtual shards' .npy files, a segment at a time."""
+    total = sum(rows.stop - rows.start for _, rows in parts)
     with ExitStack() as stack:
-        files = [
-            [stack.enter_context(atomic_write(path)) for path in out.paths(its.number)] for its in strands
-        ]
-        for its, pair in zip(strands, files, strict=True):
-            for file, more in zip(pair, (table.log_diff.shape[:-1], ()), strict=True):
-                shape = len(range(its.first, total, its.step)), *more
+        outputs = [[stack.enter_context(atomic_write(path)) for path in out.paths(s.number)] for s in shards]
+        for shard, files in zip(shards, outputs, strict=True):
+            count = len(range(shard.first, total, shard.step))
+            for file, shape in zip(files, ((count, *estimator.weight_shape), (count,)), strict=True):
                 header = {"descr": np.dtype(float).str, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(file, header)
-        for segment, rows in pieces:
-            scores = segment.scores()
-            columns = table.columns(scores.scores[:, rows], scores.tokens[rows])
-            for its, pair in zip(strands, files, strict=True):
-                for file, column in zip(pair, columns, strict=True):
-                    file.write(column[(its.first - seen) % its.step :: its.step].tobytes())
-            seen += rows.stop - rows.start
+        rows_before = 0
+        for segment, rows in parts:
+            scored = segment.scores()
+            columns = estimator.columns(scored.scores[:, rows], scored.tokens[rows])
+            for shard, files in zip(shards, outputs, strict=True):
+                for file, column in zip(files, columns, strict=True):
+                    file.write(column[(shard.first - rows_before) % shard.step :: shard.step].tobytes())
+            rows_before += rows.stop - rows.start
 
 
-def by_batch(table: Table, strands: Sequence[Strand], out: Folders, num_proc: int) -> None:
-    """Callbacks give the text, and the kernel scores it."""
-    list(results(partial(_weigh_batches, table, out), strands, _LABEL, num_proc, in_threads=False))
+def by_batch(estimator: KernelEstimator, shards: Sequence[VirtualShard], out: Cache, num_proc: int) -> None:
+    """Get the texts from the user's callbacks, and score them with the kernel."""
+    task = partial(_weigh_batches, estimator, out)
+    list(workers.results(task, shards, "Scoring", num_proc, in_threads=False))
 
 
-def _weigh_batches(table: Table, out: Folders, strand: Strand, progress: Progress) -> None:
-    scorer = DsirScorer(table.features, table.tables)
-    _put(
-        out, strand, (table.columns(*scorer.score(Documents.of(batch))) for batch in strand.batches(progress))
-    )
+def _weigh_batches(estimator: KernelEstimator, out: Cache, shard: VirtualShard, progress: Progress) -> None:
+    results = (estimator.scorer.score(Documents.of(batch)) for batch in shard.batches(progress))
+    _write_blocks(out, shard, (estimator.columns(scores, tokens) for scores, tokens in results))
 
 
-def by_example(weigh: Weigh, strands: Sequence[Strand], out: Folders, num_proc: int) -> None:
-    list(results(partial(_weigh_examples, weigh, out), strands, _LABEL, num_proc, in_threads=False))
+def by_example(weigh: WeighFn, shards: Sequence[VirtualShard], out: Cache, num_proc: int) -> None:
+    """Call `weigh` on every example."""
+    list(workers.results(partial(_weigh_examples, weigh, out), shards, "Scoring", num_proc, in_threads=False))
 
 
-def _weigh_examples(weigh: Weigh, out: Folders, strand: Strand, _: Progress) -> None:
-    weighed = strand.map(weigh)
-    _put(out, strand, iter(lambda: columns_of(islice(weighed, _AT_ONCE)), []))
+def _weigh_examples(weigh: WeighFn, out: Cache, shard: VirtualShard, _: Progress) -> None:
+    results = shard.map(weigh)
+    blocks = iter(lambda: to_columns(islice(results, _BLOCK_ROWS)), [])  # until one is empty
+    _write_blocks(out, shard, blocks)
 
 
-def columns_of(weighed: Iterable[tuple[Any, ...]]) -> list[Array]:
-    columns = [np.asarray(column) for column in zip(*weighed, strict=False)]
+def to_columns(results: Iterable[tuple[Any, ...]]) -> list[Array]:
+    """Turn the results of a `WeighFn` into an array of log-weights, and one of metadata if there is any."""
+    columns = [np.asarray(column) for column in zip(*results, strict=False)]
     for column, method in zip(columns, ("importance_estimator", "get_perexample_metadata"), strict=False):
         if column.dtype.hasobject:
             raise DsirError(
@@ -128,6 +129,6 @@ def columns_of(weighed: Iterable[tuple[Any, ...]]) -> list[Array]:
     return columns
 
 
-def _put(out: Folders, strand: Strand, parts: Iterable[Sequence[Array]]) -> None:
-    columns = [np.concatenate(column) for column in zip(*parts, strict=False)] or [np.empty(0)] * 2
-    out.put(strand.number, columns[0], columns[1] if len(columns) > 1 else None)
+def _write_blocks(out: Cache, shard: VirtualShard, blocks: Iterable[Sequence[Array]]) -> None:
+    columns = [np.concatenate(column) for column in zip(*blocks, strict=False)]
+    out.write(shard.number, columns or [np.empty(0), np.empty(0)])

@@ -1,4 +1,4 @@
-"""Where a pass runs: in threads if it is all kernels, and in processes if a script's own code is in it."""
+"""Where a pass runs: in threads if it is all kernels, and in processes if it calls the user's code."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -13,29 +13,24 @@ R = TypeVar("R")
 
 
 def threads(num_proc: int) -> Threads:
-    """An executor with `num_proc` threads, or as many of them as the CPU quota and the memory allow."""
-    return Threads(_workers(num_proc, THREAD_BYTES))
+    """Return an executor with `num_proc` threads, or as many as the CPU quota and the memory allow."""
+    return Threads(_worker_count(num_proc, THREAD_BYTES))
 
 
 def results(
     task: Callable[[T, Progress], R], items: Sequence[T], label: str, num_proc: int, in_threads: bool
 ) -> Iterator[R]:
-    """In order. Processes get lambdas and local classes by value."""
+    """Yield the task's result for each item, in order. Processes get lambdas and local classes by value."""
     if in_threads:
         with threads(num_proc) as executor:
             yield from ordered(executor.map(task, items, label, brief=True))
     else:
-        # Always as many, since joblib starts its processes anew for another number.
-        processes = _workers(num_proc, PROCESS_BYTES)
+        # Not lowered to the number of items, since joblib restarts its processes when the number changes.
+        processes = _worker_count(num_proc, PROCESS_BYTES)
         parallel = Parallel(processes if len(items) > 1 else 1, return_as="generator")
-        yield from parallel(delayed(task)(item, _unheard) for item in items)
+        yield from parallel(delayed(task)(item, lambda _: None) for item in items)
 
 
-def _workers(num_proc: int, bytes_each: int) -> int:
-    """How many workers run at once. A negative `num_proc` counts back from all the cores, as in joblib."""
-    wanted = num_proc if num_proc > 0 else effective_n_jobs(num_proc)
-    return within_limits(wanted, bytes_each)
-
-
-def _unheard(_: int) -> None:
-    pass
+def _worker_count(num_proc: int, bytes_each: int) -> int:
+    """A negative `num_proc` counts back from all the cores, as in joblib."""
+    return within_limits(num_proc if num_proc > 0 else effective_n_jobs(num_proc), bytes_each)
