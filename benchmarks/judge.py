@@ -11,8 +11,13 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from torch import nn
 from torch.nn import functional
 
-VOCABULARY, CONTEXT, HEAD_WIDTH, BATCH = 2048, 128, 32, 16
-WIDTH, LAYERS, RATE = 64, 2, 6e-3  # a wider model's rate is lower in proportion
+VOCABULARY = 2048
+CONTEXT = 128
+HEAD_WIDTH = 32
+BATCH = 16
+WIDTH = 64
+LAYERS = 2
+RATE = 6e-3  # a wider model's rate is lower in proportion
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -38,38 +43,38 @@ def train_tokenizer(texts):
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
-        self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
-        self.merge = nn.Linear(width, width, bias=False)
-        self.think = nn.Sequential(
+        self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
+        self.attention_out = nn.Linear(width, width, bias=False)
+        self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x):
-        query, key, value = self.attend(x).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
+        query, key, value = self.attention_in(x).unflatten(-1, (3, -1, HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         # With half of each key from the token before, every run learns to copy early, so seeds agree.
         own, earlier = key.chunk(2, -1)
         key = torch.cat([own, functional.pad(earlier, (0, 0, 1, -1))], -1)
-        seen = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
-        x = x + self.merge(seen.transpose(1, 2).flatten(2))
-        return x + self.think(x)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attention_out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
 
 
 class Transformer(nn.Module):
     def __init__(self, width, layers):
         super().__init__()
         self.tokens = nn.Parameter(0.05 * torch.randn(VOCABULARY, width))
-        self.places = nn.Parameter(0.02 * torch.randn(CONTEXT, width))
+        self.positions = nn.Parameter(0.02 * torch.randn(CONTEXT, width))
         self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)), nn.LayerNorm(width))
 
     def forward(self, windows):
         """The summed loss in nats. Negative ids are padding."""
-        x = self.blocks(functional.embedding(windows[:, :-1].clamp(0), self.tokens) + self.places)
+        x = self.blocks(functional.embedding(windows[:, :-1].clamp(0), self.tokens) + self.positions)
         # One window's logits at a time stay in a processor's cache.
         pieces = 1 if windows.is_cuda else len(windows)
         pairs = zip(x.flatten(0, 1).chunk(pieces), windows[:, 1:].flatten().chunk(pieces), strict=True)
         return sum(
-            functional.cross_entropy(part @ self.tokens.T, wanted, ignore_index=-1, reduction="sum")
-            for part, wanted in pairs
+            functional.cross_entropy(part @ self.tokens.T, labels, ignore_index=-1, reduction="sum")
+            for part, labels in pairs
         )
 
 
@@ -82,7 +87,8 @@ def windows_of(texts, tokenizer):
 def trained(windows, seed, width=WIDTH, layers=LAYERS):
     """One pass over the windows, in random order."""
     torch.manual_seed(seed)
-    model, rate = Transformer(width, layers).to(DEVICE), RATE * WIDTH / width
+    model = Transformer(width, layers).to(DEVICE)
+    rate = RATE * WIDTH / width
     batches = torch.randperm(len(windows)).split(BATCH)
     optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.98), weight_decay=0.05, fused=True)
     for step, batch in enumerate(batches):
@@ -97,7 +103,7 @@ def trained(windows, seed, width=WIDTH, layers=LAYERS):
 
 @torch.no_grad()
 def loss(model, heldout, tokenizer):
-    """In bits per byte."""
+    """Return the model's bits per byte on the `heldout` texts."""
     nats = sum(float(model(part)) for part in windows_of(heldout, tokenizer).split(BATCH))
     return nats / math.log(2) / sum(len(text.encode()) for text in heldout)
 

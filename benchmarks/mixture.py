@@ -24,15 +24,17 @@ from quality import pool_tokenizer, read
 
 import dsir
 
-WIDTH, LAYERS, TOKENS = 96, 4, 4_000_000
-FOUND = {
+WIDTH = 96
+LAYERS = 4
+TOKENS = 4_000_000
+MIX_OPTIONS = {
     "ngram": {},
     "ngram, half step": {"step_size": 0.005},
     "ngram, natural reference": {"reference": "natural"},
     "ngram, paper": {"paper": True},
     "transformer": {"proxy": "transformer"},
 }
-MIXTURES = ["natural", "uniform", *FOUND]
+MIXTURES = ["natural", "uniform", *MIX_OPTIONS]
 
 
 def texts(folder):
@@ -42,15 +44,15 @@ def texts(folder):
 @cache
 def windows(corpus):
     tokenizer = pool_tokenizer(corpus)
-    return {name: judge.windows_of(its, tokenizer).short() for name, its in texts(corpus / "raw").items()}
+    return {name: judge.windows_of(rows, tokenizer).short() for name, rows in texts(corpus / "raw").items()}
 
 
 def weights_of(mixture, corpus, store):
-    if mixture in FOUND:
+    if mixture in MIX_OPTIONS:
         out = store / mixture.replace(", ", "-")
-        options = FOUND[mixture] | {"keep_found": True}
+        options = MIX_OPTIONS[mixture] | {"keep_found": True}
         return dsir.mix(corpus / "raw", out=out, overwrite=True, quiet=True, **options).weights
-    sizes = {name: len(its) if mixture == "natural" else 1 for name, its in windows(corpus).items()}
+    sizes = {name: len(rows) if mixture == "natural" else 1 for name, rows in windows(corpus).items()}
     return {name: size / sum(sizes.values()) for name, size in sizes.items()}
 
 
@@ -63,11 +65,13 @@ def losses(weights, corpus, seed, store):
     if not entry.exists():
         random = np.random.default_rng(seed)
         taken = [
-            its[np.resize(random.permutation(len(its)), counts[n])] for n, its in windows(corpus).items()
+            rows[np.resize(random.permutation(len(rows)), counts[name])]
+            for name, rows in windows(corpus).items()
         ]
-        model, tokenizer = judge.trained(torch.cat(taken).long(), seed, WIDTH, LAYERS), pool_tokenizer(corpus)
-        found = {name: judge.loss(model, its, tokenizer) for name, its in texts(corpus / "heldout").items()}
-        entry.write_text(json.dumps(found))
+        model = judge.trained(torch.cat(taken).long(), seed, WIDTH, LAYERS)
+        tokenizer = pool_tokenizer(corpus)
+        bits = {name: judge.loss(model, rows, tokenizer) for name, rows in texts(corpus / "heldout").items()}
+        entry.write_text(json.dumps(bits))
     return json.loads(entry.read_text())
 
 
@@ -87,13 +91,15 @@ def main():
         for mixture in options.mixture or MIXTURES:
             weights = weights_of(mixture, options.corpus, store)
             runs = [losses(weights, options.corpus, seed, store) for seed in range(options.seeds)]
-            each = {name: statistics.mean(run[name] for run in runs) for name in runs[0]}
-            print(mixture, json.dumps({"weights": weights, "bits_per_byte": each}), file=sys.stderr)
+            by_domain = {name: statistics.mean(run[name] for run in runs) for name in runs[0]}
+            print(mixture, json.dumps({"weights": weights, "bits_per_byte": by_domain}), file=sys.stderr)
             means = ", ".join(f"{statistics.mean(run.values()):.3f}" for run in runs)
             top = ", ".join(
                 f"{n} {weights[n]:.2f}" for n in sorted(weights, key=weights.get, reverse=True)[:2]
             )
-            row = f"{statistics.mean(each.values()):.3f} | {max(each.values()):.3f} | {means} | {top}"
+            row = (
+                f"{statistics.mean(by_domain.values()):.3f} | {max(by_domain.values()):.3f} | {means} | {top}"
+            )
             print(f"| {mixture} | {row} |", flush=True)
 
 

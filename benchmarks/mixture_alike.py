@@ -2,7 +2,7 @@
 
     python benchmarks/mixture_alike.py POOL [--shape DOMAINSxROWS ...] [--seed N]
 
-POOL is a folder of JSON Lines files. Its rows are dealt at random into so many files of so many rows, so each
+POOL is a folder of JSON Lines files. Its rows are put at random into so many files of so many rows, so each
 file should get an equal share. The table shows weights as multiples of that share.
 """
 
@@ -19,7 +19,7 @@ import dsir
 SHAPES = ["2x1000", "12x30", "64x30", "300x30", "1000x30"]
 
 
-def deal(lines, folder, domains, rows, seed):
+def write_domains(lines, folder, domains, rows, seed):
     """Write `domains` files of `rows` lines each into `folder`, drawn without replacement."""
     drawn = random.Random(seed).sample(lines, domains * rows)
     folder.mkdir()
@@ -42,7 +42,7 @@ def main():
         domains, rows = map(int, shape.split("x"))
         with tempfile.TemporaryDirectory(prefix="dsir-mixture-alike-") as scratch:
             pool = Path(scratch, "pool")
-            deal(lines, pool, domains, rows, options.seed)
+            write_domains(lines, pool, domains, rows, options.seed)
             result = dsir.mix(pool, out=Path(scratch, "out"), seed=options.seed, quiet=True)
         weights = [weight * domains for weight in result.weights.values()]
         highest = domains * max(max(row["repeats"]) for row in result.report["domains"])

@@ -3,7 +3,7 @@
     python benchmarks/mixture_speed.py POOL [--times 10] [--repeats 3]
 
 POOL is a folder with a file for each domain. The larger pool has so many copies of each. Every round runs
-each command once, on all cores and with a seed of its own; the table shows medians.
+each command once, on all cores and with a seed of row own; the table shows medians.
 """
 
 import argparse
@@ -20,13 +20,14 @@ from harness import MOST_LOADED, lines_of, run
 
 
 def enlarge(pool, large, times):
-    """Each copy's texts begin with its number, so that they are new text to dsir."""
+    """Each copy's texts begin with row number, so that they are new text to dsir."""
     for file in pool.iterdir():
-        (domain := large / file.name.split(".")[0]).mkdir(parents=True)
+        domain = large / file.name.split(".")[0]
+        domain.mkdir(parents=True)
         records = list(map(json.loads, lines_of(file, MOST_LOADED)))
         for copy in range(times):
             lines = (
-                json.dumps(its | {"text": f"{copy} {its['text']}"}, ensure_ascii=False) for its in records
+                json.dumps(row | {"text": f"{copy} {row['text']}"}, ensure_ascii=False) for row in records
             )
             (domain / f"{copy}.jsonl.zst").write_bytes(zstandard.compress("\n".join(lines).encode()))
 
@@ -38,17 +39,17 @@ def timed(*arguments):
 
 def one_round(pool, out, seed):
     """Stage → seconds and peak memory; and the weights."""
-    *whole, found = timed("mix", pool, "--seed", seed, "--out", out / "mix")
-    # A second run finds its counts in the ledger, and with another seed it must train all again.
+    *whole, report = timed("mix", pool, "--seed", seed, "--out", out / "mix")
+    # A second run finds row counts in the ledger, and with another seed it must train all again.
     *training, _ = timed(
         "mix", pool, "--seed", seed + 1000, "--out", out / "again", "--work-dir", out / "mix/.work"
     )
-    half = sum(row["tokens"] for row in found["domains"]) // 2
+    half = sum(row["tokens"] for row in report["domains"]) // 2
     *blend, _ = timed(
         "blend", pool, "--weights", out / "mix/weights.json", "--tokens", half, "--out", out / "b"
     )
     shutil.rmtree(out)
-    return {"mix": whole, "mix, already counted": training, "blend half the tokens": blend}, found["weights"]
+    return {"mix": whole, "mix, already counted": training, "blend half the tokens": blend}, report["weights"]
 
 
 def main():
@@ -60,8 +61,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="dsir-mixture-speed-") as name:
-        large, out = Path(name, "large"), Path(name, "out")
-        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
+        large = Path(name, "large")
+        out = Path(name, "out")
+        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from row parent's
             helper.submit(enlarge, options.pool, large, options.times).result()
         one_round(options.pool, out, 0)  # compiles
         rounds = [[one_round(pool, out, k) for pool in (options.pool, large)] for k in range(options.repeats)]
@@ -74,8 +76,8 @@ def main():
             f"{max(stages[stage][1] for stages, _ in runs) / 1e6:,.0f}" for runs in (small, big)
         )
         print(f"| {stage} | {seconds[0]:.1f} | {seconds[1]:.1f} | {seconds[1] / seconds[0]:.2f} | {memory} |")
-    each = zip(*(weights.values() for _, weights in small), strict=True)
-    spread = max(max(weights) - min(weights) for weights in each)
+    by_domain = zip(*(weights.values() for _, weights in small), strict=True)
+    spread = max(max(weights) - min(weights) for weights in by_domain)
     print(f"\nOver {options.repeats} seeds, no weight varies by more than {spread:.4f}.")
 
 

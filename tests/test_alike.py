@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from dsir.batch import Batch
 from dsir.mixture.alike import alike_groups
-from dsir.proxies.training import Objective, Shape, train
+from dsir.proxies.training import ProxyObjective, ProxySpec, train
 from dsir.proxies.windows import Windows
-from dsir.reporting.mixture import check, to_write
+from dsir.reporting.mixture import check_rows, mixture_to_write
 from dsir.robust.rules import Cvar, DoReMi, TiedGroups
 
 
@@ -34,7 +34,7 @@ def write_alike(folder, domains, rows=12):
 
 
 @pytest.mark.parametrize(("domains", "rows"), [(2, 200), (12, 30), (64, 10), (1000, 3)])
-def test_a_random_deal_of_one_corpus_is_one_group(domains, rows):
+def test_a_random_split_of_one_corpus_is_one_group(domains, rows):
     rng = np.random.default_rng(0)
     assert not alike_groups([Batch.of(varied_texts(rng, rows)) for _ in range(domains)]).any()
 
@@ -96,7 +96,7 @@ def test_domains_of_one_long_row_each_are_told_apart(tmp_path):
 
 def test_a_gap_that_never_closes_raises_a_weight_only_until_its_text_is_used_up():
     class Behind:
-        """A proxy, and its watcher, whose loss stays 2 nats too high in the first domain."""
+        """A proxy, and its checkpointer, whose loss stays 2 nats too high in the first domain."""
 
         def losses(self, windows):
             return 2.0 * windows[:, 1:]
@@ -104,30 +104,30 @@ def test_a_gap_that_never_closes_raises_a_weight_only_until_its_text_is_used_up(
         def step(self, *_):
             pass
 
-        def resume(self):
+        def load(self):
             return None
 
-        def stepped(self, steps):
+        def advance(self, steps):
             return False
 
     domains = 300
-    shape = Shape(steps=100, batch=domains, context=1, epochs=1)
-    tokens = np.zeros((domains * shape.steps, 2), np.int32)
-    tokens[: shape.steps] = 1
-    text = Windows(tokens, np.full(domains, shape.steps), np.ones(domains))
-    rule = DoReMi(domains, unseen=0, step_size=5 / shape.steps)
-    objective = Objective(np.full(domains, 1 / domains), rule, learnable=np.ones(domains, bool))
-    path = train(Behind(), objective, text, shape, (0,), Behind())
+    spec = ProxySpec(steps=100, batch=domains, context=1, epochs=1)
+    tokens = np.zeros((domains * spec.steps, 2), np.int32)
+    tokens[: spec.steps] = 1
+    text = Windows(tokens, np.full(domains, spec.steps), np.ones(domains))
+    rule = DoReMi(domains, unseen=0, step_size=5 / spec.steps)
+    objective = ProxyObjective(np.full(domains, 1 / domains), rule, learnable=np.ones(domains, bool))
+    trajectory = train(Behind(), objective, text, spec, (0,), Behind())
     # The weight is exp(10 t) equal shares at the part t of the run. Its integral reaches 1 where it is 11.
-    assert path[:, 0].max() * domains == pytest.approx(11, rel=0.1)
+    assert trajectory[:, 0].max() * domains == pytest.approx(11, rel=0.1)
 
 
-def test_pooled_groups_have_the_mean_of_the_losses_that_are_present():
-    pooled = TiedGroups(DoReMi(4, unseen=3), np.array([0, 0, 0, 1])).update(np.array([1, np.nan, 2, np.nan]))
-    assert pooled == pytest.approx(DoReMi(4, unseen=3).update(np.array([1.5, 1.5, 1.5, 3])))
+def test_tied_groups_have_the_mean_of_the_losses_that_are_present():
+    tied = TiedGroups(DoReMi(4, unseen=3), np.array([0, 0, 0, 1])).update(np.array([1, np.nan, 2, np.nan]))
+    assert tied == pytest.approx(DoReMi(4, unseen=3).update(np.array([1.5, 1.5, 1.5, 3])))
 
 
-def test_under_cvar_pooled_groups_share_their_weight_by_size():
+def test_under_cvar_tied_groups_share_their_weight_by_size():
     shares = np.array([0.2, 0.6, 0.2])
     weights = TiedGroups(Cvar(shares, 0.5), np.array([0, 0, 1]), shares).update(np.array([5.0, 1, 2]))
     assert weights == pytest.approx([0.25, 0.75, 0])
@@ -146,8 +146,8 @@ def test_under_cvar_pooled_groups_share_their_weight_by_size():
 def test_the_best_usual_mixture_that_beats_the_found_one_is_written(found, written):
     losses = {"found": found, "natural": [2.2, 3.2], "uniform": [2.0, 3.0], "--compare own": [1.0, 1.0]}
     repeats = {name: np.array([values, values]) for name, values in losses.items()}
-    rows = check("ab", "ab", dict.fromkeys(losses, np.full(2, 0.5)), repeats, np.empty(0))
-    assert to_write(rows, ["natural", "uniform"]) == written
+    rows = check_rows("ab", "ab", dict.fromkeys(losses, np.full(2, 0.5)), repeats, np.empty(0))
+    assert mixture_to_write(rows, ["natural", "uniform"]) == written
 
 
 def test_weights_that_lose_their_check_are_written_only_when_asked(tmp_path):

@@ -14,7 +14,7 @@ import dsir
 from dsir.features import twin
 from dsir.io import spills
 from dsir.mixture import blending
-from dsir.mixture.blending import fill
+from dsir.mixture.blending import fill_quota
 
 SHARES = {path.stem: 0.0 for path in POOL.iterdir()} | {"code": 0.5, "contracts": 0.3, "astronomy": 0.2}
 
@@ -43,12 +43,12 @@ def test_each_domain_has_its_share_and_rows_repeat_evenly(blend, tokens):
     result = blend("out", tokens=tokens)
     found = tokens_by_domain(records_in(result.out / "data"))
     assert found == wanted(tokens)
-    assert {name: its["tokens"] for name, its in result.manifest["domains"].items()} == found
+    assert {name: domain["tokens"] for name, domain in result.manifest["domains"].items()} == found
     copies = Counter(lines_in(result.out / "data"))
     assert set(copies) <= set(lines_in(POOL))
-    for name, its in result.manifest["domains"].items():
+    for name, domain in result.manifest["domains"].items():
         times = {copies[line] for line in lines_in(POOL / f"{name}.jsonl")}
-        assert times == {int(its["epochs"]), int(its["epochs"]) + 1}
+        assert times == {int(domain["epochs"]), int(domain["epochs"]) + 1}
 
 
 def test_every_shard_is_a_shuffled_sample_of_the_whole(blend):
@@ -113,9 +113,9 @@ def test_files_in_none_of_the_weights_domains_are_warned_of(tmp_path, blend, cap
 def test_clusters_of_format_1_part_the_pool_as_they_did(blend):
     weights = ROOT / "tests/stored/mix-format-1/weights.json"
     stored = json.loads(weights.read_text("utf-8"))
-    for name, its in blend("out", weights=weights).manifest["domains"].items():
-        assert its["share"] == pytest.approx(stored["weights"][name], rel=0.01)
-        assert its["tokens"] / its["epochs"] == pytest.approx(stored["domains"][name]["tokens"])
+    for name, domain in blend("out", weights=weights).manifest["domains"].items():
+        assert domain["share"] == pytest.approx(stored["weights"][name], rel=0.01)
+        assert domain["tokens"] / domain["epochs"] == pytest.approx(stored["domains"][name]["tokens"])
 
 
 def test_weights_found_with_a_tokenizer_are_blended_in_its_tokens(tmp_path, blend, letters):
@@ -128,10 +128,11 @@ def test_weights_found_with_a_tokenizer_are_blended_in_its_tokens(tmp_path, blen
 
 
 def test_after_a_crash_the_pool_is_not_read_again(tmp_path, blend, monkeypatch):
-    whole, real = snapshot(blend("whole").out), blending._write_part
+    whole = snapshot(blend("whole").out)
+    real = blending._write_part
 
     def write_part(*arguments):
-        if arguments[1].paths[0].name == "part-00001.jsonl":
+        if arguments[-2].paths[0].name == "part-00001.jsonl":
             raise KeyboardInterrupt
         real(*arguments)
 
@@ -140,7 +141,7 @@ def test_after_a_crash_the_pool_is_not_read_again(tmp_path, blend, monkeypatch):
         blend("out", workers=1)
     assert not (tmp_path / "out/manifest.json").exists()
     monkeypatch.setattr(blending, "_write_part", real)
-    monkeypatch.delattr("dsir.mixture.domains.blocks_of")
+    monkeypatch.delattr("dsir.mixture.domains.read_blocks")
     assert snapshot(blend("out").out) == whole
 
 
@@ -153,9 +154,9 @@ def test_other_weights_leave_nothing_of_the_last(tmp_path, blend):
 
 
 @given(st.lists(st.integers(1, 50), max_size=30).map(lambda sizes: np.array(sizes, int)), st.integers(0, 400))
-def test_no_row_that_is_left_would_come_nearer(sizes, room):
-    taken = fill(np.arange(len(sizes))[::-1], sizes, room)
-    missing = room - sizes[taken].sum()
+def test_no_row_that_is_left_would_come_nearer(sizes, quota):
+    taken = fill_quota(np.arange(len(sizes))[::-1], sizes, quota)
+    missing = quota - sizes[taken].sum()
     assert len(set(taken)) == len(taken)
     assert all(abs(missing - size) >= abs(missing) for size in np.delete(sizes, taken))
     assert missing > -25

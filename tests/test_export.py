@@ -15,7 +15,7 @@ from storing import store
 
 import dsir
 from dsir import DsirError
-from dsir.mixture.weights import Weights, folder_names, histograms, mean_cut_length
+from dsir.mixture.weights import WeightsFile, folder_names, length_histograms, mean_cut_length
 
 KEPT = {name: share for name, share in AWKWARD.items() if share}
 PATHS = {"no": "no", "Wikipedia (en)": "1e3", "rare": "a:#[b]"}
@@ -64,7 +64,7 @@ def test_paths_and_weights_come_back_and_a_zero_is_left_out(weights, read):
 def test_doremi_keeps_every_domain_and_its_file_can_be_read_again(tmp_path, weights):
     config = dsir.export(weights, to="doremi")
     assert json.loads(config) == {"train_domain_weights": AWKWARD, "eval_domain_weights": AWKWARD}
-    assert Weights.load(write(tmp_path / "theirs.json", config.encode())).weights == AWKWARD
+    assert WeightsFile.load(write(tmp_path / "doremi.json", config.encode())).weights == AWKWARD
 
 
 @pytest.mark.parametrize("name", ["weights", "train_domain_weights", "format_version", "unit"])
@@ -72,7 +72,8 @@ def test_doremi_keeps_every_domain_and_its_file_can_be_read_again(tmp_path, weig
 def test_a_domain_may_be_named_like_a_key_of_the_file(tmp_path, name, within):
     shares = {name: 0.25, "web": 0.75}
     assert (
-        Weights.load(write(tmp_path / "w.json", [{within: shares} if within else shares])).weights == shares
+        WeightsFile.load(write(tmp_path / "w.json", [{within: shares} if within else shares])).weights
+        == shares
     )
 
 
@@ -167,7 +168,7 @@ def test_mosaic_is_not_given_a_split_that_is_not_for_training(tmp_path, weights)
 @given(st.lists(st.integers(0, 10**6), min_size=1).filter(any), st.integers(1, 10**5), st.floats(0.5, 3))
 def test_the_histogram_gives_the_mean_of_the_cut_lengths(lengths, cut, rate):
     lengths = np.array(lengths)
-    bins = histograms(lengths, np.zeros_like(lengths), 1)[0].tolist()
+    bins = length_histograms(lengths, np.zeros_like(lengths), 1)[0].tolist()
     wanted = np.minimum(rate * lengths, cut).mean()
     assert mean_cut_length(bins, rate * lengths.mean(), cut) == pytest.approx(wanted, rel=0.05)
 
@@ -179,8 +180,8 @@ def test_mosaic_draws_documents_so_that_their_cut_tokens_have_the_shares(tmp_pat
         texts = [" ".join([f"{name}{k}"] * size) for k, size in enumerate(sizes)]
         write_texts(tmp_path / f"pool/{name}.jsonl", texts)
     pins = {"even": 0.2, "uneven": 0.8}
-    found = mix(tmp_path / "out", tmp_path / "pool", steps=1, pin=pins, train_tokens=40_000, max_epochs=2)
-    dataset = mosaic_dataset(found.out / "weights.json", unit="documents", sequence_length=given)
+    mixed = mix(tmp_path / "out", tmp_path / "pool", steps=1, pin=pins, train_tokens=40_000, max_epochs=2)
+    dataset = mosaic_dataset(mixed.out / "weights.json", unit="documents", sequence_length=given)
     tokens = {
         name: stream["proportion"] * np.minimum(lengths[name], cut).mean()
         for name, stream in dataset["streams"].items()
@@ -194,7 +195,7 @@ def test_without_a_histogram_the_mean_length_is_cut(caplog):
     stored = ROOT / "tests/stored/mix-format-1/weights.json"
     streams = mosaic_dataset(stored, unit="documents", sequence_length=1)["streams"]
     shares = {name: stream["proportion"] for name, stream in streams.items()}
-    assert shares == pytest.approx(Weights.load(stored).weights)
+    assert shares == pytest.approx(WeightsFile.load(stored).weights)
     assert "has only the mean length" in caplog.text
 
 
@@ -274,9 +275,9 @@ def test_datasets_repeats_no_domain_past_the_cap(tmp_path, cap):
     pool = write_domains(tmp_path / "pool", rows=40, words=50, small=500)
     write_domains(pool, rows=200, words=100, large=500)
     run = int(4000 * cap)  # so the half of it that is pinned to the small domain just reaches the cap
-    found = mix(tmp_path / "out", pool, steps=1, pin={"small": 0.5}, train_tokens=run, max_epochs=cap)
+    mixed = mix(tmp_path / "out", pool, steps=1, pin={"small": 0.5}, train_tokens=run, max_epochs=cap)
     names = {}
-    exec(dsir.export(found.out / "weights.json", to="hf"), names)
+    exec(dsir.export(mixed.out / "weights.json", to="hf"), names)
     seen = Counter(row["text"] for row in names["mixture"])
     small = [times for text, times in seen.items() if "small" in text]
     assert max(small) == np.ceil(cap)
@@ -295,7 +296,7 @@ def test_datasets_takes_a_capped_domain_whose_share_is_under_one_row(tmp_path, h
 
 def test_weights_of_format_1_open():
     stored = ROOT / "tests/stored/mix-format-1/weights.json"
-    assert Weights.load(stored).stored() == json.loads(stored.read_text("utf-8"))
+    assert WeightsFile.load(stored).to_json() == json.loads(stored.read_text("utf-8"))
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ from helpers import (
 
 from dsir import DsirError
 from dsir.features.twin import tokens as tokens_of
-from dsir.mixture import trials
-from dsir.proxies.ngram import Ngrams
+from dsir.proxies.ngram import NgramProxy
+from dsir.proxies.training import Checkpointer
 
 NAMES = sorted(path.stem for path in POOL.iterdir())
 
@@ -67,7 +67,7 @@ def test_a_weight_is_the_mean_of_its_seeds_and_of_its_path(plain):
 
 
 def test_one_seed_gives_the_same_files_for_any_number_of_workers(tmp_path, tiny_units, monkeypatch):
-    monkeypatch.setattr("dsir.mixture.options._SAMPLE_BYTES", (200_000, 200_000))
+    monkeypatch.setattr("dsir.mixture.methods._MAX_SAMPLE_BYTES", 200_000)
     one, many = (mix(tmp_path / str(workers), workers=workers) for workers in (1, 5))
     assert snapshot(one.out) == snapshot(many.out)
     assert mix(tmp_path / "other", seed=1).weights != one.weights
@@ -84,7 +84,8 @@ def test_the_length_of_rows_has_no_say(tmp_path):
 
 
 def test_random_characters_fool_group_dro_but_not_the_default(tmp_path):
-    pool, rng = shutil.copytree(POOL, tmp_path / "pool"), np.random.default_rng(0)
+    pool = shutil.copytree(POOL, tmp_path / "pool")
+    rng = np.random.default_rng(0)
     write_texts(
         pool / "noise.jsonl", [rng.integers(32, 127, 900, np.uint8).tobytes().decode() for _ in range(200)]
     )
@@ -133,7 +134,7 @@ def test_every_way_to_name_domains_counts_them_alike(tmp_path):
         rows = rows_of(mix(tmp_path / f"out{k}", steps=1, repeats=1, **way))
         assert {name: (row["documents"], row["tokens"], row["bytes"]) for name, row in rows.items()} == wanted
         assert rows["code"]["natural"] == pytest.approx(
-            wanted["code"][1] / sum(its[1] for its in wanted.values())
+            wanted["code"][1] / sum(counts[1] for counts in wanted.values())
         )
 
 
@@ -149,7 +150,8 @@ def test_clusters_find_the_topics_and_name_their_words(tmp_path):
 
 
 def test_a_target_gets_the_mixture_that_it_was_made_of(tmp_path):
-    pool, rng = write_domains(tmp_path / "pool", rows=300, a=50, b=50, c=50), np.random.default_rng(9)
+    pool = write_domains(tmp_path / "pool", rows=300, a=50, b=50, c=50)
+    rng = np.random.default_rng(9)
     target = write_texts(tmp_path / "t.jsonl", [topic_text(rng, topic, 100, 50) for topic in "aaab" * 100])
     result = mix(tmp_path / "out", pool, target=target)
     assert result.weights == pytest.approx({"a": 0.75, "b": 0.25, "c": 0}, abs=0.03)
@@ -229,11 +231,11 @@ def test_a_run_is_no_longer_than_its_text(tmp_path, pool, caplog):
 
 
 def test_folders_with_the_same_name_stay_apart(tmp_path, pool):
-    places = {"en/web": "easy", "en/code": "fair", "de/web": "hard"}
-    for place, name in places.items():
-        write(tmp_path / place / "0.jsonl", records_in(pool / f"{name}.jsonl"))
-    found = mix(tmp_path / "out", [tmp_path / place for place in places], steps=1)
-    assert list(found.weights) == ["de", "en/code", "en/web"]
+    folders = {"en/web": "easy", "en/code": "fair", "de/web": "hard"}
+    for folder, name in folders.items():
+        write(tmp_path / folder / "0.jsonl", records_in(pool / f"{name}.jsonl"))
+    result = mix(tmp_path / "out", [tmp_path / folder for folder in folders], steps=1)
+    assert list(result.weights) == ["de", "en/code", "en/web"]
 
 
 def test_edited_weights_are_not_replaced_unasked(tmp_path, pool, plain):
@@ -279,7 +281,8 @@ def test_a_domains_name_stays_text(tmp_path, pool):
 
 @pytest.mark.parametrize("crash", [20, 45, 200])
 def test_a_crash_costs_no_step_that_was_kept(tmp_path, pool, plain, monkeypatch, crash):
-    steps, real = [], Ngrams.step
+    steps = []
+    real = NgramProxy.step
 
     def step(*arguments):
         steps.append(1)
@@ -287,8 +290,8 @@ def test_a_crash_costs_no_step_that_was_kept(tmp_path, pool, plain, monkeypatch,
             raise KeyboardInterrupt
         real(*arguments)
 
-    monkeypatch.setattr(Ngrams, "step", step)
-    monkeypatch.setattr(trials._Keeper, "stepped", lambda *_: len(steps) < crash and len(steps) % 5 in (0, 4))
+    monkeypatch.setattr(NgramProxy, "step", step)
+    monkeypatch.setattr(Checkpointer, "advance", lambda *_: len(steps) < crash and len(steps) % 5 in (0, 4))
     with pytest.raises(KeyboardInterrupt):
         mix(tmp_path, pool, workers=1)
     assert not (tmp_path / "weights.json").exists()
@@ -318,23 +321,23 @@ def test_under_torchrun_the_transformer_finds_the_same_weights(tmp_path, pool):
     pytest.importorskip("torch")
     alone = mix(tmp_path / "alone", pool, proxy="transformer", device="cpu", steps=10, repeats=1)
     command = "-m dsir_cli mix --proxy transformer --device cpu --steps 10 --json --quiet --out"
-    done = torchrun(*command.split(), tmp_path / "team", pool)
+    done = torchrun(*command.split(), tmp_path / "torchrun", pool)
     assert json.loads(done.stdout)["weights"] == pytest.approx(alone.weights, abs=1e-4)
     assert abs(alone.weights["hard"] - 1 / 3) > 1e-3
 
 
 @pytest.mark.slow
-def test_a_team_lets_go_of_its_process_group(tmp_path):
+def test_a_torch_session_lets_go_of_its_process_group(tmp_path):
     """Or the group's threads run on while Python exits, and now and then abort it."""
     pytest.importorskip("torch")
     script = b"""
 import weakref, torch
-from dsir.mixture.team import Team
-with Team("cpu") as team:
+from dsir.proxies.transformer import TorchSession
+with TorchSession("cpu") as session:
     group = weakref.ref(torch.distributed.group.WORLD)
     torch.optim.AdamW(torch.nn.Linear(1, 1).parameters())
-    if not team.leads:
-        team.follow()
+    if not session.is_leader:
+        session.follow()
 print("held" if group() else "freed", end="")
 """
     assert torchrun(write(tmp_path / "script.py", script)).stdout == b"freedfreed"

@@ -1,4 +1,4 @@
-"""Limits, the closest mixture and the report's judgements, on arrays."""
+"""Pins and caps, the closest mixture and the report's judgements, on arrays."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from dsir.mixture.options import Limits
-from dsir.mixture.search import closest
-from dsir.reporting.mixture import check, has_signal, report
+from dsir.mixture.constraints import WeightLimits
+from dsir.mixture.methods import closest_mixture
+from dsir.reporting.mixture import build_report, check_rows, has_signal
 
 shares = st.lists(st.floats(0.05, 1), min_size=4, max_size=4).map(np.array)
 
@@ -22,13 +22,13 @@ def best(loss, bounds):
 @settings(max_examples=50)
 def test_limits_give_the_nearest_mixture_that_keeps_them(weights, caps, pin):
     assume(caps[1:].sum() > 1.01 - pin)
-    found = Limits(np.array([pin, np.nan, np.nan, np.nan]), caps).apply(weights)
+    found = WeightLimits(np.array([pin, np.nan, np.nan, np.nan]), caps).apply(weights)
     bounds = [(pin, pin), *((1e-9, cap) for cap in caps[1:])]
-    assert found == pytest.approx(best(lambda ours: ours @ np.log(ours / weights), bounds), abs=1e-4)
+    assert found == pytest.approx(best(lambda w: w @ np.log(w / weights), bounds), abs=1e-4)
 
 
 def test_what_a_cap_cuts_off_goes_even_to_domains_without_weight():
-    found = Limits(np.full(3, np.nan), np.array([0.5, 0.1, 1])).apply(np.array([1.0, 0, 0]))
+    found = WeightLimits(np.full(3, np.nan), np.array([0.5, 0.1, 1])).apply(np.array([1.0, 0, 0]))
     assert found == pytest.approx([0.5, 0.1, 0.4])
 
 
@@ -37,7 +37,7 @@ def test_the_closest_mixture_minimises_the_divergence(cap):
     rng = np.random.default_rng(0)
     domains = rng.dirichlet(np.ones(200), 4)
     target = [0.6, 0.2, 0.1, 0] @ domains + 0.1 * rng.dirichlet(np.ones(200))
-    found = closest(target, domains, Limits(np.full(4, np.nan), np.full(4, cap)).apply)[-1]
+    found = closest_mixture(target, domains, WeightLimits(np.full(4, np.nan), np.full(4, cap)).apply)[-1]
     assert found == pytest.approx(best(lambda w: -target @ np.log(w @ domains), [(0, cap)] * 4), abs=0.01)
 
 
@@ -53,10 +53,11 @@ def test_the_closest_mixture_minimises_the_divergence(cap):
 )
 def test_the_verdict_claims_only_what_the_seeds_support(found, verdict, finding):
     losses = {"found": np.array(found), "uniform": np.array([[2.0, 3.0], [2.0, 3.0]])}
-    rows = check("ab", "ab", dict.fromkeys(losses, np.full(2, 0.5)), losses, np.empty(0))
-    said = report({"domains": []}, [], rows, True)
-    assert (said["verdict"], rows[0]["worst_domain"]) == (verdict, "b")
-    assert finding in " ".join(said["findings"])
+    rows = check_rows("ab", "ab", dict.fromkeys(losses, np.full(2, 0.5)), losses, np.empty(0))
+    summary = {"domains": [], "written": "found", "alike": [], "unlearned": []}
+    report = build_report(summary, [], rows, True)
+    assert (report["verdict"], rows[0]["worst_domain"]) == (verdict, "b")
+    assert finding in " ".join(report["findings"])
 
 
 @pytest.mark.parametrize(("firsts", "signal"), [([0.6, 0.61], True), ([0.5, 0.7], False), ([0.51], False)])

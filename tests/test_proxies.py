@@ -1,4 +1,4 @@
-"""The proxies, the text that they are dealt, and the loop that trains them."""
+"""The proxies, the text that is drawn for them, and the loop that trains them."""
 
 import math
 from collections import Counter
@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dsir.features.subwords import BytePairs
-from dsir.proxies.ngram import DISCOUNT, STRENGTH, Ngrams
-from dsir.proxies.training import Objective, Shape, bits_per_byte, mean_excess, train
+from dsir.proxies.ngram import DISCOUNT, STRENGTH, NgramProxy
+from dsir.proxies.training import ProxyObjective, ProxySpec, bits_per_byte, mean_excess, train
 from dsir.proxies.windows import FOLDS, PADDING, BatchSampler, Windows
 from dsir.robust.rules import DoReMi, GroupDro
 
-SHAPE = Shape(steps=40, batch=8, context=16, epochs=4, layers=1, width=32, learning_rate=0.02)
+SPEC = ProxySpec(steps=40, batch=8, context=16, epochs=4, layers=1, width=32, learning_rate=0.02)
 LETTERS = 5
 
 
@@ -26,33 +26,35 @@ class Letters:
         return np.array(["abcde".index(letter) for letter in text], np.int32)
 
 
-class Watcher:
-    def __init__(self, keep_at=None, state=None):
-        self.steps, self.keep_at, self.state = 0, keep_at, state
+class MemoryCheckpointer:
+    def __init__(self, save_at=None, state=None):
+        self.steps = 0
+        self.save_at = save_at
+        self.state = state
 
-    def resume(self):
+    def load(self):
         return self.state
 
-    def stepped(self, steps):
+    def advance(self, steps):
         self.steps += steps
-        return self.steps == self.keep_at
+        return self.steps == self.save_at
 
-    def keep(self, state):
+    def save(self, state):
         self.state = {name: array.copy() for name, array in state.items()}
 
 
 @pytest.fixture(params=["ngram", "transformer"])
 def new_proxy(request):
     if request.param == "ngram":
-        return lambda: Ngrams(LETTERS, SHAPE.tokens)
+        return lambda: NgramProxy(LETTERS, SPEC.tokens)
     torch = pytest.importorskip("torch")
-    from dsir.proxies.transformer import Transformer
+    from dsir.proxies.transformer import TransformerProxy
 
-    return lambda: Transformer(SHAPE, LETTERS, 0, torch.device("cpu"))
+    return lambda: TransformerProxy(SPEC, LETTERS, 0, torch.device("cpu"))
 
 
 def windows(*texts):
-    return Windows.of(texts, Letters(), SHAPE.context)
+    return Windows.of(texts, Letters(), SPEC.context)
 
 
 def coin(heads, length=8000, seed=0):
@@ -81,7 +83,7 @@ def test_byte_pairs_shorten_text_that_they_have_not_seen(byte_pairs):
 
 @given(st.lists(st.text("abcde", min_size=1, max_size=90), min_size=1, max_size=3))
 def test_every_token_is_predicted_once(texts):
-    for text, rows in zip(texts, windows(*texts).each(), strict=True):
+    for text, rows in zip(texts, windows(*texts).by_text(), strict=True):
         assert rows[:, 1:][rows[:, 1:] != PADDING].tolist() == Letters().encode(text).tolist()
 
 
@@ -92,14 +94,14 @@ def test_folds_are_apart_from_their_rest_and_cover_the_text():
     assert all(sorted([*part.tokens[:, 0], *rest.tokens[:, 0]]) == list(range(40)) for part, rest in folds)
 
 
-def test_a_dealer_keeps_the_shares_and_deals_each_window_once_an_epoch():
-    dealer = BatchSampler(
+def test_a_sampler_keeps_the_shares_and_draws_each_window_once_an_epoch():
+    sampler = BatchSampler(
         Windows(np.arange(60).repeat(2).reshape(-1, 2), np.array([10, 50]), np.ones(2)), 8, [0], 2
     )
-    batches = [dealer.deal(np.array([0.3, 0.7])) for _ in range(20)]
-    assert {int((owners == 0).sum()) for _, owners in batches} == {2, 3}
-    dealt = Counter(np.concatenate([tokens[:, 1] for tokens, _ in batches]).tolist())
-    assert dealt == dict.fromkeys(range(60), 2) | {PADDING: 40}
+    batches = [sampler.draw(np.array([0.3, 0.7])) for _ in range(20)]
+    assert {int((domains == 0).sum()) for _, domains in batches} == {2, 3}
+    drawn = Counter(np.concatenate([tokens[:, 1] for tokens, _ in batches]).tolist())
+    assert drawn == dict.fromkeys(range(60), 2) | {PADDING: 40}
 
 
 def kneser_ney(rows, context, token):
@@ -121,7 +123,7 @@ some_rows = st.lists(st.lists(letter, min_size=6, max_size=6), min_size=1, max_s
 
 
 def chances_after(context, rows, weights):
-    model = Ngrams(LETTERS, 5 * len(rows))
+    model = NgramProxy(LETTERS, 5 * len(rows))
     model.step(np.array(rows, np.int32), np.array(weights[: len(rows)]), 0)
     return np.exp(-model.losses(np.array([[*context, token] for token in range(LETTERS)], np.int32))[:, -1])
 
@@ -139,7 +141,7 @@ def test_with_any_weights_its_chances_add_up_to_one(rows, context, weights):
 
 def test_a_proxy_learns_a_source_down_to_its_entropy(new_proxy):
     proxy = new_proxy()
-    train(proxy, Objective(np.ones(1)), windows(coin(0.9)), SHAPE, (0,), Watcher())
+    train(proxy, ProxyObjective(np.ones(1)), windows(coin(0.9)), SPEC, (0,), MemoryCheckpointer())
     entropy = -0.9 * math.log2(0.9) - 0.1 * math.log2(0.1)
     assert bits_per_byte(proxy, windows(coin(0.9, 30_001, seed=1))) == pytest.approx([entropy], abs=0.03)
 
@@ -147,7 +149,8 @@ def test_a_proxy_learns_a_source_down_to_its_entropy(new_proxy):
 @pytest.mark.parametrize("share", [0.2, 0.8])
 def test_a_proxy_learns_from_each_window_by_its_weight(new_proxy, share):
     """After the same start, one window goes on with b and the other with c."""
-    proxy, rows = new_proxy(), np.array([[0] * 16 + [1], [0] * 16 + [2]], np.int32)
+    proxy = new_proxy()
+    rows = np.array([[0] * 16 + [1], [0] * 16 + [2]], np.int32)
     rows[:, -2] = 4
     for step in range(150):
         proxy.step(rows, np.array([2 * share, 2 - 2 * share]), (step + 0.5) / 150)
@@ -155,7 +158,8 @@ def test_a_proxy_learns_from_each_window_by_its_weight(new_proxy, share):
 
 
 def test_a_loss_depends_on_no_later_token_and_padding_has_none(new_proxy):
-    proxy, rows = new_proxy(), windows(coin(0.5)).tokens[:4].copy()
+    proxy = new_proxy()
+    rows = windows(coin(0.5)).tokens[:4].copy()
     proxy.step(rows, np.ones(4), 0.5)
     whole = proxy.losses(rows)
     rows[:, 9:] = PADDING
@@ -165,16 +169,16 @@ def test_a_loss_depends_on_no_later_token_and_padding_has_none(new_proxy):
 def test_a_run_goes_on_from_its_checkpoint_exactly(new_proxy):
     text = windows(coin(0.9), coin(0.5))
 
-    def run(watcher):
-        proxy, (probe, rest) = new_proxy(), text.fold(0)
-        objective = Objective(np.full(2, 0.5), GroupDro(np.ones(2), 0.1), probe=probe)
-        return train(proxy, objective, rest, SHAPE, (0,), watcher).tolist(), proxy.losses(
-            text.tokens
-        ).tolist()
+    def run(checkpointer):
+        proxy = new_proxy()
+        validation, rest = text.fold(0)
+        objective = ProxyObjective(np.full(2, 0.5), GroupDro(np.ones(2), 0.1), validation=validation)
+        trajectory = train(proxy, objective, rest, SPEC, (0,), checkpointer)
+        return trajectory.tolist(), proxy.losses(text.tokens).tolist()
 
-    first = Watcher(keep_at=25)
-    assert run(first) == run(Watcher(state=first.state))
-    assert len(first.state["signals"]) == 25
+    first = MemoryCheckpointer(save_at=25)
+    assert run(first) == run(MemoryCheckpointer(state=first.state))
+    assert len(first.state["rule_inputs"]) == 25
 
 
 @pytest.mark.parametrize(("clip", "wanted"), [(None, [-0.5, 1]), ("mean", [0, 1]), ("token", [0.5, 1])])
@@ -184,7 +188,7 @@ def test_excess_is_clipped_where_asked_and_averaged_over_tokens(clip, wanted):
             return np.array([[3.0, 0], [3, 0]])
 
     rows, baseline = np.array([[0, 1, 1], [0, 1, PADDING]]), np.array([[2.0, 2], [2, 0]])
-    objective = Objective(np.ones(3) / 3, DoReMi(3, 9), lambda *_: baseline, clip)
+    objective = ProxyObjective(np.ones(3) / 3, DoReMi(3, 9), lambda *_: baseline, clip)
     assert mean_excess(Fixed(), objective, rows, np.arange(2)) == pytest.approx(
         [*wanted, np.nan], nan_ok=True
     )

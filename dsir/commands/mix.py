@@ -1,12 +1,12 @@
 """`dsir mix`: a weight for each domain, and evidence of whether the weights help."""
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from dsir.commands.run import ResultWithReport, executor_of, folder_places
+from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, StepsResult, run_command
 from dsir.errors import DsirError, UsageError, needs_extra, plain_os_errors
 from dsir.features.subwords import Tokenizer
 from dsir.io.records import Fields, Reader
@@ -18,37 +18,97 @@ from dsir.io.sources import (
     Source,
     TargetData,
     find_targets,
-    in_use,
     is_given,
     path_names,
 )
+from dsir.mixture.check import check_weights, compared_mixtures
 from dsir.mixture.clusters import Clusters
-from dsir.mixture.domains import MOST, Domains
-from dsir.mixture.options import Bounds, Method, Pins
-from dsir.mixture.samples import read_targets, sample_domains
-from dsir.mixture.search import Study
-from dsir.mixture.weights import CLUSTERS, WEIGHTS, Weights
+from dsir.mixture.constraints import MixConstraints, Pins
+from dsir.mixture.domains import MAX_DOMAINS, Domains, DomainsConfig
+from dsir.mixture.methods import ProxyData, SearchConfig, WeightSearch
+from dsir.mixture.samples import DomainSample, sample_domains, sample_targets
+from dsir.mixture.weights import CLUSTERS_FILE, WEIGHTS_FILE, WeightsFile
 from dsir.options import Amount, whole_number
+from dsir.pipeline.config import shares_record
 from dsir.pipeline.report import PAGE, REPORT, sample_pool, write_report
-from dsir.proxies.ngram import Ngrams
-from dsir.proxies.training import Proxy, Shape
+from dsir.proxies.ngram import new_ngram_proxy
+from dsir.proxies.training import ProxyFactory, TrialRunner
 from dsir.runtime.atomic import atomic_write, read_json, write_json
-from dsir.runtime.executor import Executor, Threads
-from dsir.runtime.ledger import JsonObject, Ledger
-from dsir.runtime.output_folder import OutputFolder
+from dsir.runtime.config import Options, input_files, section, setting, unrecorded
+from dsir.runtime.executor import Threads
+from dsir.runtime.ledger import JsonObject
 from dsir.stores.url import AnyPath, to_path
+
+if TYPE_CHECKING:
+    from dsir.proxies.transformer import TorchSession
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class MixResult(ResultWithReport):
-    """Under torchrun, all but `out` are empty in every process but the first."""
+    """The folder `out`, each domain's share in `weights`, and the contents of the `manifest` and `report`.
+
+    Under torchrun, all but `out` are empty in every process but the first.
+    """
 
     out: AnyPath
     weights: dict[str, float]
     manifest: dict[str, Any] = field(repr=False)
     report: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixConfig(CommandConfig):
+    """The checked options of `dsir mix`."""
+
+    command: ClassVar[str] = "mix"
+    writes_report: ClassVar[bool] = True
+    spares_other_commands: ClassVar[bool] = True
+    extra_outputs: ClassVar[tuple[str, ...]] = (WEIGHTS_FILE, CLUSTERS_FILE)
+    search: SearchConfig = section()
+    constraints: MixConstraints = section()
+    pool: DomainsConfig = section()
+    split_by: str = unrecorded()  # as weights.json says it
+    clusters: int | None = setting("clusters", omit=None)
+    compare_files: list[Source] = unrecorded()
+    compared: dict[str, dict[str, float]] = input_files("compare")  # the weights in those files
+    tokenizer_name: str | None = setting("tokenizer", omit=None)
+    tokenizer: Tokenizer | None = input_files("tokenizer", lambda tokenizer: tokenizer.identity)
+    target_field: str | list[str] | None = setting("target_field", omit=None)
+    targets: list[Source] = input_files("target", shares_record)
+    keep_found: bool = setting("keep_found", omit=False)
+
+    @classmethod
+    def from_options(cls, options: Options, search: SearchConfig, constraints: MixConstraints) -> "MixConfig":
+        run = RunOptions.from_options(options)
+        clusters = None if options["clusters"] is None else whole_number("--clusters", options["clusters"], 2)
+        if clusters and clusters > MAX_DOMAINS:
+            raise UsageError(f"--clusters must be {MAX_DOMAINS:,} at most.")
+        reader = Reader.of(options["text_field"], options["on_error"])
+        domain_field = options["domain_field"]
+        domains = Domains.find(options["pool"], reader, options["domain"], domain_field, bool(clusters))
+        ways = {"clusters": clusters, "field": domain_field, "paths": options["domain"]}
+        targets = []
+        if is_given(options["target"]):
+            targets = find_targets(options["target"], reader.on(options["target_field"], "--target-field"))
+        compare = path_names(options["compare"] or ())
+        tokenizer = None if options["tokenizer"] is None else Tokenizer(options["tokenizer"])
+        return cls(
+            run=run,
+            search=search,
+            constraints=constraints,
+            pool=DomainsConfig.of(domains),
+            split_by=next((way for way, given in ways.items() if given), "top level"),
+            clusters=clusters,
+            compared={name: WeightsFile.load(to_path(name)).weights for name in compare},
+            compare_files=[Source.of_file(name, reader) for name in compare],
+            tokenizer_name=tokenizer.name if tokenizer else None,
+            tokenizer=tokenizer,
+            target_field=targets[0].reader.setting if targets else None,
+            targets=targets,
+            keep_found=bool(options["keep_found"]),
+        )
 
 
 @plain_os_errors()
@@ -90,120 +150,140 @@ def mix(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> MixResult:
-    """Write weights.json and a report to `out`. The keywords are `dsir mix`'s options."""
-    target = target if is_given(target) else None
-    has_target = target is not None
-    how = Method.of(
-        method or ("target" if has_target else "doremi"),
-        proxy,
-        seed,
-        size=size,
-        device=device,
-        steps=steps,
-        repeats=repeats,
-        rounds=rounds,
-        paper=paper,
-        reference=reference,
-        clip=clip,
-        step_size=step_size,
-        group_adjustment=group_adjustment,
-        alpha=alpha,
-    )
-    if (how.method == "target") != has_target or (target_field and not has_target):
-        raise UsageError("--target, --target-field and --method target go together; --target is needed.")
-    if clusters is not None and whole_number("--clusters", clusters, 2) > MOST:
-        raise UsageError(f"--clusters must be {MOST:,} at most.")
-    reader, bounds = Reader.of(text_field, on_error), Bounds.of(pin, train_tokens, max_epochs)
+    """Find a weight for each domain of a pool, and check the weights against the usual mixtures.
+
+    Args:
+        pool: Files, folders, patterns or tables. By default, its top-level files and folders are the domains.
+        out: The folder for weights.json and the report.
+        domain: Each domain's data, as {name: data} or as "NAME=PATH" strings. `pool` is then optional.
+        domain_field: The field that names a row's domain, such as "meta.source".
+        clusters: Find this many domains by clustering the rows' words.
+        method: "doremi", "group-dro", "cvar" or "target". The default is "doremi", or "target" with `target`.
+        target: Example text that the mixture should resemble. Several may have shares, as {path: share}.
+        target_field: The field that holds the text in `target`. The default is `text_field`.
+        proxy: The small model that finds and checks the weights: "ngram" or "transformer".
+        size: The transformer's size: "tiny" (the default), "small" or "base".
+        device: Where the transformer runs: "cpu" or "cuda". The default is a GPU, if there is one.
+        steps: The steps of each proxy's training run. The default depends on the proxy and the pool.
+        tokenizer: A tokenizer.json or a Hub model, whose tokens are counted and trained on.
+        repeats: How many seeds to average. The default is 5, or 1 for the transformer.
+        rounds: Run DoReMi up to this many times, each with the last result as its reference mixture (1).
+        paper: Use the settings of the DoReMi paper.
+        reference: The mixture that DoReMi's reference model trains on: "uniform" (the default) or "natural".
+        clip: Whether DoReMi clips the excess loss of each "token", or each domain's "mean" (for "ngram").
+        step_size: The learning rate of the weights, for "doremi" and "group-dro". The default is 5 / steps.
+        group_adjustment: For "group-dro", add this over the square root of a domain's documents to its loss.
+        alpha: For "cvar", the worst fraction of the pool to put the weight on (0.2).
+        train_tokens: The length of the training run that the weights are for, such as "300B".
+        max_epochs: Cap the weights, so that a run of `train_tokens` sees no domain more often than this.
+        pin: Fixed shares, as {name: share} or as "NAME=SHARE" strings. A share of 0 leaves a domain out.
+        compare: Files of other weights to include in the check.
+        keep_found: Write the weights that were found even if a usual mixture beats them in the check.
+        seed: The seed of the proxies' training runs.
+        text_field: The field that holds a row's text, or several fields to join.
+        on_error: "fail" stops at a bad record or a damaged file; "skip" counts it and goes on.
+        workers: How many cores to use. The default is all, within the CPU and memory limits.
+        executor: Where the pool is counted: on "local" threads, or on "ray".
+        address: A Ray cluster's "HOST:PORT", or "auto". It implies executor="ray".
+        work_dir: Where finished work is kept, to resume or reuse. The default is a folder in `out`.
+        overwrite: Replace what another run of dsir wrote to `out`.
+        quiet: Show no progress.
+
+    Returns:
+        The output folder, the weights, the manifest and the report.
+    """
+    options = dict(locals())
+    search = SearchConfig.from_options(options)
+    constraints = MixConstraints.from_options(options)
     with ExitStack() as stack:
-        runner = executor_of(executor, address, workers, quiet)
-        trainers = runner.local  # the sample and the proxies are on this machine
-        new_proxy: Callable[[Shape, int, int], Proxy] = _ngrams
-        if how.proxy == "transformer":
-            team = stack.enter_context(_team(device))
-            if not team.leads:
-                team.follow()
+        new_proxy: ProxyFactory = new_ngram_proxy
+        if search.proxy == "transformer":
+            session = stack.enter_context(_torch_session(device))
+            if not session.is_leader:  # under torchrun, only the leader may touch a file
+                session.follow()
                 return MixResult(to_path(out), {}, {}, {})
-            new_proxy, trainers = team.proxy, Threads(1, quiet)  # PyTorch has threads of its own
-        domains = Domains.find(pool, reader, domain, domain_field, clusters is not None)
-        targets = [] if target is None else find_targets(target, reader.on(target_field, "--target-field"))
-        others = {name: Weights.load(to_path(name)).weights for name in path_names(compare or ())}
-        theirs = None if tokenizer is None else Tokenizer(tokenizer)
-        path, work = folder_places(
-            out, work_dir, [domains.pool, *targets, *(Source.of_file(name, reader) for name in others)]
-        )
-        settings: JsonObject = (
-            how.settings | bounds.settings | {"text_field": reader.setting, "on_error": on_error}
-        )
-        settings |= in_use(domain_field=domain_field, clusters=clusters, tokenizer=theirs and theirs.name)
-        settings |= in_use(target_field=targets and targets[0].reader.setting, keep_found=keep_found)
-        files = domains.inputs | in_use(compare=others, tokenizer=theirs and theirs.identity)
-        files |= in_use(target=[{"files": source.identity, "share": source.share} for source in targets])
-        run = {"command": "mix", "settings": settings, "inputs": files}
-        folder = stack.enter_context(OutputFolder(path, work, run, overwrite, True, (WEIGHTS, CLUSTERS)))
-        # Left before the folder is, so that no thread writes to it once it is unlocked.
-        stack.enter_context(runner.sharing(path, work))
-        if trainers is not runner.local:
-            stack.enter_context(trainers)
-        report = read_json(path / REPORT)
-        edited = report is not None and _is_edited(path / WEIGHTS, report)
-        if edited and not overwrite:
-            raise DsirError(
-                f"{path / WEIGHTS} has been edited, and this run would replace it.\n"
-                "Move it elsewhere, or add --overwrite."
-            )
-        manifest = None if edited else folder.finished()
-        if manifest is None or report is None:
-            ledger = Ledger(work)
-            wanted = read_targets(targets, ledger, runner.local)
-            if clusters is not None:
-                domains = replace(domains, clusters=_clusters(domains.pool, int(clusters), runner))
-            stock = sample_domains(domains, bounds, theirs, how.sample_bytes, ledger, runner)
-            study = Study(how, bounds, stock, wanted, keep_found)
-            report = study.report(study.trials(theirs, new_proxy, ledger, trainers), others)
-            split_by = (
-                "clusters" if clusters else "field" if domain_field else "paths" if domain else "top level"
-            )
-            shares = _column(report, "weight"), _column(report, "natural")
-            weights = Weights(
-                *shares, stock.domains, settings.get("tokenizer"), reader.setting, split_by, domain_field
-            )
-            if bounds.max_epochs:
-                weights = replace(weights, train_tokens=bounds.train_tokens, max_epochs=bounds.max_epochs)
-            folder.begin([WEIGHTS, REPORT, PAGE, *([CLUSTERS] if clusters else [])])
-            if domains.clusters:
-                with atomic_write(folder.path / CLUSTERS) as file:
-                    domains.clusters.write(file)
-            write_json(folder.path / WEIGHTS, weights.stored())
-            write_report(folder.path, report, run, "mixture.html")
-            manifest = folder.finish(**stock.totals, **domains.pool.facts)
-    for warning in report["warnings"]:
+            new_proxy = session.new_proxy
+        config = MixConfig.from_options(options, search, constraints)
+        finished = run_command(config, partial(_steps, new_proxy), partial(_is_unedited, overwrite))
+    for warning in finished.report["warnings"]:
         log.warning(warning)
-    return MixResult(path, _column(report, "weight"), manifest, report)
+    return MixResult(finished.out, _by_domain(finished.report, "weight"), finished.manifest, finished.report)
 
 
-def _column(report: JsonObject, key: str) -> dict[str, float]:
+def _steps(new_proxy: ProxyFactory, config: MixConfig, run: Run) -> StepsResult:
+    # 1. Sample the targets.
+    targets = sample_targets(config.targets, run.ledger, run.executor.local)
+
+    # 2. Cluster a sample of the pool, if that is how domains are told apart.
+    domains = config.pool.domains
+    if config.clusters:
+        rows = sample_pool(domains.pool, None, run.executor)[0].rows().texts
+        log.info("Clustering %s rows.", f"{len(rows):,}")
+        domains = replace(domains, clusters=Clusters.fit(rows, config.clusters))
+
+    # 3. Count the domains, and sample and tokenize their text.
+    max_bytes = config.search.sample_bytes
+    sample = sample_domains(
+        domains, config.constraints, config.tokenizer, max_bytes, run.ledger, run.executor
+    )
+    data = ProxyData.of(sample, targets, config.tokenizer, config.search)
+    compared = compared_mixtures(sample, config.compared)
+
+    # 4. Find weights, and check them. Proxies train on this machine, where the sample is.
+    with ExitStack() as stack:
+        threads = run.executor.local
+        if config.search.proxy == "transformer":  # PyTorch has threads of its own
+            threads = stack.enter_context(Threads(1, threads.quiet))
+        runner = TrialRunner(data.spec, data.vocabulary_size, new_proxy, run.ledger, threads)
+        search = WeightSearch(config.search, sample, targets, data, runner)
+        weights = config.search.method.find(search)
+        report = check_weights(search, weights, compared, config.constraints, config.keep_found)
+
+    # 5. Write the weights and the report.
+    run.folder.begin([WEIGHTS_FILE, REPORT, PAGE, *([CLUSTERS_FILE] if domains.clusters else [])])
+    if domains.clusters:
+        with atomic_write(run.folder.path / CLUSTERS_FILE) as file:
+            domains.clusters.write(file)
+    write_json(run.folder.path / WEIGHTS_FILE, _weights_file(config, sample, report).to_json())
+    write_report(run.folder.path, report, run.record, "mixture.html")
+    return StepsResult(sample.manifest_counts() | domains.pool.facts, report)
+
+
+def _weights_file(config: MixConfig, sample: DomainSample, report: JsonObject) -> WeightsFile:
+    return WeightsFile(
+        weights=_by_domain(report, "weight"),
+        natural=_by_domain(report, "natural"),
+        domains=sample.domains,
+        tokenizer=config.tokenizer_name,
+        text_field=config.pool.text_field,
+        split_by=config.split_by,
+        domain_field=config.pool.domain_field,
+        train_tokens=config.constraints.train_tokens if config.constraints.max_epochs else None,
+        max_epochs=config.constraints.max_epochs,
+    )
+
+
+def _by_domain(report: JsonObject, key: str) -> dict[str, float]:
     return {row["name"]: row[key] for row in report["domains"]}
 
 
-def _is_edited(weights: AnyPath, report: JsonObject) -> bool:
-    if not (weights.is_file() and "domains" in report and "check" in report):
-        return False
-    return (read_json(weights) or {}).get("weights") != _column(report, "weight")
+def _is_unedited(overwrite: bool, out: AnyPath) -> bool:
+    """Return whether an earlier run's weights.json agrees with its report. If not, demand --overwrite."""
+    report = read_json(out / REPORT) or {}
+    path = out / WEIGHTS_FILE
+    if not ("domains" in report and "check" in report and path.is_file()):
+        return True
+    is_unedited = (read_json(path) or {}).get("weights") == _by_domain(report, "weight")
+    if not (is_unedited or overwrite):
+        raise DsirError(
+            f"{path} has been edited, and this run would replace it.\nMove it elsewhere, or add --overwrite."
+        )
+    return is_unedited
 
 
-def _ngrams(shape: Shape, vocabulary: int, seed: int) -> Proxy:
-    return Ngrams(vocabulary, shape.tokens)
-
-
-def _team(device: str | None) -> Any:
+def _torch_session(device: str | None) -> "TorchSession":
     try:
-        from dsir.proxies.transformer import Team
+        from dsir.proxies.transformer import TorchSession
     except ImportError:
         raise DsirError(needs_extra("--proxy transformer", "torch")) from None
-    return Team(device)
-
-
-def _clusters(pool: Source, count: int, runner: Executor) -> Clusters:
-    rows = sample_pool(pool, None, runner)[0].rows().texts
-    log.info("Clustering %s rows.", f"{len(rows):,}")
-    return Clusters.fit(rows, count)
+    return TorchSession(device)

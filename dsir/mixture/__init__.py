@@ -1,1 +1,1 @@
-"""Domain weights: the proxies, the loop that trains them, clusters, caps, and the trainers' formats."""
+"""Mixtures of domains: counting the domains, finding and checking their weights, blending and exporting."""

@@ -1,9 +1,9 @@
 """Groups of domains that their text cannot tell apart.
 
-A small sample of a domain differs from the others by the luck of which documents it holds. Every method would
-turn that luck into weight, and the luckiest of many domains would get much of it. So the domains are first
-arranged in a tree by their words, and a branch stays one group unless a permutation test shows that its
-documents were not dealt to its domains at random.
+Small samples of one distribution differ by chance. Every method would turn that noise into weight, and the
+most unusual of many domains would get much of the weight. So the domains are first arranged in a tree by
+their words. A branch stays one group unless a permutation test shows that its documents were not assigned
+to its domains at random.
 """
 
 from collections.abc import Sequence
@@ -17,11 +17,11 @@ from dsir.simd.jit import Floats, Integers
 
 _FEATURES = Features(ngrams=2, buckets=1 << 18)
 _DIMENSIONS = 512
-_MOST_DOCUMENTS = 32_000  # of all domains together
-_MOST_DOCUMENTS_EACH = 1000
+_MAX_DOCUMENTS = 32_000  # of all domains together
+_MAX_DOCUMENTS_PER_DOMAIN = 1000
 _COMMON = 0.01  # an n-gram in this share of the documents has half the full weight
-_FEWEST_DOCUMENTS = 16  # fewer have too few permutations to show a difference, so they are not called alike
-_PERMUTATIONS = 999  # so each of the two statistics parts alike domains once in a thousand tests
+_MIN_DOCUMENTS = 16  # fewer have too few permutations to show a difference, so they are not called alike
+_PERMUTATIONS = 999  # so each of the two statistics separates alike domains once in a thousand tests
 # The test ends early once a statistic is this many times the highest of this many permutations.
 _CLEAR_FACTOR = 5
 _CLEAR_PERMUTATIONS = 20
@@ -37,8 +37,8 @@ def alike_groups(documents: Sequence[Batch]) -> Integers:
     """
     from scipy.cluster.hierarchy import linkage, to_tree
 
-    most = min(_MOST_DOCUMENTS // len(documents), _MOST_DOCUMENTS_EACH)
-    vectors = _vectors([batch.take(slice(most)) for batch in documents])
+    per_domain = min(_MAX_DOCUMENTS // len(documents), _MAX_DOCUMENTS_PER_DOMAIN)
+    vectors = _vectors([batch.take(slice(per_domain)) for batch in documents])
     first_of_group = np.arange(len(documents))
     branches = [to_tree(linkage(_distances(vectors), "complete"))]
     while branches:
@@ -54,48 +54,48 @@ def alike_groups(documents: Sequence[Batch]) -> Integers:
 
 
 def _vectors(documents: Sequence[Batch]) -> list[_Vectors]:
-    """For each domain, a unit vector for each document: the n-grams that it has, hashed with signs."""
-    walks = [_FEATURES.extract(batch, fresh=True, listing=True) for batch in documents]
+    """Return, for each domain, a unit vector for each document: its n-grams, hashed with signs."""
+    extracted = [_FEATURES.extract(batch, fresh=True, listing=True) for batch in documents]
     frequencies = np.zeros(_FEATURES.buckets)
-    for walk in walks:
-        frequencies += np.bincount(walk.listed, minlength=_FEATURES.buckets)
+    for ngrams in extracted:
+        frequencies += np.bincount(ngrams.listed, minlength=_FEATURES.buckets)
     # A rare n-gram tells of its document, not of its domain.
     commonness = frequencies / (frequencies + max(_COMMON * sum(map(len, documents)), 2))
     signs = np.where(np.arange(_FEATURES.buckets) // _DIMENSIONS % 2, -1, 1)
     values = commonness * signs
     vectors = []
-    for walk in walks:
-        count = len(walk.tokens)
-        rows = np.repeat(np.arange(count), np.diff(walk.bounds))
-        cells = rows * _DIMENSIONS + walk.listed % _DIMENSIONS
-        sums = np.bincount(cells, values[walk.listed], count * _DIMENSIONS).reshape(count, _DIMENSIONS)
+    for ngrams in extracted:
+        count = len(ngrams.tokens)
+        rows = np.repeat(np.arange(count), np.diff(ngrams.bounds))
+        cells = rows * _DIMENSIONS + ngrams.listed % _DIMENSIONS
+        sums = np.bincount(cells, values[ngrams.listed], count * _DIMENSIONS).reshape(count, _DIMENSIONS)
         lengths = np.linalg.norm(sums, axis=1, keepdims=True)
         vectors.append((sums / np.where(lengths, lengths, 1)).astype(np.float32))
     return vectors
 
 
 def _distances(domains: Sequence[_Vectors]) -> Floats:
-    """Squared distances between the domains' means, less their sampling noise, as `pdist` lists them."""
+    """Return the squared distances between the domains' means, less sampling noise, in `pdist`'s order."""
     from scipy.spatial.distance import pdist
 
     centres = np.array([vectors.mean(axis=0) for vectors in domains])
     noise = np.array([vectors.var(axis=0).sum() / max(len(vectors) - 1, 1) for vectors in domains])
-    firsts, seconds = np.triu_indices(len(domains), 1)
-    distances: Floats = pdist(centres, "sqeuclidean") - noise[firsts] - noise[seconds]
+    left, right = np.triu_indices(len(domains), 1)
+    distances: Floats = pdist(centres, "sqeuclidean") - noise[left] - noise[right]
     distances -= distances.min()  # SciPy takes none below 0, and only their order counts
     return distances
 
 
 def _differ(domains: Sequence[_Vectors]) -> bool:
-    """Whether documents are more like those of their own domain than any random deal of them makes them.
+    """Test whether documents are more similar within their domains than under every random permutation.
 
-    One statistic is the highest likeness within a domain, which finds a few domains that differ much. The
-    other is the sum over the domains, which finds many that differ a little.
+    One statistic is the highest similarity within a domain, which finds a few domains that differ much.
+    The other is the sum over the domains, which finds many that differ a little.
     """
     from scipy.sparse import csr_matrix
 
     vectors = np.concatenate(domains)
-    if len(vectors) < _FEWEST_DOCUMENTS:
+    if len(vectors) < _MIN_DOCUMENTS:
         return True
     vectors -= vectors.mean(axis=0)
     squares = np.einsum("ij,ij->i", vectors, vectors)
@@ -109,15 +109,15 @@ def _differ(domains: Sequence[_Vectors]) -> bool:
         members = csr_matrix((np.ones(len(order), np.float32), order, bounds))
         sums = members @ vectors
         products = np.einsum("ij,ij->i", sums, sums) - members @ squares
-        likeness = (products - expected) / np.sqrt(np.maximum(pairs, 1))
-        return np.array([likeness.max(), likeness.sum()])
+        similarity = (products - expected) / np.sqrt(np.maximum(pairs, 1))
+        return np.array([similarity.max(), similarity.sum()])
 
     observed = statistics(np.arange(len(vectors)))
     random = np.random.default_rng(0)
     highest = np.zeros(2)
     for done in range(1, _PERMUTATIONS + 1):
         highest = np.maximum(highest, statistics(random.permutation(len(vectors))))
-        # The margin is for rounding: a deal that only reorders the same documents must count as a tie.
+        # The margin is for rounding: a permutation that only reorders each domain must count as a tie.
         if (observed <= highest * 1.001 + 1e-5).all():
             return False
         if done >= _CLEAR_PERMUTATIONS and (observed > _CLEAR_FACTOR * highest).any():

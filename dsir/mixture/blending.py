@@ -1,200 +1,333 @@
-"""Drawing a mixture's rows, each copy with a random place, and writing them in that order.
+"""Drawing the rows of a mixture in one pass over the pool, and writing them shuffled.
 
-Which of a domain's rows make up an amount of tokens, decided in one pass.
+Every row of a domain is taken a whole number of times, and once more if its random key is below a cut-off.
+The cut-off lies near the fraction of an epoch that is left. So copies well below that are certain, and only
+the marginal ones, whose keys are near it, wait for the end of the pass.
 
-Every row is taken a whole number of times, and once more if its lot is low enough. The cut-off lies near the
-fraction of an epoch that is left. So rows well below that are taken at once, and only those near it wait.
+Each copy also gets a shuffle key, whose whole part is the number of its output file.
 """
 
+import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from dsir.errors import DsirError, some_of
 from dsir.features.ngrams import token_counts
-from dsir.io import schemas, spills
+from dsir.io import paths, schemas, shards, spills
 from dsir.io.reading import Position, SegmentReader, finished_segments, read_segments
-from dsir.io.schemas import Shape
 from dsir.io.shards import Shard
+from dsir.io.sources import path_names
 from dsir.io.spills import Batches, Part, SpillFolder
-from dsir.io.writer import OutputFormat
-from dsir.mixture.domains import Block, Domains
+from dsir.io.writer import OutputFormat, part_name
+from dsir.mixture.constraints import refuse_unknown_domains
+from dsir.mixture.counts import DomainCounts, DomainSize, LedgerEntry, count_domains
+from dsir.mixture.domains import DomainBlock, Domains
+from dsir.mixture.weights import DomainInfo, WeightsFile, folder_names, totals_of
+from dsir.reporting.mixture import MANY_EPOCHS
 from dsir.runtime.atomic import atomic_write
+from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
-from dsir.runtime.ledger import JsonObject, digest
+from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.sampling import RowSample, uniform
 from dsir.simd.jit import Floats, Integers
 from dsir.stores.url import AnyPath
 
+log = logging.getLogger(__name__)
+
+_CERTAIN = -1.0  # the key of a copy that is not marginal
+_DOCUMENTS, _TOKENS, _BYTES = range(3)  # the columns of an array of sizes
+_TOLERANCE = 0.01  # of a domain's share, relative to its weight
+
 
 @dataclass(frozen=True)
 class Quota:
+    """How much to draw from a domain, and which output files to spread it over."""
+
     tokens: int
-    copies: int
-    low: float  # lots from here to `high` are marginal
+    whole_epochs: int
+    low: float  # keys from here to `high` are marginal
     high: float
+    first_part: int
+    parts: int
 
     @classmethod
-    def of(cls, tokens: int, available: int, squares: int, longest: int) -> "Quota":
-        """For a domain whose rows' lengths have this sum, sum of squares and maximum."""
-        copies, rest = divmod(tokens, available)
-        # By Bernstein's inequality, the cut-off is outside this less than once in a million times.
-        margin = (6 * math.sqrt(rest / available * squares) + 30 * longest) / available if rest else 0
-        return cls(tokens, copies, rest / available - margin, rest / available + margin)
-
-
-def fill(lots: Floats, sizes: Integers, room: int) -> Integers:
-    """Rows in order of lot while they fit, then later ones that do, and one more if that comes nearer."""
-    order = np.argsort(lots, kind="stable")
-    taken = []
-    while len(order := order[sizes[order] <= room]):
-        count = np.searchsorted(np.cumsum(sizes[order]), room, "right")
-        taken.append(order[:count])
-        order, room = order[count:], room - int(sizes[taken[-1]].sum())
-    rows = np.concatenate([np.empty(0, np.int64), *taken])
-    left = np.setdiff1d(np.arange(len(lots)), rows)
-    if len(left) and sizes[shortest := left[sizes[left].argmin()]] < 2 * room:
-        return np.append(rows, shortest)
-    return rows
-
-
-_SURE = -1.0  # the lot of a copy that is not marginal
-
-_Entry = tuple[JsonObject, dict[str, NDArray[Any]]]
+    def of(cls, tokens: int, size: DomainSize, first_part: int, parts: int) -> "Quota":
+        whole_epochs, rest = divmod(tokens, size.tokens)
+        fraction = rest / size.tokens
+        # By Bernstein's inequality, the cut-off is outside this margin less than once in a million times.
+        margin = (
+            (6 * math.sqrt(fraction * size.squared_tokens) + 30 * size.longest) / size.tokens if rest else 0
+        )
+        return cls(tokens, whole_epochs, fraction - margin, fraction + margin, first_part, parts)
 
 
 @dataclass(frozen=True)
-class Blending:
-    seed: int
+class BlendPlan:
     domains: Domains
-    quotas: dict[str, Quota]
-    parts: dict[str, range]  # the output files that each domain's rows are spread over
-    firsts: dict[Shard, int]  # the pool's shards, and the number of each one's first row
+    weights: WeightsFile
+    quotas: dict[str, Quota]  # of the domains whose weight is above 0
+    seed: int
+    first_rows: dict[Shard, int]  # the number in the pool of each shard's first row
     output: OutputFormat
     spills: SpillFolder
 
     @property
-    def count(self) -> int:
-        """Of all the parts."""
-        return max(its.stop for its in self.parts.values())
+    def parts(self) -> int:
+        return max(quota.first_part + quota.parts for quota in self.quotas.values())
 
-    def key(self, shard: Shard, mark: Position) -> str:
-        return digest("copies", self.spills.run, shard.identity, repr(self.parts), mark)
+    def segment_key(self, shard: Shard, start: Position) -> str:
+        # The run's identity covers all its settings and inputs.
+        return cache_key("blend copies", self.spills.run, self.quotas, shard, start)
 
 
 @dataclass(frozen=True)
-class Chosen:
-    sums: Integers  # for each domain: documents, tokens, bytes
-    lots: Floats  # of the marginal copies that are taken, and _SURE
-    files: list[AnyPath]
-    output: OutputFormat
+class DrawnRows:
+    domains: dict[str, DomainInfo]  # how much was drawn of each
+    keys: Floats  # sorted: _CERTAIN, and the keys of the marginal copies that are taken
+    spill_files: list[AnyPath]
+    output: OutputFormat  # with the shape of the records
 
 
-def choose(blending: Blending, executor: Executor) -> Chosen:
-    each = in_order(executor.map(partial(_spill_shard, blending), list(blending.firsts), "Drawing"))
-    found = [entry for entries in each for entry in entries]
-    sums = np.sum([arrays["sums"] for _, arrays in found], axis=0)
-    marginal, lots = (
-        RowSample.join(RowSample.from_arrays("marginal.", arrays) for _, arrays in found),
-        [np.array([_SURE])],
-    )
-    for k, quota in enumerate(blending.quotas.values() if len(marginal) else ()):
-        its = marginal.take(marginal["owner"] == k)
-        taken = its.take(fill(its["key"], its["sizes"][:, 1], quota.tokens - sums[k, 1]))
-        sums[k] += taken["sizes"].sum(axis=0)
-        lots.append(taken["key"])
-    output = replace(
-        blending.output, shape=reduce(schemas.merged, (facts["shape"] for facts, _ in found), {})
-    )
+def count_weighted_domains(
+    domains: Domains, weights: WeightsFile, file: str, ledger: Ledger, executor: Executor
+) -> DomainCounts:
+    """Count the pool, and fail unless it has text for every domain that `file` gives weight to."""
+    wanted = [name for name, share in weights.weights.items() if share]
+    advice = " Say where the domains are with --domain-field or --domain NAME=PATH."
+    if domains.names:  # before the pool is read
+        refuse_unknown_domains(file, wanted, domains.names, advice)
+    counts = count_domains(domains, 0, ledger, executor)
+    refuse_unknown_domains(file, wanted, sorted(counts.sizes), advice)
+    if empty := [name for name in wanted if not counts.sizes[name].tokens]:
+        raise DsirError(
+            f"{file} gives weight to {some_of(empty)}, where the pool has no text.\n"
+            "Check --text-field, or make that weight 0."
+        )
+    if others := sorted(counts.sizes.keys() - weights.weights.keys()):
+        log.warning("Not in %s, and left out: %s.", file, some_of(others))
+    return counts
+
+
+def quotas_of(weights: WeightsFile, counts: DomainCounts, tokens: int, by_domain: bool) -> dict[str, Quota]:
+    """Divide `tokens` among the domains. They share all output files, unless `by_domain`."""
+    wanted = {}
+    expected_bytes = {}
+    for name, share in sorted(weights.weights.items()):
+        if share:
+            wanted[name] = round(share * tokens / weights.domain(name).token_ratio)
+            expected_bytes[name] = wanted[name] / counts.sizes[name].tokens * counts.sizes[name].record_bytes
+    total_bytes = sum(expected_bytes.values())
+    quotas = {}
+    first_part = 0
+    for name in wanted:
+        parts = math.ceil((expected_bytes[name] if by_domain else total_bytes) / spills.PART_BYTES) or 1
+        quotas[name] = Quota.of(wanted[name], counts.sizes[name], first_part, parts)
+        if by_domain:
+            first_part += parts
+    return quotas
+
+
+def first_rows_of(domains: Domains, counts: DomainCounts) -> dict[Shard, int]:
+    """Return the pool's shards, each with the number of rows before it."""
+    first_rows = accumulate(counts.shard_rows, initial=0)
+    return dict(zip(shards.plan_shards(domains.pool.files), first_rows, strict=False))
+
+
+def draw_rows(plan: BlendPlan, executor: Executor) -> DrawnRows:
+    """Spill the certain and the marginal copies to disk, and decide which marginal ones fill each quota."""
+    by_shard = in_order(executor.map(partial(_spill_shard, plan), list(plan.first_rows), "Drawing"))
+    entries = [entry for segments in by_shard for entry in segments]
+    sizes = np.sum([arrays["certain"] for _, arrays in entries], axis=0)
+    marginal = RowSample.join(RowSample.from_arrays("marginal.", arrays) for _, arrays in entries)
+    keys = [np.array([_CERTAIN])]
+    domains = {}
+    for k, (name, quota) in enumerate(plan.quotas.items()):
+        if len(marginal):
+            copies = marginal.take(marginal["domain"] == k)
+            missing = quota.tokens - sizes[k, _TOKENS]
+            taken = copies.take(fill_quota(copies["key"], copies["sizes"][:, _TOKENS], missing))
+            sizes[k] += taken["sizes"].sum(axis=0)
+            keys.append(taken["key"])
+        documents, tokens, text_bytes = sizes[k].tolist()
+        info = plan.weights.domain(name)
+        tokens = round(tokens * info.token_ratio)
+        domains[name] = replace(info, documents=documents, tokens=tokens, bytes=text_bytes, paths=[])
+    output = replace(plan.output, shape=reduce(schemas.merged, (entry[0]["shape"] for entry in entries), {}))
     schemas.warn_of_mixed(output.shape)
-    files = [blending.spills.folder / facts["key"] for facts, _ in found]
-    return Chosen(sums, np.sort(np.concatenate(lots)), files, output)
+    spill_files = [plan.spills.folder / metadata["key"] for metadata, _ in entries]
+    return DrawnRows(domains, np.sort(np.concatenate(keys)), spill_files, output)
 
 
-def write(blending: Blending, chosen: Chosen, parts: Sequence[Part], executor: Executor) -> None:
-    spills.write_shuffled_parts(
-        blending.spills, chosen.files, parts, blending.count, partial(_write_part, chosen), executor
+def fill_quota(keys: Floats, sizes: Integers, quota: int) -> Integers:
+    """Take rows in order of key while they fit, then later ones that do, and one more if that is nearer."""
+    order = np.argsort(keys, kind="stable")
+    order = order[sizes[order] <= quota]
+    taken = [np.empty(0, np.int64)]
+    while len(order):
+        count = np.searchsorted(np.cumsum(sizes[order]), quota, "right")
+        taken.append(order[:count])
+        quota -= int(sizes[order[:count]].sum())
+        order = order[count:][sizes[order[count:]] <= quota]
+    rows = np.concatenate(taken)
+    left = np.setdiff1d(np.arange(len(keys)), rows)
+    if len(left) and sizes[left].min() < 2 * quota:
+        return np.append(rows, left[sizes[left].argmin()])
+    return rows
+
+
+def part_paths(plan: BlendPlan, drawn: DrawnRows, by_domain: bool) -> dict[int, str]:
+    """Name each output file that gets rows, by its number. The paths are relative to the output folder."""
+    folders = folder_names(plan.weights.weights)
+    names = {}
+    for name, quota in plan.quotas.items():
+        folder = f"data/{folders[name]}" if by_domain else "data"
+        for k in range(quota.parts if drawn.domains[name].documents else 0):
+            names[quota.first_part + k] = f"{folder}/{part_name(k, quota.parts)}{plan.output.suffix}"
+    return names
+
+
+def write_parts(
+    plan: BlendPlan, drawn: DrawnRows, out: AnyPath, names: Mapping[int, str], executor: Executor
+) -> None:
+    """Write the copies that are taken to the files that `part_paths` named, in order of shuffle key."""
+    size = totals_of(drawn.domains)["bytes"] // len(names)
+    parts = [Part(number, (out.absolute() / name,), size) for number, name in names.items()]
+    write_part = partial(_write_part, drawn.keys, drawn.output)
+    spills.write_shuffled_parts(plan.spills, drawn.spill_files, parts, plan.parts, write_part, executor)
+
+
+def weights_of_folders(plan: BlendPlan, drawn: DrawnRows, out: AnyPath) -> WeightsFile:
+    """Return weights whose domains are the folders that --by-domain has written below `out`."""
+    folders = folder_names(plan.weights.weights)
+    domains = {}
+    for name, domain in drawn.domains.items():
+        if domain.tokens:
+            files = paths.find(path_names(out / "data" / folders[name])).files
+            domains[name] = replace(domain, paths=paths.patterns(files))
+    total_weight = sum(plan.weights.weights[name] for name in domains)
+    total_tokens = totals_of(domains)["tokens"]
+    return WeightsFile(
+        weights={name: plan.weights.weights[name] / total_weight for name in domains},
+        natural={name: domain.tokens / total_tokens for name, domain in domains.items()},
+        domains=domains,
+        tokenizer=plan.weights.tokenizer,
+        text_field=plan.domains.pool.reader.setting,
+        split_by="paths",
     )
 
 
-def _spill_shard(blending: Blending, shard: Shard, progress: Progress) -> list[_Entry]:
-    def entry_at(mark: Position) -> _Entry | None:
-        key = blending.key(shard, mark)
-        return blending.spills.ledger.load_written(key, [blending.spills.folder / key])
+def manifest_counts(plan: BlendPlan, drawn: DrawnRows, counts: DomainCounts) -> JsonObject:
+    """Return what the manifest says of the rows that were read, skipped and written."""
+    totals = totals_of(drawn.domains)
+    manifest: JsonObject = {unit: {"selected": total} for unit, total in totals.items()}
+    manifest["documents"]["read"] = sum(size.documents for size in counts.sizes.values())
+    manifest["documents"]["skipped"] = counts.skipped.count
+    manifest["domains"] = {
+        name: {
+            "weight": plan.weights.weights[name],
+            "share": domain.tokens / totals["tokens"],
+            "documents": domain.documents,
+            "tokens": domain.tokens,
+            "epochs": domain.tokens / domain.token_ratio / counts.sizes[name].tokens,
+        }
+        for name, domain in drawn.domains.items()
+    }
+    return manifest | counts.skipped.facts()
+
+
+def warn_of_shares(manifest: JsonObject) -> None:
+    """Warn of the domains in a blend's manifest that missed their weight, or that repeat heavily."""
+    rows = manifest["domains"].items()
+    if missed := [name for name, row in rows if abs(row["share"] / row["weight"] - 1) > _TOLERANCE]:
+        log.warning(
+            "More than 1%% off the weight, since rows are not cut: %s. Raise --tokens.", some_of(missed)
+        )
+    if heavy := [f"{name} {row['epochs']:,.1f} times" for name, row in rows if row["epochs"] > MANY_EPOCHS]:
+        log.warning("Heavy repetition: %s. `dsir mix --train-tokens --max-epochs` caps that.", some_of(heavy))
+
+
+def _spill_shard(plan: BlendPlan, shard: Shard, progress: Progress) -> list[LedgerEntry]:
+    def entry_at(start: Position) -> LedgerEntry | None:
+        key = plan.segment_key(shard, start)
+        return plan.spills.ledger.load_written(key, [plan.spills.folder / key])
 
     entries, start = finished_segments(shard, entry_at)
-    for leg in read_segments(start, partial(replace(blending.domains, whole=True).read, shard, progress)):
-        first = entries[-1][0]["following"] if entries else blending.firsts[shard]
-        entries.append(_spill(blending, blending.key(shard, leg.start), leg, first, progress))
+    read_from = partial(replace(plan.domains, all_columns=True).read, shard, progress)
+    for segment in read_segments(start, read_from):
+        first_row = entries[-1][0]["next_row"] if entries else plan.first_rows[shard]
+        key = plan.segment_key(shard, segment.start)
+        entries.append(_spill_segment(plan, key, segment, first_row, progress))
     return entries
 
 
-def _spill(blending: Blending, key: str, leg: SegmentReader[Block], first: int, progress: Progress) -> _Entry:
-    """Enters the `sums` of the copies that are sure, the `marginal` ones, and the `shape` of them all."""
-    sums, marginal = np.zeros((len(blending.quotas), 3), np.int64), []
-    shape: dict[str, Shape] = {}
+def _spill_segment(
+    plan: BlendPlan, key: str, segment: SegmentReader[DomainBlock], first_row: int, progress: Progress
+) -> LedgerEntry:
+    """Spill a segment's copies. The entry has the sizes of the certain ones, and lists the marginal ones."""
+    certain = np.zeros((len(plan.quotas), 3), np.int64)
+    marginal = []
+    metadata: JsonObject = {"key": key, "shape": {}, "next_row": first_row}
 
     def batches() -> Iterator[pa.RecordBatch]:
-        nonlocal shape, first
-        for block in leg:
-            for pile, records in _copies(blending, block, first, progress):
-                sure = pile["key"] == _SURE
-                np.add.at(sums, pile["owner"][sure], pile["sizes"][sure])
-                if not sure.all():
-                    marginal.append(pile.take(~sure))
-                shape = schemas.merged(shape, blending.output.shape_of(records))
+        for block in segment:
+            for copies, records in _copies(plan, block, metadata["next_row"], progress):
+                is_certain = copies["key"] == _CERTAIN
+                np.add.at(certain, copies["domain"][is_certain], copies["sizes"][is_certain])
+                if not is_certain.all():
+                    marginal.append(copies.take(~is_certain))
+                metadata["shape"] = schemas.merged(metadata["shape"], plan.output.shape_of(records))
                 yield pa.record_batch(
-                    {"shuffle_key": pile["shuffle_key"], "key": pile["key"], "record": records}
+                    {"shuffle_key": copies["shuffle_key"], "key": copies["key"], "record": records}
                 )
-            first += len(block[1].batch)
+            metadata["next_row"] += len(block.rows.batch)
 
-    spills.write_shuffled_spill(path := blending.spills.folder / key, batches(), blending.count)
-    facts = {"key": key, "shape": shape, "next": leg.next, "following": first}
-    arrays = {"sums": sums, **RowSample.join(marginal).arrays("marginal.")}
-    blending.spills.ledger.put_written(key, [path], facts, **arrays)
-    return facts, arrays
+    path = plan.spills.folder / key
+    spills.write_shuffled_spill(path, batches(), plan.parts)
+    metadata["next"] = segment.next
+    arrays = {"certain": certain, **RowSample.join(marginal).arrays("marginal.")}
+    plan.spills.ledger.put_written(key, [path], metadata, **arrays)
+    return metadata, arrays
 
 
 def _copies(
-    blending: Blending, block: Block, done: int, progress: Progress
+    plan: BlendPlan, block: DomainBlock, first_row: int, progress: Progress
 ) -> Iterator[tuple[RowSample, pa.Array]]:
-    """Rows that are taken or marginal, once for each copy, with their records. `done` rows came before."""
-    known = {name: k for k, name in enumerate(blending.quotas)}
-    # The last line is for rows of any other domain.
-    table = [
-        (q.copies, q.low, q.high, blending.parts[n].start, len(blending.parts[n]))
-        for n, q in blending.quotas.items()
-    ]
-    rules = np.array([*table, (0, 0, 0, 0, 0)])
-    (_, rows, names, places), stream = block, ("blend", blending.seed)
-    owners = np.array([known.get(name, -1) for name in names], np.int64)[places]
-    copies, low, high, first, count = rules[owners].T
-    numbers = done + np.arange(len(owners))
-    lots = uniform(numbers, *stream)
-    totals = copies + (lots < high)
-    at = np.flatnonzero(totals)
-    sizes = np.ones((len(lots), 3), np.int64)
-    sizes[at, 1], sizes[:, 2] = token_counts(rows.batch.take(at)), rows.batch.sizes
-    at = at[sizes[at, 1] > 0]
-    for copy in range(int(totals[at].max(initial=0))):
-        at = at[totals[at] > copy]
-        # Rounding must not carry a place over into the next domain's files.
-        place = first[at] + count[at] * uniform(numbers[at], *stream, copy)
-        place = np.minimum(place, np.nextafter(first[at] + count[at], 0))
-        lot = np.where((copy == copies[at]) & (lots[at] >= low[at]), lots[at], _SURE)
-        pile = RowSample(shuffle_key=place, key=lot, owner=owners[at], sizes=sizes[at])
-        yield pile, blending.output.column(rows.records(at))
+    """Yield the first copy of a block's rows, then the second, and so on, each time with the records."""
+    indices = {name: k for k, name in enumerate(plan.quotas)}
+    domains = np.array([indices.get(name, -1) for name in block.names], np.int64)[block.domains]
+    table = [(q.whole_epochs, q.low, q.high, q.first_part, q.parts) for q in plan.quotas.values()]
+    table.append((0, 0, 0, 0, 0))  # for the index -1, of a domain that has no quota
+    whole_epochs, low, high, first_part, parts = np.array(table)[domains].T
+    row_numbers = first_row + np.arange(len(domains))
+    keys = uniform(row_numbers, "blend", plan.seed)
+    copy_counts = np.where(keys < high, whole_epochs + 1, whole_epochs)
+    rows = np.flatnonzero(copy_counts)
+    sizes = np.zeros((len(keys), 3), np.int64)
+    sizes[:, _DOCUMENTS] = 1
+    sizes[rows, _TOKENS] = token_counts(block.rows.batch.take(rows))
+    sizes[:, _BYTES] = block.rows.batch.sizes
+    rows = rows[sizes[rows, _TOKENS] > 0]
+    for copy in range(int(copy_counts[rows].max(initial=0))):
+        rows = rows[copy_counts[rows] > copy]
+        shuffle_keys = first_part[rows] + parts[rows] * uniform(row_numbers[rows], "blend", plan.seed, copy)
+        # Rounding must not carry a copy over into the next domain's files.
+        shuffle_keys = np.minimum(shuffle_keys, np.nextafter(first_part[rows] + parts[rows], 0))
+        is_marginal = (copy == whole_epochs[rows]) & (keys[rows] >= low[rows])
+        copy_keys = np.where(is_marginal, keys[rows], _CERTAIN)
+        copies = RowSample(shuffle_key=shuffle_keys, key=copy_keys, domain=domains[rows], sizes=sizes[rows])
+        yield copies, plan.output.column(block.rows.records(rows))
         progress(0)
 
 
-def _write_part(chosen: Chosen, part: Part, batches: Batches) -> None:
-    with atomic_write(part.paths[0]) as file, chosen.output.writing(file) as write:
+def _write_part(taken_keys: Floats, output: OutputFormat, part: Part, batches: Batches) -> None:
+    with atomic_write(part.paths[0]) as file, output.writing(file) as write:
         for batch in batches:
-            lots = batch["key"].to_numpy()
-            taken = chosen.lots[np.searchsorted(chosen.lots, lots) % len(chosen.lots)] == lots
+            keys = batch["key"].to_numpy()
+            taken = taken_keys[np.searchsorted(taken_keys, keys) % len(taken_keys)] == keys
             write(batch["record"].filter(taken))

@@ -1,7 +1,8 @@
 """Domains for a pool without labels: k-means on the directions of rows' words, after TF-IDF and an SVD.
 
-All of that is linear in a row's counts, and its length does not change the nearest direction. So each
-cluster is one table, and a row belongs to the one whose sum over its words is greatest.
+TF-IDF and the SVD are linear in a row's word counts, and a row's length does not change which direction is
+nearest. So each cluster is one table of a number for each hashed word, and a row belongs to the cluster
+whose table has the greatest sum over the row's words.
 """
 
 import hashlib
@@ -22,15 +23,17 @@ from dsir.stores.url import AnyPath
 
 FORMAT_VERSION = 1
 FEATURES = Features(ngrams=1, buckets=1 << 16)
-_DIMENSIONS, _WORDS = 100, 8
+_DIMENSIONS = 100
+_WORDS_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class Clusters:
-    tables: Floats
+    tables: Floats  # clusters × buckets, the largest cluster first
 
     @classmethod
     def fit(cls, rows: Batch, count: int) -> "Clusters":
+        """Find `count` clusters in a sample of the pool's rows."""
         from scipy.sparse import csr_matrix
         from sklearn.cluster import KMeans
         from sklearn.feature_extraction.text import TfidfTransformer
@@ -38,9 +41,9 @@ class Clusters:
         from sklearn.utils.extmath import randomized_svd
         from threadpoolctl import threadpool_limits
 
-        walked = FEATURES.extract(rows, fresh=True, listing=True)
-        entries = np.ones(len(walked.listed)), walked.listed, walked.bounds
-        counts = csr_matrix(entries, (len(rows), FEATURES.buckets))[walked.tokens > 0]
+        words = FEATURES.extract(rows, fresh=True, listing=True)
+        entries = (np.ones(len(words.listed)), words.listed, words.bounds)
+        counts = csr_matrix(entries, (len(rows), FEATURES.buckets))[words.tokens > 0]
         counts.sum_duplicates()
         too_few = DsirError(f"The pool has too few different rows for {count:,} clusters. Lower --clusters.")
         if counts.shape[0] < count:
@@ -53,21 +56,23 @@ class Clusters:
             if len(np.unique(points.round(6), axis=0)) < count:
                 raise too_few
             # Weights are shares of tokens, so a long row counts for more.
-            lengths = walked.tokens[walked.tokens > 0]
-            means = KMeans(count, n_init=10, random_state=0).fit(points, sample_weight=lengths)
-            largest = np.argsort(-np.bincount(means.labels_, lengths, count), kind="stable")
-            tables = normalize(means.cluster_centers_[largest]) @ axes * weighting.idf_
+            lengths = words.tokens[words.tokens > 0]
+            kmeans = KMeans(count, n_init=10, random_state=0).fit(points, sample_weight=lengths)
+            by_size = np.argsort(-np.bincount(kmeans.labels_, lengths, count), kind="stable")
+            tables = normalize(kmeans.cluster_centers_[by_size]) @ axes * weighting.idf_
         return cls(tables.astype(np.float32).astype(np.float64))
 
     @property
     def names(self) -> list[str]:
-        return [f"cluster-{k:0{len(str(len(self.tables) - 1))}d}" for k in range(len(self.tables))]
+        digits = len(str(len(self.tables) - 1))
+        return [f"cluster-{k:0{digits}d}" for k in range(len(self.tables))]
 
     @cached_property
     def identity(self) -> str:
         return hashlib.sha256(np.ascontiguousarray(self.tables).data).hexdigest()
 
     def assign(self, rows: Batch) -> Integers:
+        """Return the index of each row's cluster."""
         nearest: Integers = FEATURES.extract(rows, fresh=True, tables=self.tables).sums.argmax(axis=0)
         return nearest
 
@@ -84,8 +89,8 @@ class Clusters:
             raise DsirError(f"{path} is damaged. `dsir mix --clusters` writes it.") from error
 
 
-def telling_words(samples: list[Batch]) -> list[list[str]]:
-    """For each sample, the words that add most to its KL divergence from the mean of all."""
+def distinctive_words(samples: list[Batch]) -> list[list[str]]:
+    """Return, for each sample, the words that add most to its KL divergence from the mean of all."""
 
     def shares_of(sample: Batch) -> Floats:
         counts = FEATURES.zeros()
@@ -93,10 +98,11 @@ def telling_words(samples: list[Batch]) -> list[list[str]]:
         shares: Floats = counts / max(counts.sum(), 1) + 1e-12
         return shares
 
-    mean, found = sum(map(shares_of, samples)) / len(samples), []
+    mean = sum(map(shares_of, samples)) / len(samples)
+    words = []
     for sample in samples:
         shares = shares_of(sample)
-        best = np.argsort(-shares * np.log(shares / mean), kind="stable")[: 5 * _WORDS].tolist()
+        best = np.argsort(-shares * np.log(shares / mean), kind="stable")[: 5 * _WORDS_SHOWN].tolist()
         names = top_ngrams.names(best, sample, FEATURES)
-        found.append([names[k] for k in best if any(map(str.isalpha, names.get(k, "")))][:_WORDS])
-    return found
+        words.append([names[k] for k in best if any(map(str.isalpha, names.get(k, "")))][:_WORDS_SHOWN])
+    return words

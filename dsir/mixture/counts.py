@@ -1,9 +1,11 @@
-"""The one whole pass of a mixture: each domain's size, and a bounded sample of its text.
+"""The one pass over a mixture's pool, which finds each domain's size and a bounded sample of its text.
 
-The sample is of pieces of rows, so that a few books cannot fill it: those with the lowest lots, which depend
-on the text alone. A shard keeps only pieces under the limits that earlier shards have set, so the ledger
-grows with the logarithm of the pool. Its entry says up to which lots it is complete, since a changed pool
-may have higher limits.
+The sample is made of pieces of rows, so that a few books cannot fill it. Each piece has a random key that
+depends on its row's text alone, and the sample is the pieces with the lowest keys.
+
+A shard keeps only the pieces under the key limits that earlier shards have set, so the ledger grows with the
+logarithm of the pool. An entry says up to which keys it is complete, since a changed pool may have higher
+limits.
 """
 
 import operator
@@ -19,194 +21,208 @@ from dsir.batch import Batch
 from dsir.features.hashing import digests
 from dsir.features.ngrams import token_counts
 from dsir.io import shards
-from dsir.io.reading import Position, ShardWithLimits, finished_segments, read_segments, start_of
-from dsir.io.rows import RowBlock, SkippedRecords
-from dsir.mixture.domains import NO_DOMAIN, Domains
-from dsir.mixture.weights import BINS, histograms
+from dsir.io.reading import Position, ShardWithLimits, finished_segments, read_segments
+from dsir.io.rows import SkippedRecords
+from dsir.mixture.domains import NO_DOMAIN, DomainBlock, Domains
+from dsir.mixture.weights import LENGTH_BINS, length_histograms
+from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
-from dsir.runtime.ledger import JsonObject, Ledger, digest
+from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.sampling import Reservoir, RowSample, uniform
 from dsir.simd.jit import Floats, Integers
 
 PIECE_BYTES = 4096
+_KEY_LABEL = "census"  # hashed into the pieces' keys, so another label would give another sample
 
-_Entry = tuple[JsonObject, dict[str, NDArray[Any]]]
+LedgerEntry = tuple[JsonObject, dict[str, NDArray[Any]]]
 
 
 @dataclass(frozen=True)
-class Size:
+class DomainSize:
     documents: int = 0
     tokens: int = 0
-    bytes: int = 0
-    line_bytes: int = 0
-    squares: int = 0  # of the rows' tokens, summed
-    longest: int = 0
+    bytes: int = 0  # of the text
+    record_bytes: int = 0
+    squared_tokens: int = 0  # the sum over the rows
+    longest: int = 0  # the tokens of the longest row
 
-    def __add__(self, other: "Size") -> "Size":
-        sums = Size(*map(operator.add, astuple(self), astuple(other)))
+    def __add__(self, other: "DomainSize") -> "DomainSize":
+        sums = DomainSize(*map(operator.add, astuple(self), astuple(other)))
         return replace(sums, longest=max(self.longest, other.longest))
 
 
 class DomainCounts:
-    """Parts add up to the same in any order. The domains share `room` bytes of sample equally."""
+    """The domains' sizes and samples in some part of a pool. Parts add up to the same in any order.
 
-    def __init__(self, names: Iterable[str], room: int) -> None:
-        self.sizes: dict[str, Size] = {}
+    The domains share `max_bytes` of sample equally.
+    """
+
+    def __init__(self, names: Iterable[str], max_bytes: int) -> None:
+        self.sizes: dict[str, DomainSize] = {}
         self.lengths: dict[str, Integers] = {}  # each domain's histogram of its rows' tokens
-        self.rows, self.losses = 0, SkippedRecords()
-        self.shard_rows: dict[int, int] = {}  # of a whole pool, by the shard's place in the plan
-        self.complete: dict[str, float] = {}  # no piece with a lower lot was passed over
-        self._room = room
+        self.rows = 0
+        self.shard_rows: list[int] = []  # for a whole pool, the rows of each shard
+        self.skipped = SkippedRecords()
+        self.complete_to: dict[str, float] = {}  # no piece with a lower key was left out
+        self._max_bytes = max_bytes
         self._samples: dict[str, Reservoir] = {}
-        self.meet(names)
-
-    def meet(self, names: Iterable[str]) -> None:
-        if new := [name for name in names if name not in self.sizes and name != NO_DOMAIN]:
-            self.sizes |= dict.fromkeys(new, Size())
-            self.lengths |= {name: np.zeros((BINS, 2), np.int64) for name in new}
-            self._samples |= {name: Reservoir(self._room, distinct=True) for name in new}
-            for sample in self._samples.values():
-                sample.shrink(self._room // len(self._samples))
+        self._add_domains(names)
 
     @property
-    def limits(self) -> dict[str, float]:
+    def key_limits(self) -> dict[str, float]:
+        """For each domain, the highest key that can still enter its sample."""
         return {name: float(sample.limit) for name, sample in self._samples.items()}
 
-    def count(self, rows: RowBlock, names: list[str], owners: Integers, limits: Mapping[str, float]) -> None:
-        self.meet(names)
+    def count(self, block: DomainBlock, key_limits: Mapping[str, float]) -> None:
+        """Add a block's rows to the counts, and its pieces within `key_limits` to the samples."""
+        _, rows, names, domains = block
+        self._add_domains(names)
         self.rows += len(rows.batch)
         tokens = token_counts(rows.batch)
-        sums = np.zeros((len(names), 6), np.int64)
-        np.add.at(
-            sums[:, :5],
-            owners,
-            np.stack([np.ones_like(tokens), tokens, rows.batch.sizes, rows.sizes, tokens**2], 1),
-        )
-        np.maximum.at(sums[:, 5], owners, tokens)
-        lengths = histograms(tokens, owners, len(names))
-        bars = np.zeros(len(names))
-        for k, (name, its) in enumerate(zip(names, sums.tolist(), strict=True)):
+        sizes = np.zeros((len(names), 6), np.int64)  # the fields of DomainSize
+        summed = [np.ones_like(tokens), tokens, rows.batch.sizes, rows.sizes, tokens**2]
+        np.add.at(sizes[:, :5], domains, np.stack(summed, 1))
+        np.maximum.at(sizes[:, 5], domains, tokens)
+        lengths = length_histograms(tokens, domains, len(names))
+        limits = np.zeros(len(names))
+        for k, name in enumerate(names):
+            size = DomainSize(*sizes[k].tolist())
             if name == NO_DOMAIN:
-                self.losses.count += its[0]
-            elif its[0]:
-                self.sizes[name] += Size(*its)
+                self.skipped.count += size.documents
+            elif size.documents:
+                self.sizes[name] += size
                 self.lengths[name] += lengths[k]
-                bars[k] = min(limits.get(name, 1.0), self._samples[name].limit)
-                self.complete[name] = float(bars[k])
-        if self._room:
-            pieces, whose = _pieces(rows.batch, bars[owners] * (tokens > 0))
-            for k in np.unique(owners[whose]).tolist():
-                self._samples[names[k]].add(pieces.take(owners[whose] == k))
+                limits[k] = min(key_limits[name], self._samples[name].limit)
+                self.complete_to[name] = float(limits[k])
+        if self._max_bytes:
+            pieces, piece_rows = _pieces(rows.batch, np.where(tokens, limits[domains], 0))
+            piece_domains = domains[piece_rows]
+            for k in np.unique(piece_domains).tolist():
+                self._samples[names[k]].add(pieces.take(piece_domains == k))
 
-    def stored(self) -> _Entry:
+    def to_entry(self) -> LedgerEntry:
         arrays: dict[str, NDArray[Any]] = {}
-        for k, name in enumerate(self.complete):
-            arrays |= self._samples[name].rows().arrays(f"{k}.")
+        domains = []
+        for k, name in enumerate(self.complete_to):
+            sample = self._samples[name]
+            arrays |= sample.rows().arrays(f"{k}.")
+            domains.append(
+                [name, astuple(self.sizes[name]), min(self.complete_to[name], float(sample.limit))]
+            )
         # One array, of only the bins in use: a domain's number, the bin's, its documents and its tokens.
-        lengths = np.array([self.lengths[name] for name in self.complete], np.int64).reshape(-1, BINS, 2)
+        lengths = np.array([self.lengths[name] for name in self.complete_to], np.int64)
+        lengths = lengths.reshape(-1, LENGTH_BINS, 2)
         used = lengths[:, :, 0] > 0
         arrays["lengths"] = np.hstack([np.argwhere(used), lengths[used]])
-        limits = self.limits
-        domains = [
-            [name, astuple(self.sizes[name]), min(lot, limits[name])] for name, lot in self.complete.items()
-        ]
-        return {"domains": domains, "rows": self.rows, "losses": self.losses.stored()}, arrays
+        return {"domains": domains, "rows": self.rows, "skipped": self.skipped.stored()}, arrays
 
-    def add(self, shard: int, facts: JsonObject, arrays: Mapping[str, NDArray[Any]]) -> None:
-        self.shard_rows[shard] = facts["rows"]
-        self.meet(name for name, _, _ in facts["domains"])
-        lengths = np.zeros((len(facts["domains"]), BINS, 2), np.int64)
+    def add_entry(self, metadata: JsonObject, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Add another part of the pool, as `to_entry` gave it."""
+        self.rows += metadata["rows"]
+        self.skipped.add(SkippedRecords(**metadata["skipped"]))
+        self._add_domains(name for name, _, _ in metadata["domains"])
+        lengths = np.zeros((len(metadata["domains"]), LENGTH_BINS, 2), np.int64)
         used = arrays["lengths"]
         lengths[used[:, 0], used[:, 1]] = used[:, 2:]
-        for k, (name, size, complete) in enumerate(facts["domains"]):
-            self.sizes[name] += Size(*size)
+        for k, (name, size, complete_to) in enumerate(metadata["domains"]):
+            self.sizes[name] += DomainSize(*size)
             self.lengths[name] += lengths[k]
-            self.complete[name] = min(complete, self.complete.get(name, 1.0))
+            self.complete_to[name] = min(complete_to, self.complete_to.get(name, 1.0))
             self._samples[name].add(RowSample.from_arrays(f"{k}.", arrays))
-            self._samples[name].rows()
+            self._samples[name].rows()  # trims the sample, which lowers its key limit
 
     def sample(self, name: str) -> Batch:
-        """The pieces, by row in a random order. So a cut parts at most one row."""
-        pile = self._samples[name].rows()
-        if not len(pile):
-            return pile.texts
-        return pile.texts.take(np.lexsort(pile["place"].T[::-1]))
+        """Return a domain's pieces by row, with the rows in a random order, so a cut splits one at most."""
+        pieces = self._samples[name].rows()
+        if not len(pieces):
+            return pieces.texts
+        return pieces.texts.take(np.lexsort([pieces["offset"], pieces["row_hash"]]))
 
-    def sample_rows(self, name: str) -> Integers:
-        """For each piece of a sample that is not empty, a number that only the pieces of its row have."""
-        return np.sort(self._samples[name].rows()["place"][:, 0])
+    def sample_row_hashes(self, name: str) -> Integers:
+        """Return the hash of the row of each piece of `sample(name)`, which must not be empty."""
+        return np.sort(self._samples[name].rows()["row_hash"])
+
+    def _add_domains(self, names: Iterable[str]) -> None:
+        if new := [name for name in names if name not in self.sizes and name != NO_DOMAIN]:
+            self.sizes |= dict.fromkeys(new, DomainSize())
+            self.lengths |= {name: np.zeros((LENGTH_BINS, 2), np.int64) for name in new}
+            self._samples |= {name: Reservoir(self._max_bytes, distinct=True) for name in new}
+            for sample in self._samples.values():
+                sample.shrink(self._max_bytes // len(self._samples))
 
 
 def count_domains(
-    domains: Domains, room: int, ledger: Ledger, executor: Executor, label: str = "Counting"
+    domains: Domains, max_bytes: int, ledger: Ledger, executor: Executor, label: str = "Counting"
 ) -> DomainCounts:
-    domains.refuse_many(domains.names)
-    needed: dict[str, float] = {}
+    """Count the pool's domains, and sample `max_bytes` of their text."""
+    domains.refuse_too_many(domains.names)
+    needed: dict[str, float] = {}  # the key limits up to which the ledger's entries must be complete
     while True:
-        total, limits, losses = DomainCounts(domains.names, room), dict(needed), []
-        plan = [ShardWithLimits(shard, limits) for shard in shards.plan_shards(domains.pool.files)]
-        for index, part in executor.map(partial(_count_shard, domains, room, ledger, needed), plan, label):
-            total.add(index, *part)
-            losses.append((index, SkippedRecords(**part[0].get("losses", {}))))
-            domains.refuse_many(list(total.sizes))
-            limits.update(total.limits)
-        needed = total.limits
-        if all(complete >= needed[name] for name, complete in total.complete.items()):
+        total = DomainCounts(domains.names, max_bytes)
+        key_limits = dict(needed)
+        tasks = [ShardWithLimits(shard, key_limits) for shard in shards.plan_shards(domains.pool.files)]
+        count_shard = partial(_count_shard, domains, max_bytes, ledger, needed)
+        by_shard = []
+        for index, (metadata, arrays) in executor.map(count_shard, tasks, label):
+            total.add_entry(metadata, arrays)
+            by_shard.append((index, (metadata["rows"], SkippedRecords(**metadata["skipped"]))))
+            domains.refuse_too_many(list(total.sizes))
+            key_limits.update(total.key_limits)
+        needed = total.key_limits
+        if all(complete_to >= needed[name] for name, complete_to in total.complete_to.items()):
             break
-    total.losses = SkippedRecords.of(in_order(losses))
-    total.losses.warn(domains.pool.name)
+    total.shard_rows = [rows for rows, _ in in_order(by_shard)]
+    # Line numbers are right only if the shards are added in order.
+    total.skipped = SkippedRecords.of(skipped for _, skipped in in_order(by_shard))
+    total.skipped.warn(domains.pool.name)
     return total
 
 
 def _count_shard(
     domains: Domains,
-    room: int,
+    max_bytes: int,
     ledger: Ledger,
     needed: Mapping[str, float],
-    item: ShardWithLimits,
+    task: ShardWithLimits,
     progress: Progress,
-) -> _Entry:
-    shard, total = item.shard, DomainCounts(domains.names, room)
-    work = digest("census", domains.identity(shard), room, PIECE_BYTES, BINS)
+) -> LedgerEntry:
+    shard = task.shard
+    total = DomainCounts(domains.names, max_bytes)
+    shard_key = cache_key("domain counts", domains.shard_key(shard), max_bytes, PIECE_BYTES, LENGTH_BINS)
 
-    def key(mark: Position) -> str:
-        return work if mark == start_of(shard) else digest(work, mark)
-
-    def add(facts: JsonObject, arrays: dict[str, NDArray[Any]]) -> None:
-        total.add(0, facts, arrays)
-        total.rows += facts["rows"]
-        total.losses.add(SkippedRecords(**facts.get("losses", {})))
-
-    def entry_at(mark: Position) -> tuple[JsonObject, None] | None:
-        entry = ledger.load(key(mark))
-        if not entry or any(complete < needed.get(name, 0) for name, _, complete in entry[0]["domains"]):
+    def add_cached_segment(start: Position) -> tuple[JsonObject, None] | None:
+        entry = ledger.load(cache_key(shard_key, start))
+        if not entry or any(limit < needed.get(name, 0) for name, _, limit in entry[0]["domains"]):
             return None
-        add(*entry)
+        total.add_entry(*entry)
         return entry[0], None
 
-    for leg in read_segments(finished_segments(shard, entry_at)[1], partial(domains.read, shard, progress)):
-        census, own = DomainCounts(domains.names, room), total.limits
-        for file, rows, names, owners in leg:
-            census.losses.note(file, rows)
-            domains.refuse_many(list(dict.fromkeys([*census.sizes, *names])))
-            census.count(rows, names, owners, {n: min(own.get(n, 1), item.limits.get(n, 1)) for n in names})
-        facts, arrays = census.stored()
-        ledger.put(key(leg.start), facts | {"next": leg.next}, **arrays)
-        add(facts, arrays)
-    return total.stored()
+    _, start = finished_segments(shard, add_cached_segment)
+    for segment in read_segments(start, partial(domains.read, shard, progress)):
+        counts = DomainCounts(domains.names, max_bytes)
+        shard_limits = total.key_limits
+        for block in segment:
+            counts.skipped.note(block.file, block.rows)
+            domains.refuse_too_many(list(dict.fromkeys([*counts.sizes, *block.names])))
+            limits = {name: min(shard_limits.get(name, 1), task.limits.get(name, 1)) for name in block.names}
+            counts.count(block, limits)
+        metadata, arrays = counts.to_entry()
+        ledger.put(cache_key(shard_key, segment.start), metadata | {"next": segment.next}, **arrays)
+        total.add_entry(metadata, arrays)
+    return total.to_entry()
 
 
-def _pieces(batch: Batch, limits: Floats) -> tuple[RowSample, Integers]:
-    """The pieces whose lots are within their row's limit, and those rows."""
-    counts = -(-batch.sizes // PIECE_BYTES)
-    whose = np.repeat(np.arange(len(batch)), counts)
-    offsets = (np.arange(len(whose)) - np.searchsorted(whose, whose)) * PIECE_BYTES
-    places = np.stack([digests(batch)[whose, 0], offsets], axis=1)
-    lots = uniform(places.sum(axis=1), "census")
-    won = lots <= limits[whose]
-    whose, offsets, ends = whose[won], offsets[won], batch.offsets[whose[won] + 1]
-    cuts = np.minimum(batch.offsets[whose] + offsets + [[0], [PIECE_BYTES]], ends)
-    for _ in range(3):  # back to the start of a character
-        cuts -= (cuts < ends) & (batch.data[cuts] >> 6 == 0b10)
+def _pieces(batch: Batch, key_limits: Floats) -> tuple[RowSample, Integers]:
+    """Cut rows into pieces. Return the pieces whose keys are within their row's limit, and those rows."""
+    rows = np.repeat(np.arange(len(batch)), -(-batch.sizes // PIECE_BYTES))
+    offsets = (np.arange(len(rows)) - np.searchsorted(rows, rows)) * PIECE_BYTES
+    row_hashes = digests(batch)[rows, 0]
+    keys = uniform(row_hashes + offsets, _KEY_LABEL)
+    kept = keys <= key_limits[rows]
+    rows = rows[kept]
+    row_ends = batch.offsets[rows + 1]
+    cuts = np.minimum(batch.offsets[rows] + offsets[kept] + [[0], [PIECE_BYTES]], row_ends)
+    for _ in range(3):  # back to the start of a UTF-8 character
+        cuts -= (cuts < row_ends) & (batch.data[cuts] >> 6 == 0b10)
     texts = Batch.gather(batch.data, cuts[0], cuts[1] - cuts[0])
-    return RowSample(text=texts, key=lots[won], place=places[won]), whose
+    return RowSample(text=texts, key=keys[kept], row_hash=row_hashes[kept], offset=offsets[kept]), rows

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,164 +21,218 @@ from dsir.io.rows import RowBlock
 from dsir.io.shards import Shard
 from dsir.io.sources import Data, NamedData, Source, is_given, named_paths
 from dsir.mixture.clusters import Clusters
+from dsir.mixture.weights import CLUSTERS_FILE, WeightsFile
+from dsir.runtime.config import cache_key, input_files, setting
 from dsir.runtime.executor import Progress
 from dsir.simd.jit import Integers
 from dsir.stores.client import without_query
+from dsir.stores.url import AnyPath
 
 log = logging.getLogger(__name__)
 
-MOST = 1_000
-WAYS = "Name the domains with --domain-field or --domain NAME=PATH, or find some with --clusters K."
-NO_DOMAIN = ""
-# Rows, with some names and each row's place among them. A skipped row has NO_DOMAIN.
-Block = tuple[File, RowBlock, list[str], Integers]
+MAX_DOMAINS = 1_000
+NAMING_ADVICE = "Name the domains with --domain-field or --domain NAME=PATH, or find some with --clusters K."
+NO_DOMAIN = ""  # the domain of a row that lacks the domain field, and is skipped
+
+
+class DomainBlock(NamedTuple):
+    file: File
+    rows: RowBlock
+    names: list[str]  # of domains
+    domains: Integers  # each row's index in `names`
 
 
 @dataclass(frozen=True)
 class Domains:
-    """A pool, with one way to tell its domains apart."""
+    """A pool, with one way to tell its domains apart: `by_file`, `domain_field` or `clusters`."""
 
     pool: Source
-    of_files: dict[str, str] = field(default_factory=dict)  # by real path
-    label: str | None = None  # the field
+    by_file: dict[str, str] = field(default_factory=dict)  # each file's domain, by its real path
+    domain_field: str | None = None
     clusters: Clusters | None = None
-    whole: bool = False  # read all of a table's columns
+    all_columns: bool = False  # whether to read all of a table's columns
 
     @classmethod
     def find(
         cls,
         pool: Data | None,
         reader: Reader,
-        domain: NamedData | None,
-        domain_field: str | None,
-        clusters: bool,
+        domain: NamedData | None = None,
+        domain_field: str | None = None,
+        clustered: bool = False,
     ) -> "Domains":
-        """With `clusters`, the caller is still to supply them."""
+        """Find the files that these options name. If `clustered`, the caller is to add the clusters."""
         named = domain if isinstance(domain, Mapping) else named_paths("--domain", domain)
-        if bool(named) + (domain_field is not None) + clusters > 1:
+        if [bool(named), domain_field is not None, clustered].count(True) > 1:
             raise UsageError("Give only one of --domain, --domain-field and --clusters.")
         if named:
-            found = cls.named({name: Source.find_pool(places, reader) for name, places in named.items()})
+            domains = cls.of_sources({name: Source.find_pool(data, reader) for name, data in named.items()})
             if pool is not None and is_given(pool):
-                found.warn_of_others(Source.find_pool(pool, reader).files)
-            return found
+                domains.warn_of_left_out(Source.find_pool(pool, reader).files)
+            return domains
         source = Source.find_pool(() if pool is None else pool, reader)
-        if domain_field is not None or clusters:
-            return cls(source, label=domain_field_of(domain_field))
+        if domain_field is not None or clustered:
+            return cls(source, domain_field=domain_field_of(domain_field))
         if any(file.kind == HELD for file in source.files):
             raise UsageError(
                 "A Dataset or a table has no name to call a domain by. Give domain={NAME: dataset, ...}, "
                 "domain_field or clusters."
             )
-        return cls(source, _top_level(source))
+        return cls(source, _top_level_domains(source))
 
     @classmethod
-    def named(cls, sources: Mapping[str, Source]) -> "Domains":
-        of_files: dict[str, str] = {}
+    def of_sources(cls, sources: Mapping[str, Source]) -> "Domains":
+        """Join the files of each named domain into one pool."""
+        by_file: dict[str, str] = {}
         for name, source in sources.items():
             for file in source.files:
-                if (other := of_files.setdefault(file.real, name)) != name:
-                    raise DsirError(f"{file.name} is in both {other} and {name}. Give it to one of them.")
+                first_name = by_file.setdefault(file.real, name)
+                if first_name != name:
+                    raise DsirError(
+                        f"{file.name} is in both {first_name} and {name}. Give it to one of them."
+                    )
         parts = list(sources.values())
-        names, files = [n for part in parts for n in part.names], [f for part in parts for f in part.files]
-        folders = set().union(*(part.folders for part in parts))
-        other_splits = dict(sum((Counter(part.other_splits) for part in parts), Counter[str]()))
-        pool = replace(parts[0], names=names, files=files, folders=folders, other_splits=other_splits)
-        return cls(pool, of_files)
+        pool = replace(
+            parts[0],
+            names=[name for part in parts for name in part.names],
+            files=[file for part in parts for file in part.files],
+            folders=set().union(*(part.folders for part in parts)),
+            other_splits=dict(sum((Counter(part.other_splits) for part in parts), Counter[str]())),
+        )
+        return cls(pool, by_file)
+
+    @classmethod
+    def of_weights(cls, pool: Data | None, reader: Reader, weights: WeightsFile, path: AnyPath) -> "Domains":
+        """Tell the domains apart in the way that `dsir mix` did for the `weights`, which are at `path`."""
+        if weights.split_by == "clusters":
+            domains = cls.find(pool, reader, clustered=True)
+            return replace(domains, clusters=Clusters.load(path.with_name(CLUSTERS_FILE)))
+        if weights.split_by == "paths":
+            patterns = {name: domain.paths for name, domain in weights.domains.items()}
+            if pool is None or not is_given(pool):
+                if without_paths := [name for name in patterns if not patterns[name]]:
+                    raise UsageError(f"{path} has no paths for {some_of(without_paths)}. Give each --domain.")
+                return cls.find(None, reader, patterns)
+            source = Source.find_pool(pool, reader)
+            by_file = {
+                file.real: name
+                for name in patterns
+                for file in paths.find([p for p in patterns[name] if paths.matches_anything(p)]).files
+            }
+            if files := [file for file in source.files if file.real in by_file]:
+                domains = cls(replace(source, files=files), {file.real: by_file[file.real] for file in files})
+                domains.warn_of_left_out(source.files)
+                return domains
+        return cls.find(pool, reader, domain_field=weights.domain_field)
 
     @property
     def names(self) -> list[str]:
-        """Those that are known before any row is read."""
-        return self.clusters.names if self.clusters else sorted(set(self.of_files.values()))
+        """The domains that are known before any row is read."""
+        return self.clusters.names if self.clusters else sorted(set(self.by_file.values()))
 
-    @property
-    def inputs(self) -> dict[str, object]:
-        of_files = [self.of_files.get(file.real) for file in self.pool.files]
-        return {"pool": self.pool.identity} | ({"domains": of_files} if self.of_files else {})
+    def shard_key(self, shard: Shard) -> str:
+        """Return a cache key for what `read` gives of a shard. It leaves out the pool's other files."""
+        by_file = [self.by_file.get(span.file.real) for span in shard.spans]
+        return cache_key(shard, vars(self) | {"pool": self.pool.reader, "by_file": by_file})
 
-    def identity(self, shard: Shard) -> list[object]:
-        """All that the domains and the text of a shard's rows depend on."""
-        of_files = [self.of_files.get(span.file.real) for span in shard.spans]
-        ways = [of_files, self.label, self.clusters and self.clusters.identity]
-        return [shard.identity, self.pool.reader.identity, ways, *["whole"] * self.whole]
-
-    def places(self) -> dict[str, list[str]]:
-        """For domains that are files, the patterns that find each one's."""
+    def patterns(self) -> dict[str, list[str]]:
+        """Return the patterns that match each domain's files, if the domains go by file."""
         files: dict[str, list[File]] = {}
-        for file in self.pool.files if self.of_files else ():
-            files.setdefault(self.of_files[file.real], []).append(file)
-        return {name: paths.patterns(its) for name, its in files.items()}
+        for file in self.pool.files if self.by_file else ():
+            files.setdefault(self.by_file[file.real], []).append(file)
+        return {name: paths.patterns(files[name]) for name in files}
 
-    def read(self, shard: Shard, progress: Progress, start: Position) -> Iterator[SegmentBlock[Block]]:
-        keep = None if self.whole else [self.label] if self.label else []
-        for index, (span, blocks) in enumerate(
-            read_blocks(shard, self.pool.reader, progress, keep, start), start[0]
-        ):
+    def read(self, shard: Shard, progress: Progress, start: Position) -> Iterator[SegmentBlock[DomainBlock]]:
+        """Yield a shard's blocks from `start`, with each row's domain."""
+        columns = [self.domain_field] if self.domain_field else []
+        spans = read_blocks(shard, self.pool.reader, progress, None if self.all_columns else columns, start)
+        for index, (span, blocks) in enumerate(spans, start[0]):
             for rows in blocks:
-                if self.label:
-                    names, owners = self._labelled(self.label, rows)
-                elif self.clusters:
-                    names, owners = self.clusters.names, self.clusters.assign(rows.batch)
-                else:
-                    names, owners = [self.of_files[span.file.real]], np.zeros(len(rows.batch), np.int64)
-                yield SegmentBlock(
-                    (span.file, rows, names, owners), [index, rows.stop], int(rows.sizes.sum())
-                )
+                block = DomainBlock(span.file, rows, *self._domains_of(span.file, rows))
+                yield SegmentBlock(block, [index, rows.stop], int(rows.sizes.sum()))
 
-    def warn_of_others(self, files: Sequence[File]) -> None:
-        if left := [file.name for file in files if file.real not in self.of_files]:
-            log.warning("In no --domain, and left out: %s.", some_of(left))
+    def warn_of_left_out(self, files: Sequence[File]) -> None:
+        if left_out := [file.name for file in files if file.real not in self.by_file]:
+            log.warning("In no --domain, and left out: %s.", some_of(left_out))
 
-    def refuse_many(self, names: Sequence[str]) -> None:
-        if len(names) > MOST:
-            raise self.too_many(f"more than {MOST:,} domains", names)
+    def refuse_too_many(self, names: Sequence[str]) -> None:
+        if len(names) > MAX_DOMAINS:
+            raise self.too_many_error(f"more than {MAX_DOMAINS:,} domains", names)
 
-    def too_many(self, amount: str, names: Sequence[str]) -> DsirError:
+    def too_many_error(self, amount: str, names: Sequence[str]) -> DsirError:
         such_as = ", ".join(repr(name[:40]) for name in names[:3])
-        if not self.label:
-            return DsirError(f"The pool's files make {amount}, such as {such_as}.\n{WAYS}")
+        if not self.domain_field:
+            return DsirError(f"The pool's files make {amount}, such as {such_as}.\n{NAMING_ADVICE}")
         return DsirError(
-            f"--domain-field {self.label} makes {amount}, such as {such_as}. That is probably the "
+            f"--domain-field {self.domain_field} makes {amount}, such as {such_as}. That is probably the "
             "wrong field.\nName one with a few distinct values, such as a source, or use --clusters K."
         )
 
-    def _labelled(self, field: str, rows: RowBlock) -> tuple[list[str], Integers]:
-        labels = rows.records(np.arange(len(rows.batch))).labels(field)
+    def _domains_of(self, file: File, rows: RowBlock) -> tuple[list[str], Integers]:
+        if self.clusters:
+            return self.clusters.names, self.clusters.assign(rows.batch)
+        if not self.domain_field:
+            return [self.by_file[file.real]], np.zeros(len(rows.batch), np.int64)
+        labels = rows.records(np.arange(len(rows.batch))).labels(self.domain_field)
         if not self.pool.reader.skips and not labels.sizes.all():
             row = int(labels.sizes.argmin())
             line = rows.records(np.array([row])).lines()[0].encode()
             raise DsirError(
-                f"{rows.where(row)}: {why_no_label(line, field)}\n"
+                f"{rows.where(row)}: {why_no_label(line, self.domain_field)}\n"
                 "Check --domain-field, or add --on-error skip to leave out rows without a domain.",
             )
-        _, firsts, owners = np.unique(digests(labels)[:, 0], return_index=True, return_inverse=True)
-        return [labels[row] for row in firsts.tolist()], owners
+        _, first_rows, domains = np.unique(digests(labels)[:, 0], return_index=True, return_inverse=True)
+        return [labels[row] for row in first_rows.tolist()], domains
 
 
-def _top_level(pool: Source) -> dict[str, str]:
-    """Each of several arguments is a domain; so is each entry of one folder, or of a pattern's fixed part."""
-    given = [_parts(name) for name in pool.names]
+@dataclass(frozen=True)
+class DomainsConfig:
+    """The pool and its domains, as a section of a command's config."""
+
+    domains: Domains = input_files("pool", lambda domains: domains.pool.identity)
+    file_domains: list[str] = input_files("domains")
+    text_field: str | list[str] = setting("text_field")
+    on_error: str = setting("on_error")
+    domain_field: str | None = setting("domain_field", omit=None)
+
+    @classmethod
+    def of(cls, domains: Domains) -> "DomainsConfig":
+        pool = domains.pool
+        file_domains = [domains.by_file[file.real] for file in pool.files] if domains.by_file else []
+        return cls(domains, file_domains, pool.reader.setting, pool.reader.on_error, domains.domain_field)
+
+
+def _top_level_domains(pool: Source) -> dict[str, str]:
+    """Name each file's domain after its path.
+
+    Each of several arguments is a domain. So is each entry of a single folder, or of a pattern's fixed part.
+    """
+    arguments = [_parts(name) for name in pool.names]
     roots = [_parts(paths.fixed_part(name)) for name in pool.names]
     # Arguments such as web/train and code/train are told apart by the first level at which they differ.
-    clash = len({parts[-1] for parts in given}) < len(set(given))
-    shared = len(PurePath(os.path.commonpath([PurePath(*parts) for parts in given])).parts)
-    levels = {
-        root: shared if clash else len(root) - (len(given) > 1 and root == parts)
-        for root, parts in zip(roots, given, strict=True)
-    }
-    crowds, found = Counter(root[: shared + 1] for root in levels), {}
+    names_clash = len({parts[-1] for parts in arguments}) < len(set(arguments))
+    common = len(PurePath(os.path.commonpath([PurePath(*parts) for parts in arguments])).parts)
+    levels = {}  # for each root, which part of a path below it names the domain
+    for root, argument in zip(roots, arguments, strict=True):
+        if names_clash:
+            levels[root] = common
+        else:
+            is_a_domain = len(arguments) > 1 and root == argument
+            levels[root] = len(root) - 1 if is_a_domain else len(root)
+    roots_per_branch = Counter(root[: common + 1] for root in levels)
+    by_file = {}
     for file in pool.files:
         parts = _parts(file.name)
         root = next(parts[:n] for n in range(len(parts), 0, -1) if parts[:n] in levels)
-        if clash and root != parts and crowds[root[: shared + 1]] > 1:  # such as en/web, en/code and de/web
-            name = "/".join(root[shared:])
+        if names_clash and root != parts and roots_per_branch[root[: common + 1]] > 1:
+            name = "/".join(root[common:])  # such as en/web and en/code, beside de/web
         else:
             name = parts[levels[root]] if levels[root] < len(parts) - 1 else stem(parts[-1])
-        found[file.real] = in_utf8(name)
-    names = sorted(set(found.values()))
+        by_file[file.real] = in_utf8(name)
+    names = sorted(set(by_file.values()))
     if len(names) > 1 and len({re.sub(r"\d{2,}", "", name) for name in names}) == 1:
-        log.warning("The domains are named like shards of one corpus: %s. %s", some_of(names), WAYS)
-    return found
+        log.warning("The domains are named like shards of one corpus: %s. %s", some_of(names), NAMING_ADVICE)
+    return by_file
 
 
 def _parts(name: str) -> tuple[str, ...]:

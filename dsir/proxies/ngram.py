@@ -1,4 +1,4 @@
-"""The embedded proxy: an interpolated Kneser-Ney model that learns online from weighted counts.
+"""The default proxy: an interpolated Kneser-Ney model that learns online from weighted counts.
 
 With c the summed weights of an n-gram, f the weight that it first came with, and C and F the sums of these
 over its context,
@@ -16,105 +16,120 @@ from numpy.typing import NDArray
 
 from dsir.features.hashing import START, STIR
 from dsir.features.subwords import Tokens
-from dsir.proxies.training import Baseline, State
-from dsir.proxies.windows import PADDING, Windows, predicted
+from dsir.proxies.training import Baseline, Proxy, ProxySpec, ProxyState
+from dsir.proxies.windows import PADDING, Windows, predicted_tokens
 from dsir.simd.jit import Floats, Integers, helper, kernel
 from dsir.simd.vectors import fold_multiply
 
-ORDER, DISCOUNT, STRENGTH = 3, 0.8, 1.0
+ORDER = 3
+DISCOUNT = 0.8
+STRENGTH = 1.0
 
-# A slot of the table is an n-gram's hash, with its c and f as an event and its C and F as a context.
-# Slot 0 is the empty n-gram. Slot 1 stays blank, and stands for any n-gram that was never seen.
-_COUNT, _FIRST, _COUNTS, _FIRSTS = range(4)
-_EMPTY, _UNSEEN = 0, 1
-_Numbers = NDArray[np.float32]
+# A slot of the hash table has an n-gram's key and four counts: c and f as an event, C and F as a context.
+_COUNT, _FIRST, _CONTEXT_COUNT, _CONTEXT_FIRST = range(4)
+_EMPTY = 0  # the slot of the empty n-gram
+_UNSEEN = 1  # a slot that stays blank, and stands for any n-gram that was never seen
+_Counts = NDArray[np.float32]
 
 
-class Ngrams:
-    def __init__(self, vocabulary: int, tokens: int, order: int = ORDER) -> None:
-        """A model with room to learn from `tokens` tokens."""
-        self._vocabulary, self._order, self._room = vocabulary, order, tokens
-        most = min(2 * tokens, vocabulary) + sum(min(tokens, vocabulary**n) for n in range(2, order + 1))
-        self._keys = np.zeros(most + most // 4 + 3, np.int64)
-        self._numbers = np.zeros((len(self._keys), 4), np.float32)
+class NgramProxy:
+    """A `Proxy` whose hash table is large enough to learn from `max_tokens` tokens."""
+
+    def __init__(self, vocabulary_size: int, max_tokens: int, order: int = ORDER) -> None:
+        self._vocabulary_size = vocabulary_size
+        self._order = order
+        self._tokens_left = max_tokens
+        max_ngrams = min(2 * max_tokens, vocabulary_size)
+        max_ngrams += sum(min(max_tokens, vocabulary_size**n) for n in range(2, order + 1))
+        self._keys = np.zeros(max_ngrams + max_ngrams // 4 + 3, np.int64)
+        self._counts = np.zeros((len(self._keys), 4), np.float32)
 
     def losses(self, windows: Tokens) -> Floats:
-        losses, slots = np.zeros((len(windows), windows.shape[1] - 1)), np.zeros(self._order + 1, np.int64)
-        _score(self._keys, self._numbers, slots, self._vocabulary, windows, losses)
+        losses = np.zeros((len(windows), windows.shape[1] - 1))
+        slots = np.zeros(self._order + 1, np.int64)
+        _score(self._keys, self._counts, slots, self._vocabulary_size, windows, losses)
         return losses
 
     def step(self, windows: Tokens, weights: Floats, progress: float) -> None:
-        self._room -= int(predicted(windows).sum())
-        if self._room < 0:
-            raise ValueError("the model was given more tokens than it has room for")
-        _learn(self._keys, self._numbers, np.zeros(self._order + 1, np.int64), windows, weights)
+        self._tokens_left -= int(predicted_tokens(windows).sum())
+        if self._tokens_left < 0:
+            raise ValueError("the model was given more tokens than its table was made for")
+        _learn(self._keys, self._counts, np.zeros(self._order + 1, np.int64), windows, weights)
 
-    def state(self) -> State:
-        return {"keys": self._keys, "numbers": self._numbers, "room": np.array(self._room)}
+    def state(self) -> ProxyState:
+        return {"keys": self._keys, "counts": self._counts, "tokens_left": np.array(self._tokens_left)}
 
-    def restore(self, state: State) -> None:
-        self._keys[:], self._numbers[:], self._room = state["keys"], state["numbers"], int(state["room"])
+    def restore(self, state: ProxyState) -> None:
+        self._keys[:] = state["keys"]
+        self._counts[:] = state["counts"]
+        self._tokens_left = int(state["tokens_left"])
 
 
-def bigram_baseline(texts: Windows, vocabulary: int) -> Baseline:
-    """Scores each domain by a bigram model of its own text, which estimates its entropy."""
+def new_ngram_proxy(spec: ProxySpec, vocabulary_size: int, seed: int) -> Proxy:
+    """Make a proxy for one run of `spec`. This is a `ProxyFactory`, though counting needs no seed."""
+    return NgramProxy(vocabulary_size, spec.tokens)
+
+
+def bigram_baseline(texts: Windows, vocabulary_size: int) -> Baseline:
+    """Return a baseline that scores each domain by a bigram model of its text, to estimate its entropy."""
     models = []
-    for part in texts.each():
-        models.append(Ngrams(vocabulary, part.size, order=2))
-        models[-1].step(part, np.ones(len(part)), 0)
-    return lambda windows, owners: np.concatenate(
-        [models[owner].losses(windows[owners == owner]) for owner in np.unique(owners)]
+    for text in texts.by_text():
+        model = NgramProxy(vocabulary_size, text.size, order=2)
+        model.step(text, np.ones(len(text)), 0)
+        models.append(model)
+    return lambda windows, domains: np.concatenate(
+        [models[domain].losses(windows[domains == domain]) for domain in np.unique(domains)]
     )
 
 
 @helper
-def _extended(keys: Integers, slot: int, token: int, add: bool) -> int:
-    """The slot of the n-gram in `slot` followed by `token`."""
-    key = fold_multiply((slot << 32 | token) ^ START, STIR) | 1
-    at = 2 + ((key >> 32 & 0x7FFFFFFF) * (len(keys) - 2) >> 31)
-    while keys[at] != key and keys[at] != 0:
-        at = at + 1 if at + 1 < len(keys) else 2
+def _slot_of(keys: Integers, context: int, token: int, add: bool) -> int:
+    """Find the slot of the n-gram that is the one in slot `context`, followed by `token`."""
+    key = fold_multiply((context << 32 | token) ^ START, STIR) | 1
+    slot = 2 + ((key >> 32 & 0x7FFFFFFF) * (len(keys) - 2) >> 31)
+    while keys[slot] != key and keys[slot] != 0:
+        slot = slot + 1 if slot + 1 < len(keys) else 2
     if add:
-        keys[at] = key
-    return at if keys[at] else _UNSEEN
+        keys[slot] = key
+    return slot if keys[slot] else _UNSEEN
 
 
 @kernel
 def _score(
-    keys: Integers, numbers: _Numbers, slots: Integers, vocabulary: int, windows: Tokens, losses: Floats
+    keys: Integers, counts: _Counts, slots: Integers, vocabulary_size: int, windows: Tokens, losses: Floats
 ) -> None:
-    """`slots[n]` follows the last n tokens."""
+    """Fill in `losses`. Here and in `_learn`, `slots[n]` is the slot of the last n tokens."""
     for row in range(len(windows)):
-        slots[1] = _extended(keys, _EMPTY, windows[row, 0], False)
-        for at in range(1, windows.shape[1]):
-            if windows[row, at] == PADDING:
+        slots[1] = _slot_of(keys, _EMPTY, windows[row, 0], False)
+        for column in range(1, windows.shape[1]):
+            token = windows[row, column]
+            if token == PADDING:
                 break
-            chance, left = 0.0, 1.0
-            for n in range(min(at + 1, len(slots) - 1), 0, -1):
+            probability = 0.0
+            backoff = 1.0
+            for n in range(min(column + 1, len(slots) - 1), 0, -1):
                 context = slots[n - 1]
-                slots[n] = (
-                    _UNSEEN if context == _UNSEEN else _extended(keys, context, windows[row, at], False)
-                )
-                left /= numbers[context, _COUNTS] + STRENGTH
-                chance += left * (numbers[slots[n], _COUNT] - DISCOUNT * numbers[slots[n], _FIRST])
-                left *= DISCOUNT * numbers[context, _FIRSTS] + STRENGTH
-            losses[row, at - 1] = -math.log(chance + left / vocabulary)
+                slots[n] = _UNSEEN if context == _UNSEEN else _slot_of(keys, context, token, False)
+                backoff /= counts[context, _CONTEXT_COUNT] + STRENGTH
+                probability += backoff * (counts[slots[n], _COUNT] - DISCOUNT * counts[slots[n], _FIRST])
+                backoff *= DISCOUNT * counts[context, _CONTEXT_FIRST] + STRENGTH
+            losses[row, column - 1] = -math.log(probability + backoff / vocabulary_size)
 
 
 @kernel
-def _learn(keys: Integers, numbers: _Numbers, slots: Integers, windows: Tokens, weights: Floats) -> None:
+def _learn(keys: Integers, counts: _Counts, slots: Integers, windows: Tokens, weights: Floats) -> None:
     for row in range(len(windows)):
-        slots[1] = _extended(keys, _EMPTY, windows[row, 0], True)
-        for at in range(1, windows.shape[1]):
-            if windows[row, at] == PADDING:
+        slots[1] = _slot_of(keys, _EMPTY, windows[row, 0], True)
+        for column in range(1, windows.shape[1]):
+            if windows[row, column] == PADDING:
                 break
             weight = weights[row]
-            for n in range(min(at + 1, len(slots) - 1), 0, -1):
+            for n in range(min(column + 1, len(slots) - 1), 0, -1):
                 context = slots[n - 1]
-                slots[n] = _extended(keys, context, windows[row, at], True)
-                first = weight if numbers[slots[n], _COUNT] == 0 else 0.0
-                numbers[slots[n], _COUNT] += weight
-                numbers[slots[n], _FIRST] += first
-                numbers[context, _COUNTS] += weight
-                numbers[context, _FIRSTS] += first
+                slots[n] = _slot_of(keys, context, windows[row, column], True)
+                first = weight if counts[slots[n], _COUNT] == 0 else 0.0
+                counts[slots[n], _COUNT] += weight
+                counts[slots[n], _FIRST] += first
+                counts[context, _CONTEXT_COUNT] += weight
+                counts[context, _CONTEXT_FIRST] += first
                 weight = first

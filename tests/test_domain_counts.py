@@ -1,4 +1,4 @@
-"""The sample that a mixture is learned from."""
+"""The counts of a pool's domains, and the sample that a mixture is learned from."""
 
 import numpy as np
 import pytest
@@ -11,11 +11,11 @@ from dsir.runtime.executor import Threads
 from dsir.runtime.ledger import Ledger
 
 
-def samples(pool, work, room):
-    domains = Domains.find(pool, Reader(), None, None, False)
+def samples(pool, work, max_bytes):
+    domains = Domains.find(pool, Reader())
     with Threads(1, True) as threads:
-        census = count_domains(domains, room, Ledger(work), threads)
-    return {name: list(census.sample(name)) for name in census.sizes}
+        counts = count_domains(domains, max_bytes, Ledger(work), threads)
+    return {name: list(counts.sample(name)) for name in counts.sizes}
 
 
 def numbered(pool, name, parts):
@@ -25,11 +25,11 @@ def numbered(pool, name, parts):
 
 
 def test_the_sample_is_bounded_and_from_the_whole_domain(tmp_path, tiny_units):
-    found = samples(numbered(numbered(tmp_path / "pool", "a", 10), "b", 1), tmp_path / "work", 200_000)
-    assert len(found["b"]) == 400
-    assert 50_000 < len("".join(found["a"])) < 101_000
-    parts = np.bincount([int(text.split()[0]) for text in found["a"]])
-    assert parts == pytest.approx([len(found["a"]) / 10] * 10, rel=0.4)
+    sampled = samples(numbered(numbered(tmp_path / "pool", "a", 10), "b", 1), tmp_path / "work", 200_000)
+    assert len(sampled["b"]) == 400
+    assert 50_000 < len("".join(sampled["a"])) < 101_000
+    parts = np.bincount([int(text.split()[0]) for text in sampled["a"]])
+    assert parts == pytest.approx([len(sampled["a"]) / 10] * 10, rel=0.4)
 
 
 def test_the_sample_depends_on_the_distinct_texts_alone(tmp_path, tiny_units):
@@ -40,7 +40,7 @@ def test_the_sample_depends_on_the_distinct_texts_alone(tmp_path, tiny_units):
 
 def test_every_row_is_in_the_histogram_of_lengths_however_the_pool_is_cut(tmp_path, tiny_units):
     write_texts(tmp_path / "pool/a.jsonl", ["", "word " * 10, "word " * 1000] * 200)
-    domains = Domains.find(tmp_path / "pool", Reader(), None, None, False)
+    domains = Domains.find(tmp_path / "pool", Reader())
     for _ in ("counted", "from the ledger"):
         with Threads(1, True) as threads:
             lengths = count_domains(domains, 0, Ledger(tmp_path / "work"), threads).lengths["a"]
