@@ -4,6 +4,7 @@ Filters see the text, so they run in the scoring pass, and the ledger keeps thei
 text: a length under --min-tokens, and --dedupe. They are found later, from what the ledger has.
 """
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar, Protocol
 
@@ -22,6 +23,7 @@ class Filter(Protocol):
 
     name: ClassVar[str]  # the reason, as manifests and score files store it
 
+    @abstractmethod
     def drops(self, documents: Documents) -> NDArray[np.bool_]:
         """Return True for each document that must not be selected."""
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from dsir.batch import Batch
 from dsir.features.documents import Documents
 from dsir.io.formats import open_span
-from dsir.io.formats.base import Cursor
+from dsir.io.formats.base import Format
 from dsir.io.json_lines import LineRecords
 from dsir.io.reading import group_small
 from dsir.io.records import Reader
@@ -112,7 +112,7 @@ class RowFetcher:
         self._progress = progress
         self._file_stack = ExitStack()
         self._reader_stack = ExitStack()
-        self._open: tuple[Span, Cursor] | None = None
+        self._open: tuple[Span, Format] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -148,7 +148,7 @@ class RowFetcher:
                 for fetched, records in file.fetch(wanted.offsets[rows], wanted.sizes[rows]):
                     yield _FetchedBlock(wanted, slice(first + fetched.start, first + fetched.stop), records)
 
-    def _opened(self, span: Span) -> Cursor:
+    def _opened(self, span: Span) -> Format:
         if self._open is None or self._open[0] != span:
             self._file_stack.close()
             opening = open_span(span, self._config.reader, self._progress, None, verify=False)

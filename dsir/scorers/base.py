@@ -1,5 +1,6 @@
 """The `Scorer` interface, and the data that a scorer is fitted on."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pkgutil import resolve_name
@@ -46,16 +47,20 @@ class Scorer(Protocol):
     depends_on_budget: ClassVar[bool] = False
 
     @classmethod
+    @abstractmethod
     def fit(cls, data: "FitData") -> Self:
         """Return a scorer for the targets and the pool that `data` describes."""
 
+    @abstractmethod
     def score(self, documents: Documents) -> tuple[Floats, Integers]:
         """Return the scores, as targets × documents, and each document's number of tokens."""
 
+    @abstractmethod
     def stored(self) -> dict[str, Any]:
         """Return what a model file keeps of this scorer: arrays and JSON values, by their stored names."""
 
     @classmethod
+    @abstractmethod
     def from_stored(cls, values: Mapping[str, Any]) -> Self:
         """Return the scorer that `stored` describes. `values` also has `features` and `targets`."""
 

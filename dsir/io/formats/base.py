@@ -85,9 +85,6 @@ class Format(Protocol):
         return DsirError(f"{self.where(line)}: {bad.problem}\n{bad.fix}{or_skip}.")
 
 
-Cursor = Format
-
-
 class BadRows(NamedTuple):
     """Consecutive records that cannot be read, all for one reason."""
 
