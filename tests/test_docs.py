@@ -56,6 +56,14 @@ def test_the_documented_help_is_current():
     assert script["PAGE"].read_text("utf-8") == script["page"](), "run scripts/cli_docs.py"
 
 
+def test_each_commands_help_begins_with_an_example_that_it_accepts():
+    commands = runpy.run_path(ROOT / "scripts/cli_docs.py")["commands"](main)
+    for name, command in (pair for pair in commands if pair[0] != "trees"):
+        _, example, *_ = cli(*name.split(), "--help").stdout.split("\n\n")
+        assert example.startswith(f"Example:\n  dsir {name} ")
+        command.make_context(name, shlex.split(example.partition(f"dsir {name}")[2]))
+
+
 def test_no_commands_summary_is_cut_short():
     assert not re.search(r"\w\.\.\.$", cli("--help").stdout.partition("Commands:")[2], re.MULTILINE)
 

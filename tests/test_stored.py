@@ -7,9 +7,9 @@ are shared, so they need one worker.
 import importlib
 import inspect
 import json
+import re
 import shutil
 from datetime import UTC, datetime
-from importlib.util import find_spec
 
 import click
 import fsspec
@@ -21,6 +21,7 @@ from helpers import ROOT, cli, lines_in, table_in, texts_in
 
 import dsir
 from dsir.compat import HashedNgramDSIR
+from dsir.scorers.model import SelectionModel
 
 STORED = ROOT / "tests/stored"
 RUNS, URL = STORED / "runs-format-1", "memory://runs"
@@ -38,6 +39,13 @@ COMMANDS = {
 }
 MODULES = {"dsir": "", "dsir.compat": "", "dsir.shift": "", "dsir.trees": "", "dsir.datatrove": "datatrove"}
 MODULES |= {"dsir.shift.torch": "torch", "dsir.trees.torch": "torch"}
+USER_DOCS = [ROOT / "README.md", *(page for page in ROOT.glob("docs/*.md") if page.name != "architecture.md")]
+CODE = [
+    code
+    for page in USER_DOCS
+    for code in re.findall(r"```.*?```|`[^`]*`", page.read_text("utf-8"), re.DOTALL)
+]
+SHOWN = set(re.findall(r"--[\w-]+|\w+", " ".join(CODE)))
 
 
 @pytest.fixture
@@ -69,6 +77,19 @@ def test_stored_scores_give_the_stored_selection(store, tmp_path):
     assert lines_in(tmp_path / "excluded.log") == lines_in(RUNS / "select/excluded.log") != []
     ours, theirs = (json.loads((its / "report.json").read_text()) for its in (tmp_path, RUNS / "select"))
     assert ours["kl_reduction"] == pytest.approx(theirs["kl_reduction"])
+
+
+def test_a_model_is_known_again_by_its_inputs_and_settings(store):
+    """`fitted_on` is stored, so how it is derived must not change."""
+    result = cli("fit", *COMMANDS["select"].split(), "--out", MODEL, "--workers", 1)
+    assert (result.exit_code, "is already this model" in result.stderr) == (0, True)
+
+
+def test_a_model_is_written_again_as_it_was_stored(tmp_path):
+    with open(tmp_path / "again.npz", "wb") as file:
+        SelectionModel.load(RUNS / "select/model.npz").save(file)
+    with np.load(RUNS / "select/model.npz") as stored, np.load(tmp_path / "again.npz") as again:
+        np.testing.assert_equal(dict(again), dict(stored))
 
 
 def test_a_model_of_format_2_scores_as_it_did():
@@ -108,45 +129,63 @@ def test_the_state_of_a_loss_is_taken_up():
     assert state["state"][0] != pytest.approx(GroupDROLoss([10, 20, 30]).group_weights.tolist())
 
 
+def is_shown(name):
+    """Whether the code or the code spans of the user docs have this name, or its flag."""
+    return name in SHOWN or "--" + name.replace("_", "-") in SHOWN
+
+
 def parameters(name, function):
-    """With the place of those that have one, and any plain default."""
+    """Yield a line for a function, and for each parameter that the docs show, with position and default."""
     yield name
-    for place, its in enumerate(inspect.signature(function).parameters.values()):
-        plain = its.default is None or isinstance(its.default, str | int | float | tuple)
-        default = f"={its.default!r}" if plain else "" if its.default is its.empty else "=..."
-        yield f"{name}({'' if its.kind is its.KEYWORD_ONLY else f'{place}: '}{its.name}{default})"
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        required = parameter.default is parameter.empty
+        # The docs say that `dsir.compat` has all the parameters of the package that it stands in for.
+        shown = required or is_shown(parameter.name) or name.startswith("dsir.compat.")
+        if shown and parameter.name != "self" and parameter.kind is not parameter.VAR_KEYWORD:
+            plain = parameter.default is None or isinstance(parameter.default, str | int | float | tuple)
+            default = f"={parameter.default!r}" if plain else "=..."
+            prefix = "" if parameter.kind is parameter.KEYWORD_ONLY else f"{position}: "
+            yield f"{name}({prefix}{parameter.name}{'' if required else default})"
 
 
-def offered(module):
-    for name in (loaded := importlib.import_module(module)).__all__:
-        value, name = getattr(loaded, name), f"{module}.{name}"
+def documented(module):
+    """Yield a line for each name of a module that the docs show."""
+    loaded = importlib.import_module(module)
+    for short_name in filter(is_shown, loaded.__all__):
+        value = getattr(loaded, short_name)
+        name = f"{module}.{short_name}"
         if not callable(value) or (inspect.isclass(value) and issubclass(value, Exception)):
             yield name
         elif name.endswith("Result"):  # which users get, and never make
-            yield from (f"{name}.{field}" for field in inspect.signature(value).parameters)
+            yield from (f"{name}.{field}" for field in inspect.signature(value).parameters if is_shown(field))
         else:
             yield from parameters(name, value)
-            for method, function in inspect.getmembers(value):
-                function = getattr(function, "fget", function)
-                if (
-                    inspect.isroutine(function)
-                    and method[0] != "_"
-                    and "dsir." in f"{getattr(function, '__module__', '')}"
-                ):
+            for method, member in inspect.getmembers(value):
+                function = getattr(member, "fget", member)
+                is_ours = inspect.isroutine(function) and "dsir." in str(getattr(function, "__module__", ""))
+                if is_ours and method[0] != "_" and is_shown(method):
                     yield from parameters(f"{name}.{method}", function)
 
 
 def flags(name, command):
-    for its in command.params:
-        choices = its.type.choices if isinstance(its.type, click.Choice) else [""]
-        yield from (f"{name} {flag} {choice}".rstrip() for flag in its.opts for choice in choices)
-    for inner, its in getattr(command, "commands", {}).items():
-        yield from flags(f"{name} {inner}", its)
+    for parameter in command.params:
+        choices = parameter.type.choices if isinstance(parameter.type, click.Choice) else [""]
+        yield from (f"{name} {flag} {choice}".rstrip() for flag in parameter.opts for choice in choices)
+    for inner, subcommand in getattr(command, "commands", {}).items():
+        yield from flags(f"{name} {inner}", subcommand)
 
 
-@pytest.mark.skipif(not all(find_spec(its) for its in MODULES.values() if its), reason="needs the extras")
-def test_the_public_names_and_flags_are_those_that_were_promised():
-    found = {*flags("dsir", main), *(line for module in MODULES for line in offered(module))}
-    promised = set((STORED / "api.txt").read_text().splitlines())
-    assert sorted(promised - found) == [], "a program written against a release would break"
-    assert sorted(found - promised) == [], "add these to api.txt, if they are to be kept for good"
+def owner_of(line):
+    """The module that a line of api.txt is about, or "flags"."""
+    return max((module for module in MODULES if line.startswith(f"{module}.")), key=len, default="flags")
+
+
+@pytest.mark.parametrize("owner", ["flags", *MODULES])
+def test_api_txt_lists_what_the_user_docs_show(owner):
+    if MODULES.get(owner):
+        pytest.importorskip(MODULES[owner])
+    shown = set(flags("dsir", main) if owner == "flags" else documented(owner))
+    promised = {line for line in (STORED / "api.txt").read_text().splitlines() if owner_of(line) == owner}
+    assert promised
+    assert sorted(promised - shown) == [], "these are gone from the code or from the docs"
+    assert sorted(shown - promised) == [], "the docs show these, so add them to api.txt"
