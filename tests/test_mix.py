@@ -319,7 +319,9 @@ def torchrun(*arguments):
 @pytest.mark.slow
 def test_under_torchrun_the_transformer_finds_the_same_weights(tmp_path, pool):
     pytest.importorskip("torch")
-    alone = mix(tmp_path / "alone", pool, proxy="transformer", device="cpu", steps=10, keep_found=True)
+    alone = mix(
+        tmp_path / "alone", pool, proxy="transformer", device="cpu", steps=10, repeats=1, keep_found=True
+    )
     command = "-m dsir_cli mix --proxy transformer --device cpu --steps 10 --keep-found --json --quiet --out"
     done = torchrun(*command.split(), tmp_path / "torchrun", pool)
     assert json.loads(done.stdout)["weights"] == pytest.approx(alone.weights, abs=1e-4)
