@@ -15,7 +15,9 @@ from dsir.batch import PAD
 from dsir.io.json_lines import parse
 from dsir.io.records import Reader
 
-BLANK, BAD, MISSING = object(), object(), object()
+BLANK = object()
+BAD = object()
+MISSING = object()
 PIECES = [
     *(
         bytes([byte])
@@ -45,7 +47,8 @@ ORIGINALS = [
 
 
 def depth(value):
-    deepest, waiting = 0, [(value, 1)]
+    deepest = 0
+    waiting = [(value, 1)]
     while waiting:
         value, level = waiting.pop()
         if isinstance(value, dict | list):
@@ -70,18 +73,19 @@ def words(value, outermost=True):
     """Raises TypeError for what is no text."""
     if not isinstance(value, list):
         return None if value is None or value != value else "" + value
-    found, keys = [], {"content", "value", "text"}
+    parts = []
+    keys = {"content", "value", "text"}
     if outermost and value and not any(not isinstance(item, dict) or item.keys() & keys for item in value):
         raise TypeError
     for item in value:
         if isinstance(item, dict) and item.keys() & {*keys, "type", "tool_calls"}:
-            said = [item.get(key) for key in ("content", "value", "text")]
-            said = [its for its in said if its is not None and its == its]
+            contents = [item.get(key) for key in ("content", "value", "text")]
+            contents = [content for content in contents if content is not None and content == content]
             may_be_data = not outermost or item.keys() & {"role", "from"}
-            item = said[0] if said else None
+            item = contents[0] if contents else None
             item = words_or_json(item) if may_be_data else item
-        found.append(words(item, False))
-    return "\n\n".join(part for part in found if part is not None)
+        parts.append(words(item, False))
+    return "\n\n".join(part for part in parts if part is not None)
 
 
 def words_or_json(content):
@@ -110,16 +114,18 @@ def expected(line, field):
 
 
 def check(lines, field="text", filler=b'"'):
-    """Returns how many were read, and how many refused."""
+    """Hold `parse` to `json.loads` on these lines. Return how many were read, and how many refused."""
     data = b"".join(line + b"\n" for line in lines)
     rows = parse(Reader((field,), "skip"), np.frombuffer(bytearray(data + filler * PAD), np.uint8), len(data))
     outcomes = [expected(line, field) for line in lines]
     good = [(line, text) for line, text in zip(lines, outcomes, strict=True) if isinstance(text, str)]
     texts = [bytes(rows.batch.data[a:b]).decode() for a, b in itertools.pairwise(rows.batch.offsets)]
-    assert [lines[bad.line] for bad in rows.bad] == [lines[k] for k, its in enumerate(outcomes) if its is BAD]
+    assert [lines[bad.line] for bad in rows.bad] == [
+        lines[k] for k, text in enumerate(outcomes) if text is BAD
+    ]
     assert texts == [text for _, text in good]
-    found = [data[start : start + size] for start, size in zip(rows.starts, rows.sizes, strict=True)]
-    assert found == [line.removeprefix(b"\xef\xbb\xbf") + b"\n" for line, _ in good]
+    sliced = [data[start : start + size] for start, size in zip(rows.starts, rows.sizes, strict=True)]
+    assert sliced == [line.removeprefix(b"\xef\xbb\xbf") + b"\n" for line, _ in good]
     assert rows.lines == len(lines)
     return len(good), len(rows.bad)
 

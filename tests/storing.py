@@ -34,7 +34,7 @@ def table_bytes(table, kind, rows=50, **options):
 
 
 def store(path, records):
-    """In the format that the name says. A folder is given as `folder/*.txt`."""
+    """Write records in the format that the name says. A folder is given as `folder/*.txt`."""
     kinds = path.name.lower().split(".")
     path.parent.mkdir(parents=True, exist_ok=True)
     if kinds[0] == "*":
@@ -46,7 +46,8 @@ def store(path, records):
             records if isinstance(records, pa.Table) else pa.Table.from_pylist(records), kinds[-1]
         )
     elif {"csv", "tsv"} & set(kinds):
-        data = delimited(records, delimiter="\t" if "tsv" in kinds else ";" if "semicolons" in kinds else ",")
+        separator = ";" if "semicolons" in kinds else ","
+        data = delimited(records, delimiter="\t" if "tsv" in kinds else separator)
     elif {"array", "pretty"} & set(kinds):
         data = json.dumps(records, indent=2 if "pretty" in kinds else None, ensure_ascii=False).encode()
     else:
@@ -56,17 +57,20 @@ def store(path, records):
     return path
 
 
-def read(place, *fields, on_error="fail"):
-    """The texts, the rows as JSON has them, and what was lost."""
-    reader, texts, records, losses = Reader(fields or ("text",), on_error), [], [], SkippedRecords()
-    for shard in shards.plan_shards(paths.find([str(place)])[0]):
+def read(path, *fields, on_error="fail"):
+    """Return the texts at `path`, the records as JSON has them, and what was skipped."""
+    reader = Reader(fields or ("text",), on_error)
+    texts = []
+    records = []
+    skipped = SkippedRecords()
+    for shard in shards.plan_shards(paths.find([str(path)])[0]):
         for span, blocks in read_blocks(shard, reader, lambda _: None, None):
             for rows in blocks:
                 texts += [rows.batch[k] for k in range(len(rows.batch))]
                 lines = rows.records(rows.starts.argsort()).lines()
                 records += [json.loads(lines[k]) for k in range(len(lines))]
-                losses.note(span.file, rows)
-    return texts, records, losses
+                skipped.note(span.file, rows)
+    return texts, records, skipped
 
 
 def read_bytes(folder, name, data, *fields, **options):

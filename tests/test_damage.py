@@ -22,9 +22,13 @@ from storing import read, read_bytes, store, table_bytes
 
 import dsir
 from dsir import DsirError
+from dsir.io import FORMATS, FormatSpec
 from dsir.io.decompress import Unpacker
+from dsir.io.formats.base import SimpleFormat
+from dsir.io.records import BadRecord
 
-LINES, RECORDS = lines_in(POOL)[:400], records_in(POOL)[:400]
+LINES = lines_in(POOL)[:400]
+RECORDS = records_in(POOL)[:400]
 TEXTS = [record["text"] for record in RECORDS]
 PACKERS = {
     "gz": gzip.compress,
@@ -38,9 +42,9 @@ def test_a_cut_archive_gives_every_whole_line_before_the_cut(tmp_path, tiny_unit
     packed = gzip.compress(b"".join(LINES))
     for cut in (5, 3_000, len(packed) // 2, len(packed) - 3):
         whole = zlib.decompressobj(31).decompress(packed[:cut]).count(b"\n")
-        texts, _, losses = read_bytes(tmp_path, "a.jsonl.gz", packed[:cut], on_error="skip")
+        texts, _, skipped = read_bytes(tmp_path, "a.jsonl.gz", packed[:cut], on_error="skip")
         assert whole <= len(texts) <= whole + 1
-        assert (texts, losses.count, losses.damaged[0]["line"]) == (TEXTS[: len(texts)], 1, len(texts) + 1)
+        assert (texts, skipped.count, skipped.damaged[0]["line"]) == (TEXTS[: len(texts)], 1, len(texts) + 1)
         with pytest.raises(DsirError, match=f"a.jsonl.gz, line ({whole}|{whole + 1}): the file is damaged"):
             read(tmp_path / "a.jsonl.gz")
 
@@ -49,8 +53,8 @@ def test_a_cut_archive_gives_every_whole_line_before_the_cut(tmp_path, tiny_unit
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_junk_after_an_archive_is_noticed_and_costs_no_row(tmp_path, suffix, junk):
     data = PACKERS[suffix](b"".join(LINES[:50])) + junk
-    texts, _, losses = read_bytes(tmp_path, f"a.jsonl.{suffix}", data, on_error="skip")
-    assert (texts, [entry["line"] for entry in losses.damaged]) == (TEXTS[:50], [51])
+    texts, _, skipped = read_bytes(tmp_path, f"a.jsonl.{suffix}", data, on_error="skip")
+    assert (texts, [entry["line"] for entry in skipped.damaged]) == (TEXTS[:50], [51])
     with pytest.raises(DsirError, match=r"line 51: .*more after the end"):
         read(tmp_path / f"a.jsonl.{suffix}")
 
@@ -68,9 +72,9 @@ def with_wrong_checksum(suffix, data):
 def test_no_row_of_a_stream_whose_checksum_fails_is_kept(tmp_path, tiny_units, suffix, sound):
     before = PACKERS[suffix](b"".join(LINES[:sound])) if sound else b""
     data = before + with_wrong_checksum(suffix, b"".join(LINES[50:]) * 3) + PACKERS[suffix](LINES[0])
-    texts, _, losses = read_bytes(tmp_path, f"a.jsonl.{suffix}", data, on_error="skip")
+    texts, _, skipped = read_bytes(tmp_path, f"a.jsonl.{suffix}", data, on_error="skip")
     assert texts == TEXTS[:sound]
-    assert [entry["line"] for entry in losses.damaged] == [sound + 1]
+    assert [entry["line"] for entry in skipped.damaged] == [sound + 1]
     with pytest.raises(DsirError, match="the file is damaged"):
         read(tmp_path / f"a.jsonl.{suffix}")
 
@@ -78,8 +82,34 @@ def test_no_row_of_a_stream_whose_checksum_fails_is_kept(tmp_path, tiny_units, s
 @pytest.mark.parametrize("name", ["a.csv", "a.pretty.json", "a.txt"])
 def test_a_failed_checksum_loses_its_rows_in_every_format(tmp_path, tiny_units, name):
     data = with_wrong_checksum("gz", store(tmp_path / name, RECORDS).read_bytes())
-    texts, _, losses = read_bytes(tmp_path, f"{name}.gz", data, on_error="skip")
-    assert (texts, len(losses.damaged)) == ([], 1)
+    texts, _, skipped = read_bytes(tmp_path, f"{name}.gz", data, on_error="skip")
+    assert (texts, len(skipped.damaged)) == ([], 1)
+
+
+class Words(SimpleFormat):
+    def records(self):
+        for word in self.opened.text().read().split():
+            if word == "!":
+                raise BadRecord("this is no word.", "Remove it")
+            yield {"text": word}
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "kept", "error"),
+    [
+        ("a.words", b"one caf\xe9 three", ["one", "three"], "record 2: .*UTF-8.*\n.*iconv"),
+        ("a.words", b"one ! three", ["one"], "record 2: this is no word"),
+        ("a.words.gz", gzip.compress(b"one two three", 0)[:-10], ["one", "two"], "record 3: .*cut short"),
+        ("a.pdf", b"one ! three", ["one"], "record 2: this is no word"),
+    ],
+    ids=["not UTF-8", "malformed", "cut short", "a suffix that is otherwise refused"],
+)
+def test_a_simple_format_inherits_the_handling_of_bad_records(tmp_path, monkeypatch, name, data, kept, error):
+    monkeypatch.setitem(FORMATS, "words", FormatSpec(".words .pdf", f"{__name__}:Words"))
+    texts, _, skipped = read_bytes(tmp_path, name, data, on_error="skip")
+    assert (texts, skipped.count) == (kept, 1)
+    with pytest.raises(DsirError, match=error):
+        read(tmp_path / name)
 
 
 def test_altered_rows_steer_no_fit_and_reach_no_selection(tmp_path, tiny_units):
@@ -104,7 +134,7 @@ def test_streams_read_as_one_wherever_they_and_the_reads_end(suffix, cuts, paddi
     zeros = bytes(4 * padding * (suffix in ("gz", "xz")))
     streams = [PACKERS[suffix](piece) for piece in pieces]
     if suffix == "gz":  # with an extra field and a name, as bgzip and gzip write them
-        streams[1:] = [b"\x1f\x8b\x08\x0c" + bytes(6) + b"\2\0abname\0" + its[10:] for its in streams[1:]]
+        streams[1:] = [b"\x1f\x8b\x08\x0c" + bytes(6) + b"\2\0abname\0" + data[10:] for data in streams[1:]]
     with patch("dsir.io.decompress._READ_BYTES", read_size):
         unpacker = Unpacker(io.BytesIO(zeros.join(streams) + zeros), suffix)
         assert b"".join(unpacker.chunks()) == whole
@@ -119,7 +149,8 @@ def test_an_archive_with_a_damaged_head_is_not_taken_for_text(tmp_path, suffix):
 
 def test_frames_long_windows_and_padding_are_no_damage(tmp_path):
     long = zstandard.ZstdCompressor(compression_params=zstandard.ZstdCompressionParameters(window_log=31))
-    first, skippable = long.compressobj(), b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"  # as pzstd begins
+    first = long.compressobj()
+    skippable = b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"  # as pzstd begins
     data = skippable + first.compress(LINES[0]) + first.flush() + skippable + zstandard.compress(LINES[1])
     assert read_bytes(tmp_path, "a.jsonl.zst", data)[0] == TEXTS[:2]
     assert read_bytes(tmp_path, "a.jsonl.gz", gzip.compress(LINES[0]) + bytes(600_000))[0] == TEXTS[:1]
@@ -130,19 +161,22 @@ def test_frames_long_windows_and_padding_are_no_damage(tmp_path):
     ["a.jsonl.zst", "a.csv.gz", "a.pretty.json.gz", "a.array.json", "a.parquet", "a.arrow", "a.feather"],
 )
 def test_no_cut_or_appended_file_passes_for_whole(tmp_path, tiny_units, name):
-    whole, rng = store(tmp_path / name, RECORDS[:60]).read_bytes(), random.Random(0)
+    whole = store(tmp_path / name, RECORDS[:60]).read_bytes()
+    rng = random.Random(0)
     cuts = [whole[: rng.randrange(1, len(whole))] for _ in range(8)]
     for data in (*cuts, whole + b"junk", b"<html><h1>503 Slow Down</h1></html>"):
         with pytest.raises(DsirError, match=rf"{name}, (line|row) \d+: .*\n.*--on-error skip"):
             read_bytes(tmp_path, name, data)
-        texts, _, losses = read(tmp_path / name, on_error="skip")
-        assert (texts, losses.count) == (TEXTS[: len(texts)], 1)
+        texts, _, skipped = read(tmp_path / name, on_error="skip")
+        assert (texts, skipped.count) == (TEXTS[: len(texts)], 1)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "feather"])
 def test_changed_bytes_in_a_table_give_rows_or_a_message(tmp_path, kind):
     rows = [{"text": f"row {k}", "meta": {"tags": ["a"] * (k % 3)}} for k in range(20)]
-    whole, rng, refused = table_bytes(pa.Table.from_pylist(rows), kind, 8), random.Random(0), 0
+    whole = table_bytes(pa.Table.from_pylist(rows), kind, 8)
+    rng = random.Random(0)
+    refused = 0
     for _ in range(150):
         data = bytearray(whole)
         data[rng.randrange(len(data))] = rng.randrange(256)
@@ -155,16 +189,15 @@ def test_changed_bytes_in_a_table_give_rows_or_a_message(tmp_path, kind):
 
 def with_rows_251_to_300_damaged(path, column):
     write(path, table_bytes(pa.Table.from_pylist(RECORDS), "parquet", write_page_checksum=True))
-    chunk, data = pq.read_metadata(path).row_group(5).column(column), bytearray(path.read_bytes())
+    chunk = pq.read_metadata(path).row_group(5).column(column)
+    data = bytearray(path.read_bytes())
     data[(chunk.dictionary_page_offset + chunk.data_page_offset) // 2] ^= 1
     return write(path, bytes(data))
 
 
 def test_a_blend_counts_damage_beside_the_text(tmp_path):
-    path, weights = (
-        with_rows_251_to_300_damaged(tmp_path / "a.parquet", 0),
-        write(tmp_path / "w.json", [{"a": 1}]),
-    )
+    path = with_rows_251_to_300_damaged(tmp_path / "a.parquet", 0)
+    weights = write(tmp_path / "w.json", [{"a": 1}])
     result = dsir.blend(path, weights=weights, tokens=9000, out=tmp_path / "out", on_error="skip", quiet=True)
     assert [(entry["line"], entry["records"]) for entry in result.manifest["damaged"]] == [(251, 50)]
 
@@ -188,7 +221,7 @@ def broken(tmp_path):
     return tmp_path / "pool"
 
 
-def places(manifest, key="skipped_lines"):
+def files_and_lines(manifest, key="skipped_lines"):
     return [(entry["path"].rpartition("/")[2], entry["line"]) for entry in manifest[key]]
 
 
@@ -200,8 +233,8 @@ def test_every_loss_is_in_the_manifest_and_the_summary(tmp_path, tiny_units, bro
     result = cli("select", broken, "--target", broken, *flags)
     manifest = json.loads((tmp_path / "out/manifest.json").read_text())
     assert lines_in(tmp_path / "out/data") == LINES[:130]
-    assert places(manifest) == places(manifest["targets"][0]) == LOST
-    assert (manifest["documents"]["skipped"], places(manifest, "damaged")) == (3, LOST[1:])
+    assert files_and_lines(manifest) == files_and_lines(manifest["targets"][0]) == LOST
+    assert (manifest["documents"]["skipped"], files_and_lines(manifest, "damaged")) == (3, LOST[1:])
     assert "3 bad and skipped, what could not be read of 2 damaged files" in result.stdout
     assert "less 3 bad and skipped" in result.stdout
 
@@ -215,7 +248,7 @@ def test_the_other_commands_list_their_losses_too(tmp_path, tiny_units, model, b
         mix(tmp_path / "mix", broken, pin={"c": 0}, on_error="skip", steps=1, repeats=1),
         dsir.blend(broken, weights=weights, tokens=9000, out=tmp_path / "blend", **options),
     ]
-    assert [places(result.manifest) for result in results] == [LOST] * 4
+    assert [files_and_lines(result.manifest) for result in results] == [LOST] * 4
 
 
 def test_a_failing_disk_is_not_skipped_as_damage(tmp_path, monkeypatch):

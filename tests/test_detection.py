@@ -70,17 +70,17 @@ def test_a_misnamed_file_gives_the_selection_of_a_clean_one(tmp_path, tiny_units
 
 def test_cr_line_ends_are_found_after_a_long_first_row_and_a_bad_row_costs_only_itself(tmp_path):
     data = b'{"text": "%s"}\r{"text": oops}\r\r"bare"\r{"text": "last"}' % (b"a" * 200_000)
-    texts, _, losses = read_bytes(tmp_path, "a.jsonl", data, on_error="skip")
+    texts, _, skipped = read_bytes(tmp_path, "a.jsonl", data, on_error="skip")
     assert texts == ["a" * 200_000, "bare", "last"]
-    assert [entry["line"] for entry in losses.listed] == [2]
+    assert [entry["line"] for entry in skipped.listed] == [2]
 
 
 @pytest.mark.parametrize(
     "first", [b"[INFO] started", b"[1, 2]", b'["a", "b"]', b'["a", "b"', b"[", b"{", b'{"text":\r1}']
 )
 def test_a_bad_first_line_does_not_change_the_format(tmp_path, first):
-    _, records, losses = read_bytes(tmp_path, "a.jsonl", first + b"\n" + LINES, on_error="skip")
-    assert (records, losses.count) == (RECORDS, 1)
+    _, records, skipped = read_bytes(tmp_path, "a.jsonl", first + b"\n" + LINES, on_error="skip")
+    assert (records, skipped.count) == (RECORDS, 1)
 
 
 @pytest.mark.parametrize(
@@ -130,8 +130,8 @@ def archive(kind):
 def test_the_error_says_what_an_unread_file_is(tmp_path, tiny_units, name, data, what):
     with pytest.raises(DsirError, match=f"this is {what}"):
         read_bytes(tmp_path, name, data)
-    texts, _, losses = read(tmp_path / name, on_error="skip")
-    assert (texts, losses.count) == ([], 1)
+    texts, _, skipped = read(tmp_path / name, on_error="skip")
+    assert (texts, skipped.count) == ([], 1)
 
 
 def test_a_folder_of_mds_shards_is_named_as_such(tmp_path, model):
@@ -199,8 +199,8 @@ def test_no_damaged_wet_file_gives_a_wrong_page(tmp_path):
         (whole + b"<html>\n", 3),
         (whole.replace(b"\nWARC/1.0", b"\nW"), 0),
     ]:
-        texts, _, losses = read_bytes(tmp_path, "a.wet", data, on_error="skip")
-        assert (texts, len(losses.damaged)) == (PAGES[:sound], 1)
+        texts, _, skipped = read_bytes(tmp_path, "a.wet", data, on_error="skip")
+        assert (texts, len(skipped.damaged)) == (PAGES[:sound], 1)
 
 
 def test_a_warc_of_raw_pages_is_told_from_a_wet_file(tmp_path):

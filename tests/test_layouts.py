@@ -34,7 +34,7 @@ from dsir.io.records import Reader
 from dsir.io.sources import Source
 
 RECORDS = [{"id": r["id"], "text": r["text"], "domain": r["meta"]["domain"]} for r in records_in(POOL)[::3]]
-FORMATS = [
+FILE_NAMES = [
     "a.JSONL.GZ",
     "a.ndjson.bz2",
     "a.jsonl.xz",
@@ -52,8 +52,8 @@ FORMATS = [
 ]
 
 
-def chat(text, role, said):
-    return [{role: "user", said: part} for part in text.split("\n\n")]
+def chat(text, role, content_key):
+    return [{role: "user", content_key: part} for part in text.split("\n\n")]
 
 
 # The names of the shards, the text's field, a row from its text, and what lies beside them.
@@ -93,8 +93,8 @@ LAYOUTS = {
 }
 
 
-def drawn(out):
-    """What does not depend on how the rows are stored."""
+def selection_in(out):
+    """Return the parts of a selection that do not depend on how the rows are stored."""
     index = pq.read_table(out / "index", columns=["log_weight", "tokens", "bytes"]).to_pylist()
     return index, json.loads((out / "report.json").read_text())["kl_reduction"]
 
@@ -106,10 +106,10 @@ def plain(tmp_path_factory):
         return run(folder / "out", store(folder / "a.jsonl", RECORDS), docs=60, domain_field="domain")
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FILE_NAMES)
 def test_every_format_gives_the_same_selection(tmp_path, tiny_units, plain, name):
     result = run(tmp_path / "out", store(tmp_path / "in" / name, RECORDS), docs=60, domain_field="domain")
-    assert drawn(result.out) == drawn(plain.out)
+    assert selection_in(result.out) == selection_in(plain.out)
     texts, records, _ = read(result.out / "data")
     assert texts == texts_in(plain.out / "data")
     if name[0] != "*":
@@ -126,7 +126,7 @@ def test_every_layout_gives_the_same_selection(tmp_path, plain, caplog, layout):
     for other in others:
         store(tmp_path / "in" / other, [{"id": 1}])
     out = run(tmp_path / "out", tmp_path / "in", docs=60, text_field=field, target_field="text").out
-    assert drawn(out) == drawn(plain.out)
+    assert selection_in(out) == selection_in(plain.out)
     assert read(out / "data", field)[0] == texts_in(plain.out / "data")
     assert all(other.partition("/x/")[0] in caplog.text for other in others)
 
@@ -135,7 +135,7 @@ def test_every_layout_gives_the_same_selection(tmp_path, plain, caplog, layout):
 def test_a_target_may_be_in_any_format(tmp_path, plain, name):
     target = store(tmp_path / "t" / name, records_in(CONTRACTS))
     out = run(tmp_path / "out", plain.out.parent / "a.jsonl", target=target, docs=60).out
-    assert drawn(out) == drawn(plain.out)
+    assert selection_in(out) == selection_in(plain.out)
 
 
 @pytest.mark.parametrize("name", ["t.jsonl", "t.pretty.json.gz"])
@@ -146,7 +146,7 @@ def test_a_target_may_come_from_standard_input(tmp_path, monkeypatch, plain, nam
         return run(tmp_path / "out", plain.out.parent / "a.jsonl", target="-=1", docs=60)
 
     first = select(records_in(CONTRACTS))
-    assert drawn(first.out) == drawn(plain.out)
+    assert selection_in(first.out) == selection_in(plain.out)
     assert select(records_in(CONTRACTS)) == first
     with pytest.raises(DsirError, match="its target differs"):
         select(records_in(CONTRACTS)[1:])
@@ -172,23 +172,24 @@ def test_a_repeated_text_field_joins_its_values(tmp_path, model, name):
         *flags,
         tmp_path / "out",
     )
-    assert drawn(tmp_path / "out") == drawn(tmp_path / "joined")
+    assert selection_in(tmp_path / "out") == selection_in(tmp_path / "joined")
     assert read(tmp_path / "out/data", "a")[1] == [
         {"a": t, "b": ""} for t in texts_in(tmp_path / "joined/data")
     ]
 
 
 def test_scores_reports_mixtures_and_blends_read_alike(tmp_path, model, plain):
-    found = []
+    results = []
     for name in ("a.jsonl", "a.parquet", "a.csv"):
-        pool, out = store(tmp_path / name, RECORDS), tmp_path / name[2:]
+        pool = store(tmp_path / name, RECORDS)
+        out = tmp_path / name[2:]
         dsir.score(pool, model=model, out=out / "scores", quiet=True)
         scores = pq.read_table(out / "scores/scores").drop_columns("source").to_pylist()
         weights = mix(out / "mix", pool, domain_field="domain", steps=3, repeats=1).weights
         dsir.blend(pool, weights=out / "mix/weights.json", tokens=9000, out=out / "blend", quiet=True)
         report = dsir.report(out / "blend", pool=pool, target=CONTRACTS, out=out / "report", quiet=True)
-        found.append((scores, weights, read(out / "blend")[1], report.manifest["tokens"]))
-    assert found[0] == found[1] == found[2]
+        results.append((scores, weights, read(out / "blend")[1], report.manifest["tokens"]))
+    assert results[0] == results[1] == results[2]
     assert os.listdir(tmp_path / "parquet/blend/data") == ["part-00000.parquet"]
 
 
@@ -202,7 +203,8 @@ def test_a_sample_is_spread_over_a_sorted_pool_in_any_format(tmp_path, tiny_unit
         store(tmp_path / f"{k:03d}.{name}", part.tolist())
     pool = paths.find([str(tmp_path)])[0]
     items = shards.plan_sample(shards.plan_shards(pool), shards.estimated_total_bytes(pool) // 10)[0]
-    blocks = (b for item in items for _, its in read_blocks(item, Reader(), lambda _: None) for b in its)
+    spans = (span for item in items for span in read_blocks(item, Reader(), lambda _: None))
+    blocks = (block for _, span_blocks in spans for block in span_blocks)
     numbers = [int(block.batch[k].split()[0]) for block in blocks for k in range(len(block.batch))]
     assert len(set(numbers)) == len(numbers)
     assert np.bincount(np.array(numbers) // 2000) == pytest.approx([len(numbers) / 5] * 5, rel=0.1)
@@ -211,7 +213,8 @@ def test_a_sample_is_spread_over_a_sorted_pool_in_any_format(tmp_path, tiny_unit
 
 
 def test_many_files_need_few_handles(tmp_path, model):
-    pool, limits = store(tmp_path / "in/*.txt", RECORDS), resource.getrlimit(resource.RLIMIT_NOFILE)
+    pool = store(tmp_path / "in/*.txt", RECORDS)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 50, limits[1]))
     try:
         result = run(tmp_path / "out", pool, model=model, docs=400)
@@ -250,8 +253,8 @@ def test_a_converted_copy_of_a_shard_is_not_read_twice(tmp_path, caplog):
     for name in ("a/0.parquet", "b/0.jsonl", "b/0.csv"):
         store(tmp_path / name, RECORDS[:3])
     store(tmp_path / "c/0.parquet", RECORDS[3:])
-    found = [file.name for file in Source.find(tmp_path, Reader()).files]
-    assert found == [str(tmp_path / "b/0.jsonl"), str(tmp_path / "c/0.parquet")]
+    names = [file.name for file in Source.find(tmp_path, Reader()).files]
+    assert names == [str(tmp_path / "b/0.jsonl"), str(tmp_path / "c/0.parquet")]
     assert "several formats, and all are read: json, parquet" in caplog.text
 
 

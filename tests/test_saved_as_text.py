@@ -139,8 +139,8 @@ def test_a_mistake_is_named_with_its_line(tmp_path, name, saved, phrase):
 
 def test_a_bad_row_of_a_table_costs_no_other(tmp_path):
     data = b'id,text\n1,"open\n2,b\n3,"c"\n4,d,e\n5,"f\n\xe9"\n6,g\n7,"h\ni,j\nk",l\n'
-    texts, _, losses = read_bytes(tmp_path, "a.csv", data, on_error="skip")
-    assert (texts, [entry["line"] for entry in losses.listed]) == (["b", "c", "g"], [2, 5, 7, 9])
+    texts, _, skipped = read_bytes(tmp_path, "a.csv", data, on_error="skip")
+    assert (texts, [entry["line"] for entry in skipped.listed]) == (["b", "c", "g"], [2, 5, 7, 9])
 
 
 def test_two_spellings_of_one_column_are_refused(tmp_path):
@@ -168,8 +168,8 @@ VALUES = st.recursive(
     st.sampled_from(["\n", "\r\n"]),
     st.sampled_from([b"", codecs.BOM_UTF8]),
 )
-def test_an_array_gives_the_lines_that_its_records_would_be(tmp_path, records, indent, escaped, ending, mark):
-    data = mark + json.dumps(records, indent=indent, ensure_ascii=escaped).replace("\n", ending).encode()
+def test_an_array_gives_the_lines_that_its_records_would_be(tmp_path, records, indent, escaped, ending, bom):
+    data = bom + json.dumps(records, indent=indent, ensure_ascii=escaped).replace("\n", ending).encode()
     assert read_bytes(tmp_path, "a.json", data)[:2] == ([record["text"] for record in records], records)
 
 

@@ -100,14 +100,18 @@ def test_every_short_number_is_judged_as_python_would():
     check([b'{"text":"a","n":%s}' % number for number in numbers])
 
 
-def test_utf8_is_checked_at_every_place_in_a_vector():
+def test_utf8_is_checked_at_every_position_in_a_vector():
     edges = b"\x20\x80\x8f\x90\x9f\xa0\xbf\xc2"
     tails = [
         bytes([second]) + rest for second in edges for rest in (b"", b"\x80", b"\xbf\xbf", b"\x80\x80\x80")
     ]
-    for place in (0, 51, 52, 53, 54, 55, 118):
+    for position in (0, 51, 52, 53, 54, 55, 118):
         check(
-            [b'{"text":"%s%c%s"}' % (b"a" * place, lead, tail) for lead in range(128, 256) for tail in tails]
+            [
+                b'{"text":"%s%c%s"}' % (b"a" * position, lead, tail)
+                for lead in range(128, 256)
+                for tail in tails
+            ]
         )
 
 
@@ -120,7 +124,7 @@ def test_every_code_point_is_unescaped(no_parser):
     check([escaped.encode(), upper.encode(), json.dumps({"text": text}, ensure_ascii=False).encode()])
 
 
-def test_escapes_at_every_place_in_a_vector(no_parser):
+def test_escapes_at_every_position_in_a_vector(no_parser):
     endings = [
         "\n",
         '"',
@@ -131,7 +135,10 @@ def test_escapes_at_every_place_in_a_vector(no_parser):
         *("\\" * run + after for run in (1, 2, 33) for after in 'n"u'),
     ]
     texts = [
-        "n" * place + ending + rest for place in range(130) for ending in endings for rest in ("", "t\\")
+        "n" * position + ending + rest
+        for position in range(130)
+        for ending in endings
+        for rest in ("", "t\\")
     ]
     check([json.dumps({"text": text, "next": text}).encode() for text in texts])
 

@@ -74,8 +74,9 @@ def test_text_may_have_any_string_type(tmp_path, kind, column):
 def test_a_label_is_the_same_as_in_json(values):
     table = TableRecords(pa.RecordBatch.from_pylist([{"m": {"d": value}} for value in values]), Reader(), "a")
     for field in ("m.d", "m.missing", "missing"):
-        ours, theirs = table.labels(field), LineRecords(table.lines(), Reader()).labels(field)
-        assert [ours[0], ours[1]] == [theirs[0], theirs[1]]
+        from_table = table.labels(field)
+        from_json = LineRecords(table.lines(), Reader()).labels(field)
+        assert [from_table[0], from_table[1]] == [from_json[0], from_json[1]]
     assert table.labels("m.d")[0] == (values[0] if values[0] == "a" else json.dumps(values[0]))
 
 
@@ -107,21 +108,23 @@ def test_a_bad_row_is_named_or_counted(tmp_path, columns, phrase, kept):
     path = store(tmp_path / "a.parquet", pa.table(columns))
     with pytest.raises(DsirError, match=f"a.parquet, {phrase}"):
         read(path)
-    texts, _, losses = read(path, on_error="skip")
-    assert (len(texts), losses.count) == (kept, 2 - kept)
+    texts, _, skipped = read(path, on_error="skip")
+    assert (len(texts), skipped.count) == (kept, 2 - kept)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow", "feather"])
 def test_progress_counts_a_block_before_it_is_handed_on(tmp_path, kind):
     """A forecast divides by it, having timed perhaps one block."""
-    path, ticks = store(tmp_path / f"a.{kind}", [{"text": f"{k}" * 1000} for k in range(10)]), []
-    with open_span(Span(File.at(str(path))), Reader(), ticks.append) as cursor:
-        assert len(next(cursor.rows()).batch) == 10
+    path = store(tmp_path / f"a.{kind}", [{"text": f"{k}" * 1000} for k in range(10)])
+    ticks = []
+    with open_span(Span(File.at(str(path))), Reader(), ticks.append) as format:
+        assert len(next(format.rows()).batch) == 10
         assert sum(ticks) == pytest.approx(path.stat().st_size, rel=0.05)
 
 
 def test_rows_that_a_dictionary_holds_still_come_in_small_blocks(tmp_path, tiny_units, monkeypatch):
-    sizes, real = [], TableRecords.texts
+    sizes = []
+    real = TableRecords.texts
     monkeypatch.setattr(TableRecords, "texts", lambda self: sizes.append(len(self)) or real(self))
     data = table_bytes(pa.table({"text": ["a" * 1000] * 500}), "parquet", 500)
     assert len(read_bytes(tmp_path, "a.parquet", data)[0]) == 500

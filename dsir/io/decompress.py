@@ -1,10 +1,8 @@
-"""A file while it is read: progress, changes, unpacking, and telling its damage from the machine's faults.
+"""An open input file: unpacking it, reporting progress, and telling its damage from the machine's faults.
 
-Unpacking a compressed file, one stream after another.
-
-A file may hold several streams (gzip's members, zstd's frames), each with its own checksum. The libraries'
-file readers do not say where a stream ends, and those of bzip2 and xz ignore what follows the first one that
-they cannot read. So this module drives their decompressors itself.
+A compressed file may hold several streams (gzip's members, zstd's frames), each with its own checksum. The
+libraries' file readers do not say where a stream ends, and those of bzip2 and xz ignore what follows the
+first one that they cannot read. So this module drives their decompressors itself.
 """
 
 import bz2
@@ -17,12 +15,12 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from io import BufferedReader, RawIOBase, TextIOWrapper
-from typing import Any, BinaryIO, Protocol, Self, cast
+from typing import Any, BinaryIO, Self, cast
 
 from isal import igzip_lib
 
 from dsir.errors import DsirError
-from dsir.io.files import TABLES, compression_named
+from dsir.io.files import compression_named
 from dsir.io.records import BadRecord, not_a_download
 from dsir.io.shards import Span
 
@@ -31,8 +29,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-FIRST_CHUNK = 64 << 10
-_LARGEST_CHUNK = 1 << 20
+_FIRST_CHUNK_BYTES = 64 << 10
+_MAX_CHUNK_BYTES = 1 << 20
 _READ_BYTES = 128 << 10
 # ISA-L misreads a gzip header with optional fields if it arrives in two pieces.
 _HEADER_BYTES = 8 << 10
@@ -44,93 +42,14 @@ _SIGNATURES = {
     "xz": re.compile(rb"\xfd7zXZ\0|\x5d\0\0"),  # or its predecessor, LZMA
 }
 _SIGNATURE_BYTES = 10
-
-
-class _Decompressor(Protocol):
-    @property
-    def eof(self) -> bool: ...
-
-    @property
-    def needs_input(self) -> bool: ...
-
-    @property
-    def unused_data(self) -> bytes: ...
-
-    def decompress(self, data: bytes, max_length: int, /) -> bytes: ...
-
-
-def _zstd_decompressor() -> _Decompressor:
-    """One that accepts the largest window, as `zstd --long=31` writes."""
-    window = zstd.DecompressionParameter.window_log_max
-    return zstd.ZstdDecompressor(options={window: window.bounds()[1]})
-
-
-_DECOMPRESSORS: dict[str, Callable[[], _Decompressor]] = {
+_ZSTD_WINDOW = zstd.DecompressionParameter.window_log_max  # raised to its limit, for `zstd --long=31`
+# All four have the interface of bz2.BZ2Decompressor.
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "gz": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
-    "zst": _zstd_decompressor,
+    "zst": lambda: zstd.ZstdDecompressor(options={_ZSTD_WINDOW: _ZSTD_WINDOW.bounds()[1]}),
     "bz2": bz2.BZ2Decompressor,
     "xz": lzma.LZMADecompressor,
 }
-
-
-def compression_of(head: bytes, named: str | None) -> str | None:
-    """The compression of a file that begins with `head`, and whose suffix says `named`.
-
-    The content decides, since browsers and HTTP clients unpack a download and keep its name. Only a file
-    that was cut before the end of its signature goes by its name.
-    """
-    for compression, signature in _SIGNATURES.items():
-        if signature.match(head):
-            return compression
-    return named if len(head) < _SIGNATURE_BYTES else None
-
-
-class Unpacker:
-    """The unpacked bytes of an open file, from where it stands."""
-
-    def __init__(self, file: BinaryIO, compression: str) -> None:
-        self._file = file
-        self._compression = compression
-        self.unpacked = 0  # bytes so far
-        self.verified = 0  # of those, the bytes of streams that have ended and passed their checks
-
-    def chunks(self) -> Iterator[bytes]:
-        """Yield the bytes, in the same steps every time.
-
-        Raises EOFError if the file ends inside a stream, and the decompressor's error if a stream is corrupt.
-        """
-        packed = self._file.read(_READ_BYTES)
-        if not packed:  # an archive of nothing still has a header
-            raise EOFError("it has no bytes")
-        while packed:
-            decompressor = _DECOMPRESSORS[self._compression]()
-            yield from self._stream(decompressor, packed)
-            self.verified = self.unpacked
-            packed = self._next_stream(decompressor.unused_data)
-            if packed and not _SIGNATURES[self._compression].match(packed):
-                raise ValueError("there is more after the end of the compressed data")
-
-    def _stream(self, decompressor: _Decompressor, packed: bytes) -> Iterator[bytes]:
-        while True:
-            most = min(max(self.unpacked, FIRST_CHUNK), _LARGEST_CHUNK)
-            chunk = decompressor.decompress(packed, most)
-            self.unpacked += len(chunk)
-            yield chunk
-            if decompressor.eof:
-                return
-            had_input = bool(packed)
-            packed = self._file.read(_READ_BYTES) if decompressor.needs_input else b""
-            if decompressor.needs_input and not (packed or had_input or chunk):
-                raise EOFError("it ends in the middle of the compressed data")
-
-    def _next_stream(self, packed: bytes) -> bytes:
-        """The first bytes of the next stream, given those read past the last; none at the file's end."""
-        while True:
-            if self._compression in _MAY_BE_PADDED:
-                packed = packed.lstrip(b"\0")
-            if len(packed) >= _HEADER_BYTES or not (more := self._file.read(_READ_BYTES)):
-                return packed
-            packed += more
 
 
 class Damaged(BadRecord):
@@ -141,18 +60,24 @@ class Damaged(BadRecord):
 
     @classmethod
     def by(cls, reason: object) -> "Damaged":
+        """Return the error for a corrupt file, given the reason or a decoder's exception."""
         return cls(f"the file is damaged or cut short ({' '.join(str(reason).split())[:200].rstrip('.')}).")
 
 
 class OpenFile:
-    """`progress` hears of each stored byte that is passed."""
+    """A context manager that opens a span's file: `raw` is the stored bytes, and `data` the unpacked ones.
+
+    `progress` is called with each number of stored bytes that reading gets through.
+    """
 
     def __init__(self, span: Span, progress: Callable[[int], None] = lambda _: None) -> None:
-        self.span, self.file = span, span.file
-        self.damage: Damaged | None = None  # what ended `data` early
+        self.span = span
+        self.file = span.file
+        self.damage: Damaged | None = None  # why the file can be read no further
         self._data: BufferedReader | None = None
         self._corrupt_from: tuple[int, Damaged] | None = None  # an unpacked offset, and what is wrong there
-        self._tick, self._ticked = progress, span.start
+        self._progress = progress
+        self._reported = span.start
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -164,19 +89,22 @@ class OpenFile:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def at_close(self, release: Callable[[], object]) -> None:
-        """For a generator that its owner holds: that cycle would keep its buffers until a collection."""
-        self._stack.callback(release)
-
     @cached_property
     def compression(self) -> str | None:
-        """As the file's first bytes show it. Must first be asked for while `raw` is at its start."""
+        """The compression that the first bytes show. It must first be asked for while `raw` is at its start.
+
+        The content decides, since browsers and HTTP clients unpack a download and keep its name. A file
+        that was cut before the end of its signature goes by its name.
+        """
         if self.span.start:  # only a plain file is cut into ranges
             return None
         head = self.raw.peek()
-        if not_a_download(head):  # an error page in place of an archive is one loss, not a bad record a line
+        if not_a_download(head):  # an error page in place of an archive is one bad record, not one a line
             return self.file.compression
-        return compression_of(head, self.file.compression)
+        for compression, signature in _SIGNATURES.items():
+            if signature.match(head):
+                return compression
+        return self.file.compression if len(head) < _SIGNATURE_BYTES else None
 
     @property
     def data(self) -> BufferedReader:
@@ -184,8 +112,12 @@ class OpenFile:
         if self._data is None and self.compression:
             chunks = self._chunks(Unpacker(self.raw, self.compression))
             self.at_close(chunks.close)
-            self._data = BufferedReader(_Forward(chunks), FIRST_CHUNK)
+            self._data = BufferedReader(_ChunkFile(chunks), _FIRST_CHUNK_BYTES)
         return self._data or self.raw
+
+    def text(self) -> TextIOWrapper:
+        """Return `data` as text with LF line ends. A byte that is not UTF-8 fails only its own record."""
+        return self._stack.enter_context(TextIOWrapper(self.data, "utf-8-sig", "surrogateescape"))
 
     def rewind(self) -> None:
         """Begin `data` again at the file's start."""
@@ -203,20 +135,17 @@ class OpenFile:
             return
         unpacker = Unpacker(self.raw, self.compression)
         try:
-            with self.reading():
+            with self.detecting_damage():
                 for _ in unpacker.chunks():
-                    self._tick(0)
+                    self._progress(0)
         except Damaged as damage:
             if not isinstance(damage.__cause__, EOFError):
                 self._corrupt_from = (unpacker.verified, damage)
         self.rewind()
 
-    def text(self) -> TextIOWrapper:
-        """`data`, with lines ending in LF. A byte that is not UTF-8 is escaped, to fail just its record."""
-        return self._stack.enter_context(TextIOWrapper(self.data, "utf-8-sig", "surrogateescape"))
-
     @contextmanager
-    def reading(self) -> Iterator[None]:
+    def detecting_damage(self) -> Iterator[None]:
+        """Turn a decoder's error into Damaged. Faults of the machine, such as a failing disk, go through."""
         try:
             yield
         except (BadRecord, DsirError, MemoryError):
@@ -227,18 +156,20 @@ class OpenFile:
                 raise
             self.refuse_change()
             self.raw.seek(0)
-            page = not_a_download(self.raw.read(100))
-            damage = Damaged.by(page.problem if page else error)
-            if self.file.format in TABLES and compression_named(self.file.name):
+            error_page = not_a_download(self.raw.read(100))
+            damage = Damaged.by(error_page.problem if error_page else error)
+            if self.file.is_table and compression_named(self.file.name):
                 damage.fix = "Unpack it if the whole table was compressed, or else copy it again"
             raise damage from error
 
-    def report_progress(self, place: int | None = None) -> None:
-        place = self.raw.tell() if place is None else place
-        self._tick(max(place - self._ticked, 0))
-        self._ticked = max(place, self._ticked)
+    def report_progress(self, offset: int | None = None) -> None:
+        """Report that the stored bytes are read up to `offset`; by default, up to where `raw` stands."""
+        offset = self.raw.tell() if offset is None else offset
+        self._progress(max(offset - self._reported, 0))
+        self._reported = max(offset, self._reported)
 
     def refuse_change(self) -> None:
+        """Raise DsirError if a local file's size or time has changed since the run found it."""
         if not self.file.remote:
             status = os.fstat(self.raw.fileno())
             if (status.st_size, status.st_mtime_ns) != (self.file.size, self.file.modified_ns):
@@ -246,13 +177,17 @@ class OpenFile:
                     f"{self.file.name} changed during the run. Run again once nothing writes to it."
                 )
 
-    def _chunks(self, unpacker: Unpacker) -> Generator[bytes, None, None]:
+    def at_close(self, release: Callable[[], object]) -> None:
+        """Call `release` on closing, to break a reference cycle that would keep a generator's buffers."""
+        self._stack.callback(release)
+
+    def _chunks(self, unpacker: "Unpacker") -> Generator[bytes, None, None]:
         chunks = unpacker.chunks()
         try:
             while True:
                 if self._corrupt_from and unpacker.unpacked == self._corrupt_from[0]:
                     raise self._corrupt_from[1]
-                with self.reading():
+                with self.detecting_damage():
                     chunk = next(chunks, None)
                 self.report_progress()
                 if chunk is None:
@@ -262,11 +197,62 @@ class OpenFile:
             self.damage = damage
 
 
-class _Forward(RawIOBase):
-    """Chunks as a file that can seek forward."""
+class Unpacker:
+    """Unpacks a compressed file from its current position, one stream after another."""
+
+    def __init__(self, file: BinaryIO, compression: str) -> None:
+        self._file = file
+        self._compression = compression
+        self.unpacked = 0  # bytes so far
+        self.verified = 0  # of those, the bytes of streams that have ended and passed their checks
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yield the unpacked bytes, in the same chunks every time.
+
+        Raises EOFError if the file ends inside a stream, and the decompressor's error if a stream is corrupt.
+        """
+        packed = self._file.read(_READ_BYTES)
+        if not packed:  # an archive of nothing still has a header
+            raise EOFError("it has no bytes")
+        while packed:
+            decompressor = _DECOMPRESSORS[self._compression]()
+            yield from self._unpack_stream(decompressor, packed)
+            self.verified = self.unpacked
+            packed = self._next_stream(decompressor.unused_data)
+            if packed and not _SIGNATURES[self._compression].match(packed):
+                raise ValueError("there is more after the end of the compressed data")
+
+    def _unpack_stream(self, decompressor: Any, packed: bytes) -> Iterator[bytes]:
+        while True:
+            max_bytes = min(max(self.unpacked, _FIRST_CHUNK_BYTES), _MAX_CHUNK_BYTES)
+            chunk = decompressor.decompress(packed, max_bytes)
+            self.unpacked += len(chunk)
+            yield chunk
+            if decompressor.eof:
+                return
+            had_input = bool(packed)
+            packed = self._file.read(_READ_BYTES) if decompressor.needs_input else b""
+            if decompressor.needs_input and not (packed or had_input or chunk):
+                raise EOFError("it ends in the middle of the compressed data")
+
+    def _next_stream(self, packed: bytes) -> bytes:
+        """Return the next stream's first bytes, given those read past the last; none at the file's end."""
+        while True:
+            if self._compression in _MAY_BE_PADDED:
+                packed = packed.lstrip(b"\0")
+            more = self._file.read(_READ_BYTES) if len(packed) < _HEADER_BYTES else b""
+            if not more:
+                return packed
+            packed += more
+
+
+class _ChunkFile(RawIOBase):
+    """Presents chunks of bytes as a file that can seek forward only."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._chunk, self._position = filter(None, chunks), memoryview(b""), 0
+        self._chunks = filter(None, chunks)
+        self._unread = memoryview(b"")  # of the current chunk
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -275,18 +261,20 @@ class _Forward(RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        piece = self._next(len(buffer))
+        piece = self._take(len(buffer))
         buffer[: len(piece)] = piece
         return len(piece)
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        target = offset + self._position * (whence == os.SEEK_CUR)
-        while self._position < target and self._next(target - self._position):
+        if whence == os.SEEK_CUR:
+            offset += self._position
+        while self._position < offset and self._take(offset - self._position):
             pass
         return self._position
 
-    def _next(self, most: int) -> memoryview:
-        chunk = self._chunk or memoryview(next(self._chunks, b""))
-        piece, self._chunk = chunk[:most], chunk[most:]
+    def _take(self, max_bytes: int) -> memoryview:
+        chunk = self._unread or memoryview(next(self._chunks, b""))
+        piece = chunk[:max_bytes]
+        self._unread = chunk[max_bytes:]
         self._position += len(piece)
         return piece

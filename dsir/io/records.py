@@ -1,8 +1,6 @@
-"""The text of one record, by Python's own JSON parser, or in plain words why it has none.
+"""Where a record's text is, and how to get it with Python's own JSON parser, or say why it has none.
 
-This defines what the scanner and the Arrow kernels must give.
-
-Where a row's text is, and what to do about a row that has none.
+This plain code defines what the scanner and the Arrow kernels must give.
 """
 
 import base64
@@ -17,68 +15,14 @@ from typing import Any
 
 from dsir.errors import UsageError, some_of
 
-Fields = str | Sequence[str]
-
-
-@dataclass(frozen=True)
-class Reader:
-    """`flag` is the one to name when the fields are wrong."""
-
-    fields: tuple[str, ...] = ("text",)
-    on_error: str = "fail"
-    flag: str = "--text-field"
-    may_skip: bool = True  # whether the user has --on-error to turn to
-
-    def __post_init__(self) -> None:
-        if self.on_error not in ("fail", "skip"):
-            raise UsageError(f"--on-error must be fail or skip, not {self.on_error!r}.")
-        for field in self.fields or [""]:
-            checked_field(self.flag, field)
-
-    @classmethod
-    def of(cls, fields: Fields, on_error: str) -> "Reader":
-        return cls(_listed(fields), on_error)
-
-    def on(self, fields: Fields | None, flag: str) -> "Reader":
-        """A reader of the fields that `flag` gives; by default, of this one's."""
-        given = isinstance(fields, str) or fields
-        return replace(self, fields=_listed(fields) if given else self.fields, flag=flag)
-
-    @property
-    def skips(self) -> bool:
-        return self.on_error == "skip"
-
-    @property
-    def setting(self) -> str | list[str]:
-        """The fields, as a stored file has them."""
-        return list(self.fields) if len(self.fields) > 1 else self.fields[0]
-
-    @property
-    def identity(self) -> list[str]:
-        """The reader's part of a digest. The order is fixed: a stored model's `fitted_on` includes it."""
-        return [self.fields[0], self.on_error, *self.fields[1:]]
-
-
-def checked_field(flag: str, field: object) -> str:
-    if not isinstance(field, str) or not field or not field.isprintable():
-        raise UsageError(f"{flag} must name a field, such as text or meta.body, not {field!r}.")
-    return field
-
-
-def domain_field_of(given: str | None) -> str | None:
-    return None if given is None else checked_field("--domain-field", given)
-
-
-def _listed(fields: Any) -> tuple[str, ...]:
-    return tuple(fields) if isinstance(fields, list | tuple) else (fields,)
-
-
-DEEPEST = 500
-CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"
-BETWEEN_FIELDS, BETWEEN_ITEMS = "\n", "\n\n"
-SAID = ("content", "value", "text")  # where a chat message has its words
-_WORDLESS = (*SAID, "type", "tool_calls", "function_call")  # keys of a message or a part that may have none
-_TOOLS = ("tool", "function")  # roles whose messages may have none either
+CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"  # the fix for text that is not UTF-8
+BETWEEN_FIELDS = "\n"  # joins a record's text fields
+BETWEEN_ITEMS = "\n\n"  # joins a list's paragraphs or chat messages
+CONTENT_KEYS = ("content", "value", "text")  # where a chat message has its text, in order of preference
+# An object with any of these keys is a chat message or a part of one, even if it has no text.
+_MESSAGE_KEYS = (*CONTENT_KEYS, "type", "tool_calls", "function_call")
+_TOOL_ROLES = ("tool", "function")  # a message with such a role may have no text either
+_MAX_DEPTH = 500
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_A_DOWNLOAD = re.compile(
     rb"\s*(<(!doctype|html|\?xml|error|head)|version https://git-lfs)", re.IGNORECASE
@@ -93,173 +37,83 @@ _JSON_TYPES = {
     type(None): "null",
 }
 
+Fields = str | Sequence[str]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Which fields hold a record's text, and what to do about a bad record."""
+
+    fields: tuple[str, ...] = ("text",)  # dotted paths
+    on_error: str = "fail"
+    flag: str = "--text-field"  # the flag that a message names if the fields are wrong
+    may_skip: bool = True  # whether a message may suggest --on-error skip
+
+    def __post_init__(self) -> None:
+        if self.on_error not in ("fail", "skip"):
+            raise UsageError(f"--on-error must be fail or skip, not {self.on_error!r}.")
+        for field in self.fields or [""]:
+            checked_field(self.flag, field)
+
+    @classmethod
+    def of(cls, fields: Fields, on_error: str) -> "Reader":
+        """Return a reader of one field or several, as the user gave them."""
+        return cls(_as_tuple(fields), on_error)
+
+    def on(self, fields: Fields | None, flag: str) -> "Reader":
+        """Return a reader of the `fields` that the user gave with `flag`; by default, of this one's."""
+        is_given = isinstance(fields, str) or fields
+        return replace(self, fields=_as_tuple(fields) if is_given else self.fields, flag=flag)
+
+    @property
+    def skips(self) -> bool:
+        return self.on_error == "skip"
+
+    @property
+    def setting(self) -> str | list[str]:
+        """The fields as a manifest stores them: one string, or a list of several."""
+        return list(self.fields) if len(self.fields) > 1 else self.fields[0]
+
+    @property
+    def identity(self) -> list[str]:
+        """The reader's part of a digest. The order is fixed: a stored model's `fitted_on` includes it."""
+        return [self.fields[0], self.on_error, *self.fields[1:]]
+
 
 class BadRecord(Exception):
+    """A record has no text. `problem` is a sentence without its capital, and `fix` one without its stop."""
+
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(problem)
-        self.problem, self.fix = problem, fix
+        self.problem = problem
+        self.fix = fix
 
 
 class TooDeep(BadRecord):
     def __init__(self) -> None:
-        super().__init__(f"the record is nested more than {DEEPEST} deep, which is the limit.", "Flatten it")
+        super().__init__(
+            f"the record is nested more than {_MAX_DEPTH} deep, which is the limit.", "Flatten it"
+        )
 
 
 class _NotText(Exception):
-    pass
+    """The argument is a value that cannot be read as text."""
 
 
-def text_of(line: bytes, field: str, flag: str, alone: bool = True) -> str:
-    """The text at the dotted path `field`, which `flag` sets. Read `alone`, it may be a bare string."""
-    record = record_of(line)
-    if isinstance(record, str) and alone:
-        return without_surrogates(record)
-    if not isinstance(record, dict):
-        problem = f"the record is {_JSON_TYPES[type(record)]}, not an object."
-        if isinstance(record, list):
-            raise BadRecord(problem, f'Put it in an object, as in {{"{field}": [...]}}')
-        raise BadRecord(problem, f'Write one object such as {{"{field}": "..."}} on each line')
-    return text_in(record, field, flag)
+def checked_field(flag: str, field: object) -> str:
+    """Return the value given for `flag`, or raise UsageError if it cannot name a field."""
+    if not isinstance(field, str) or not field or not field.isprintable():
+        raise UsageError(f"{flag} must name a field, such as text or meta.body, not {field!r}.")
+    return field
 
 
-def text_in(record: dict[str, Any], field: str, flag: str) -> str:
-    """Null and NaN are empty, a list is its items' text, and a lone surrogate is U+FFFD."""
-    try:
-        keys, value = find(record, field)
-        if not keys:
-            raise BadRecord(_lacks(record, field), _suggest(record, field, flag))
-        return without_surrogates(as_text(value) or "")
-    except _NotText as error:
-        what = _JSON_TYPES.get(type(error.args[0]), "another type")
-        if error.args[0] is value:
-            problem = f'the field "{field}" is {what}, not a string.'
-        else:
-            problem = f'the field "{field}" is a list that holds {what}, not paragraphs or chat messages.'
-        raise BadRecord(problem, _suggest(record, field, flag)) from None
-    except UnicodeDecodeError as error:
-        raise not_utf8(error) from None
-
-
-def has_field(record: dict[str, Any], field: str) -> bool:
-    return bool(find(record, field)[0])
-
-
-def label_of(line: bytes, field: str) -> str:
-    """A row's value of any type as a name, such as a domain's; empty if it has none."""
-    value = find(record_of(line), field)[1]
-    if isinstance(value, str):
-        return without_surrogates(value)
-    return "" if is_missing(value) else json.dumps(value)[: len(line)]
-
-
-def why_no_label(line: bytes, field: str) -> str:
-    record = record_of(line)
-    return f'the field "{field}" is empty.' if has_field(record, field) else _lacks(record, field)
-
-
-def is_missing(value: Any) -> bool:
-    """Whether a value is null, or NaN as pandas writes a missing one."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
-def spelled(value: Any) -> str:
-    """A value that JSON has no type for, as a string: bytes in base64, and times in ISO 8601."""
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.isoformat() if isinstance(value, date | time) else str(value)
-
-
-def without_surrogates(text: str) -> str:
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
-
-
-def not_utf8(error: UnicodeDecodeError) -> BadRecord:
-    column = error.start - error.object.rfind(b"\n", 0, error.start)
-    return BadRecord(f"not UTF-8 (byte 0x{error.object[error.start]:02x} at column {column}).", CONVERT)
-
-
-def not_a_download(head: bytes) -> BadRecord | None:
-    if _NOT_A_DOWNLOAD.match(head):
-        start = head[:40].strip().decode(errors="replace")
-        return BadRecord(
-            f"this is a web page or a Git LFS pointer, not data ({start!r}).", "Download it again"
-        )
-    return None
-
-
-def find(record: Any, field: str) -> tuple[list[str], Any]:
-    """The keys that lead to a field, and its value. A missing field has no keys.
-
-    At a list the keys end, and the rest of the path is followed in each item.
-    """
-    value, keys = record, field.split(".")
-    for depth, key in enumerate(keys):
-        if depth and isinstance(value, list):
-            rest = ".".join(keys[depth:])
-            items = [
-                (keys, _words(item, rest))
-                if _is_message(item) and rest in SAID and rest in item
-                else find(item, rest)
-                for item in value
-            ]
-            if not items or any(found for found, _ in items):
-                return keys[:depth], [item for _, item in items]
-        if not isinstance(value, dict) or key not in value:
-            dotted = isinstance(record, dict) and field in record  # a key with dots in it
-            return ([field], record[field]) if dotted else ([], None)
-        value = value[key]
-    return keys, value
-
-
-def as_text(value: Any, inside: bool = False) -> str | None:
-    if isinstance(value, str):
-        return value
-    if is_missing(value):
-        return None
-    if isinstance(value, bytes):
-        return value.decode()
-    if not isinstance(value, list):
-        raise _NotText(value)
-    if (
-        not inside
-        and value
-        and all(isinstance(item, dict) and item.keys().isdisjoint(SAID) for item in value)
-    ):
-        raise _NotText(value[0])  # a message may lack words, but if all do they are under another key
-    parts = []
-    for item in value:
-        if isinstance(item, dict) and (any(key in item for key in _WORDLESS) or item.get("role") in _TOOLS):
-            if (said := next((key for key in SAID if not is_missing(item.get(key))), None)) is None:
-                continue
-            item = _words(item, said) if _is_message(item) or inside else item[said]
-        if (part := as_text(item, True)) is not None:
-            parts.append(part)
-    return BETWEEN_ITEMS.join(parts)
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and ("role" in item or "from" in item)
-
-
-def _words(message: dict[str, Any], key: str) -> str | None:
-    """The text of a message's content, under `key`. Data, such as a tool's result, is its JSON.
-
-    In a list of parts, those without words, such as images, are left out.
-    """
-    content = message[key]
-    parts = [content] if isinstance(content, dict) else content
-    if isinstance(parts, list) and parts:
-        # A tool's own data may well have a "type" or a "value".
-        from_tool = message.get("role") in _TOOLS or message.get("type") == "tool_result"
-        keys = ("text", "content") if from_tool else _WORDLESS
-        parts = [part for part in parts if not isinstance(part, dict) or not part.keys().isdisjoint(keys)]
-    with suppress(_NotText):
-        if parts != [] or content == []:
-            return as_text(parts, True)
-    return json.dumps(content, ensure_ascii=False, default=spelled)
+def domain_field_of(given: str | None) -> str | None:
+    """Check and return the value of --domain-field, which is optional."""
+    return None if given is None else checked_field("--domain-field", given)
 
 
 def record_of(line: bytes) -> Any:
+    """Parse a line of JSON, or raise BadRecord."""
     try:
         record = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
     except UnicodeDecodeError as error:
@@ -270,38 +124,198 @@ def record_of(line: bytes) -> Any:
         raise TooDeep from None
     except ValueError:
         raise BadRecord("a number has too many digits.", "Put it in quotes") from None
-    if line.count(b"[") + line.count(b"{") > DEEPEST and _depth(record) > DEEPEST:
+    if line.count(b"[") + line.count(b"{") > _MAX_DEPTH and _depth(record) > _MAX_DEPTH:
         raise TooDeep
     return record
 
 
+def text_of(line: bytes, field: str, flag: str, only_field: bool = True) -> str:
+    """Return the text in a line of JSON, as `text_in` does. For an `only_field`, a bare string will do."""
+    record = record_of(line)
+    if isinstance(record, str) and only_field:
+        return without_surrogates(record)
+    if not isinstance(record, dict):
+        problem = f"the record is {_JSON_TYPES[type(record)]}, not an object."
+        if isinstance(record, list):
+            raise BadRecord(problem, f'Put it in an object, as in {{"{field}": [...]}}')
+        raise BadRecord(problem, f'Write one object such as {{"{field}": "..."}} on each line')
+    return text_in(record, field, flag)
+
+
+def text_in(record: dict[str, Any], field: str, flag: str) -> str:
+    """Return the text at the dotted path `field`, or raise a BadRecord that suggests a value for `flag`."""
+    try:
+        keys, value = find_field(record, field)
+        if not keys:
+            raise BadRecord(_no_such_field(record, field), _suggest_field(record, field, flag))
+        return without_surrogates(as_text(value) or "")
+    except _NotText as error:
+        what = _JSON_TYPES.get(type(error.args[0]), "another type")
+        if error.args[0] is value:
+            problem = f'the field "{field}" is {what}, not a string.'
+        else:
+            problem = f'the field "{field}" is a list that holds {what}, not paragraphs or chat messages.'
+        raise BadRecord(problem, _suggest_field(record, field, flag)) from None
+    except UnicodeDecodeError as error:
+        raise not_utf8(error) from None
+
+
+def label_of(line: bytes, field: str) -> str:
+    """Return a field of any type as a string, such as a domain's name. A missing value is empty."""
+    value = find_field(record_of(line), field)[1]
+    if isinstance(value, str):
+        return without_surrogates(value)
+    return "" if is_missing(value) else json.dumps(value)[: len(line)]
+
+
+def why_no_label(line: bytes, field: str) -> str:
+    """Say why `label_of` is empty for a line of JSON."""
+    record = record_of(line)
+    return f'the field "{field}" is empty.' if has_field(record, field) else _no_such_field(record, field)
+
+
+def has_field(record: dict[str, Any], field: str) -> bool:
+    """Return whether a record has the dotted path `field`, even if its value is null."""
+    return bool(find_field(record, field)[0])
+
+
+def find_field(record: Any, field: str) -> tuple[list[str], Any]:
+    """Return the keys that lead to the dotted path `field`, and its value. A missing field has no keys.
+
+    At a list the keys end, and the rest of the path is followed in each item.
+    """
+    value = record
+    keys = field.split(".")
+    for depth, key in enumerate(keys):
+        if depth and isinstance(value, list):
+            rest = ".".join(keys[depth:])
+            matches = [_find_in_item(item, rest) for item in value]
+            if not matches or any(item_keys for item_keys, _ in matches):
+                return keys[:depth], [item_value for _, item_value in matches]
+        if not isinstance(value, dict) or key not in value:
+            key_has_dots = isinstance(record, dict) and field in record
+            return ([field], record[field]) if key_has_dots else ([], None)
+        value = value[key]
+    return keys, value
+
+
+def as_text(value: Any, nested: bool = False) -> str | None:
+    """Return a value's text, or None if it is missing. A list's paragraphs or chat messages are joined.
+
+    A `nested` value lies inside a list or a message.
+    """
+    if isinstance(value, str):
+        return value
+    if is_missing(value):
+        return None
+    if isinstance(value, bytes):
+        return value.decode()
+    if not isinstance(value, list):
+        raise _NotText(value)
+    lack_content = (isinstance(item, dict) and item.keys().isdisjoint(CONTENT_KEYS) for item in value)
+    if not nested and value and all(lack_content):
+        raise _NotText(value[0])  # one message may lack text, but if all do, it is under another key
+    parts = []
+    for item in value:
+        if isinstance(item, dict) and (item.keys() & _MESSAGE_KEYS or item.get("role") in _TOOL_ROLES):
+            key = next((key for key in CONTENT_KEYS if not is_missing(item.get(key))), None)
+            if key is None:
+                continue
+            item = _message_text(item, key) if _has_speaker(item) or nested else item[key]
+        parts.append(as_text(item, nested=True))
+    return BETWEEN_ITEMS.join(part for part in parts if part is not None)
+
+
+def is_missing(value: Any) -> bool:
+    """Return whether a value is null, or NaN as pandas writes a missing one."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def spelled(value: Any) -> str:
+    """Return a string for a value that JSON has no type for: bytes in base64, and times in ISO 8601."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, date | time) else str(value)
+
+
+def without_surrogates(text: str) -> str:
+    """Replace each lone surrogate, which UTF-8 cannot hold, with U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def not_utf8(error: UnicodeDecodeError) -> BadRecord:
+    """Return the error for bytes that are not UTF-8."""
+    column = error.start - error.object.rfind(b"\n", 0, error.start)
+    return BadRecord(f"not UTF-8 (byte 0x{error.object[error.start]:02x} at column {column}).", CONVERT)
+
+
 def not_json(error: json.JSONDecodeError, column: int) -> BadRecord:
-    reason, near = error.msg.removesuffix(" at"), error.doc[max(error.pos - 20, 0) : error.pos + 20]
-    problem = f"not valid JSON ({reason} at column {column}, in {near!r})."
+    """Return the error for invalid JSON at this column of its line."""
+    near = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+    problem = f"not valid JSON ({error.msg.removesuffix(' at')} at column {column}, in {near!r})."
     if error.doc.startswith("[") or error.doc.strip() == "{":
-        return BadRecord(
-            problem, "Put one record on each line, as `jq -c` does, or only one JSON array in the file"
-        )
-    return BadRecord(
-        problem, "Write one whole JSON object on each line, in UTF-8, and end all the lines alike"
-    )
+        fix = "Put one record on each line, as `jq -c` does, or only one JSON array in the file"
+    else:
+        fix = "Write one whole JSON object on each line, in UTF-8, and end all the lines alike"
+    return BadRecord(problem, fix)
+
+
+def not_a_download(head: bytes) -> BadRecord | None:
+    """Return an error if `head` begins what a failed download leaves in place of data."""
+    if not _NOT_A_DOWNLOAD.match(head):
+        return None
+    start = head[:40].strip().decode(errors="replace")
+    return BadRecord(f"this is a web page or a Git LFS pointer, not data ({start!r}).", "Download it again")
+
+
+def _as_tuple(fields: Any) -> tuple[str, ...]:
+    return tuple(fields) if isinstance(fields, list | tuple) else (fields,)
+
+
+def _find_in_item(item: Any, field: str) -> tuple[list[str], Any]:
+    if _has_speaker(item) and field in CONTENT_KEYS and field in item:
+        return [field], _message_text(item, field)
+    return find_field(item, field)
+
+
+def _has_speaker(item: Any) -> bool:
+    return isinstance(item, dict) and ("role" in item or "from" in item)
+
+
+def _message_text(message: dict[str, Any], key: str) -> str | None:
+    """Return the text of a message's content, under `key`. Data, such as a tool's result, is its JSON.
+
+    In a list of parts, those without text, such as images, are left out.
+    """
+    content = message[key]
+    parts = [content] if isinstance(content, dict) else content
+    if isinstance(parts, list) and parts:
+        # A tool's own data may well have a "type" or a "value".
+        from_tool = message.get("role") in _TOOL_ROLES or message.get("type") == "tool_result"
+        keys = ("text", "content") if from_tool else _MESSAGE_KEYS
+        parts = [part for part in parts if not isinstance(part, dict) or not part.keys().isdisjoint(keys)]
+    with suppress(_NotText):
+        if parts != [] or content == []:
+            return as_text(parts, nested=True)
+    return json.dumps(content, ensure_ascii=False, default=spelled)
 
 
 def _depth(record: Any) -> int:
-    depth, level = 0, [record]
+    depth = 0
+    level = [record]
     while level := [value for value in level if isinstance(value, dict | list)]:
         depth += 1
         level = [item for value in level for item in (value.values() if isinstance(value, dict) else value)]
     return depth
 
 
-def _lacks(record: Any, field: str) -> str:
-    has = some_of([name[:60] for name in _fields(record)], 12) if isinstance(record, dict) else ""
-    return f'no field "{field}". This record has: {has or "no fields"}.'
+def _no_such_field(record: Any, field: str) -> str:
+    names = some_of([name[:60] for name in _flattened(record)], 12) if isinstance(record, dict) else ""
+    return f'no field "{field}". This record has: {names or "no fields"}.'
 
 
-def _fields(record: dict[str, Any]) -> dict[str, Any]:
-    """The record's values by dotted path, two levels deep."""
+def _flattened(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the record's values by dotted path, two levels deep."""
     fields = {}
     for key, value in record.items():
         nested = isinstance(value, dict) and value
@@ -309,20 +323,19 @@ def _fields(record: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _suggest(record: dict[str, Any], field: str, flag: str) -> str:
+def _suggest_field(record: dict[str, Any], field: str, flag: str) -> str:
+    """Return the fix for a wrong `field`, which is usually to name the field with the longest text."""
     lengths = {}
-    for name, value in _fields(record).items():
+    for name, value in _flattened(record).items():
         first = value[0] if isinstance(value, list) and value else None
         if isinstance(first, dict) and field in first and name not in ("messages", "conversations"):
             return f"If each item of {name[:60]} is a document, take them out with `jq -c '.{name[:60]}[]'`"
-        inner = [f"{name}.{key}" for key in first] if isinstance(first, dict) else []
-        for path in (name, *inner):
-            try:
-                lengths[path] = len(as_text(find(record, path)[1]) or "")
-            except (_NotText, UnicodeDecodeError):
-                continue
-            if path == name:
-                break
+        inner_paths = [f"{name}.{key}" for key in first] if isinstance(first, dict) else []
+        for path in (name, *inner_paths):
+            with suppress(_NotText, UnicodeDecodeError):
+                lengths[path] = len(as_text(find_field(record, path)[1]) or "")
+                if path == name:
+                    break
     if not any(lengths.values()):
         return f"Use {flag} FIELD, for a field that holds a string"
     return f"Use {flag} {max(lengths, key=lengths.__getitem__)[:60]}"

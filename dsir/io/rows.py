@@ -1,7 +1,4 @@
-"""The record of what --on-error skip left out.
-
-What reading gives, in any format.
-"""
+"""What reading gives in any format: blocks of rows, whole records, and the list of what was skipped."""
 
 import logging
 from collections.abc import Callable, Iterable
@@ -14,76 +11,88 @@ from dsir.io.files import File, Partition
 from dsir.io.records import BadRecord
 from dsir.simd.jit import Integers
 
+log = logging.getLogger(__name__)
+
+_MAX_LISTED = 1_000  # bad records that a manifest lists; all of them are counted
+
+_SkipEntry = dict[str, Any]  # as a manifest has it: path, line, problem, and records if more than one
+
 
 class Records(Protocol):
     """Whole rows, as their format has them: lines of JSON, or an Arrow table."""
 
     def __len__(self) -> int: ...
 
-    def take(self, rows: Integers) -> Self: ...
+    def take(self, rows: Integers) -> Self:
+        """Return the records at these indices."""
 
     def texts(self) -> tuple[Batch, list[tuple[int, BadRecord]]]:
-        """The text of the good ones; and the others, of which a reader that does not skip gets the first."""
+        """Return the good records' text, and each bad one's index and error.
+
+        A reader that does not skip may stop at the first bad record.
+        """
 
     def labels(self, field: str) -> Batch:
-        """A field of any type as a name, which is empty where there is none."""
+        """Return each record's `field`, of any type, as a string. A missing value is empty."""
 
     def sizes(self, texts: Batch) -> Integers:
-        """About how many bytes each takes, given their text."""
+        """Return roughly how many bytes each record takes, given the records' text."""
 
     def lines(self) -> Batch:
-        """As JSON Lines."""
+        """Return the records as JSON Lines."""
 
     def with_columns(self, partition: Partition) -> Self:
-        """With these names and values added to each row that has no field of that name."""
+        """Add the partition's columns to each record that has no field of the same name."""
 
     def with_pieces(self, rows: Integers, pieces: Batch, starts: Integers, ends: Integers) -> Self:
-        """Rows in order, each with a piece of its text, between those characters, in place of the whole."""
+        """Return a record for each chunk in `pieces`: its source row, with the chunk as the text.
+
+        Chunk k is the characters `starts[k]:ends[k]` of row `rows[k]`. The rows must be in order.
+        """
 
 
 class SkippedRecord(NamedTuple):
-    line: int  # how many of its block's lines come before it
+    """A bad record, or a damaged part of a file, that --on-error skip left out of a block."""
+
+    line: int  # how many of the block's lines come before it
     problem: str
-    records: int = 1  # at least
+    records: int = 1  # at least this many were lost
     damaged: bool = False
 
 
 @dataclass(frozen=True)
 class RowBlock:
-    """A block's rows. A place is a number that rises through a span, by which a row can be fetched."""
+    """Consecutive rows of a span. A row's offset rises through the span, and can fetch the row again."""
 
-    batch: Batch  # their text
-    starts: Integers  # their places
-    sizes: Integers  # of the whole rows, in bytes
-    stop: int  # the place at which the next block begins
-    lines: int  # blank and skipped ones too
+    batch: Batch  # the rows' text
+    starts: Integers  # the rows' offsets
+    sizes: Integers  # of the whole records, in bytes
+    stop: int  # the offset at which the next block begins
+    lines: int  # how many lines the block covers, blank and skipped ones too
     losses: list[SkippedRecord]
-    records: Callable[[Integers], Records]  # of some of the rows
-    where: Callable[[int], str]  # a row's file and line, for a message
+    records: Callable[[Integers], Records]  # gives the whole records of some of the rows
+    where: Callable[[int], str]  # gives a row's file and line, for a message
 
     @property
     def skipped(self) -> int:
-        return sum(loss.records for loss in self.losses)
-
-
-log = logging.getLogger(__name__)
-
-MOST_LISTED = 1_000  # bad lines; all are counted
-
-Entry = dict[str, Any]
+        return sum(skipped.records for skipped in self.losses)
 
 
 @dataclass
 class SkippedRecords:
-    """Of consecutive rows. A worker cannot know its line numbers, so parts must be added in order."""
+    """What --on-error skip left out of consecutive rows.
+
+    A worker cannot know how many lines come before its own, so parts must be added in the order of the rows.
+    """
 
     count: int = 0
-    listed: list[Entry] = field(default_factory=list)
-    damaged: list[Entry] = field(default_factory=list)  # every one, listed or not
-    lines: dict[str, int] = field(default_factory=dict)  # passed, by path
+    listed: list[_SkipEntry] = field(default_factory=list)  # the first ones
+    damaged: list[_SkipEntry] = field(default_factory=list)  # every damaged part, listed or not
+    lines: dict[str, int] = field(default_factory=dict)  # how many lines have been read, by path
 
     @classmethod
     def of(cls, parts: Iterable["SkippedRecords"]) -> "SkippedRecords":
+        """Return the total of these parts, which must be in order."""
         total = cls()
         for part in parts:
             total.add(part)
@@ -91,41 +100,49 @@ class SkippedRecords:
 
     @classmethod
     def in_manifest(cls, manifest: dict[str, Any]) -> "SkippedRecords":
+        """Return what a finished run's manifest says was skipped."""
         return cls(
             manifest["documents"]["skipped"], manifest.get("skipped_lines", []), manifest.get("damaged", [])
         )
 
     def note(self, file: File, rows: RowBlock) -> None:
-        listed, damaged = [], []
-        for loss in rows.losses:
-            listed.append({"path": file.path, "line": loss.line + 1, "problem": loss.problem})
-            listed[-1] |= {"records": loss.records} if loss.records > 1 else {}
-            damaged += listed[-1:] if loss.damaged else []
-        self.add(SkippedRecords(rows.skipped, listed, damaged, {file.path: rows.lines}))
+        """Add what was skipped in the next block of `file`."""
+        block = SkippedRecords(rows.skipped, lines={file.path: rows.lines})
+        for skipped in rows.losses:
+            entry = {"path": file.path, "line": skipped.line + 1, "problem": skipped.problem}
+            if skipped.records > 1:
+                entry["records"] = skipped.records
+            block.listed.append(entry)
+            if skipped.damaged:
+                block.damaged.append(entry)
+        self.add(block)
 
     def add(self, later: "SkippedRecords") -> None:
-        def moved(entries: list[Entry]) -> list[Entry]:
+        """Add the part that comes next, and count its line numbers on from this one's."""
+
+        def renumbered(entries: list[_SkipEntry]) -> list[_SkipEntry]:
             return [entry | {"line": entry["line"] + self.lines.get(entry["path"], 0)} for entry in entries]
 
         self.count += later.count
-        self.listed += moved(later.listed[: MOST_LISTED - len(self.listed)])
-        self.damaged += moved(later.damaged)
+        self.listed += renumbered(later.listed[: _MAX_LISTED - len(self.listed)])
+        self.damaged += renumbered(later.damaged)
         for path, lines in later.lines.items():
             self.lines[path] = self.lines.get(path, 0) + lines
 
     def stored(self) -> dict[str, Any]:
-        return vars(self)
+        """Return the constructor's arguments, for a ledger entry."""
+        return {"count": self.count, "listed": self.listed, "damaged": self.damaged, "lines": self.lines}
 
-    def facts(self) -> dict[str, list[Entry]]:
-        """For a manifest."""
+    def facts(self) -> dict[str, list[_SkipEntry]]:
+        """Return the manifest's entries for what was skipped."""
         return {"skipped_lines": self.listed, "damaged": self.damaged}
 
     def warn(self, where: str) -> None:
+        """Log what was skipped, if anything. `where` names the input, as in "the pool"."""
         if self.count:
-            first = "".join(
-                " The first is {path}, line {line}: {problem}".format(**its) for its in self.listed[:1]
-            )
+            template = " The first is {path}, line {line}: {problem}"
+            first = template.format(**self.listed[0]) if self.listed else ""
             log.warning("Bad records skipped in %s: %d.%s", where, self.count, first)
         if self.damaged:
-            places = ["{path} from line {line}".format(**entry) for entry in self.damaged]
-            log.warning("Damaged, and not read to the end: %s.", some_of(places))
+            parts = ["{path} from line {line}".format(**entry) for entry in self.damaged]
+            log.warning("Damaged, and not read to the end: %s.", some_of(parts))

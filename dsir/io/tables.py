@@ -1,4 +1,4 @@
-"""Rows that are an Arrow table. Arrow's kernels read the usual types, and `records` any other."""
+"""Records that are an Arrow table. Arrow's kernels read the usual types, and `records.py` reads any other."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -16,24 +16,35 @@ from dsir.errors import DsirError
 from dsir.io import stream
 from dsir.io.files import Partition
 from dsir.io.json_lines import LineRecords
-from dsir.io.records import BETWEEN_FIELDS, BETWEEN_ITEMS, SAID, BadRecord, Reader, not_utf8, spelled, text_in
+from dsir.io.records import (
+    BETWEEN_FIELDS,
+    BETWEEN_ITEMS,
+    CONTENT_KEYS,
+    BadRecord,
+    Reader,
+    not_utf8,
+    spelled,
+    text_in,
+)
 from dsir.simd.jit import Integers
 
-_STRINGS = (pa.string(), pa.large_string(), pa.null())
+_STRINGS = (pa.string(), pa.large_string())
 _BYTES = (pa.binary(), pa.large_binary())
-_FOR_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+_PLAIN_FOR_VIEW = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
-class _Unusual(Exception):
-    pass
+class _NeedsPython(Exception):
+    """Arrow's kernels cannot read this column, so its rows must be read one at a time."""
 
 
 @dataclass(frozen=True)
 class TableRecords:
+    """`Records` that are the rows of an Arrow batch."""
+
     batch: pa.RecordBatch
     reader: Reader
-    source: str  # for messages
-    unread: int = 0  # bytes of each row, in the columns that were left in the file
+    source: str  # the file's name, for messages
+    unread_bytes: int = 0  # a row's mean size in the columns that were left in the file
 
     def __len__(self) -> int:
         return int(self.batch.num_rows)
@@ -43,48 +54,50 @@ class TableRecords:
 
     def texts(self) -> tuple[Batch, list[tuple[int, BadRecord]]]:
         """Raises BadRecord if a column is missing, which makes every row bad."""
-        with suppress(_Unusual):
+        with suppress(_NeedsPython):
             batches = [_as_batch(_text(*self._column(field))) for field in self.reader.fields]
             texts = Batch.side_by_side(batches, BETWEEN_FIELDS)
-            if not len(long := np.flatnonzero(texts.sizes > stream.LONGEST_ROW)):
+            too_long = texts.sizes > stream.LONGEST_ROW
+            if not too_long.any():
                 return texts, []
-            return texts.take(texts.sizes <= stream.LONGEST_ROW), [
-                (k, stream.TooLong()) for k in long.tolist()
+            return texts.take(~too_long), [
+                (row, stream.TooLong()) for row in np.flatnonzero(too_long).tolist()
             ]
-        found, bad = [], []
+        good = []
+        bad = []
         for row in range(len(self)):
             try:
-                found.append(self._text_at(row))
+                good.append(self._text_at(row))
             except BadRecord as why:
                 if not all(column_of(field, self.batch.schema.names) for field in self.reader.fields):
                     raise
                 bad.append((row, why))
                 if not self.reader.skips:
                     break
-        return Batch.of(found), bad
+        return Batch.of(good), bad
 
     def labels(self, field: str) -> Batch:
-        with suppress(_Unusual):
+        name = column_of(field, self.batch.schema.names)
+        if not name:
+            return Batch.of([""] * len(self))
+        with suppress(_NeedsPython):
             array, keys = self._column(field)
             while keys and pa.types.is_struct(array.type):
-                array, keys = _child(array, keys[0]), keys[1:]
+                array = _child(array, keys.pop(0))
             kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
-            if not keys and kind in _BYTES:
-                return _as_batch(_text(array, []))
-            if not keys and (kind in _STRINGS or pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
+            if not keys and (pa.types.is_integer(kind) or pa.types.is_boolean(kind)):
                 return _as_batch(array.cast(pa.large_string()))
-        if not (name := column_of(field, self.batch.schema.names)):
-            return Batch.of([""] * len(self))
+            if not keys and kind in (*_STRINGS, *_BYTES, pa.null()):
+                return _as_batch(_text(array, []))
         return LineRecords(replace(self, batch=self.batch.select([name])).lines(), self.reader).labels(field)
 
     def sizes(self, texts: Batch) -> Integers:
-        others = max(int(self.batch.nbytes) - len(texts.joined), 0) // max(len(self), 1)
-        return texts.sizes + others + self.unread + 1
+        other_bytes = max(int(self.batch.nbytes) - len(texts.joined), 0) // max(len(self), 1)
+        return texts.sizes + other_bytes + self.unread_bytes + 1
 
     def lines(self) -> Batch:
         try:
-            batch = self.to_write()
-            return Batch.of_bytes([as_json(row) + b"\n" for row in _rows(batch)])
+            return Batch.of_bytes([as_json(row) + b"\n" for row in _as_dicts(self.to_write())])
         except (ValueError, OverflowError, TypeError, pa.ArrowException) as error:
             raise DsirError(
                 f"{self.source} has a value that JSON cannot hold: {error}\n"
@@ -92,12 +105,11 @@ class TableRecords:
             ) from error
 
     def to_write(self) -> pa.RecordBatch:
-        """The rows, with their text as strings even if the file stored it as bytes."""
-        rows = pa.struct(self.batch.schema)
+        """Return the rows with their text as strings, even if the file stored it as bytes."""
+        row_type = pa.struct(self.batch.schema)
         for field in self.reader.fields:
-            rows = _with_strings(rows, [field] if field in self.batch.schema.names else field.split("."))
-        schema = pa.schema(rows, self.batch.schema.metadata)
-        return self.batch if schema == self.batch.schema else self.batch.cast(schema)
+            row_type = _with_strings(row_type, self._keys(field))
+        return _cast_rows(self.batch, row_type)
 
     def with_columns(self, partition: Partition) -> Self:
         batch = self.batch
@@ -107,33 +119,38 @@ class TableRecords:
         return replace(self, batch=batch)
 
     def with_pieces(self, rows: Integers, pieces: Batch, starts: Integers, ends: Integers) -> Self:
-        # The text goes first, or a long row would be copied whole for each of its pieces.
-        batch = self._with_text([pa.nulls(len(self), pa.string())] * len(self.reader.fields)).take(rows)
-        others = [pa.repeat("", len(rows))] * (len(self.reader.fields) - 1)
-        return batch._with_text([as_strings(pieces), *others])
+        # The text is removed first, or a long row would be copied whole for each of its chunks.
+        textless = self._with_text([pa.nulls(len(self), pa.string())] * len(self.reader.fields))
+        empty_fields = [pa.repeat("", len(rows))] * (len(self.reader.fields) - 1)
+        return textless.take(rows)._with_text([as_strings(pieces), *empty_fields])
 
     def _with_text(self, texts: Sequence[pa.Array]) -> Self:
+        """Replace each of the reader's fields with its array in `texts`."""
         rows = self.batch.to_struct_array()
         for field, text in reversed(list(zip(self.reader.fields, texts, strict=True))):
-            rows = _with_leaf(rows, [field] if field in self.batch.schema.names else field.split("."), text)
+            rows = _with_leaf(rows, self._keys(field), text)
         batch = pa.RecordBatch.from_struct_array(rows)
-        same = batch.schema.equals(self.batch.schema)
-        return replace(
-            self, batch=batch.replace_schema_metadata(self.batch.schema.metadata) if same else batch
-        )
+        if batch.schema.equals(self.batch.schema):
+            batch = batch.replace_schema_metadata(self.batch.schema.metadata)
+        return replace(self, batch=batch)
+
+    def _keys(self, field: str) -> list[str]:
+        """Split a dotted path, unless a column has that very name."""
+        return [field] if field in self.batch.schema.names else field.split(".")
 
     def _column(self, field: str) -> tuple[pa.Array, list[str]]:
-        names = self.batch.schema.names
-        if not (name := column_of(field, names)):
-            raise _Unusual
-        last = len(names) - 1 - names[::-1].index(name)  # as of two equal keys in JSON
-        return self.batch.column(last), [] if name == field else field.split(".")[1:]
+        """Return the column that holds a field, and the keys that lead to the field inside it."""
+        name, *keys = self._keys(field)
+        indices = self.batch.schema.get_all_field_indices(name)
+        if not (name and indices):
+            raise _NeedsPython
+        return self.batch.column(max(indices)), keys  # of two equal names the last counts, as in JSON
 
     def _text_at(self, row: int) -> str:
         names = [column_of(field, self.batch.schema.names) for field in self.reader.fields]
         batch = self.batch.select(list(dict.fromkeys(names))) if all(names) else self.batch
         try:
-            (record,) = _rows(batch.slice(row, 1))
+            (record,) = _as_dicts(batch.slice(row, 1))
         except UnicodeDecodeError as error:
             raise BadRecord(not_utf8(error).problem, "Write the file again from text in UTF-8") from None
         except (ValueError, OverflowError, RecursionError) as error:
@@ -142,138 +159,147 @@ class TableRecords:
 
 
 def column_of(field: str, names: Sequence[str]) -> str | None:
-    """The column that has a field in it."""
+    """Return the one of the column `names` that holds the dotted path `field`, if any."""
     return next((name for name in (field, field.partition(".")[0]) if name in names), None)
 
 
 def workable(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """In types whose rows can be taken and joined. Raises for a garbled name.
+    """Cast a batch to types whose rows can be taken and joined. Raises an error for a garbled column name.
 
     Arrow takes no rows from string views, and the 8-bit codes of pandas' categories overflow when joined.
     """
-    schema = pa.schema(_widened(pa.struct(batch.schema)), batch.schema.metadata)
-    return batch if schema == batch.schema else batch.cast(schema)
+    return _cast_rows(batch, _widened(pa.struct(batch.schema)))
 
 
 def as_strings(batch: Batch) -> pa.Array:
+    """Return a batch as an Arrow array of strings, without copying the text."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(batch.offsets)), pa.py_buffer(batch.data)]
     return pa.Array.from_buffers(pa.large_string(), len(batch), buffers)
 
 
 def as_json(value: Any) -> bytes:
+    """Return a value as JSON, with strings for the types that JSON lacks."""
     return orjson.dumps(value, spelled, orjson.OPT_NON_STR_KEYS)
 
 
 def values_of(array: pa.Array) -> list[Any]:
+    """Return an array's values as Python objects, with maps as dicts and JSON strings parsed."""
     values: list[Any] = array.to_pylist(maps_as_pydicts="lossy")
-    return [_decoded(value, array.type) for value in values] if "arrow.json" in str(array.type) else values
+    return [_parse_json(value, array.type) for value in values] if "arrow.json" in str(array.type) else values
 
 
-def _widened(kind: pa.DataType) -> pa.DataType:
-    inner = [
-        pa.field(its.name, _widened(its.type), its.nullable, its.metadata)
-        for its in map(kind.field, range(kind.num_fields))
-    ]
-    if pa.types.is_struct(kind):
-        return pa.struct(inner)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(*inner)
-    if pa.types.is_dictionary(kind):
-        codes = kind.index_type if kind.index_type.bit_width >= 32 else pa.int32()
-        return pa.dictionary(codes, _widened(kind.value_type), kind.ordered)
-    return next((plain for view, plain in _FOR_VIEWS.items() if kind == view), kind)
-
-
-def _with_strings(kind: pa.DataType, keys: Sequence[str]) -> pa.DataType:
-    """A type with strings for bytes, wherever `_text` would find text by following `keys`."""
-    if pa.types.is_dictionary(kind):
-        return pa.dictionary(kind.index_type, _with_strings(kind.value_type, keys), kind.ordered)
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        item = kind.value_field.with_type(_with_strings(kind.value_type, keys))
-        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
-    if pa.types.is_struct(kind):
-        followed = keys[:1] or SAID
-        return pa.struct(
-            [
-                its.with_type(_with_strings(its.type, keys[1:])) if its.name in followed else its
-                for its in kind
-            ]
-        )
-    if kind in _BYTES and not keys:
-        return pa.string() if kind == pa.binary() else pa.large_string()
-    return kind
-
-
-def _rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
-    names = batch.schema.names
-    return (dict(zip(names, row, strict=True)) for row in zip(*map(values_of, batch.columns), strict=True))
-
-
-def _decoded(value: Any, kind: pa.DataType) -> Any:
-    """With its JSON strings parsed: `datasets` stores so what has no one type."""
-    if isinstance(value, str) and isinstance(kind, pa.JsonType):
-        return json.loads(value)
-    if isinstance(value, list):
-        return [_decoded(item, kind.value_type) for item in value]
-    if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {key: _decoded(item, kind.field(key).type) for key, item in value.items()}
-    return value
-
-
-def _child(array: pa.Array, key: str) -> pa.Array:
-    if array.type.get_field_index(key) < 0:
-        raise _Unusual
-    return pc.struct_field(array, [array.type.get_field_index(key)])
-
-
-def _text(array: pa.Array, keys: Sequence[str], listed: bool = False) -> pa.Array:
-    """The twin of `records.text_in`."""
+def _text(array: pa.Array, keys: Sequence[str], in_list: bool = False) -> pa.Array:
+    """Return the text that `keys` lead to in each value. It is what `records.text_in` would give."""
     kind = array.type
     if pa.types.is_dictionary(kind):
-        return _text(array.dictionary_decode(), keys, listed)
+        return _text(array.dictionary_decode(), keys, in_list)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         bounds = array.offsets.to_numpy()
-        items = _text(array.values[bounds[0] : bounds[-1]], keys, True)
-        kept = np.append(0, np.cumsum(items.is_valid().to_numpy(zero_copy_only=False)))[bounds - bounds[0]]
-        lists = pa.LargeListArray.from_arrays(kept, items.drop_null(), mask=array.is_null())
+        items = _text(array.values[bounds[0] : bounds[-1]], keys, in_list=True)
+        valid_before = np.append(0, np.cumsum(items.is_valid().to_numpy(zero_copy_only=False)))
+        offsets = valid_before[bounds - bounds[0]]
+        lists = pa.LargeListArray.from_arrays(offsets, items.drop_null(), mask=array.is_null())
         return pc.binary_join(lists, pa.scalar(BETWEEN_ITEMS, pa.large_string()))
     if pa.types.is_struct(kind) and keys:
-        return _text(_child(array, keys[0]), keys[1:], listed and len(keys) == 1)
-    if pa.types.is_struct(kind) and listed and (said := [key for key in SAID if key in kind.names]):
-        for kind in (array.type.field(key).type for key in said):
-            item = getattr(kind, "value_type", kind)
-            if pa.types.is_struct(item) and "text" not in item.names:  # a tool's data, and no list of parts
-                raise _Unusual
-        return pc.coalesce(*(_text(_child(array, key), []) for key in said))
+        return _text(_child(array, keys[0]), keys[1:], in_list and len(keys) == 1)
+    if pa.types.is_struct(kind) and in_list and any(key in kind.names for key in CONTENT_KEYS):
+        contents = [_child(array, key) for key in CONTENT_KEYS if key in kind.names]
+        for content in contents:
+            part = getattr(content.type, "value_type", content.type)
+            if pa.types.is_struct(part) and "text" not in part.names:  # a tool's data, not a message's parts
+                raise _NeedsPython
+        return pc.coalesce(*(_text(content, []) for content in contents))
     if kind in _BYTES and not keys:
         return array.cast(pa.large_binary()).view(pa.large_string())
     if kind == pa.null() or (kind in _STRINGS and not keys):
         return array.cast(pa.large_string())
-    raise _Unusual
+    raise _NeedsPython
+
+
+def _child(array: pa.Array, key: str) -> pa.Array:
+    if array.type.get_field_index(key) < 0:
+        raise _NeedsPython
+    return pc.struct_field(array, [array.type.get_field_index(key)])
 
 
 def _as_batch(strings: pa.Array) -> Batch:
     try:
         strings.validate(full=True)  # Parquet's reader does not check that strings are UTF-8
     except pa.ArrowInvalid:
-        raise _Unusual from None
+        raise _NeedsPython from None
     if strings.null_count:
         strings = strings.fill_null("")
     if not len(strings):
         return Batch.of([])
     _, bounds, data = strings.buffers()
     offsets = np.frombuffer(bounds, np.int64, len(strings) + 1, 8 * strings.offset)
-    return Batch.from_sizes(
-        [np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]], np.diff(offsets)
-    )
+    text = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
+    return Batch.from_sizes([text], np.diff(offsets))
+
+
+def _as_dicts(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    names = batch.schema.names
+    return (dict(zip(names, row, strict=True)) for row in zip(*map(values_of, batch.columns), strict=True))
+
+
+def _parse_json(value: Any, kind: pa.DataType) -> Any:
+    """Parse the JSON strings inside a value. That is how `datasets` stores a field of no single type."""
+    if isinstance(value, str) and isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, list):
+        return [_parse_json(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {key: _parse_json(item, kind.field(key).type) for key, item in value.items()}
+    return value
+
+
+def _cast_rows(batch: pa.RecordBatch, row_type: pa.DataType) -> pa.RecordBatch:
+    schema = pa.schema(row_type, batch.schema.metadata)
+    return batch if schema == batch.schema else batch.cast(schema)
+
+
+def _widened(kind: pa.DataType) -> pa.DataType:
+    """Return the type that `workable` casts to."""
+    children = [
+        pa.field(child.name, _widened(child.type), child.nullable, child.metadata)
+        for child in map(kind.field, range(kind.num_fields))
+    ]
+    if pa.types.is_struct(kind):
+        return pa.struct(children)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.list_(*children) if pa.types.is_list(kind) else pa.large_list(*children)
+    if pa.types.is_dictionary(kind):
+        codes = kind.index_type if kind.index_type.bit_width >= 32 else pa.int32()
+        return pa.dictionary(codes, _widened(kind.value_type), kind.ordered)
+    return next((plain for view, plain in _PLAIN_FOR_VIEW.items() if kind == view), kind)
+
+
+def _with_strings(kind: pa.DataType, keys: Sequence[str]) -> pa.DataType:
+    """Return the type with strings in place of bytes, wherever `_text` would find text by `keys`."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _with_strings(kind.value_type, keys), kind.ordered)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        item = kind.value_field.with_type(_with_strings(kind.value_type, keys))
+        return pa.list_(item) if pa.types.is_list(kind) else pa.large_list(item)
+    if pa.types.is_struct(kind):
+        followed = keys[:1] or CONTENT_KEYS
+        children = [
+            child.with_type(_with_strings(child.type, keys[1:])) if child.name in followed else child
+            for child in kind
+        ]
+        return pa.struct(children)
+    if kind in _BYTES and not keys:
+        return pa.string() if kind == pa.binary() else pa.large_string()
+    return kind
 
 
 def _with_leaf(array: pa.Array, keys: Sequence[str], text: pa.Array) -> pa.Array:
-    """As in a line of JSON, a list on the way gives way to the string."""
+    """Replace what `keys` lead to with `text`. As in a line of JSON, a list on the way is replaced whole."""
     if not (keys and pa.types.is_struct(array.type)):
-        return text.cast(array.type if array.type in _STRINGS[:2] else pa.string())
-    fields, children = list(array.type), array.flatten()
-    at = array.type.get_all_field_indices(keys[0])[-1]
-    children[at] = _with_leaf(children[at], keys[1:], text)
-    fields[at] = fields[at].with_type(children[at].type)
+        return text.cast(array.type if array.type in _STRINGS else pa.string())
+    fields = list(array.type)
+    children = array.flatten()
+    index = array.type.get_all_field_indices(keys[0])[-1]
+    children[index] = _with_leaf(children[index], keys[1:], text)
+    fields[index] = fields[index].with_type(children[index].type)
     return pa.StructArray.from_arrays(children, fields=fields)

@@ -1,11 +1,10 @@
-"""A Dataset or a table in memory. A row's place is its number times the rows' mean size.
+"""Arrow tables: in files and streams, from a Hugging Face loader, or passed by a program.
 
-Arrow files and streams, and the tables of a Hugging Face loader. A place is about an offset in memory.
+Each row advances the offset by the mean size of a row, so an offset is roughly a position in memory.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import pyarrow as pa
 
 from dsir.io import stream
@@ -23,105 +22,111 @@ _FEATHER_1_MAGIC = b"FEA1"
 
 
 class Arrow(BlockFormat):
+    """An Arrow or Feather file, or any file that its dataset's own loader turns into Arrow tables."""
+
     unit = "row"
 
     def blocks(self) -> Iterator[DecodedBlock]:
-        batches, place, line = self._batches(), 0, 1
+        batches = self._batches()
+        offset = 0
+        line = 1
         while True:
             try:
-                with self.opened.reading():
-                    if (batch := next(batches, None)) is None:
+                with self.opened.detecting_damage():
+                    batch = next(batches, None)
+                    if batch is None:
                         return
                     batch.validate(full=True)  # nothing else checks offsets, which Arrow's kernels trust
                     batch = workable(batch)
             except Damaged as damage:
-                yield self.damaged_block(place + 1, line, damage)
+                yield self.damaged_block(offset + 1, line, damage)
                 return
-            self.opened.report_progress(place if self.opened.file.format == "dataset" else None)
-            width = batch.nbytes // max(batch.num_rows, 1) + 1
-            for first in range(0, batch.num_rows, step := stream.BLOCK_BYTES // width + 1):
-                table = TableRecords(batch.slice(first, step), self.reader, self.opened.file.name)
-                rows, lines = np.arange(len(table)), range(line, line + len(table))
-                yield DecodedBlock(
-                    table, place + width * rows, line + rows, place + width * len(table), lines
-                )
-                place, line = place + width * len(table), lines.stop
+            self.opened.report_progress(offset if self.opened.file.format == "dataset" else None)
+            row_bytes = batch.nbytes // max(batch.num_rows, 1) + 1
+            block_rows = stream.BLOCK_BYTES // row_bytes + 1
+            for first in range(0, batch.num_rows, block_rows):
+                records = TableRecords(batch.slice(first, block_rows), self.reader, self.opened.file.name)
+                yield DecodedBlock.of_table(records, offset, line, row_bytes)
+                offset += row_bytes * len(records)
+                line += len(records)
 
     def _batches(self) -> Iterator[pa.RecordBatch]:
-        file, raw = self.opened.file, self.opened.raw
+        file = self.opened.file
         if file.format == "dataset" and file.dataset:
             for table in Dataset.parse(file.dataset).streamed(file):
                 yield from table.combine_chunks().to_batches()
             return
+        raw = self.opened.raw
         magic = raw.read(len(_MAGIC))
         raw.seek(0)
         options = pa.ipc.IpcReadOptions(use_threads=False)
-        if magic.startswith(_FEATHER_1_MAGIC):  # which has no batches, so it is read whole
+        if magic.startswith(_FEATHER_1_MAGIC):  # Feather 1 has no batches, so it is read whole
             from pyarrow import feather
 
             yield from feather.read_table(raw, use_threads=False).to_batches()
-            return
-        if magic == _MAGIC:
-            whole = pa.ipc.open_file(raw, options=options)
-            yield from map(whole.get_batch, range(whole.num_record_batches))
-            return
-        while True:  # streams may be joined, and anything else after one is damage
+        elif magic == _MAGIC:
+            arrow_file = pa.ipc.open_file(raw, options=options)
+            yield from map(arrow_file.get_batch, range(arrow_file.num_record_batches))
+        else:
             yield from pa.ipc.open_stream(raw, options=options)
-            if raw.tell() >= file.size:
-                return
+            while raw.tell() < file.size:  # streams may be joined, and anything else after one is damage
+                yield from pa.ipc.open_stream(raw, options=options)
 
 
 class InMemory(BlockFormat):
+    """A table or a `datasets.Dataset` that a program passed. Any row can be reached directly."""
+
     unit = "row"
 
     def __init__(self, opened: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
         super().__init__(opened, reader, keep)
         self._dataset = opened.file.copy
-        if opened.file.name.startswith(TEXTS):  # which have the fields that the reader wants
-            first, *others = reader.fields
+        if opened.file.name.startswith(TEXTS):  # plain strings get whichever fields the reader wants
+            first_field, *other_fields = reader.fields
             empty = pa.repeat("", len(self._dataset))
-            self._dataset = pa.table({first: self._dataset["text"], **dict.fromkeys(others, empty)})
-        self._width = opened.file.size // max(len(self._dataset), 1) or 1
-        self._step = stream.BLOCK_BYTES // self._width + 1
-        wanted = [column_of(field, self._dataset.column_names) for field in (*reader.fields, *(keep or ()))]
-        # Where a column is missing, the error lists what there is.
-        self._columns = None if keep is None or not all(wanted) else list(dict.fromkeys(wanted))
+            self._dataset = pa.table(
+                {first_field: self._dataset["text"], **dict.fromkeys(other_fields, empty)}
+            )
+        self._row_bytes = opened.file.size // max(len(self._dataset), 1) or 1
+        self._block_rows = stream.BLOCK_BYTES // self._row_bytes + 1
+        columns = [column_of(field, self._dataset.column_names) for field in (*reader.fields, *(keep or ()))]
+        # If a column is missing, all are read, so that the error can list what there is.
+        self._columns = None if keep is None or not all(columns) else list(dict.fromkeys(columns))
 
     def blocks(self) -> Iterator[DecodedBlock]:
         span = self.opened.span
-        row, end = self._row_from(span.start), self._row_from(span.start + span.size)
-        while (row := max(row, self._row_from(self.wanted[0]))) < end:
-            stop = min(row + self._step, end, max(self._row_from(self.wanted[1] or span.file.size), row + 1))
-            rows, table = np.arange(row, stop), self._table(slice(row, stop))
-            self.opened.report_progress(stop * self._width)
-            yield DecodedBlock(
-                table, rows * self._width, rows + 1, stop * self._width, range(row + 1, stop + 1)
-            )
-            row = stop
+        row = self._first_row_from(max(span.start, self.wanted[0]))
+        end = self._first_row_from(span.start + span.size)
+        while row < end:
+            wanted_stop = self._first_row_from(self.wanted[1] or span.file.size)
+            stop = min(row + self._block_rows, end, max(wanted_stop, row + 1))
+            records = self._records(slice(row, stop))
+            self.opened.report_progress(stop * self._row_bytes)
+            yield DecodedBlock.of_table(records, row * self._row_bytes, row + 1, self._row_bytes)
+            row = max(stop, self._first_row_from(self.wanted[0]))
 
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
-        first = self.opened.span.start
-        return super().sample(((first + a, None if b is None else first + b) for a, b in windows), small)
+        origin = self.opened.span.start
+        shifted = ((origin + start, None if stop is None else origin + stop) for start, stop in windows)
+        return super().sample(shifted, small)
 
     def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
-        if isinstance(self._dataset, pa.Table):  # taking rows from it would first join all of its chunks
+        if isinstance(self._dataset, pa.Table):  # taking rows from a table would first join all of its chunks
             yield from super().fetch(starts, sizes)
             return
-        for first in range(0, len(starts), self._step):
-            these = slice(first, min(first + self._step, len(starts)))
-            yield these, self._table((starts[these] // self._width).tolist())
-            self.opened.report_progress(int(starts[these.stop - 1]))
+        for first in range(0, len(starts), self._block_rows):
+            in_block = slice(first, min(first + self._block_rows, len(starts)))
+            yield in_block, self._records((starts[in_block] // self._row_bytes).tolist())
+            self.opened.report_progress(int(starts[in_block.stop - 1]))
 
-    def _row_from(self, place: int) -> int:
-        return -(-place // self._width)
+    def _first_row_from(self, offset: int) -> int:
+        return -(-offset // self._row_bytes)
 
-    def _table(self, rows: slice | list[int]) -> TableRecords:
+    def _records(self, rows: slice | list[int]) -> TableRecords:
         whole = self._dataset[rows]
         table = whole if self._columns is None else whole.select(self._columns)
-        batch = pa.concat_batches([workable(its) for its in table.to_batches()])
-        unread = (
-            max(self._width - batch.nbytes // batch.num_rows, 0)
-            if table.num_columns < whole.num_columns
-            else 0
-        )
-        return TableRecords(batch, self.reader, self.opened.file.name, unread)
+        batch = pa.concat_batches([workable(part) for part in table.to_batches()])
+        unread_bytes = 0
+        if table.num_columns < whole.num_columns:
+            unread_bytes = max(self._row_bytes - batch.nbytes // batch.num_rows, 0)
+        return TableRecords(batch, self.reader, self.opened.file.name, unread_bytes)

@@ -104,6 +104,13 @@ class DecodedBlock:
     lines: range  # the line numbers that the block covers, with those of blank and bad lines
     bad: list[BadRows] = field(default_factory=list)
 
+    @classmethod
+    def of_table(cls, records: Records, offset: int, line: int, step: int = 1) -> "DecodedBlock":
+        """Return a block of rows that begins at `offset` and `line`, with `step` between their offsets."""
+        rows = np.arange(len(records))
+        lines = range(line, line + len(rows))
+        return cls(records, offset + step * rows, line + rows, offset + step * len(rows), lines)
+
     def take(self, rows: Integers) -> "DecodedBlock":
         """Return the block with only these rows, which must be in order."""
         if len(rows) == len(self.starts):

@@ -1,6 +1,6 @@
 """CSV and TSV. Every cell is a string, and the header names the fields.
 
-Finds a table's header among its first lines, and with it the separator.
+The header, and with it the separator, is looked for in the first lines, since a title may come before it.
 """
 
 import csv
@@ -18,70 +18,229 @@ from dsir.io.formats.base import ConvertedFormat, NumberedLine
 from dsir.io.json_lines import columns_named
 from dsir.io.records import BadRecord, Reader, not_a_download, not_utf8
 
-NO_SEPARATOR = "\ud800"  # no decoded text has it, so a table of one column may have commas in its cells
 _SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\ud800"  # no decoded text has it, so a table of one column may have commas in its cells
+_EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE | re.DOTALL)
+_HEAD_LINES = 20
 _LONGEST_HEADER = 1 << 20
-_EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE | re.DOTALL)
+_FIRST_READ = 32 << 10
+_QUOTE_IT = 'Put "quotes" around a cell that has the separator, a line break or a quote, and double its own'
 
 
-class Header(NamedTuple):
-    lines: range  # from 0
+class _CsvHeader(NamedTuple):
+    lines: range  # the lines that it takes up, from 0
     names: list[str]  # any at the end may be empty
     separator: str
-    spaced: bool  # a space follows each separator
+    spaced: bool  # whether a space follows each separator
 
     @property
-    def named(self) -> int:
+    def named_columns(self) -> int:
         """How many columns there are, up to the last that has a name."""
-        return len(_unpadded(self.names))
+        return len(_without_padding(self.names))
 
 
-def find_header(head: Sequence[str], reader: Reader) -> Header:
-    hint = _EXCELS_HINT.fullmatch(head[0])
-    lines = [""] * bool(hint) + [line[:_LONGEST_HEADER] for line in head[bool(hint) :]]
-    found = [_header_among(lines, separator, reader) for separator in (hint[1] if hint else _SEPARATORS)]
-    if not any(found):
-        raise _no_header(lines, reader)
-    header = min(filter(None, found), key=lambda its: (its.lines.start, -its.named))
-    if problem := undecodable("".join(lines[k] for k in header.lines)):
-        raise problem
+class Csv(ConvertedFormat):
+    def json_lines(self) -> Iterator[NumberedLine]:
+        csv.field_size_limit(max(csv.field_size_limit(), stream.LONGEST_ROW))
+        buffer = _LineBuffer(self.opened)
+        try:
+            while len(buffer.lines) < _HEAD_LINES and buffer.read_more(0):
+                pass
+            if any(map(str.strip, buffer.lines)):
+                header = _find_header(buffer.lines[:_HEAD_LINES], self.reader)
+                self.header = _json_keys(header.names, self.reader)
+                yield from self._convert_rows(buffer, header)
+            if buffer.failure:
+                raise buffer.failure
+        except BadRecord as bad:
+            yield buffer.dropped + 1, Damaged(bad.problem, bad.fix)
+
+    def _convert_rows(self, buffer: "_LineBuffer", header: _CsvHeader) -> Iterator[NumberedLine]:
+        """Yield the rows as JSON, less blank ones and repeats of the header. Only the text is not trimmed."""
+        keys = self.header
+        width = header.named_columns
+        text_columns = [keys.index(field) for field in self.reader.fields]
+        names = [name.casefold() for name in header.names[:width]]
+        longest_name = max(map(len, header.names))
+        for number, source, cells in self._split_rows(buffer, header, _RowChecker(header, max(text_columns))):
+            if isinstance(cells, BadRecord):
+                yield number, cells
+                continue
+            values = [cell.strip() for cell in cells]
+            if not any(values) and source[0].rstrip() != '""':
+                continue
+            values += [""] * (width - len(values))
+            if width > 1 and len(values[text_columns[0]]) <= longest_name:  # it may be the header again
+                folded = [value.casefold() for value in values[:width]]
+                if folded == names:
+                    continue
+                if sorted(folded) == sorted(names):
+                    yield number, Damaged("the header comes again in another order.", "Split the file there")
+                    return
+            if any(values):
+                for column in text_columns:
+                    values[column] = cells[column]
+            while len(values) > width and not values[-1]:
+                values.pop()
+            try:
+                line = orjson.dumps(dict(zip(keys, values, strict=False)), option=orjson.OPT_APPEND_NEWLINE)
+            except orjson.JSONEncodeError:
+                yield next((k, bad) for k, bad in enumerate(map(_undecodable, source), number) if bad)
+            else:
+                yield number, line
+
+    def _split_rows(
+        self, buffer: "_LineBuffer", header: _CsvHeader, checker: "_RowChecker"
+    ) -> Iterator[tuple[int, list[str], list[str] | BadRecord]]:
+        """Yield each row's line number, lines and cells. Wrong quotes cost only the row's first line."""
+        lines = buffer.lines
+        index = header.lines.stop
+        format = self.opened.file.format
+        is_tabbed = header.separator == "\t"
+        # Many TSV files know no quoting, and a quote in them is an ordinary character.
+        may_be_unquoted = is_tabbed or (format == "tsv" and checker.columns == 1)
+        while True:
+            start = index
+            rest = islice(lines, index, None)
+            rows = csv.reader(rest, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+            problem = None
+            bad_lines = 1
+            try:
+                for cells in rows:
+                    source = lines[index : start + rows.line_num]
+                    if is_tabbed and len(source) > 1 and checker.are_separate_rows(source):
+                        problem = "a quote that opens one row is closed in another."
+                        break
+                    if problem := checker.problem_with(cells, source[-1]):
+                        bad_lines = len(source)
+                        break
+                    yield buffer.dropped + index + 1, source, cells
+                    index += len(source)
+            except csv.Error as error:
+                problem = f"not valid {format.upper()} ({str(error).replace(_NO_SEPARATOR, ',')})."
+            if problem is None or "end of data" in problem:
+                has_more = buffer.read_more(index)
+                index = 0
+                if has_more:
+                    continue
+                if problem is None or buffer.failure:
+                    return
+            cells = lines[index].removesuffix("\n").split("\t")
+            fits = may_be_unquoted and len(cells) == checker.columns
+            yield buffer.dropped + index + 1, [lines[index]], cells if fits else BadRecord(problem, _QUOTE_IT)
+            index += 1 if fits else bad_lines
+
+
+class _LineBuffer:
+    """Some of a file's lines in a list, which the CSV parser goes through without calling into Python."""
+
+    def __init__(self, opened: OpenFile) -> None:
+        self._opened = opened
+        self._text = opened.text()
+        self._read_size = _FIRST_READ
+        self.lines: list[str] = []
+        self.dropped = 0  # how many of the file's lines come before `lines`
+        self.failure: BadRecord | None = None  # why the file can be read no further
+
+    def read_more(self, done: int) -> bool:
+        """Drop the first `done` lines, read on, and return whether that added any."""
+        del self.lines[:done]
+        self.dropped += done
+        if self.failure:
+            return False
+        held = sum(map(len, self.lines))
+        self._read_size = min(2 * self._read_size, stream.BLOCK_BYTES)
+        limit = stream.LONGEST_ROW + 2 - held
+        text = self._text.read(min(max(self._read_size, held), limit))
+        if not text.endswith("\n"):
+            text += self._text.readline(limit)
+        # Files that were joined have byte-order marks inside.
+        *whole, unended = text.removeprefix("\ufeff").replace("\n\ufeff", "\n").split("\n")
+        if limit < 2 or len(unended) + (0 if whole else held) > stream.LONGEST_ROW:
+            self.failure = stream.TooLong("Split it, or close its quotes")
+        elif not text.endswith("\n"):
+            self.failure = self._opened.damage
+        added = [line + "\n" for line in whole] if limit >= 2 else []
+        if unended and not self.failure:
+            added.append(unended)
+        self.lines += added
+        return bool(added)
+
+
+class _RowChecker:
+    """Checks how many cells a row has. A wrong count may mean that a separator or line break cut the text."""
+
+    def __init__(self, header: _CsvHeader, text_column: int) -> None:
+        self.columns = len(header.names)
+        self._named_columns = header.named_columns
+        self._spaced = header.spaced
+        self._text_column = text_column
+        self._all_padded = True  # so far, every row has ended in surplus empty cells
+
+    def problem_with(self, cells: Sequence[str], last_line: str) -> str | None:
+        """Return what is wrong with the number of `cells`, or None if the text cannot have been cut."""
+        count = len(cells)
+        if count in (self.columns, self._named_columns):
+            self._all_padded = self._all_padded and not any(cells)
+            return None
+        after_text = self._text_column + 1
+        if not "".join(cells).strip() or (after_text < count < self.columns and last_line.endswith("\n")):
+            return None
+        if count > self.columns and not "".join(cells[self.columns :]).strip():
+            looks_cut = cells[after_text].startswith(" ") and not self._spaced
+            if after_text == self.columns or (self._all_padded and not looks_cut):
+                return None
+        return f"this row has {count} {'cells' if count > 1 else 'cell'}, and the header has {self.columns}."
+
+    def are_separate_rows(self, lines: Sequence[str]) -> bool:
+        """Return whether lines of TSV are rows, not one text with tabs: unindented, and alike in shape."""
+        if any(line.count("\t") != self.columns - 1 or line.startswith("\t") for line in lines):
+            return False
+        if sum(line.count('"') for line in lines) > 2:  # the writer does quote its cells
+            return False
+        other_column = 0 if self._text_column else -1
+        return len({line.split("\t")[other_column].strip().isdigit() for line in lines}) == 1
+
+
+def _find_header(head: Sequence[str], reader: Reader) -> _CsvHeader:
+    """Return the earliest header, and of those the widest, that any separator gives in the first lines."""
+    lines = [line[:_LONGEST_HEADER] for line in head]
+    separators = _SEPARATORS
+    if declared := _EXCEL_SEPARATOR_LINE.fullmatch(head[0]):
+        separators = declared[1]
+        lines[0] = ""
+    headers = [_header_with(separator, lines, reader) for separator in separators]
+    if not any(headers):
+        raise _why_no_header(lines, reader)
+    header = min(filter(None, headers), key=lambda header: (header.lines.start, -header.named_columns))
+    if bad := _undecodable("".join(lines[k] for k in header.lines)):
+        raise bad
     return header
 
 
-def _parsed(lines: Sequence[str], separator: str) -> Iterator[tuple[range, list[str]]]:
-    """The record that would begin at each line, if its quotes close."""
-    for number in range(len(lines)):
-        rows = csv.reader([*lines[number:], ""], delimiter=separator, skipinitialspace=True)
-        cells = [cell.strip() for cell in next(rows)]
-        closes = number + rows.line_num <= len(lines)
-        yield range(number, number + rows.line_num), cells if closes else [lines[number].strip()]
-
-
-def _unpadded(cells: list[str]) -> list[str]:
-    return cells[: max((k + 1 for k, cell in enumerate(cells) if cell), default=0)]
-
-
-def _header_among(lines: Sequence[str], separator: str, reader: Reader) -> Header | None:
-    """The first record that names the fields, if what is above it is a title and not a table of its own."""
+def _header_with(separator: str, lines: Sequence[str], reader: Reader) -> _CsvHeader | None:
+    """Return the first row that names the fields, if what is above it is a title and not another table."""
     above: list[list[str]] = []
-    for place, names in _parsed(lines, separator):
+    for numbers, names in _row_at_each_line(lines, separator):
         if all(columns_named(field, names) for field in reader.fields):
-            titles = all(sum(map(bool, cells)) <= 1 for cells in above)
-            narrower, apart = all(len(cells) < len(_unpadded(names)) for cells in above), above[-1:] == [[]]
-            if titles + narrower + apart >= 2:
-                line = "".join(lines[place.start : place.stop])
+            only_titles = all(sum(map(bool, cells)) <= 1 for cells in above)
+            all_narrower = all(len(cells) < len(_without_padding(names)) for cells in above)
+            set_apart = above[-1:] == [[]]
+            if only_titles + all_narrower + set_apart >= 2:
+                line = "".join(lines[numbers.start : numbers.stop])
                 spaced = line.count(separator) == line.count(separator + " ") > 0
-                return Header(place, names, separator if separator in line else NO_SEPARATOR, spaced)
-        above.append(_unpadded(names))
+                return _CsvHeader(numbers, names, separator if separator in line else _NO_SEPARATOR, spaced)
+        above.append(_without_padding(names))
     return None
 
 
-def _no_header(lines: Sequence[str], reader: Reader) -> BadRecord:
-    first = next((line for line in lines if line.strip()), "")
-    if bad := undecodable(first) or not_a_download(first.encode()):
+def _why_no_header(lines: Sequence[str], reader: Reader) -> BadRecord:
+    first_line = next((line for line in lines if line.strip()), "")
+    if bad := _undecodable(first_line) or not_a_download(first_line.encode()):
         return bad
-    tables = (_parsed(lines, separator) for separator in _SEPARATORS)
-    names = max((next((_unpadded(cells) for _, cells in its if any(cells)), []) for its in tables), key=len)
+    tables = (_row_at_each_line(lines, separator) for separator in _SEPARATORS)
+    first_rows = (next((cells for _, cells in rows if any(cells)), []) for rows in tables)
+    names = max(map(_without_padding, first_rows), key=len)
     missing = next(field for field in reader.fields if not columns_named(field, names))
     return Damaged(
         f'no column "{missing}". The header has: {some_of([name[:60] for name in names], 12)}.',
@@ -89,172 +248,44 @@ def _no_header(lines: Sequence[str], reader: Reader) -> BadRecord:
     )
 
 
-def keys_of(names: Sequence[str], reader: Reader) -> list[str]:
-    """Distinct, and with the text's columns spelled as they were asked for."""
+def _row_at_each_line(lines: Sequence[str], separator: str) -> Iterator[tuple[range, list[str]]]:
+    """Yield the lines and cells of the row that would begin at each line. An open quote makes one cell."""
+    for number in range(len(lines)):
+        rows = csv.reader([*lines[number:], ""], delimiter=separator, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(rows)]
+        quotes_close = number + rows.line_num <= len(lines)
+        yield range(number, number + rows.line_num), cells if quotes_close else [lines[number].strip()]
+
+
+def _json_keys(names: Sequence[str], reader: Reader) -> list[str]:
+    """Return a distinct key for each column, with the text's columns spelled as the user gave them."""
     keys = list(names)
     for field in reader.fields:
-        first, *others = columns_named(field, names)
+        name, *others = columns_named(field, names)
         if others:
             raise BadRecord(
                 f'the header has "{field}" more than once.', "Rename all but one of those columns"
             )
-        keys[names.index(first)] = field
-    if lost := [field for field in reader.fields if field not in keys]:
-        raise BadRecord(f'"{lost[0]}" and another field name one column.', f"Give {reader.flag} once for it")
+        keys[names.index(name)] = field
+    for field in reader.fields:
+        if field not in keys:
+            raise BadRecord(
+                f'"{field}" and another field name one column.', f"Give {reader.flag} once for it"
+            )
     return [
         key if key and key not in keys[:k] else f"{key or 'column'}_{k + 1}" for k, key in enumerate(keys)
     ]
 
 
-def undecodable(line: str) -> BadRecord | None:
+def _without_padding(cells: list[str]) -> list[str]:
+    """Drop the empty cells at the end of a row."""
+    return cells[: max((k + 1 for k, cell in enumerate(cells) if cell), default=0)]
+
+
+def _undecodable(line: str) -> BadRecord | None:
+    """Return the error for a line that had bytes which are not UTF-8, if it had any."""
     try:
         line.encode(errors="surrogateescape").decode()
     except UnicodeDecodeError as error:
         return not_utf8(error)
     return None
-
-
-_FIRST_READ = 32 << 10
-_HEAD_LINES = 20
-_QUOTE_IT = 'Put "quotes" around a cell that has the separator, a line break or a quote, and double its own'
-
-
-class _Shape:
-    """How many cells a row may have. With others, a separator or a line break may have cut the text."""
-
-    def __init__(self, header: Header, text: int) -> None:
-        self.columns, self._named, self._text = len(header.names), header.named, text
-        self._spaced, self._padded = header.spaced, True  # so far, every row has ended in empty cells
-
-    def misfit(self, cells: Sequence[str], line: str) -> str | None:
-        count, after = len(cells), self._text + 1
-        if count in (self.columns, self._named):
-            self._padded = self._padded and not any(cells)
-            return None
-        if not "".join(cells).strip() or (after < count < self.columns and line.endswith("\n")):
-            return None
-        if count > self.columns and not "".join(cells[self.columns :]).strip():
-            looks_cut = cells[after].startswith(" ") and not self._spaced
-            if after == self.columns or (self._padded and not looks_cut):
-                return None
-        return f"this row has {count} cell{'s' * (count > 1)}, and the header has {self.columns}."
-
-    def are_rows(self, lines: Sequence[str]) -> bool:
-        """Whether lines of TSV are rows, and not one text with tabs: they begin and end alike, unindented."""
-        if any(line.count("\t") != self.columns - 1 or line.startswith("\t") for line in lines):
-            return False
-        if sum(line.count('"') for line in lines) > 2:  # a writer that quotes has been at work
-            return False
-        other = 0 if self._text else -1
-        return len({line.split("\t")[other].strip().isdigit() for line in lines}) == 1
-
-
-class _Lines:
-    """Some of a file's lines. The parser goes through them without a call into Python for each."""
-
-    def __init__(self, opened: OpenFile) -> None:
-        self._stored, self._text, self._read = opened, opened.text(), _FIRST_READ
-        self.held: list[str] = []
-        self.before = 0  # lines no longer held
-        self.failure: BadRecord | None = None  # why there are no more
-
-    def more(self, done: int) -> bool:
-        """Drops the `done` first, and adds some if there are any."""
-        del self.held[:done]
-        self.before += done
-        if self.failure:
-            return False
-        left, self._read = sum(map(len, self.held)), min(2 * self._read, stream.BLOCK_BYTES)
-        room = stream.LONGEST_ROW + 2 - left
-        text = self._text.read(min(max(self._read, left), room))
-        text += "" if text.endswith("\n") else self._text.readline(room)
-        # Joined files have marks inside.
-        *whole, last = text.removeprefix("\ufeff").replace("\n\ufeff", "\n").split("\n")
-        if room < 2 or left * (not whole) + len(last) > stream.LONGEST_ROW:
-            self.failure, whole = stream.TooLong("Split it, or close its quotes"), whole * (room >= 2)
-        elif not text.endswith("\n"):
-            self.failure = self._stored.damage
-        added = [line + "\n" for line in whole] + ([last] if last and not self.failure else [])
-        self.held += added
-        return bool(added)
-
-
-class Csv(ConvertedFormat):
-    def json_lines(self) -> Iterator[NumberedLine]:
-        csv.field_size_limit(max(csv.field_size_limit(), stream.LONGEST_ROW))
-        lines = _Lines(self.opened)
-        try:
-            while len(lines.held) < _HEAD_LINES and lines.more(0):
-                pass
-            if any(map(str.strip, lines.held)):
-                header = find_header(lines.held[:_HEAD_LINES], self.reader)
-                self.header = keys_of(header.names, self.reader)
-                yield from self._body(lines, header)
-            if lines.failure:
-                raise lines.failure
-        except BadRecord as bad:
-            yield lines.before + 1, bad if isinstance(bad, Damaged) else Damaged(bad.problem, bad.fix)
-
-    def _body(self, lines: _Lines, header: Header) -> Iterator[tuple[int, bytes | BadRecord]]:
-        keys, named = self.header, header.named
-        texts = [keys.index(field) for field in self.reader.fields]
-        names, longest = [name.casefold() for name in header.names[:named]], max(map(len, header.names))
-        for number, source, cells in self._split(lines, header, _Shape(header, max(texts))):
-            if isinstance(cells, BadRecord):
-                yield number, cells
-                continue
-            trimmed = [cell.strip() for cell in cells]
-            if not any(trimmed) and source[0].rstrip() != '""':
-                continue
-            trimmed += [""] * (named - len(trimmed))
-            if named > 1 and len(trimmed[texts[0]]) <= longest:
-                if (folded := [cell.casefold() for cell in trimmed[:named]]) == names:
-                    continue
-                if sorted(folded) == sorted(names):
-                    yield number, Damaged("the header comes again in another order.", "Split the file there")
-                    return
-            for at in texts if any(trimmed) else ():
-                trimmed[at] = cells[at]
-            while len(trimmed) > named and not trimmed[-1]:
-                trimmed.pop()
-            try:
-                line = orjson.dumps(dict(zip(keys, trimmed, strict=False)), option=orjson.OPT_APPEND_NEWLINE)
-            except orjson.JSONEncodeError:
-                yield next((number + k, bad) for k, its in enumerate(source) if (bad := undecodable(its)))
-            else:
-                yield number, line
-
-    def _split(
-        self, lines: _Lines, header: Header, shape: _Shape
-    ) -> Iterator[tuple[int, list[str], list[str] | BadRecord]]:
-        """Each record's line number, lines and cells. Where its quotes are wrong, its first line is lost."""
-        held, at, kind = lines.held, header.lines.stop, self.opened.file.format
-        tabbed = header.separator == "\t"
-        while True:
-            start, rest = at, islice(held, at, None)
-            rows = csv.reader(rest, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
-            problem, lost = None, 1
-            try:
-                for cells in rows:
-                    source = held[at : start + rows.line_num]
-                    if tabbed and len(source) > 1 and shape.are_rows(source):
-                        problem = "a quote that opens one row is closed in another."
-                        break
-                    if problem := shape.misfit(cells, source[-1]):
-                        lost = len(source)
-                        break
-                    yield lines.before + at + 1, source, cells
-                    at += len(source)
-            except csv.Error as error:
-                problem = f"not valid {kind.upper()} ({str(error).replace(NO_SEPARATOR, ',')})."
-            if problem is None or "end of data" in problem:
-                more, at = lines.more(at), 0
-                if more:
-                    continue
-                if problem is None or lines.failure:
-                    return
-            # Many TSV files know no quoting, and a quote in them is just that.
-            cells = held[at].removesuffix("\n").split("\t")
-            fits = len(cells) == shape.columns and (tabbed or (kind, shape.columns) == ("tsv", 1))
-            yield lines.before + at + 1, [held[at]], cells if fits else BadRecord(problem, _QUOTE_IT)
-            at += 1 if fits else lost

@@ -1,4 +1,4 @@
-"""JSON Lines. A row's place is the offset of its line in the unpacked file."""
+"""JSON Lines. A row's offset is that of its line in the unpacked file."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -11,14 +11,16 @@ from dsir.io.formats.base import ConvertedFormat, Format, NumberedLine, Unparsed
 from dsir.io.json_lines import LineRecords, parse
 from dsir.io.records import Reader
 from dsir.io.rows import Records, RowBlock, SkippedRecord
-from dsir.io.stream import BLOCK_BYTES, Gap, LineBlock, Stream
+from dsir.io.stream import Gap, LineBlock, Stream
 from dsir.simd.jit import Integers
 
 
 class JsonLines(Format):
+    """One record on each line. Blocks of lines go to the scanner as they are stored."""
+
     def __init__(self, opened: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
         super().__init__(opened, reader, keep)
-        self._stream = Stream(opened, wary=not reader.skips)
+        self._stream = Stream(opened, strict=not reader.skips)
 
     def rows(self, start: int | None = None) -> Iterator[RowBlock]:
         return (block.rows() for block in self.unparsed(start))
@@ -36,43 +38,45 @@ class JsonLines(Format):
                 return
 
     def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
-        for these, lines in self._stream.lines(starts, sizes):
-            yield these, LineRecords(lines, self.reader)
+        for in_block, lines in self._stream.lines(starts, sizes):
+            yield in_block, LineRecords(lines, self.reader)
 
     def _read(self, start: int, stop: int | None) -> Iterator[UnparsedBlock]:
-        for found in self._stream.blocks(start, stop):
-            if isinstance(found, LineBlock):
-                yield UnparsedBlock(found.size, partial(self._parsed, found))
-            else:  # as a full block, so that nothing more is read before it is refused
-                yield UnparsedBlock(BLOCK_BYTES, partial(self._lost, found))
+        for block in self._stream.blocks(start, stop):
+            if isinstance(block, LineBlock):
+                yield UnparsedBlock(block.size, partial(self._parse, block))
+            else:  # A gap counts as a full block, so that nothing more is read before its error is raised.
+                yield UnparsedBlock(stream.BLOCK_BYTES, partial(self._parse_gap, block))
 
-    def _parsed(self, block: LineBlock) -> RowBlock:
-        batch, starts, sizes, lines, bad = parse(self.reader, block.data, block.size)
+    def _parse(self, block: LineBlock) -> RowBlock:
+        texts, starts, sizes, lines, bad = parse(self.reader, block.data, block.size)
         if bad and not self.reader.skips:
-            raise self.error_at(self._stream.line_at(block.offset + bad[0].at), bad[0].why)
+            raise self.error_at(self._stream.line_at(block.offset + bad[0].offset), bad[0].why)
         return RowBlock(
-            batch,
-            starts + block.offset,
-            sizes,
-            block.offset + block.size,
-            lines,
-            [SkippedRecord(its.line, its.why.problem) for its in bad],
-            lambda rows: LineRecords(Batch.gather(block.data, starts[rows], sizes[rows]), self.reader),
-            lambda row: self.where(self._stream.line_at(block.offset + int(starts[row]))),
+            batch=texts,
+            starts=starts + block.offset,
+            sizes=sizes,
+            stop=block.offset + block.size,
+            lines=lines,
+            losses=[SkippedRecord(rejected.line, rejected.why.problem) for rejected in bad],
+            records=lambda rows: LineRecords(
+                Batch.gather(block.data, starts[rows], sizes[rows]), self.reader
+            ),
+            where=lambda row: self.where(self._stream.line_at(block.offset + int(starts[row]))),
         )
 
-    def _lost(self, gap: Gap) -> RowBlock:
-        damage = gap.why if isinstance(gap.why, Damaged) else None
+    def _parse_gap(self, gap: Gap) -> RowBlock:
+        """Report a gap. The part of a line before the damage is kept as a row if it is a whole record."""
         if not self.reader.skips:
             raise self.error_at(self._stream.line_at(gap.offset), gap.why)
-        line = Batch.of_bytes([gap.start + b"\n"])
-        rows = self._parsed(LineBlock(gap.offset, line.data, len(line.joined)))
-        loss = SkippedRecord(len(rows.batch), gap.why.problem, 1, bool(damage))
-        return replace(rows, stop=gap.offset + 1, losses=[loss])
+        line = Batch.of_bytes([gap.partial_line + b"\n"])
+        rows = self._parse(LineBlock(gap.offset, line.data, len(line.joined)))
+        skipped = SkippedRecord(len(rows.batch), gap.why.problem, damaged=isinstance(gap.why, Damaged))
+        return replace(rows, stop=gap.offset + 1, losses=[skipped])
 
 
 class CarriageReturnLines(ConvertedFormat):
-    """JSON Lines with CR for a line end, at which the scanner and the ranges of a plain file cannot cut."""
+    """JSON Lines whose lines end in CR alone. The scanner and byte ranges can cut only at LF."""
 
     def json_lines(self) -> Iterator[NumberedLine]:
         text = self.opened.text()
@@ -82,10 +86,10 @@ class CarriageReturnLines(ConvertedFormat):
                 yield number, stream.TooLong()
                 while line and not line.endswith("\n"):
                     line = text.readline(stream.BLOCK_BYTES)
-            elif row := line.removeprefix("\ufeff").strip(" \t\n"):
+            elif record := line.removeprefix("\ufeff").strip(" \t\n"):
                 if self.opened.damage and not line.endswith("\n"):
                     break
-                yield number, row.encode(errors="surrogateescape") + b"\n"
+                yield number, record.encode(errors="surrogateescape") + b"\n"
             number += 1
         if self.opened.damage:
             yield number, self.opened.damage

@@ -1,15 +1,8 @@
-"""Parquet. A span has the row groups that begin in it, and places count rows on from the span's start.
-
-Parquet's INT96 times, as Spark, Hive and Impala write them.
-
-They have nanoseconds and reach far beyond the year 9999. Arrow's times have 64 bits, and by default it reads
-INT96 as nanoseconds, which silently wrap around outside the years 1677 to 2262.
-"""
+"""Parquet. A span owns the row groups that begin in it, and offsets count rows on from the span's start."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -19,7 +12,6 @@ import pyarrow.parquet as pq
 
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
-from dsir.io.files import Partition
 from dsir.io.formats.base import BlockFormat, DecodedBlock, Window
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock
@@ -29,16 +21,165 @@ from dsir.simd.jit import Integers
 
 log = logging.getLogger(__name__)
 
-_MOST_MICROSECONDS = np.iinfo(np.int64).max // 1000  # that nanoseconds can hold
+# The footer cannot tell how large rows are, as a dictionary may hold them. So batches start small, and grow.
+_FIRST_BATCH_ROWS = 16
+_BATCH_GROWTH = 16
+_BUFFER_BYTES = 1 << 20
+_MAX_MICROSECONDS = np.iinfo(np.int64).max // 1000  # that 64 bits of nanoseconds can hold
 
 
-def with_exact_times(
-    file: pq.ParquetFile, columns: Sequence[str] | None, reopen: Callable[..., pq.ParquetFile]
-) -> pq.ParquetFile:
-    """The file, opened so that the INT96 times in `columns` (None is all) keep their values.
+class _RowGroup(NamedTuple):
+    number: int
+    offsets: range
+    line: int  # the number of its first row in the file, from 1
+    start: float  # roughly where it lies in the span, from 0 to 1
+    stop: float
 
-    That is in microseconds, unless a time has finer digits and all fit in nanoseconds. `reopen` takes
-    ParquetFile's options. A file that has such columns has them read twice more, to find out.
+
+class Parquet(BlockFormat):
+    """Reads only the columns that are needed. Damage to a row group costs that group alone."""
+
+    unit = "row"
+
+    def __init__(self, opened: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
+        super().__init__(opened, reader, keep)
+        self._damage: Damaged | None = None  # of the file as a whole
+        self._batch_rows = _FIRST_BATCH_ROWS
+        try:
+            with opened.detecting_damage():
+                self._file = _open_parquet(opened)
+                self._columns = self._columns_to_read()
+                self._groups = self._groups_in_span()
+                self._file = _with_exact_times(opened, self._file, self._columns)
+        except Damaged as damage:
+            self._damage = damage
+            self._groups = []
+
+    def blocks(self) -> Iterator[DecodedBlock]:
+        span = self.opened.span
+        if self._damage and not (span.start and self.reader.skips):  # only the file's first span counts it
+            yield self.damaged_block(span.start + 1, 1, self._damage)
+        for group in self._groups:
+            yield from self._read(group)
+            self.opened.report_progress(span.start + int(group.stop * span.size))
+
+    def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
+        if self._damage:
+            yield from self.rows()
+        size = estimated_bytes(self.opened.span)
+        bounds = np.array([(start, size if stop is None else stop) for start, stop in windows]) / size
+        for group in self._groups:
+            # A window has the rows whose middles it would cover if all rows were of one size.
+            shares = np.clip((bounds - group.start) / (group.stop - group.start), 0, 1)
+            ranges = np.round(shares * len(group.offsets)).astype(np.int64)
+            if (group.stop - group.start) * size <= small:
+                ranges = np.array([[0, np.diff(ranges).sum()]])
+            for start, stop in (group.offsets.start + ranges[ranges[:, 0] < ranges[:, 1]]).tolist():
+                yield from map(self.parse, self.blocks_within(start, stop))
+
+    def _columns_to_read(self) -> list[str] | None:
+        """Return the columns that hold the text and the fields to keep. None is all of them."""
+        names = self._file.schema_arrow.names
+        if self.keep is None:
+            return None
+        known = [*names, *dict(self.opened.file.partition)]
+        columns = [column_of(field, known) for field in (*self.reader.fields, *self.keep)]
+        if not all(columns):  # so that the error can list what there is
+            return None
+        return [name for name in dict.fromkeys(columns) if name and name in names]
+
+    def _groups_in_span(self) -> list[_RowGroup]:
+        span = self.opened.span
+        metadata = self._file.metadata
+        groups = [metadata.row_group(k) for k in range(metadata.num_row_groups)]
+        bounds = [0, *accumulate(max(group.total_byte_size, 1) for group in groups)]
+        lines = list(accumulate((group.num_rows for group in groups), initial=1))
+        file_offsets = [bound * span.file.size // bounds[-1] for bound in bounds[:-1]]
+        owned = [k for k, offset in enumerate(file_offsets) if span.start <= offset < span.start + span.size]
+        if not owned:
+            return []
+        line_to_offset = span.start - lines[owned[0]]
+        origin = bounds[owned[0]]
+        size = bounds[owned[-1] + 1] - origin
+        return [
+            _RowGroup(
+                number=k,
+                offsets=range(line_to_offset + lines[k], line_to_offset + lines[k + 1]),
+                line=lines[k],
+                start=(bounds[k] - origin) / size,
+                stop=(bounds[k + 1] - origin) / size,
+            )
+            for k in owned
+        ]
+
+    def _read(self, group: _RowGroup) -> Iterator[DecodedBlock]:
+        span = self.opened.span
+        offset = group.offsets.start
+        end = group.offsets.stop
+        batches = None
+        while max(offset, self.wanted[0]) < end:
+            line = group.line + offset - group.offsets.start
+            # Read no further than is wanted: that costs time, and damage may lie just beyond.
+            count = max(min(self._batch_rows, (self.wanted[1] or end) - offset), 1)
+            try:
+                with self.opened.detecting_damage():
+                    if batches is None:
+                        batches = self._file.iter_batches(
+                            count, [group.number], self._columns, use_threads=False
+                        )
+                        unread_bytes = self._unread_bytes(group)
+                    self._file.reader.set_batch_size(count)
+                    batch = next(batches, None)
+                    if batch is None or batch.num_rows > end - offset:
+                        raise Damaged.by("a row group has not as many rows as the footer says")
+                    batch = workable(batch)
+            except Damaged as damage:
+                yield self.damaged_block(end, line, damage, end - offset)
+                return
+            rows_that_fit = stream.BLOCK_BYTES * batch.num_rows // (batch.nbytes + 1)
+            self._batch_rows = min(rows_that_fit + 1, _BATCH_GROWTH * self._batch_rows)
+            records = TableRecords(batch, self.reader, span.file.name, unread_bytes)
+            block = DecodedBlock.of_table(records, offset, line)
+            offset = block.stop
+            share_of_group = (offset - group.offsets.start) / len(group.offsets)
+            share_of_span = group.start + share_of_group * (group.stop - group.start)
+            self.opened.report_progress(span.start + int(share_of_span * span.size))
+            yield self._without_deleted(block)
+
+    def _without_deleted(self, block: DecodedBlock) -> DecodedBlock:
+        """Drop the rows that the file's Delta table has deleted."""
+        if not self.opened.file.deleted:
+            return block
+        first_byte, first_bit = divmod(block.lines.start - 1, 8)
+        stop_bit = first_bit + len(block.lines)
+        size = stop_bit // 8 + 1
+        bitmap = np.frombuffer(self.opened.file.deleted, np.uint8)[first_byte:][:size]
+        bitmap = np.pad(bitmap, (0, size - len(bitmap)))  # it may end before the file does
+        return block.take(np.flatnonzero(np.unpackbits(bitmap)[first_bit:stop_bit] == 0))
+
+    def _unread_bytes(self, group: _RowGroup) -> int:
+        """Return a row's mean size in the columns that are not read."""
+        if self._columns is None:
+            return 0
+        metadata = self._file.metadata.row_group(group.number)
+        chunks = map(metadata.column, range(metadata.num_columns))
+        unread = (chunk for chunk in chunks if not column_of(chunk.path_in_schema, self._columns))
+        return max(int(sum(chunk.total_uncompressed_size for chunk in unread)), 0) // len(group.offsets)
+
+
+def _open_parquet(opened: OpenFile, **options: Any) -> pq.ParquetFile:
+    return pq.ParquetFile(
+        opened.raw, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True, **options
+    )
+
+
+def _with_exact_times(opened: OpenFile, file: pq.ParquetFile, columns: list[str] | None) -> pq.ParquetFile:
+    """Return `file`, reopened if need be so that the INT96 times in `columns` (None is all) stay exact.
+
+    Spark, Hive and Impala write such times, which have nanoseconds and reach beyond the year 9999. By
+    default Arrow reads them as 64 bits of nanoseconds, which silently wrap around outside the years 1677 to
+    2262. So they are read in microseconds, unless a time has finer digits and all fit in nanoseconds.
+    Finding that out reads those columns twice more.
     """
     leaves = [
         number
@@ -47,18 +188,16 @@ def with_exact_times(
     ]
     if not leaves:
         return file
-    coarse = reopen(metadata=file.metadata, coerce_int96_timestamp_unit="us")
-    has_far_times = False
-    has_nanoseconds = False
-    has_negative_times = False
+    coarse = _open_parquet(opened, metadata=file.metadata, coerce_int96_timestamp_unit="us")
+    has_far_times = has_nanoseconds = has_negative_times = False
     for group in range(file.num_row_groups):
         with suppress(pa.ArrowException, OSError):  # reading the group's rows will report its damage
             for micro, nano in zip(_times(coarse, group, leaves), _times(file, group, leaves), strict=True):
-                is_far = np.abs(micro) >= _MOST_MICROSECONDS
+                is_far = np.abs(micro) >= _MAX_MICROSECONDS
                 differs = nano != micro * 1000  # both wrap around alike
                 # Older versions of Arrow wrote a negative time of day before 1970. Only nanoseconds read
                 # that rightly; in microseconds it lands 584 years later, on no whole microsecond.
-                is_negative = is_far & differs & (micro > 0) & (micro <= 2 * _MOST_MICROSECONDS)
+                is_negative = is_far & differs & (micro > 0) & (micro <= 2 * _MAX_MICROSECONDS)
                 has_far_times |= bool((is_far & ~is_negative).any())
                 has_nanoseconds |= bool(differs.any())
                 has_negative_times |= bool(is_negative.any())
@@ -73,6 +212,7 @@ def with_exact_times(
 
 
 def _times(file: pq.ParquetFile, group: int, leaves: Sequence[int]) -> Iterator[Integers]:
+    """Yield the times in each of a row group's leaf columns, as integers."""
     table = file.reader.read_row_group(group, column_indices=leaves, use_threads=False)
     for column in table.columns:
         yield from _leaf_values(column.combine_chunks())
@@ -86,154 +226,3 @@ def _leaf_values(array: pa.Array) -> Iterator[Integers]:
             yield from _leaf_values(child)
     elif pa.types.is_nested(array.type):  # a list or a map
         yield from _leaf_values(array.values)
-
-
-_FIRST_ROWS, _GROWTH = 16, 16  # the footer cannot tell how large rows are: a dictionary may hold them
-_BUFFER = 1 << 20
-
-
-class _Group(NamedTuple):
-    number: int
-    places: range
-    line: int  # of its first row
-    start: float  # about where it lies in the span, from 0 to 1
-    stop: float
-
-
-class Parquet(BlockFormat):
-    unit = "row"
-
-    def __init__(self, opened: OpenFile, reader: Reader, keep: Sequence[str] | None) -> None:
-        super().__init__(opened, reader, keep)
-        self._groups: list[_Group] = []
-        self._damage: Damaged | None = None
-        self._rows = _FIRST_ROWS
-        try:
-            with opened.reading():
-                self._file = open_parquet(opened)
-                names = self._file.schema_arrow.names
-                self._groups = self._own_groups()
-                self._columns = _columns_to_read(names, reader, keep, opened.file.partition)
-                self._file = with_exact_times(self._file, self._columns, partial(open_parquet, opened))
-        except Damaged as damage:
-            self._damage = damage
-            self._groups = []
-
-    def blocks(self) -> Iterator[DecodedBlock]:
-        span = self.opened.span
-        if self._damage and not (span.start and self.reader.skips):  # the file's first span counts it
-            yield self.damaged_block(span.start + 1, 1, self._damage)
-        for group in self._groups:
-            yield from self._read(group)
-            self.opened.report_progress(span.start + int(group.stop * span.size))
-
-    def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
-        if self._damage:
-            yield from self.rows()
-        size = estimated_bytes(self.opened.span)
-        bounds = np.array([(start, size if stop is None else stop) for start, stop in windows]) / size
-        for group in self._groups:
-            # A window has the rows whose middles it covers, were they evenly spread.
-            shares = np.clip((bounds - group.start) / (group.stop - group.start), 0, 1)
-            stretches = np.round(shares * len(group.places)).astype(np.int64)
-            if (group.stop - group.start) * size <= small:
-                stretches = np.array([[0, np.diff(stretches).sum()]])
-            for start, stop in (group.places.start + stretches[stretches[:, 0] < stretches[:, 1]]).tolist():
-                yield from map(self.parse, self.blocks_within(start, stop))
-
-    def _own_groups(self) -> list[_Group]:
-        span, metadata = self.opened.span, self._file.metadata
-        groups = [metadata.row_group(k) for k in range(metadata.num_row_groups)]
-        bounds = [0, *accumulate(max(group.total_byte_size, 1) for group in groups)]
-        lines = list(accumulate((group.num_rows for group in groups), initial=1))
-        own = [
-            k
-            for k in range(len(groups))
-            if 0 <= bounds[k] * span.file.size // bounds[-1] - span.start < span.size
-        ]
-        if not own:
-            return []
-        shift, origin, size = span.start - lines[own[0]], bounds[own[0]], bounds[own[-1] + 1] - bounds[own[0]]
-        return [
-            _Group(
-                k,
-                range(shift + lines[k], shift + lines[k + 1]),
-                lines[k],
-                (bounds[k] - origin) / size,
-                (bounds[k + 1] - origin) / size,
-            )
-            for k in own
-        ]
-
-    def _read(self, group: _Group) -> Iterator[DecodedBlock]:
-        place, end, batches = group.places.start, group.places.stop, None
-        while max(place, self.wanted[0]) < end:
-            line = group.line + place - group.places.start
-            # No further than is wanted: that costs time, and damage may lie just beyond.
-            count = max(min(self._rows, (self.wanted[1] or end) - place), 1)
-            try:
-                with self.opened.reading():
-                    if batches is None:
-                        batches = self._file.iter_batches(
-                            count, [group.number], self._columns, use_threads=False
-                        )
-                        unread = self._unread(group)
-                    self._file.reader.set_batch_size(count)
-                    if (batch := next(batches, None)) is None or batch.num_rows > end - place:
-                        raise Damaged.by("a row group has not as many rows as the footer says")
-                    batch = workable(batch)
-            except Damaged as damage:
-                yield self.damaged_block(end, line, damage, end - place)
-                return
-            rows, fitting = (
-                np.arange(batch.num_rows),
-                stream.BLOCK_BYTES * batch.num_rows // (batch.nbytes + 1),
-            )
-            self._rows = min(fitting + 1, _GROWTH * self._rows)
-            table = TableRecords(batch, self.reader, self.opened.file.name, unread)
-            done = (place + len(rows) - group.places.start) / len(group.places)
-            span = self.opened.span
-            self.opened.report_progress(
-                span.start + int((group.start + done * (group.stop - group.start)) * span.size)
-            )
-            lines = range(line, line + len(rows))
-            yield self._live(DecodedBlock(table, place + rows, line + rows, place + len(rows), lines))
-            place += len(rows)
-
-    def _live(self, block: DecodedBlock) -> DecodedBlock:
-        """The block, less the rows that its Delta table has deleted."""
-        if not self.opened.file.deleted:
-            return block
-        first_byte, first_bit = divmod(block.lines.start - 1, 8)
-        bits = first_bit + len(block.lines)
-        marks = np.frombuffer(self.opened.file.deleted, np.uint8)[first_byte:][: bits // 8 + 1]
-        # The marks may end before the file does.
-        deleted = np.unpackbits(np.pad(marks, (0, bits // 8 + 1 - len(marks))))[first_bit:bits]
-        return block.take(np.flatnonzero(deleted == 0))
-
-    def _unread(self, group: _Group) -> int:
-        if self._columns is None:
-            return 0
-        opened = self._file.metadata.row_group(group.number)
-        chunks = map(opened.column, range(opened.num_columns))
-        left = (chunk for chunk in chunks if not column_of(chunk.path_in_schema, self._columns))
-        return max(int(sum(chunk.total_uncompressed_size for chunk in left)), 0) // len(group.places)
-
-
-def _columns_to_read(
-    names: Sequence[str], reader: Reader, keep: Sequence[str] | None, partition: Partition
-) -> list[str] | None:
-    """The columns that hold the text and the fields to `keep`. None is all of them."""
-    if keep is None:
-        return None
-    known = [*names, *dict(partition)]
-    wanted = [column_of(field, known) for field in (*reader.fields, *keep)]
-    if not all(wanted):  # so that the error can list what there is
-        return None
-    return [name for name in dict.fromkeys(wanted) if name and name in names]
-
-
-def open_parquet(opened: OpenFile, **options: Any) -> pq.ParquetFile:
-    return pq.ParquetFile(
-        opened.raw, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True, **options
-    )

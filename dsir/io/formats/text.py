@@ -30,10 +30,6 @@ class PlainText(ConvertedFormat):
         del data
         if "\0" in text[:2]:
             return 1, BadRecord("not UTF-8 text: it has zero bytes.", CONVERT)
-        first_field, *other_fields = self.reader.fields
-        record = {
-            "path": in_utf8(self.opened.file.path),
-            **dict.fromkeys(other_fields, ""),
-            first_field: text,
-        }
+        fields = self.reader.fields
+        record = {"path": in_utf8(self.opened.file.path), **dict.fromkeys(fields[1:], ""), fields[0]: text}
         return 1, orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE)
