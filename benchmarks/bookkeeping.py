@@ -79,7 +79,7 @@ def cutoff(scores, top_k):
         )
 
     with Threads(2) as threads:
-        sums, lasts, firsts, ties = zip(*threads.each(extremes, pool.shards), strict=True)
+        sums, lasts, firsts, ties = zip(*threads.call_each(extremes, pool.shards), strict=True)
     first = min(row for rows in firsts for row in rows)
     if not (
         max(lasts) < first[:2] and selection.total("tokens") == sum(sums) <= budget < sum(sums) + first[2]

@@ -1,1 +1,1 @@
-"""The `dsir` command: each module parses flags, calls one job and prints."""
+"""The `dsir` command: each module parses flags, calls one function of `dsir` and prints."""

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from dsir import DsirError, UsageError
-from dsir.reporting.text import plain
+from dsir.reporting.text import printable
 
 R = TypeVar("R")
 
@@ -24,7 +24,7 @@ class _TerminalHandler(logging.Handler):
         from tqdm import tqdm
 
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(label + plain(record.getMessage()), sys.stderr)
+        tqdm.write(label + printable(record.getMessage()), sys.stderr)
 
 
 def run(command: Callable[..., R], options: dict[str, Any]) -> R:
@@ -37,11 +37,11 @@ def run(command: Callable[..., R], options: dict[str, Any]) -> R:
     try:
         return command(**{name: value for name, value in options.items() if value not in (None, ())})
     except UsageError as error:
-        raise click.UsageError(plain(str(error))) from None
+        raise click.UsageError(printable(str(error))) from None
     except DsirError as error:
-        raise click.ClickException(plain(str(error))) from None
+        raise click.ClickException(printable(str(error))) from None
     except EOFError as error:  # click takes this for the end of the user's typing, and prints "Aborted!"
-        raise click.ClickException(plain(_ended_early(error))) from None
+        raise click.ClickException(printable(_ended_early(error))) from None
     except KeyboardInterrupt:
         can_resume = "work_dir" in options
         advice = " Run the same command again to carry on." if can_resume else ""
@@ -79,7 +79,7 @@ def _ended_early(error: EOFError) -> str:
 
 
 def show(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
-    text = "\n".join(plain(line).replace("\n", "\\n") for line in lines)
+    text = "\n".join(printable(line).replace("\n", "\\n") for line in lines)
     click.echo(json.dumps(result, indent=2, default=str) if as_json else text)
 
 
@@ -89,7 +89,7 @@ def counted(count: int, noun: str) -> str:
 
 def table(rows: list[list[str]]) -> list[str]:
     """Names on the left, figures on the right, and a last column of remarks."""
-    rows = [[plain(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    rows = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
     first, *widths, _ = (max(map(len, column)) for column in zip(*rows, strict=True))
     return [
         "  ".join([name.ljust(first), *map(str.rjust, figures, widths), remark]).rstrip()

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import dsir.trees
-from dsir.reporting.text import plain
+from dsir.reporting.text import printable
 
 from . import options
 from .help import TopicCommand, topic
@@ -108,7 +108,7 @@ def parse(**given: Any) -> None:
         given["quiet"] |= is_terminal  # or the bar would run through the sentences
         try:
             for text in dsir.trees.parse(**given):
-                out.write((plain(text) if is_terminal else text).encode())
+                out.write((printable(text) if is_terminal else text).encode())
             out.flush()
         except BrokenPipeError:  # as under `head`; click ends quietly
             raise

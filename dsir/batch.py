@@ -13,7 +13,7 @@ from dsir.simd.vectors import WIDTH, copy64
 # spare bytes hold never affects a result.
 PAD = 2 * WIDTH
 
-Which = np.typing.NDArray[np.bool_] | Integers | slice  # a choice of items: a mask, indices or a slice
+RowIndex = np.typing.NDArray[np.bool_] | Integers | slice  # a choice of items: a mask, indices or a slice
 
 
 def padded(size: int) -> Bytes:
@@ -92,7 +92,7 @@ class Batch:
         """All the items, end to end."""
         return self.data.data[self.offsets[0] : self.offsets[-1]]
 
-    def take(self, which: Which) -> "Batch":
+    def take(self, which: RowIndex) -> "Batch":
         """Copy the chosen items into a new batch."""
         return Batch.gather(self.data, self.offsets[:-1][which], self.sizes[which])
 

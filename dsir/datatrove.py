@@ -62,14 +62,14 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
 
     def filter_batch(self, batch: list[Any]) -> list[bool | tuple[bool, str]]:
         """Return what `filter` would for each document of `batch`."""
-        texts = list(in_memory.column(doc.text for doc in batch))
+        texts = list(in_memory.column_batches(doc.text for doc in batch))
         keys, tokens = self._log_weights(texts)
         for name, values in weight_columns(keys).items():
             for doc, value in zip(batch, values.tolist(), strict=True):
                 doc.metadata[name] = value
         if self._seed is not None and batch:
             # No row numbers are known here. Ids may repeat between files, and texts within one.
-            ids = Batch.of_bytes([in_memory.encoded(str(doc.id)) for doc in batch])
+            ids = Batch.of_bytes([in_memory.encode_text(str(doc.id)) for doc in batch])
             numbers = digests(Batch.join(texts))[:, 0] ^ digests(ids)[:, 1]
             keys = keys + [gumbel(numbers, self._seed, target) for target in range(len(keys))]
         reaches_cutoff = np.any(keys >= self._cutoffs, axis=0)

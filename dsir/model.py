@@ -76,7 +76,7 @@ class Model:
         Returns:
             Each text's log-weight. If the targets were given shares, there is a column for each target.
         """
-        log_weights = self._log_weights(in_memory.column(texts))[0]
+        log_weights = self._log_weights(in_memory.column_batches(texts))[0]
         return log_weights.T if len(log_weights) > 1 else log_weights[0]
 
     def mapper(self, text_field: Fields = "text", column: str = "log_weight") -> Callable[[Any], Any]:
@@ -95,7 +95,7 @@ class Model:
 
 def _with_scores(compute: LogWeights, reader: Reader, column: str, batch: Any) -> Any:
     """Return a table with the new columns added, or for a dict just those columns, which `datasets` adds."""
-    log_weights, tokens = compute(in_memory.fields(batch, reader))
+    log_weights, tokens = compute(in_memory.field_batches(batch, reader))
     added = weight_columns(log_weights, column) | {TOKENS: tokens}
     if isinstance(batch, Mapping):
         # A streaming dataset passes the values on as they are, so they must be Python's own.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.batch import Batch, Which
+from dsir.batch import Batch, RowIndex
 from dsir.simd.jit import Floats, Integers
 
 ROW_BYTES = 64  # the memory that a document takes besides its text
@@ -94,7 +94,7 @@ class RowSample:
         """The bytes that the sample counts for against a limit."""
         return len(self.texts.joined) + ROW_BYTES * len(self)
 
-    def take(self, which: Which) -> "RowSample":
+    def take(self, which: RowIndex) -> "RowSample":
         """Return the rows that a mask, indices or a slice choose."""
         taken = (c.take(which) if isinstance(c, Batch) else c[which] for c in self.columns.values())
         return RowSample(**dict(zip(self.columns, taken, strict=True)))

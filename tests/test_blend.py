@@ -65,7 +65,7 @@ def test_every_shard_is_a_shuffled_sample_of_the_whole(blend):
 def test_the_files_depend_on_the_seed_and_not_on_workers_or_units(blend, request, monkeypatch):
     first = snapshot(blend("one", workers=1).out)
     request.getfixturevalue("tiny_units")
-    monkeypatch.setattr(spills, "MOST_GROUPS", 2)
+    monkeypatch.setattr(spills, "MAX_GROUPS", 2)
     assert snapshot(blend("many", workers=4).out) == first
     assert snapshot(blend("other", seed=1).out / "data") != snapshot(blend("one").out / "data")
 

@@ -17,7 +17,7 @@ from dsir.io import paths, shards
 from dsir.io.decompress import OpenFile
 from dsir.io.files import File
 from dsir.io.shards import Span
-from dsir.io.stream import Gap, Stream, read_stretches
+from dsir.io.stream import Gap, Stream, read_ranges
 
 LINES = st.lists(st.integers(0, 40), max_size=25).map(
     lambda sizes: [b"%c" % (65 + k) * n for k, n in enumerate(sizes)]
@@ -84,17 +84,17 @@ def test_byte_ranges_are_read_up_to_the_first_that_the_file_lacks(tmp_path, rang
     out = np.zeros(sizes.sum(), np.uint8)
     present = list(takewhile(lambda pair: sum(pair) <= len(data), ranges))
     with open(write(tmp_path / "a.jsonl", data), "rb") as file:
-        assert read_stretches(file.fileno(), starts, bounds, out) == len(present)
+        assert read_ranges(file.fileno(), starts, bounds, out) == len(present)
         with pytest.raises(ValueError, match="outside the buffer"):
-            read_stretches(file.fileno(), starts, bounds + 1, out)
+            read_ranges(file.fileno(), starts, bounds + 1, out)
     assert out[: bounds[len(present)]].tobytes() == b"".join(data[at : at + size] for at, size in present)
 
 
 def test_lines_are_fetched_as_usual_after_a_read_that_was_cut_short(tmp_path, tiny_blocks, monkeypatch):
     def only_one(descriptor, starts, bounds, out):
-        return read_stretches(descriptor, starts[:1], bounds[:2], out)
+        return read_ranges(descriptor, starts[:1], bounds[:2], out)
 
-    monkeypatch.setattr("dsir.io.stream.read_stretches", only_one)
+    monkeypatch.setattr("dsir.io.stream.read_ranges", only_one)
     file = File.at(str(write(tmp_path / "a.jsonl", b"".join(b"%03d\n" % k for k in range(100)))))
     with opened(file) as stream:
         ((_, lines),) = stream.lines(np.arange(40, 400, 80), np.full(5, 4))

@@ -174,7 +174,7 @@ def test_fast_tokens(text, tokens):
 
 
 def test_the_frozen_table_agrees_with_this_python():
-    table = tokenizer.frozen()[0].tolist()
+    table = tokenizer.frozen_table()[0].tolist()
     for char in EVERYTHING:
         category = unicodedata.category(char)
         if category == "Cn" or char in "ςİ\u200b\ufeff":

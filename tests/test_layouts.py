@@ -208,7 +208,7 @@ def test_a_sample_is_spread_over_a_sorted_pool_in_any_format(tmp_path, tiny_unit
     numbers = [int(block.batch[k].split()[0]) for block in blocks for k in range(len(block.batch))]
     assert len(set(numbers)) == len(numbers)
     assert np.bincount(np.array(numbers) // 2000) == pytest.approx([len(numbers) / 5] * 5, rel=0.1)
-    if not items[0].is_guess(items[0].shard.spans[0]):
+    if not items[0].is_head_only(items[0].shard.spans[0]):
         assert len(numbers) / items[0].rate == pytest.approx(len(rows), rel=0.05)
 
 

@@ -72,7 +72,7 @@ def test_a_shuffle_mixes_the_same_rows_across_parts(tmp_path, tiny_units, tiny_p
 def test_the_order_depends_on_the_seed_alone(tmp_path, tiny_parts, monkeypatch, select):
     options = {"shuffle": True, "top_k": True}
     first = select("first", workers=1, **options)
-    monkeypatch.setattr("dsir.io.spills.MOST_GROUPS", 2)
+    monkeypatch.setattr("dsir.io.spills.MAX_GROUPS", 2)
     assert snapshot(select("again", workers=4, **options)) == snapshot(first)
     assert read(select("table", store(tmp_path / "a.arrow", RECORDS), **options))[1] == read(first)[1]
     other = lines_in(select("other", seed=1, **options) / "data")
@@ -157,7 +157,7 @@ def holds(stored, value):
 def test_any_json_values_fit_one_parquet_column(tmp_path, values):
     rows, shape = [{"a": value} for value in values], {}
     for row in rows:
-        shape = schemas.merged(shape, schemas.shape_of(row))
+        shape = schemas.merge_shapes(shape, schemas.shape_of(row))
     pq.write_table(pa.table(schemas.table_of(rows, shape)), tmp_path / "a.parquet")
     assert holds(table_in(tmp_path / "a.parquet"), rows)
 

@@ -14,7 +14,7 @@ from dsir.features import twin
 from dsir.features.ngrams import Features
 from dsir.reporting import kl
 from dsir.reporting.samples import ReportSamples
-from dsir.reporting.text import plain
+from dsir.reporting.text import printable
 
 pytestmark = pytest.mark.full_report
 
@@ -244,7 +244,7 @@ def test_one_book_in_the_pool_does_not_make_a_random_subset_look_close(tmp_path)
 
 def test_long_rows_are_cut_to_their_middle_in_both_samples():
     texts = ["a" * 10_000 + "é" * 20_000 + "z" * 10_000, *["short"] * 56_000]
-    for sample in kl.equal_samples([Batch.of(texts[:52_001]), Batch.of(texts)]):
+    for sample in kl.trim_long_rows([Batch.of(texts[:52_001]), Batch.of(texts)]):
         assert (sample[0], sample[1]) == ("é" * 20_000, "short")
 
 
@@ -267,8 +267,8 @@ def test_a_report_never_replaces_a_selection(tmp_path):
 
 def test_only_controls_are_spelled_out():
     ordinary = "می\u200cخواهم Bonjour\xa0! 日本\u3000語 👩\u200d🔬\tend\n"
-    assert plain(ordinary) == ordinary
-    assert plain("\x1b[2J\x9b\r\u202e\udc80") == r"\x1b[2J\x9b\r\u202e\udc80"
+    assert printable(ordinary) == ordinary
+    assert printable("\x1b[2J\x9b\r\u202e\udc80") == r"\x1b[2J\x9b\r\u202e\udc80"
 
 
 def test_a_files_name_cannot_add_a_line_to_the_summary(tmp_path):

@@ -131,9 +131,9 @@ def test_the_drop_in_keeps_the_packages_shards_and_runs_fewer_at_once(container,
     container(2, "/", {"cpu.max": "400000 100000", "memory.max": 2 * GB})
     num_proc = HashedNgramDSIR([str(POOL)], [str(CONTRACTS)], tmp_path / "cache").num_proc
     assert num_proc == CORES
-    assert workers.threads(num_proc).workers == 4
+    assert workers.thread_executor(num_proc).workers == 4
     monkeypatch.setattr(workers, "Parallel", lambda processes, **_: lambda _tasks: [processes])
-    assert list(workers.results(divmod, [1, 2], "Weighing", num_proc, in_threads=False)) == [2]
+    assert list(workers.map_items(divmod, [1, 2], "Weighing", num_proc, in_threads=False)) == [2]
 
 
 LIBRARY_THREADS = """

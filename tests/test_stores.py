@@ -281,7 +281,7 @@ def test_a_live_run_keeps_others_out_but_not_its_copies(bucket, short_lease):
 def test_a_run_that_slept_through_a_takeover_can_change_nothing(s3, bucket, short_lease, monkeypatch):
     monkeypatch.setattr("dsir.runtime.locks.LEASE_SECONDS", 0.1)
     with monkeypatch.context() as patch:
-        patch.setattr("dsir.runtime.locks.Lease._beat", lambda _: None)
+        patch.setattr("dsir.runtime.locks.StoreLease._beat", lambda _: None)
         asleep = folder_at(bucket, 0).__enter__()
         asleep.begin(["data/part"])
     with folder_at(bucket, 1, overwrite=True) as folder:

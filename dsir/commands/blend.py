@@ -31,7 +31,7 @@ class BlendConfig(CommandConfig):
     """The checked options of `dsir blend`."""
 
     command: ClassVar[str] = "blend"
-    spares_other_commands: ClassVar[bool] = True
+    same_command_only: ClassVar[bool] = True
     extra_outputs: ClassVar[tuple[str, ...]] = (WEIGHTS_FILE,)
     tokens: int = setting("tokens")
     seed: int = setting("seed")
@@ -155,4 +155,4 @@ def _steps(config: BlendConfig, run: Run) -> StepsResult:
     blending.write_parts(plan, drawn, out, parts, run.executor)
     if config.by_domain:
         write_json(out / WEIGHTS_FILE, blending.weights_of_folders(plan, drawn, out).to_json())
-    return StepsResult(blending.manifest_counts(plan, drawn, counts) | pool.facts)
+    return StepsResult(blending.manifest_counts(plan, drawn, counts) | pool.for_manifest())

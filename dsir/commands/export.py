@@ -3,7 +3,7 @@
 import logging
 
 from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
-from dsir.io.sources import Named, PathLike, named_paths
+from dsir.io.sources import NamedPaths, PathLike, named_paths
 from dsir.mixture.constraints import refuse_unknown_domains
 from dsir.mixture.exports import TRAINERS, TrainerInput, config_entries
 from dsir.mixture.weights import WeightsFile
@@ -20,7 +20,7 @@ def export(
     weights: PathLike,
     *,
     to: str,
-    path: Named | None = None,
+    path: NamedPaths | None = None,
     unit: str | None = None,
     sequence_length: int | None = None,
     split: str | None = None,

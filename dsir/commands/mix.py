@@ -64,7 +64,7 @@ class MixConfig(CommandConfig):
 
     command: ClassVar[str] = "mix"
     writes_report: ClassVar[bool] = True
-    spares_other_commands: ClassVar[bool] = True
+    same_command_only: ClassVar[bool] = True
     extra_outputs: ClassVar[tuple[str, ...]] = (WEIGHTS_FILE, CLUSTERS_FILE)
     search: SearchConfig = section()
     constraints: MixConstraints = section()
@@ -246,7 +246,7 @@ def _steps(new_proxy: ProxyFactory, config: MixConfig, run: Run) -> StepsResult:
             domains.clusters.write(file)
     write_json(run.folder.path / WEIGHTS_FILE, _weights_file(config, sample, report).to_json())
     write_report(run.folder.path, report, run.record, "mixture.html")
-    return StepsResult(sample.manifest_counts() | domains.pool.facts, report)
+    return StepsResult(sample.manifest_counts() | domains.pool.for_manifest(), report)
 
 
 def _weights_file(config: MixConfig, sample: DomainSample, report: JsonObject) -> WeightsFile:

@@ -39,7 +39,7 @@ class ReportConfig(CommandConfig):
 
     command: ClassVar[str] = "report"
     writes_report: ClassVar[bool] = True
-    spares_other_commands: ClassVar[bool] = True
+    same_command_only: ClassVar[bool] = True
     selected: Source = input_files("selected", files_record)
     pool: Source = input_files("pool", files_record)
     targets: list[Source] = input_files("target", shares_record)
@@ -130,7 +130,7 @@ def _steps(config: ReportConfig, run: Run) -> StepsResult:
     summary["targets"] = [target.for_manifest() for target in model.targets]
     run.folder.begin([REPORT, PAGE])
     write_report(run.folder.path, figures, summary | run.record)
-    return StepsResult(summary | config.pool.facts, figures)
+    return StepsResult(summary | config.pool.for_manifest(), figures)
 
 
 def _rank_samples(samples: ReportSamples, targets: TargetCounts, features: Features) -> SelectionModel:
@@ -143,7 +143,7 @@ def _rank_samples(samples: ReportSamples, targets: TargetCounts, features: Featu
     for rows in (samples.selected.rows(), pool):
         log_weights = scorer.score(Documents.of(rows.texts))[0].T
         rows.columns |= {"log_weights": log_weights, "target": log_weights.argmax(axis=1)}
-        rows.columns["verdict"] = np.zeros(len(rows), np.uint8)
+        rows.columns["drop_reason"] = np.zeros(len(rows), np.uint8)
     pool["target"][pool["unselected"]] = NOT_SELECTED
     return SelectionModel(
         scorer=scorer,

@@ -18,7 +18,7 @@ from dsir.runtime.atomic import as_json, read_json
 from dsir.runtime.config import Options, record_of, unrecorded
 from dsir.runtime.executor import Executor, Threads
 from dsir.runtime.ledger import JsonObject, Ledger
-from dsir.runtime.output_folder import OUR_NAMES, WORK, OutputFolder
+from dsir.runtime.output_folder import RESERVED_NAMES, WORK, OutputFolder
 from dsir.stores.client import is_url
 from dsir.stores.url import AnyPath, to_path
 
@@ -47,8 +47,8 @@ class CommandConfig:
 
     command: ClassVar[str]
     writes_report: ClassVar[bool] = False
-    spares_other_commands: ClassVar[bool] = False  # whether --overwrite refuses another command's results
-    extra_outputs: ClassVar[tuple[str, ...]] = ()  # names that it may write, besides OUR_NAMES
+    same_command_only: ClassVar[bool] = False  # whether --overwrite refuses another command's results
+    extra_outputs: ClassVar[tuple[str, ...]] = ()  # names that it may write, besides RESERVED_NAMES
     run: RunOptions = unrecorded()
 
     @property
@@ -95,7 +95,7 @@ def run_command(
     out, work = output_paths(config)
     record = {"command": config.command, **record_of(config)}
     folder = OutputFolder(
-        out, work, record, config.run.overwrite, config.spares_other_commands, config.extra_outputs
+        out, work, record, config.run.overwrite, config.same_command_only, config.extra_outputs
     )
     # The executor is left first, so that no thread writes to the folder once it is unlocked.
     with folder, config.run.executor.sharing(out, work) as executor:
@@ -134,7 +134,7 @@ def output_paths(config: CommandConfig) -> tuple[AnyPath, AnyPath]:
     out_parts = _real_parts(str(out))
     work_parts = _real_parts(str(work))
     if work_parts == out_parts or any(
-        work_parts[: len(out_parts) + 1] == [*out_parts, name] for name in OUR_NAMES
+        work_parts[: len(out_parts) + 1] == [*out_parts, name] for name in RESERVED_NAMES
     ):
         raise UsageError(f"--work-dir {work} is where the results go. Choose another, or leave it out.")
     return out, work.absolute()
@@ -146,7 +146,7 @@ def writable_path(flag: str, given: PathLike, config: object, contents: Iterable
     `contents` are typical files below the path. By default the path is itself a file.
     """
     if not os.fspath(given):
-        raise UsageError(f"{flag} is empty. Name a place to write.")
+        raise UsageError(f"{flag} is empty. Name a path to write to.")
     path = to_path(given)
     parts = _real_parts(str(path))
     written = [[*parts, *filter(None, name.split("/"))] for name in contents]
@@ -204,13 +204,3 @@ class ResultWithReport:
         if not page.is_file() or read_json(self.out / REPORT) != json.loads(as_json(self.report)):
             return None
         return _FRAME.format(html.escape(page.read_bytes().decode()))
-
-
-def folder_places(out: PathLike, work_dir: PathLike | None, sources: list[Source]) -> tuple[AnyPath, AnyPath]:
-    """For `mix` and `blend`, until they have configs."""
-
-    @dataclass(frozen=True, kw_only=True)
-    class Inputs(CommandConfig):
-        sources: list[Source]
-
-    return output_paths(Inputs(run=RunOptions(out, work_dir, False, Threads(1)), sources=sources))

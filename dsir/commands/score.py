@@ -10,7 +10,7 @@ import pyarrow as pa
 from dsir.commands.run import CommandConfig, Run, RunOptions, StepsResult, output_paths, run_command
 from dsir.errors import UsageError, plain_os_errors
 from dsir.filters.base import reason_names
-from dsir.io.paths import folder_of
+from dsir.io.paths import common_folder
 from dsir.io.records import Fields, Reader
 from dsir.io.rows import SkippedRecords
 from dsir.io.shards import ShardTask, files_of_part
@@ -135,12 +135,12 @@ def _steps(config: ScoreCommandConfig, run: Run) -> StepsResult:
     ]
     scored = score_pool(config.pool, scorings, run.ledger, run.executor, expects_reuse=run.folder.was_used)
     if not (config.part or scored[0].totals["tokens"]):
-        raise config.pool.no_text("pool", scored[0].skipped)
+        raise config.pool.empty_error("pool", scored[0].skipped)
     by_model = _write_tables(run, config.models, scored)
     summary = scored[0].for_manifest() | {"targets": by_model[0]["targets"]}
     if len(by_model) > 1:
         summary["models"] = by_model
-    summary |= config.pool.facts
+    summary |= config.pool.for_manifest()
     if config.run.work_dir:
         summary["work_dir"] = str(run.ledger.folder)
     return StepsResult(summary)
@@ -176,7 +176,7 @@ def _score_folders(models: Sequence[ModelFile]) -> list[str]:
     if len(models) == 1:
         return ["scores"]
     paths = [file.path.removesuffix(".npz") for file in models]
-    shared = len(folder_of(paths)) + 1
+    shared = len(common_folder(paths)) + 1
     # The spaces make equal names differ, and `folder_names` drops them.
     names = [path[shared:].removesuffix("/model") + " " * k for k, path in enumerate(paths)]
     return [f"scores/{folder_names(names)[name]}" for name in names]

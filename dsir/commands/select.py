@@ -226,7 +226,7 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     expects_reuse = run.folder.was_used or bool(caches)
     (scored,) = score_pool(fit.pool, [scoring], run.ledger, run.executor, caches, expects_reuse)
     if not scored.totals["tokens"]:
-        raise fit.pool.no_text("pool", scored.skipped)
+        raise fit.pool.empty_error("pool", scored.skipped)
 
     # 3. Find the cut-off that fills the budget.
     budget, shares = _exact_budget(config, run, model, loaded.filters, scored)
@@ -235,7 +235,7 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     selection = find_selection(
         scored, config.draw, budget, shares, fit.filters.dedupe, run.ledger, run.executor
     )
-    summary = _summary(scored, model, selection, budget) | fit.pool.facts
+    summary = _summary(scored, model, selection, budget) | fit.pool.for_manifest()
     _refuse_empty(summary | run.record)
 
     # 4. Write the selected rows.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from dsir.compat.numbered import numbered_files, publish, staging_folder
 from dsir.errors import DsirError
 from dsir.runtime.atomic import atomic_write
-from dsir.runtime.locks import taking_turns
+from dsir.runtime.locks import wait_for_lock
 
 FORMAT_VERSION = 1
 _SUFFIX = ".npy"
@@ -45,7 +45,7 @@ class Cache:
     def lock(self) -> AbstractContextManager[None]:
         """Held while the cache is in use, so that scripts which share it take turns."""
         self.weights.mkdir(parents=True, exist_ok=True)
-        return taking_turns(self._sibling(".lock"))
+        return wait_for_lock(self._sibling(".lock"))
 
     @property
     def ledger_folder(self) -> Path:

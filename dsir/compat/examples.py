@@ -5,6 +5,7 @@ order the noise and divide a fit's n-grams, so they must be exactly those that d
 """
 
 import os
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from tqdm import tqdm
 from dsir.batch import Batch
 from dsir.errors import DsirError, UsageError
 from dsir.io.decompress import Damaged, OpenFile
-from dsir.io.files import MARK, File
+from dsir.io.files import File
 from dsir.io.formats.detection import format_of
 from dsir.io.in_memory import batches_of
 from dsir.io.reading import read_blocks
@@ -25,14 +26,14 @@ from dsir.io.records import BadRecord, Reader, record_of, text_in
 from dsir.io.shards import Shard, Span
 from dsir.io.stream import Gap, Stream
 from dsir.runtime.executor import Progress
-from dsir.stores.url import plain
+from dsir.stores.url import strip_file_scheme
 
 T = TypeVar("T")
 LoadFn = Callable[[Any], Iterable[Any]]  # from a dataset to its examples
 ParseFn = Callable[[Any], Any]  # from an example to its text
 
 _WHITESPACE = b" \t\r\n"
-_BLANK_LINE_STARTS = list(_WHITESPACE + MARK[:1])
+_BLANK_LINE_STARTS = list(_WHITESPACE + BOM_UTF8[:1])
 
 
 def default_load_dataset_fn(path: str | os.PathLike[str]) -> Iterator[Any]:
@@ -189,7 +190,7 @@ def numbered_lines(file: File, progress: Progress = lambda _: None) -> Iterator[
             starts = np.append(0, ends[:-1])
             may_be_blank = np.isin(block.data[starts], _BLANK_LINE_STARTS).tolist()
             for index, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
-                if not may_be_blank[index] or data[start:end].removeprefix(MARK).strip(_WHITESPACE):
+                if not may_be_blank[index] or data[start:end].removeprefix(BOM_UTF8).strip(_WHITESPACE):
                     yield lines_before + index + 1, data[start:end]
             lines_before += len(ends)
 
@@ -214,7 +215,7 @@ def _jsonl_file(source: Any, callback_name: str) -> File:
     fix = f"Give a {callback_name} that reads it, or use dsir.select, which reads more."
     if not is_path(source):
         raise UsageError(f"A dataset of type {type(source).__name__} is not a path. {fix}")
-    path = plain(os.fspath(source))
+    path = strip_file_scheme(os.fspath(source))
     file = None if os.path.isdir(path) else File.at(path)
     if file is None or _is_another_format(file):
         raise DsirError(f"{path} is not a JSON Lines file. {fix}")

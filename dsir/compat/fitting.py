@@ -47,7 +47,7 @@ def count_ngrams(
     in_threads = bool(hashing.features and datasets[0].file_dsir_parses)
     name = some_of([dataset.name for dataset in datasets])
     total = DatasetCounts(name, np.zeros(hashing.buckets, np.int64))
-    for part in workers.results(task, shards, f"Counting the {role} data", num_proc, in_threads):
+    for part in workers.map_items(task, shards, f"Counting the {role} data", num_proc, in_threads):
         total.counts += part.counts
         total.documents += part.documents
         total.sample.add(part.sample.rows())

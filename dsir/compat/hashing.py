@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from dsir.batch import Batch
 from dsir.errors import DsirError
-from dsir.features.ngrams import MOST_BUCKETS, MOST_NGRAMS, Features
+from dsir.features.ngrams import MAX_BUCKETS, MAX_NGRAMS, Features
 from dsir.features.twin import REFERENCE_TOKEN
-from dsir.io.in_memory import encoded
+from dsir.io.in_memory import encode_text
 from dsir.options import whole_number
 from dsir.simd.jit import Integers
 
@@ -46,7 +46,7 @@ TOKENIZERS: dict[str, TokenizeFn] = {"wordpunct": wordpunct, "word_tokenize": wo
 @lru_cache(1 << 16)
 def hash_buckets(text: str, num_buckets: int = 10_000) -> int:
     """Return the SHA-256 of `text`, modulo `num_buckets`."""
-    return int.from_bytes(hashlib.sha256(encoded(text)).digest()) % int(num_buckets)
+    return int.from_bytes(hashlib.sha256(encode_text(text)).digest()) % int(num_buckets)
 
 
 def get_ngram_counts(
@@ -70,7 +70,7 @@ def get_ngram_counts(
     """
     hashing = Hashing.checked(n, num_buckets, tokenizer)
     line_counts = np.zeros(hashing.buckets, np.int64)
-    hashing.count(Batch.of_bytes([encoded(line)]), line_counts)
+    hashing.count(Batch.of_bytes([encode_text(line)]), line_counts)
     if counts is None:
         return line_counts
     counts[: len(line_counts)] += line_counts.astype(counts.dtype)
@@ -92,7 +92,7 @@ class Hashing:
     @property
     def features(self) -> Features | None:
         """The kernel's features that give the same buckets, or None if there are none."""
-        if self.tokenizer is wordpunct and self.ngrams <= MOST_NGRAMS and self.buckets <= MOST_BUCKETS:
+        if self.tokenizer is wordpunct and self.ngrams <= MAX_NGRAMS and self.buckets <= MAX_BUCKETS:
             return Features("reference", self.ngrams, self.buckets)
         return None
 

@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import shutil
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -19,7 +20,6 @@ from dsir.compat.drawing import Mask
 from dsir.compat.examples import VirtualShard, by_dataset, is_path, numbered_lines
 from dsir.compat.numbered import numbered_files, publish, staging_folder
 from dsir.errors import DsirError
-from dsir.io.files import MARK
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.executor import Progress
 
@@ -76,7 +76,7 @@ def write(
     with ExitStack() as stack:
         staged = stack.enter_context(staging_folder(out_dir))
         scratch = stack.enter_context(staging_folder(scratch_dir)) if separate_scratch else staged
-        list(workers.results(partial(_write_dataset, scratch), selections, "Writing", num_proc, in_threads))
+        list(workers.map_items(partial(_write_dataset, scratch), selections, "Writing", num_proc, in_threads))
         if separate_scratch:
             for path in numbered_files(scratch, _SUFFIX):
                 shutil.move(path, staged)
@@ -106,7 +106,9 @@ def _write_dataset(folder: Path, selection: _DatasetSelection, progress: Progres
         outputs = [stack.enter_context(atomic_write(path)) for path in paths]
         for example in examples:
             if row == next_chosen:
-                line = example.removeprefix(MARK).strip() if file else _to_json(example, dataset.name, row)
+                line = (
+                    example.removeprefix(BOM_UTF8).strip() if file else _to_json(example, dataset.name, row)
+                )
                 outputs[row % len(outputs)].write(line + b"\n")
                 next_chosen = next(chosen_rows, None)
             row += 1

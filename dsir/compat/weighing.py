@@ -57,7 +57,7 @@ def by_pipeline(
     files = list(dict.fromkeys(shard.dataset.file for shard in shards if shard.dataset.file))
     source = Source([file.name for file in files], files, set(), shards[0].dataset.reader)
     config = ScoreConfig(estimator.scorer, len(estimator.scorer.tables))
-    with workers.threads(num_proc) as executor:
+    with workers.thread_executor(num_proc) as executor:
         (pool,) = score_pool(source, [config], Ledger(ledgers / estimator.digest), executor)
     # Where each file's scores are: segments, and the rows within them.
     parts: dict[File | None, list[tuple[Segment, slice]]] = defaultdict(list)
@@ -99,7 +99,7 @@ def _write_file_scores(
 def by_batch(estimator: KernelEstimator, shards: Sequence[VirtualShard], out: Cache, num_proc: int) -> None:
     """Get the texts from the user's callbacks, and score them with the kernel."""
     task = partial(_weigh_batches, estimator, out)
-    list(workers.results(task, shards, "Scoring", num_proc, in_threads=False))
+    list(workers.map_items(task, shards, "Scoring", num_proc, in_threads=False))
 
 
 def _weigh_batches(estimator: KernelEstimator, out: Cache, shard: VirtualShard, progress: Progress) -> None:
@@ -109,7 +109,9 @@ def _weigh_batches(estimator: KernelEstimator, out: Cache, shard: VirtualShard, 
 
 def by_example(weigh: WeighFn, shards: Sequence[VirtualShard], out: Cache, num_proc: int) -> None:
     """Call `weigh` on every example."""
-    list(workers.results(partial(_weigh_examples, weigh, out), shards, "Scoring", num_proc, in_threads=False))
+    list(
+        workers.map_items(partial(_weigh_examples, weigh, out), shards, "Scoring", num_proc, in_threads=False)
+    )
 
 
 def _weigh_examples(weigh: WeighFn, out: Cache, shard: VirtualShard, _: Progress) -> None:

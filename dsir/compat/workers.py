@@ -12,17 +12,17 @@ T = TypeVar("T", bound=Item)
 R = TypeVar("R")
 
 
-def threads(num_proc: int) -> Threads:
+def thread_executor(num_proc: int) -> Threads:
     """Return an executor with `num_proc` threads, or as many as the CPU quota and the memory allow."""
     return Threads(_worker_count(num_proc, THREAD_BYTES))
 
 
-def results(
+def map_items(
     task: Callable[[T, Progress], R], items: Sequence[T], label: str, num_proc: int, in_threads: bool
 ) -> Iterator[R]:
     """Yield the task's result for each item, in order. Processes get lambdas and local classes by value."""
     if in_threads:
-        with threads(num_proc) as executor:
+        with thread_executor(num_proc) as executor:
             yield from ordered(executor.map(task, items, label, brief=True))
     else:
         # Not lowered to the number of items, since joblib restarts its processes when the number changes.

@@ -11,7 +11,7 @@ import numpy as np
 from dsir.batch import Batch
 from dsir.features import tokenizer
 from dsir.features.ngrams import Features, NgramResult
-from dsir.features.tokenizer import SINGLE, SPACE, WORD, Table, kind_of
+from dsir.features.tokenizer import SINGLE, SPACE, WORD, CharacterTable, kind_of
 from dsir.simd.jit import Bytes, Floats, Integers, kernel
 from dsir.simd.vectors import get
 
@@ -38,7 +38,7 @@ class Documents:
         capacity = len(row_texts.joined) // chunk + len(row_texts) + 1
         offsets, rows, starts, ends = np.empty((4, capacity), np.int64)
         count = _cut(
-            row_texts.data, row_texts.offsets, tokenizer.frozen(), chunk, (offsets, rows, starts, ends)
+            row_texts.data, row_texts.offsets, tokenizer.frozen_table(), chunk, (offsets, rows, starts, ends)
         )
         texts = Batch(row_texts.data, offsets[: count + 1])
         return cls(texts, row_texts, rows[:count], {"start": starts[:count], "end": ends[:count]})
@@ -66,7 +66,11 @@ def novelty_of(features: Features, ngrams: NgramResult) -> Floats:
 
 @kernel
 def _cut(
-    data: Bytes, bounds: Integers, table: Table, most: int, out: tuple[Integers, Integers, Integers, Integers]
+    data: Bytes,
+    bounds: Integers,
+    table: CharacterTable,
+    most: int,
+    out: tuple[Integers, Integers, Integers, Integers],
 ) -> int:
     """Fill `out` with each chunk's byte offset, row, start and end. Returns the number of chunks."""
     offsets, rows, starts, ends = out

@@ -5,7 +5,7 @@
 
 from dsir.features.hashing import hash_tokens
 from dsir.features.tally import TallyBuffers, tally
-from dsir.features.tokenizer import Table, tokenize
+from dsir.features.tokenizer import CharacterTable, tokenize
 from dsir.simd.jit import Bytes, Integers, UInt32s, helper, kernel
 from dsir.simd.vectors import get, multiply, put
 
@@ -18,7 +18,7 @@ SPREAD = 0xB7E15163
 def extract(
     data: Bytes,
     offsets: Integers,
-    table: Table,
+    table: CharacterTable,
     ngrams: int,
     n_buckets: int,
     seed: int,

@@ -12,8 +12,8 @@ from dsir.features.tally import TallyBuffers, window_for
 from dsir.simd.jit import Bytes, Floats, Integers, UInt32s
 
 KINDS = ("fast", "reference")
-MOST_NGRAMS = 8
-MOST_BUCKETS = 1 << 24
+MAX_NGRAMS = 8
+MAX_BUCKETS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Features:
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise UsageError(f"--features must be {' or '.join(KINDS)}, not {self.kind!r}.")
-        for flag, most in (("ngrams", MOST_NGRAMS), ("buckets", MOST_BUCKETS)):
+        for flag, most in (("ngrams", MAX_NGRAMS), ("buckets", MAX_BUCKETS)):
             value = getattr(self, flag)
             if not isinstance(value, int) or not 1 <= value <= most:
                 raise UsageError(f"--{flag} must be a whole number from 1 to {most:,}, not {value!r}.")
@@ -96,7 +96,7 @@ class Features:
         scratch = scratch_for(batch)
         buckets = np.empty(len(scratch[0]) * self.ngrams, np.uint32)  # of one document
         if self.kind == "fast":
-            settings = tokenizer.frozen(), self.ngrams, self.buckets, self.seed
+            settings = tokenizer.frozen_table(), self.ngrams, self.buckets, self.seed
             fast.extract(batch.data, batch.offsets, *settings, scratch, buckets, out, lengths)
         else:
             reference.extract(batch, self.ngrams, self.buckets, scratch, buckets, out, lengths)

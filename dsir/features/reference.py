@@ -21,7 +21,7 @@ import numpy as np
 from dsir.batch import Batch
 from dsir.features.hashing import START, STIR
 from dsir.features.tally import TallyBuffers, tally
-from dsir.features.tokenizer import CASE_IGNORABLE, CASED, Table, python_tables, tokenize
+from dsir.features.tokenizer import CASE_IGNORABLE, CASED, CharacterTable, python_tables, tokenize
 from dsir.simd import utf8
 from dsir.simd.jit import Bytes, Integers, UInt32s, helper, kernel
 from dsir.simd.vectors import (
@@ -103,7 +103,7 @@ def extract(
 def _extract(
     data: Bytes,
     offsets: Integers,
-    tables: tuple[Table, Bytes],
+    tables: tuple[CharacterTable, Bytes],
     hasher: _Hasher,
     scratch: tuple[Bytes, UInt32s, UInt32s, UInt32s],
     copy: Bytes,

@@ -37,7 +37,7 @@ from dsir.simd.vectors import (
     swap_bytes,
 )
 
-Table = tuple[NDArray[np.int32], NDArray[np.uint8]]  # the entries, and the prefix table
+CharacterTable = tuple[NDArray[np.int32], NDArray[np.uint8]]  # the entries, and the prefix table
 
 # The kinds of character. A SINGLE is a token by itself; a combining MARK continues the token before it.
 WORD, PUNCTUATION, SINGLE, SPACE, MARK = range(5)
@@ -57,7 +57,7 @@ _continuations = matcher(b"\x80\xbf")
 
 @helper
 def tokenize(
-    data: Bytes, at: int, stop: int, table: Table, text: Bytes, starts: UInt32s, ends: UInt32s
+    data: Bytes, at: int, stop: int, table: CharacterTable, text: Bytes, starts: UInt32s, ends: UInt32s
 ) -> int:
     """Put `data[at:stop]` in `text`, lower-cased, with its tokens' bounds. Returns the number of tokens.
 
@@ -133,14 +133,14 @@ def _look_up_prefixes(data: Bytes, at: int, leads: int, prefixes: Bytes) -> tupl
 
 
 @helper
-def kind_of(data: Bytes, at: int, table: Table) -> tuple[int, int]:
+def kind_of(data: Bytes, at: int, table: CharacterTable) -> tuple[int, int]:
     """Return the kind of the character at `at`, and its width in bytes."""
     point, width = utf8.decode(data, at)
     return table[0][point] & _KIND_MASK, width
 
 
 @cache
-def frozen() -> Table:
+def frozen_table() -> CharacterTable:
     """Return the table of the `fast` features. It ships with dsir, so it is the same under any Python."""
     kinds = {"word": WORD, "single": SINGLE, "space": SPACE, "mark": MARK}
     table = np.full(_CODE_POINTS, PUNCTUATION, np.int32)
@@ -158,7 +158,7 @@ def frozen() -> Table:
 
 
 @cache
-def python_tables() -> tuple[Table, NDArray[np.uint8]]:
+def python_tables() -> tuple[CharacterTable, NDArray[np.uint8]]:
     """Return the table of the `reference` features, and each code point's part in the final-sigma rule.
 
     The paper's package asks the running Python's `re` and `str.lower`, and so does this.
@@ -180,7 +180,7 @@ def python_tables() -> tuple[Table, NDArray[np.uint8]]:
     return _with_prefixes(table), casing
 
 
-def _with_prefixes(entries: NDArray[np.int32]) -> Table:
+def _with_prefixes(entries: NDArray[np.int32]) -> CharacterTable:
     """Add the prefix table. Its index is the three bytes as one number, less the top two bits of each."""
     kinds = np.where(entries >> KIND_BITS, _NEEDS_ENTRY, entries).astype(np.uint8)
     rows = kinds.reshape(-1, 64)

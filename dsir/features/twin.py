@@ -63,11 +63,11 @@ def _token_hash(token: str, seed: int) -> int:
 
 @lru_cache(1 << 14)
 def _lowered(char: str) -> str:
-    shift = int(tokenizer.frozen()[0][ord(char)]) >> tokenizer.KIND_BITS
+    shift = int(tokenizer.frozen_table()[0][ord(char)]) >> tokenizer.KIND_BITS
     return chr(ord(char) + shift)
 
 
 @lru_cache(1 << 14)
 def _kind(char: str) -> str:
     """Return the first letter of the character's kind (WORD, PUNCTUATION, SINGLE or MARK), or a space."""
-    return "wps m"[int(tokenizer.frozen()[0][ord(char)]) % (1 << tokenizer.KIND_BITS)]
+    return "wps m"[int(tokenizer.frozen_table()[0][ord(char)]) % (1 << tokenizer.KIND_BITS)]

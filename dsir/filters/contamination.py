@@ -19,7 +19,7 @@ from dsir.features import tokenizer
 from dsir.features.documents import Documents
 from dsir.features.hashing import STIR, hash_tokens
 from dsir.features.ngrams import scratch_for
-from dsir.features.tokenizer import PUNCTUATION, SINGLE, Table, kind_of, tokenize
+from dsir.features.tokenizer import PUNCTUATION, SINGLE, CharacterTable, kind_of, tokenize
 from dsir.filters.base import Filter
 from dsir.io.reading import read_blocks
 from dsir.io.records import Reader
@@ -50,7 +50,7 @@ class WordRuns(NamedTuple):
         hashes = np.empty(len(texts.joined) // 2 + len(texts), np.int64)
         counts = np.empty(len(texts), np.int64)
         short_texts = _list_runs(
-            texts.data, texts.offsets, tokenizer.frozen(), scratch_for(texts), hashes, counts
+            texts.data, texts.offsets, tokenizer.frozen_table(), scratch_for(texts), hashes, counts
         )
         return cls(hashes[: counts.sum()].copy(), counts, short_texts)
 
@@ -89,7 +89,9 @@ class ContaminationFilter(Filter):
         words = np.empty(2 * len(texts.joined), np.uint8)
         known = self.hashes, self.bitmap, (8 * len(self.bitmap) - 1).bit_length()
         results = indices, sizes, words
-        used = _search(texts.data, texts.offsets, tokenizer.frozen(), scratch_for(texts), known, results)
+        used = _search(
+            texts.data, texts.offsets, tokenizer.frozen_table(), scratch_for(texts), known, results
+        )
         rows = np.flatnonzero(indices >= 0)
         shared = Batch.from_sizes([words[:used]], sizes[rows])
         return RowSample(row=rows, words=shared, example=self.examples[indices[rows]])
@@ -119,7 +121,7 @@ def read_examples(sources: Sequence[Source], executor: Executor) -> tuple[Contam
         examples = sum(len(runs.counts) for runs in source_runs)
         short_texts = sum(runs.short_texts for runs in source_runs)
         if not examples:
-            raise source.no_text("--exclude", skipped)
+            raise source.empty_error("--exclude", skipped)
         if short_texts:
             log.warning(
                 f"{short_texts:,} of the {examples:,} rows of --exclude {source.name} have under {RUN_WORDS} "
@@ -147,7 +149,7 @@ def _read_shard(reader: Reader, shard: Shard, progress: Progress) -> tuple[list[
 
 
 @helper
-def _find_words(data: Bytes, at: int, stop: int, table: Table, scratch: _Scratch) -> int:
+def _find_words(data: Bytes, at: int, stop: int, table: CharacterTable, scratch: _Scratch) -> int:
     """Leave each word's bounds and hash in the scratch arrays, and return how many words there are."""
     text, starts, ends, hashes = scratch
     tokens = tokenize(data, at, stop, table, text, starts, ends)
@@ -188,7 +190,7 @@ def _hash_run(hashes: UInt32s, first: int, words: int) -> int:
 
 @kernel
 def _list_runs(
-    data: Bytes, offsets: Integers, table: Table, scratch: _Scratch, runs: Integers, counts: Integers
+    data: Bytes, offsets: Integers, table: CharacterTable, scratch: _Scratch, runs: Integers, counts: Integers
 ) -> int:
     used = short_texts = 0
     for item in range(len(counts)):
@@ -219,7 +221,7 @@ def _index_of(hashes: Integers, run: int) -> int:
 def _search(
     data: Bytes,
     offsets: Integers,
-    table: Table,
+    table: CharacterTable,
     scratch: _Scratch,
     known: tuple[Integers, Bytes, int],
     out: tuple[Integers, Integers, Bytes],

@@ -12,7 +12,7 @@ from dsir.features import tokenizer
 from dsir.features.documents import Documents
 from dsir.features.hashing import hash_tokens
 from dsir.features.ngrams import scratch_for
-from dsir.features.tokenizer import Table, tokenize
+from dsir.features.tokenizer import CharacterTable, tokenize
 from dsir.filters.base import Filter
 from dsir.simd.jit import Bytes, Integers, UInt32s, helper, kernel
 from dsir.simd.vectors import get
@@ -33,7 +33,7 @@ def _token_kinds() -> Integers:
     uninformative = sorted({*ENGLISH_STOP_WORDS, *string.punctuation})
     for tokens, kind in ((uninformative, _UNINFORMATIVE), (string.digits, _DIGIT)):
         batch = Batch.of([" ".join(tokens)])
-        _add_tokens(batch.data, batch.offsets[1], tokenizer.frozen(), scratch_for(batch), kind, kinds)
+        _add_tokens(batch.data, batch.offsets[1], tokenizer.frozen_table(), scratch_for(batch), kind, kinds)
     return kinds
 
 
@@ -51,7 +51,7 @@ class QualityFilter(Filter):
         _check(
             texts.data,
             texts.offsets,
-            tokenizer.frozen(),
+            tokenizer.frozen_table(),
             scratch_for(texts),
             self.token_kinds,
             counts,
@@ -70,7 +70,9 @@ def _slot(slots: Integers, token: int) -> int:
 
 
 @kernel
-def _add_tokens(data: Bytes, size: int, table: Table, scratch: _Scratch, kind: int, kinds: Integers) -> None:
+def _add_tokens(
+    data: Bytes, size: int, table: CharacterTable, scratch: _Scratch, kind: int, kinds: Integers
+) -> None:
     text, starts, ends, hashes = scratch
     tokens = tokenize(data, 0, size, table, text, starts, ends)
     hash_tokens(text, starts, ends, tokens, 0, hashes)
@@ -84,7 +86,7 @@ def _add_tokens(data: Bytes, size: int, table: Table, scratch: _Scratch, kind: i
 def _check(
     data: Bytes,
     offsets: Integers,
-    table: Table,
+    table: CharacterTable,
     scratch: _Scratch,
     kinds: Integers,
     counts: Integers,

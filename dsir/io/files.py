@@ -8,7 +8,6 @@ import re
 import shutil
 import stat
 import sys
-from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,15 +16,13 @@ from tempfile import NamedTemporaryFile
 from typing import Any, BinaryIO, cast
 
 from dsir.errors import DsirError, UsageError
-from dsir.io import FORMATS as FORMAT_SPECS
-from dsir.stores.client import Object, Remote, is_url, without_query
+from dsir.io import FORMATS
+from dsir.stores.client import ObjectInfo, RemoteFile, is_url, without_query
 from dsir.stores.url import Url
 
 COMPRESSIONS = {".gz": "gz", ".gzip": "gz", ".zst": "zst", ".zstd": "zst", ".bz2": "bz2", ".xz": "xz"}
-HELD = "held"  # the format of a table or a `datasets.Dataset` that a program passed
-TABLES = tuple(name for name, spec in FORMAT_SPECS.items() if spec.table)
+IN_MEMORY = "in memory"  # the format of a table or a `datasets.Dataset` that a program passed
 STDIN = "-"
-MARK = b"\xef\xbb\xbf"  # UTF-8's byte-order mark
 _HUB_COMMIT = re.compile("@[0-9a-f]{40}(?=/)")
 _STREAM_NAME = re.compile(r"-|/dev/stdin|/dev/fd/\d+")
 
@@ -56,7 +53,7 @@ class File:
     def at(cls, name: str, real_folder: str | None = None) -> "File":
         """Look up the file at a path or URL. Passing its `real_folder` saves resolving the folder's links."""
         if is_url(name):
-            if remote_object := Url(name).found():
+            if remote_object := Url(name).stat():
                 return cls.of_object(name, remote_object)
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), name)
         status = os.lstat(name)
@@ -71,7 +68,7 @@ class File:
         return cls(name, path, real, status.st_size, status.st_mtime_ns)
 
     @classmethod
-    def of_object(cls, url: str, remote_object: Object) -> "File":
+    def of_object(cls, url: str, remote_object: ObjectInfo) -> "File":
         """Return the file for an object that a store has listed at `url`."""
         return cls(url, url, url, remote_object.size, 0, version=remote_object.version)
 
@@ -99,7 +96,7 @@ class File:
 
     @property
     def is_table(self) -> bool:
-        return FORMAT_SPECS[self.format].table
+        return FORMATS[self.format].table
 
     @cached_property
     def compression(self) -> str | None:
@@ -107,9 +104,9 @@ class File:
         return None if self.is_table else self.found_compression or compression_named(self.name)
 
     @property
-    def divisible(self) -> bool:
+    def can_seek(self) -> bool:
         """Whether reading can begin in the middle of the file."""
-        return FORMAT_SPECS[self.format].seeks and not self.compression
+        return FORMATS[self.format].seeks and not self.compression
 
     @property
     def remote(self) -> bool:
@@ -141,10 +138,10 @@ class File:
 
     def open(self, stop: int | None = None) -> BinaryIO:
         """Open the stored bytes. `stop` tells a store that little will be read after that offset."""
-        if self.kind == HELD:
+        if self.kind == IN_MEMORY:
             return BytesIO()
         if self.remote:
-            return BufferedReader(Remote(self.real, self.name, Object(self.size, self.version), stop))
+            return BufferedReader(RemoteFile(self.real, self.name, ObjectInfo(self.size, self.version), stop))
         return open(self.real if self.copy else self.path, "rb")
 
     def not_as_scored(self) -> DsirError:
@@ -197,25 +194,7 @@ def stem(name: str) -> str:
 
 
 def _format_with_suffix(suffix: str) -> str | None:
-    for name, spec in FORMAT_SPECS.items():
+    for name, spec in FORMATS.items():
         if suffix in spec.suffixes.split():
             return name
     return None
-
-
-class _FormatsBySuffix(Mapping[str, str]):
-    """A view of `dsir.io.FORMATS` that maps each suffix to its format's name."""
-
-    def __getitem__(self, suffix: str) -> str:
-        if name := _format_with_suffix(suffix):
-            return name
-        raise KeyError(suffix)
-
-    def __iter__(self) -> Iterator[str]:
-        return (suffix for spec in FORMAT_SPECS.values() for suffix in spec.suffixes.split())
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-
-FORMATS = _FormatsBySuffix()

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 
 from dsir.io.files import File
-from dsir.stores.client import Object, is_http, is_url
+from dsir.stores.client import ObjectInfo, is_http, is_url
 from dsir.stores.url import Url
 
 
@@ -92,7 +92,7 @@ class _StoreTree(FolderTree):
     """A listing gives sizes and versions too, so an object that was listed needs no request of its own."""
 
     def __init__(self) -> None:
-        self._objects: dict[str, Object] = {}
+        self._objects: dict[str, ObjectInfo] = {}
         self._folders: set[str] = set()
         self._listings: dict[str, set[str]] = {}  # the names in each folder that has been listed
         self._prefetched: set[str] = set()  # the folders that have been listed to any depth
@@ -104,7 +104,7 @@ class _StoreTree(FolderTree):
         folder = self.real_path(name)
         is_listed = folder in self._listings or os.path.dirname(folder) in self._listings
         if not is_listed and name not in self._objects:
-            stored = None if name.endswith("/") else Url(name).found()
+            stored = None if name.endswith("/") else Url(name).stat()
             if stored:
                 self._objects[name] = stored
             else:

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from dsir.errors import DsirError, UsageError
-from dsir.io.files import FORMATS, File, format_suffix
+from dsir.io.files import File, format_named
 from dsir.io.splits import TRAIN
 from dsir.stores.client import is_url
 
@@ -84,7 +84,7 @@ class Dataset:
             )
         return split
 
-    def streamed(self, file: File) -> Iterator[Any]:
+    def stream_file(self, file: File) -> Iterator[Any]:
         """Yield the rows of `file` as Arrow tables, read by the dataset's own loader and options."""
         from datasets.data_files import DataFilesDict, DataFilesList
 
@@ -114,7 +114,7 @@ class Dataset:
             url = os.path.join(os.path.realpath(self.name), relative)
         # On the Hub, the file's version is its blob's id, which a commit to another file does not change.
         file = replace(File.at(url), name=f"{self.given}/{relative}", dataset=self.given)
-        if is_native and format_suffix(url) in FORMATS:
+        if is_native and format_named(url):
             return file
         return replace(file, kind="dataset", loader=hashlib.sha256(loader.encode()).hexdigest()[:16])
 

@@ -18,10 +18,10 @@ import pyarrow as pa
 from dsir.batch import Batch
 from dsir.errors import DsirError, UsageError
 from dsir.io import stream
-from dsir.io.files import HELD, File
+from dsir.io.files import IN_MEMORY, File
 from dsir.io.records import BETWEEN_FIELDS, BadRecord, Reader, text_in, without_surrogates
 from dsir.io.shards import group_by_size
-from dsir.io.tables import TableRecords, as_strings, column_of, workable
+from dsir.io.tables import TableRecords, as_strings, column_of, with_plain_types
 
 TEXTS = "texts"  # begins the name of a file that stands for Texts
 
@@ -37,7 +37,7 @@ class Texts:
     """
 
     def __init__(self, texts: Iterable[Any]) -> None:
-        batches = [as_strings(batch) for batch in column(texts)]
+        batches = [as_strings(batch) for batch in column_batches(texts)]
         self._table = pa.table({"text": pa.chunked_array(batches, pa.large_string())})
 
     def __len__(self) -> int:
@@ -117,7 +117,7 @@ def _table_as_file(table: pa.Table, prefix: str) -> File:
 
 def _file_of_rows(name: str, rows: Any, storage: pa.Table) -> File:
     row_bytes = storage.nbytes // max(storage.num_rows, 1) + 1
-    return File(name, name, name, row_bytes * len(rows), 0, HELD, copy=rows)
+    return File(name, name, name, row_bytes * len(rows), 0, IN_MEMORY, copy=rows)
 
 
 class _HashingSink(RawIOBase):
@@ -157,7 +157,7 @@ def _as_arrow(given: Any) -> pa.Table:
         ) from None
 
 
-def column(texts: Any) -> Iterator[Batch]:
+def column_batches(texts: Any) -> Iterator[Batch]:
     """Return batches of `texts`, which is any iterable, or whatever Arrow can view as a column."""
     if isinstance(texts, str | bytes | Mapping) or not isinstance(texts, Iterable):
         raise UsageError(f"Give a list or a column of texts, not one {type(texts).__name__}.")
@@ -172,7 +172,7 @@ def column(texts: Any) -> Iterator[Batch]:
     )
 
 
-def fields(rows: Any, reader: Reader) -> Iterator[Batch]:
+def field_batches(rows: Any, reader: Reader) -> Iterator[Batch]:
     """Return batches of the text fields of `rows`: a dict of columns, or what Arrow can view as a table."""
     if isinstance(rows, str | list | np.ndarray):
         raise UsageError(
@@ -192,11 +192,11 @@ def fields(rows: Any, reader: Reader) -> Iterator[Batch]:
 
 def batches_of(texts: Iterable[str]) -> Iterator[Batch]:
     """Encode strings, in batches as large as the blocks in which a file is read."""
-    groups = group_by_size(map(encoded, texts), lambda text: len(text) + 1, stream.BLOCK_BYTES)
+    groups = group_by_size(map(encode_text, texts), lambda text: len(text) + 1, stream.BLOCK_BYTES)
     return map(Batch.of_bytes, groups)
 
 
-def encoded(text: str) -> bytes:
+def encode_text(text: str) -> bytes:
     """Return `text` in UTF-8. A lone surrogate becomes U+FFFD."""
     try:
         return text.encode()
@@ -208,7 +208,7 @@ def _table_batches(table: pa.Table, reader: Reader | None) -> Iterator[Batch]:
     first_row = 0
     for batch in table.to_batches(stream.BLOCK_BYTES * table.num_rows // (table.nbytes + 1) + 1):
         try:
-            texts, bad_rows = TableRecords(workable(batch), reader or Reader(), "").texts()
+            texts, bad_rows = TableRecords(with_plain_types(batch), reader or Reader(), "").texts()
         except BadRecord as error:
             bad_rows = [(0, error)]
         if bad_rows:

@@ -16,7 +16,15 @@ import numpy as np
 
 from dsir.batch import PAD, Batch, padded
 from dsir.io.files import Partition
-from dsir.io.records import BETWEEN_FIELDS, BadRecord, Reader, as_text, find_field, label_of, spelled, text_of
+from dsir.io.records import (
+    BETWEEN_FIELDS,
+    BadRecord,
+    Reader,
+    as_text,
+    find_field,
+    label_of,
+    text_of,
+)
 from dsir.io.scanner import scan
 from dsir.simd.jit import Bytes, Integers
 
@@ -196,7 +204,9 @@ def _with_members(lines: Iterable[str], partition: Partition, text_field: str) -
     members = []
     for name, value in partition:
         key = json.dumps(name, ensure_ascii=False)
-        members.append((name, key, f", {key}: {json.dumps(value, ensure_ascii=False, default=spelled)}"))
+        members.append(
+            (name, key, f", {key}: {json.dumps(value, ensure_ascii=False, default=as_json_string)}")
+        )
     for line in lines:
         if line.lstrip().startswith('"'):
             line = f"{{{json.dumps(text_field)}: {line.strip()}}}\n"

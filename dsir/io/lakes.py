@@ -19,7 +19,7 @@ from dsir.errors import DsirError, needs_extra
 from dsir.io.files import Partition, in_utf8
 from dsir.io.folders import FolderTree
 from dsir.stores.client import is_url, resolve_url, without_query
-from dsir.stores.url import plain
+from dsir.stores.url import strip_file_scheme
 
 DELTA = "Delta"
 # The names in a table's folder that show its format. Iceberg's are too common to go by alone.
@@ -158,7 +158,7 @@ def _read_delta_log(folder: str) -> dict[str, LiveFile]:
     live = {}
     columns = [name for name in ("path", "partition") if name in actions.column_names]
     for action in actions.select(columns).to_pylist():
-        path = plain(unquote(action["path"]))
+        path = strip_file_scheme(unquote(action["path"]))
         path = path if is_url(path) else os.path.join(folder, path)  # a clone's files lie in another table
         partition = tuple((action.get("partition") or {}).items())
         live[path] = LiveFile(partition, deleted.get(os.path.basename(path), b""))

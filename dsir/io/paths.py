@@ -14,9 +14,9 @@ from typing import Literal, NamedTuple
 
 from dsir.errors import DsirError, some_of
 from dsir.io import hub, lakes, sidecars, splits
-from dsir.io.files import FORMATS, HELD, File, format_suffix, is_stream, stem
+from dsir.io.files import IN_MEMORY, File, format_named, format_suffix, is_stream, stem
 from dsir.io.folders import tree_for
-from dsir.io.formats.detection import needs_a_look, settled
+from dsir.io.formats.detection import needs_detection, with_detected_format
 from dsir.io.sidecars import FileInspector
 from dsir.stores.client import PARALLEL_REQUESTS, is_http, is_url
 
@@ -143,8 +143,7 @@ class _FileSearch:
         if not data:
             raise DsirError(f"{name} holds no data files. Check the path.")
         files = [self._file(path, root) for path in data]
-        suffixes = FORMATS.keys() & map(format_suffix, data)
-        formats = sorted({FORMATS[suffix].replace("jsonl", "json") for suffix in suffixes})
+        formats = sorted({format.replace("jsonl", "json") for format in map(format_named, data) if format})
         if len(formats) > 1:
             log.warning("%s has data in several formats, and all are read: %s.", name, ", ".join(formats))
         return files
@@ -248,13 +247,13 @@ def _examine_contents(files: list[File]) -> list[File]:
     """Add what only contents can tell: a file's true format, and a digest of an object with no version."""
 
     def lacks_version(file: File) -> bool:
-        return file.remote and file.kind != HELD and not file.version
+        return file.remote and file.kind != IN_MEMORY and not file.version
 
     def examine(file: File) -> File:
         # By its size alone, a changed file would pass for the one that was scored before.
-        return settled(file.with_digest() if lacks_version(file) else file)
+        return with_detected_format(file.with_digest() if lacks_version(file) else file)
 
-    if not any(lacks_version(file) or (file.remote and needs_a_look(file)) for file in files):
+    if not any(lacks_version(file) or (file.remote and needs_detection(file)) for file in files):
         return list(map(examine, files))
     with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
         return list(threads.map(examine, files))
@@ -270,13 +269,13 @@ def matches_anything(name: str) -> bool:
     return tree.exists(name) or bool(tree.glob(name))
 
 
-def fixed_part(name: str) -> str:
+def pattern_root(name: str) -> str:
     """Return the folder in which the pattern `name` begins to match, or `name` if it is no pattern."""
     tree = tree_for(name)
     return name if glob.escape(name) == name or tree.exists(name) else tree.split_pattern(name)[0]
 
 
-def folder_of(paths: Sequence[str]) -> str:
+def common_folder(paths: Sequence[str]) -> str:
     """Return the deepest folder that holds all of `paths`, which may be URLs."""
     levels = zip(*(path.split("/")[:-1] for path in paths), strict=False)
     return "/".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
@@ -285,8 +284,8 @@ def folder_of(paths: Sequence[str]) -> str:
 def patterns(files: Sequence[File]) -> list[str]:
     """Return patterns that match `files` and no others: just one, if a folder and a suffix are enough."""
     datasets = list(dict.fromkeys(file.dataset for file in files if file.dataset))
-    paths = [file.path for file in files if not file.dataset and file.kind != HELD]
-    folder = folder_of(paths)
+    paths = [file.path for file in files if not file.dataset and file.kind != IN_MEMORY]
+    folder = common_folder(paths)
     if len(paths) > 1 and folder.rpartition(":/")[2]:  # never the root of a machine or of a store
         first = os.path.basename(paths[0])
         pattern = f"{glob.escape(folder)}/**/*{first.removeprefix(stem(first))}"

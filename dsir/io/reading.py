@@ -46,7 +46,7 @@ def read_blocks(
     """
     if isinstance(item, ShardSample):
         for span, windows in item.windows_by_span():
-            head_only = item.is_guess(span) and item.rate < 1
+            head_only = item.is_head_only(span) and item.rate < 1
             with open_span(span, reader, progress, keep, verify=not head_only) as cursor:
                 yield span, cursor.sample(iter(windows), item.head_only_bytes)
         return

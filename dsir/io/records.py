@@ -231,7 +231,7 @@ def is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def spelled(value: Any) -> str:
+def as_json_string(value: Any) -> str:
     """Return a string for a value that JSON has no type for: bytes in base64, and times in ISO 8601."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
@@ -297,7 +297,7 @@ def _message_text(message: dict[str, Any], key: str) -> str | None:
     with suppress(_NotText):
         if parts != [] or content == []:
             return as_text(parts, nested=True)
-    return json.dumps(content, ensure_ascii=False, default=spelled)
+    return json.dumps(content, ensure_ascii=False, default=as_json_string)
 
 
 def _depth(record: Any) -> int:

@@ -69,13 +69,13 @@ class RowBlock:
     sizes: Integers  # of the whole records, in bytes
     stop: int  # the offset at which the next block begins
     lines: int  # how many lines the block covers, blank and skipped ones too
-    losses: list[SkippedRecord]
+    skipped_records: list[SkippedRecord]
     records: Callable[[Integers], Records]  # gives the whole records of some of the rows
     where: Callable[[int], str]  # gives a row's file and line, for a message
 
     @property
     def skipped(self) -> int:
-        return sum(skipped.records for skipped in self.losses)
+        return sum(skipped.records for skipped in self.skipped_records)
 
 
 @dataclass
@@ -108,7 +108,7 @@ class SkippedRecords:
     def note(self, file: File, rows: RowBlock) -> None:
         """Add what was skipped in the next block of `file`."""
         block = SkippedRecords(rows.skipped, lines={file.path: rows.lines})
-        for skipped in rows.losses:
+        for skipped in rows.skipped_records:
             entry = {"path": file.path, "line": skipped.line + 1, "problem": skipped.problem}
             if skipped.records > 1:
                 entry["records"] = skipped.records
@@ -133,7 +133,7 @@ class SkippedRecords:
         """Return the constructor's arguments, for a ledger entry."""
         return {"count": self.count, "listed": self.listed, "damaged": self.damaged, "lines": self.lines}
 
-    def facts(self) -> dict[str, list[_SkipEntry]]:
+    def for_manifest(self) -> dict[str, list[_SkipEntry]]:
         """Return the manifest's entries for what was skipped."""
         return {"skipped_lines": self.listed, "damaged": self.damaged}
 

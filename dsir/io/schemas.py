@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from dsir.errors import DsirError, some_of
-from dsir.io.records import is_missing, spelled, without_surrogates
+from dsir.io.records import as_json_string, is_missing, without_surrogates
 from dsir.io.tables import as_json, values_of
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ _STRING_OF_BINARY = {pa.binary(): pa.string(), pa.large_binary(): pa.large_strin
 
 # The type of some JSON values, itself JSON: null if unknown, a scalar's name, a list of the items' shape, or
 # an object of the members' shapes. Arrow's inference would turn dates into times, and round long integers.
-Shape = Any
+JsonShape = Any
 _MIXED = "mixed"
 _SCALAR_SHAPES = {bool: "bool", float: "float", str: "string"}
 _ARROW_TYPES = {"bool": pa.bool_(), "int": pa.int64(), "long": pa.int64(), "float": pa.float64()}
@@ -110,7 +110,7 @@ def _decode_bytes(column: pa.Array, field: pa.Field) -> pa.Array:
         try:
             return None if value is None else value.decode()
         except UnicodeDecodeError:
-            return spelled(value)
+            return as_json_string(value)
 
     try:
         return column.cast(field.type)
@@ -119,7 +119,7 @@ def _decode_bytes(column: pa.Array, field: pa.Field) -> pa.Array:
         return pa.array(map(as_string, column.to_pylist()), field.type)
 
 
-def shape_of(value: Any, depth: int = 0) -> Shape:
+def shape_of(value: Any, depth: int = 0) -> JsonShape:
     """Return the shape of a JSON value. An integer is a "long" if a float would round it."""
     if is_missing(value):
         return None
@@ -132,37 +132,37 @@ def shape_of(value: Any, depth: int = 0) -> Shape:
     if depth == _MAX_DEPTH:
         return _MIXED
     if isinstance(value, list):
-        return [reduce(_merge_shapes, (shape_of(item, depth + 1) for item in value), None)]
+        return [reduce(_merge_values, (shape_of(item, depth + 1) for item in value), None)]
     members = {without_surrogates(key): shape_of(item, depth + 1) for key, item in value.items()}
     return _MIXED if depth and len(members) > _MAX_MEMBERS else members
 
 
-def merged(left: dict[str, Shape], right: dict[str, Shape]) -> dict[str, Shape]:
+def merge_shapes(left: dict[str, JsonShape], right: dict[str, JsonShape]) -> dict[str, JsonShape]:
     """Return the shape that fits records of both shapes."""
     if left == right:
         return left
-    return {key: _merge_shapes(left.get(key), right.get(key)) for key in left | right}
+    return {key: _merge_values(left.get(key), right.get(key)) for key in left | right}
 
 
-def _merge_shapes(left: Shape, right: Shape) -> Shape:
+def _merge_values(left: JsonShape, right: JsonShape) -> JsonShape:
     if left is None or right is None or left == right:
         return right if left is None else left
     if isinstance(left, dict) and isinstance(right, dict):
-        members = merged(left, right)
+        members = merge_shapes(left, right)
         return members if len(members) <= _MAX_MEMBERS else _MIXED
     if isinstance(left, list) and isinstance(right, list):
-        return [_merge_shapes(left[0], right[0])]
+        return [_merge_values(left[0], right[0])]
     both_scalars = isinstance(left, str) and isinstance(right, str)
     return _WIDER_SHAPE.get(frozenset([left, right]), _MIXED) if both_scalars else _MIXED
 
 
-def table_of(records: Sequence[dict[str, Any]], shape: dict[str, Shape]) -> pa.RecordBatch:
+def table_of(records: Sequence[dict[str, Any]], shape: dict[str, JsonShape]) -> pa.RecordBatch:
     """Convert JSON `records` to a table with the columns of `shape`, which must fit them all."""
     struct = _arrow_type(shape or {"text": "string"})
     return pa.RecordBatch.from_struct_array(pa.array([_coerce(record, shape) for record in records], struct))
 
 
-def _arrow_type(shape: Shape) -> pa.DataType:
+def _arrow_type(shape: JsonShape) -> pa.DataType:
     if isinstance(shape, list):
         return pa.list_(_arrow_type(shape[0]))
     if isinstance(shape, dict):
@@ -171,7 +171,7 @@ def _arrow_type(shape: Shape) -> pa.DataType:
     return pa.null() if shape is None else _ARROW_TYPES.get(shape, pa.string())
 
 
-def _coerce(value: Any, shape: Shape) -> Any:
+def _coerce(value: Any, shape: JsonShape) -> Any:
     """Return a JSON value as Arrow accepts it for `_arrow_type(shape)`."""
     if value is None or isinstance(value, str):
         return value and without_surrogates(value)
@@ -187,12 +187,12 @@ def _coerce(value: Any, shape: Shape) -> Any:
     return value
 
 
-def warn_of_mixed(shape: dict[str, Shape]) -> None:
+def warn_of_mixed(shape: dict[str, JsonShape]) -> None:
     """Warn of the fields of `shape`, at any depth, that have no single type."""
     _warn_of_strings([path.removeprefix(".") for path in _mixed_paths(shape, "")])
 
 
-def _mixed_paths(shape: Shape, path: str) -> Iterator[str]:
+def _mixed_paths(shape: JsonShape, path: str) -> Iterator[str]:
     if isinstance(shape, dict):
         for key, member in shape.items():
             yield from _mixed_paths(member, f"{path}.{key}")

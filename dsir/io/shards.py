@@ -98,7 +98,7 @@ def plan_shards(files: Sequence[File], *, split: bool = True) -> list[Shard]:
             free_bytes -= file.size
         else:
             wanted = min(file.size // MIN_SHARD_BYTES, SHARDS_PER_FILE)
-            count = max(wanted, math.ceil(file.size / SHARD_BYTES)) if split and file.divisible else 1
+            count = max(wanted, math.ceil(file.size / SHARD_BYTES)) if split and file.can_seek else 1
             cuts = [file.size * index // count for index in range(count)]
             groups += ([Span(file, start, stop)] for start, stop in itertools.zip_longest(cuts, cuts[1:]))
             free_bytes = 0
@@ -162,7 +162,7 @@ class ShardSample(ShardTask):
         """The size up to which a file or row group that cannot seek is sampled from its head alone."""
         return self.pool_bytes / _HEAD_ONLY_PARTS
 
-    def is_guess(self, span: Span) -> bool:
+    def is_head_only(self, span: Span) -> bool:
         """Return whether only the head of `span` is read, so that its unpacked size stays an estimate."""
         return is_sequential(span.file) and estimated_bytes(span) <= self.head_only_bytes
 
@@ -171,13 +171,13 @@ class ShardSample(ShardTask):
         offset = self.offset
         for span in self.shard.spans:
             size = estimated_bytes(span)
-            if is_sequential(span.file) and not self.is_guess(span):
+            if is_sequential(span.file) and not self.is_head_only(span):
                 yield span, self._windows(offset, None)
             elif windows := list(self._windows(offset, size)):
                 if is_sequential(span.file):
                     head = sum(stop - start for start, stop in windows)
                     yield span, [(0, head if head < size else None)]
-                elif span.file.divisible or windows[0][0] == 0:  # a text file is one row, at its first byte
+                elif span.file.can_seek or windows[0][0] == 0:  # a text file is one row, at its first byte
                     yield span, windows
             offset += size
 
@@ -201,7 +201,7 @@ def plan_sample(shards: Sequence[Shard], wanted_bytes: int) -> tuple[list[ShardS
     with_offsets = zip(shards, itertools.accumulate(sizes, initial=0), strict=False)
     samples = [ShardSample(shard, offset, stride, total) for shard, offset in with_offsets]
     max_share = WINDOW_BYTES / stride
-    if any(sample.is_guess(span) for sample in samples for span in sample.shard.spans):
+    if any(sample.is_head_only(span) for sample in samples for span in sample.shard.spans):
         max_share *= _COMPRESSION_RATIO  # these files may hardly be compressed, which their heads do not show
     return [sample for sample in samples if any(sample.windows_by_span())], max_share
 
@@ -220,4 +220,4 @@ def estimated_total_bytes(files: Sequence[File]) -> int:
 
 def is_sequential(file: File) -> bool:
     """Return whether a row of `file` can be reached only by reading the rows before it."""
-    return not file.divisible and file.format != "text"
+    return not file.can_seek and file.format != "text"

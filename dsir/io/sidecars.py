@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dsir.errors import DsirError
+from dsir.io import FORMATS
 from dsir.io.decompress import OpenFile
-from dsir.io.files import FORMATS, TABLES, File, compression_named, format_suffix, stem
+from dsir.io.files import File, compression_named, format_named, format_suffix, stem
 from dsir.io.folders import FolderTree
 from dsir.io.formats import open_span
-from dsir.io.formats.detection import FOREIGN_SUFFIXES, settled
+from dsir.io.formats.detection import FOREIGN_SUFFIXES, with_detected_format
 from dsir.io.records import Reader, has_field
 from dsir.io.rows import RowBlock
 from dsir.io.shards import Span
@@ -89,14 +90,13 @@ class FileInspector:
         rows = self._first_block(file)
         if rows is None or len(rows.batch):
             return False
-        return any(skipped.problem.startswith(("no field", "no column")) for skipped in rows.losses[:1])
+        return any(
+            skipped.problem.startswith(("no field", "no column")) for skipped in rows.skipped_records[:1]
+        )
 
     def _first_block(self, file: File) -> RowBlock | None:
         with open_span(Span(file), replace(self.reader, on_error="skip"), verify=False) as cursor:
             return next(cursor.rows(), None)
-
-
-Glance = FileInspector
 
 
 def data_entries(tree: FolderTree, folder: str, train_only: bool = False) -> list[str]:
@@ -194,7 +194,7 @@ def _is_table_without_suffix(tree: FolderTree, path: str) -> bool:
     """Hive and Trino number their Parquet files, and give them no suffix."""
     if "." not in os.path.basename(path) and _is_numbered(path):
         with suppress(DsirError, FileNotFoundError):  # a pipe, or a link to nothing
-            return settled(tree.file(path)).format in TABLES
+            return with_detected_format(tree.file(path)).is_table
     return False
 
 
@@ -225,7 +225,9 @@ def _files_without_text(tree: FolderTree, formats: _FormatsByPath, inspector: Fi
 def _converted_copies(tree: FolderTree, formats: _FormatsByPath, inspector: FileInspector) -> list[str]:
     """Find shards with the same stem and the same first text as a shard in a preferred format."""
     by_stem: dict[str, list[str]] = {}
-    for format in _PREFERRED_FORMATS:
+    for format in dict.fromkeys([*_PREFERRED_FORMATS, *FORMATS]):
+        if format == "text":  # a folder of texts has no shards
+            continue
         for path in formats:
             if formats[path] == format:
                 by_stem.setdefault(_base_stem(path), []).append(path)
@@ -244,7 +246,7 @@ def _converted_copies(tree: FolderTree, formats: _FormatsByPath, inspector: File
 def _format_by_name(path: str) -> str | None:
     if compression_named(path) and not _has_format_suffix(path):  # 00.zst or part.07.gz, but not old.tar.gz
         return "jsonl"
-    format = FORMATS.get(format_suffix(path))
+    format = format_named(path)
     return "jsonl" if format == "json" and not path.lower().endswith(".json") else format
 
 

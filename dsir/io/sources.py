@@ -16,12 +16,12 @@ from dsir.io.rows import SkippedRecords
 from dsir.io.sidecars import FileInspector
 from dsir.options import positive_number
 from dsir.stores.client import without_query
-from dsir.stores.url import plain
+from dsir.stores.url import strip_file_scheme
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 Data = PathLike | InMemory | Sequence[PathLike | InMemory]
-Named = Mapping[str, Paths] | Sequence[str]  # the strings are NAME=PATH
+NamedPaths = Mapping[str, Paths] | Sequence[str]  # the strings are NAME=PATH
 NamedData = Mapping[str, Data] | Sequence[str]
 TargetData = Data | Mapping[Any, float]  # the mapping gives each target's share
 
@@ -72,12 +72,11 @@ class Source:
     def identity(self) -> list[dict[str, str | int]]:
         return [file.identity for file in self.files]
 
-    @property
-    def facts(self) -> dict[str, Any]:
+    def for_manifest(self) -> dict[str, Any]:
         """The manifest's entries about the files that were not read."""
-        return in_use(other_splits=self.other_splits)
+        return {"other_splits": self.other_splits} if self.other_splits else {}
 
-    def no_text(self, role: str, skipped: SkippedRecords) -> DsirError:
+    def empty_error(self, role: str, skipped: SkippedRecords) -> DsirError:
         """Return the error for a source that turned out empty. `role` is "pool", "target" or the like."""
         count = f"; {skipped.count:,} bad records were skipped" if skipped.count else ""
         first = f" The first: {skipped.listed[0]['problem']}" if skipped.listed else ""
@@ -113,7 +112,7 @@ def find_each(given: Data | None, reader: Reader, which_splits: WhichSplits = "u
     ]
 
 
-def named_paths(flag: str, given: Named | None, known: Collection[str] = ()) -> dict[str, list[str]]:
+def named_paths(flag: str, given: NamedPaths | None, known: Collection[str] = ()) -> dict[str, list[str]]:
     """Group the NAME=PATH values of `flag` by name. A path, or a `known` name, may have = in it."""
     if isinstance(given, Mapping):
         return {name: path_names(value) for name, value in given.items()}
@@ -128,14 +127,12 @@ def named_paths(flag: str, given: Named | None, known: Collection[str] = ()) -> 
     return by_name
 
 
-def in_use(**settings: object) -> dict[str, Any]:
-    """Keep only the settings in use, so that a new option does not make an earlier run look like another."""
-    return {name: value for name, value in settings.items() if value}
-
-
 def path_names(given: Paths) -> list[str]:
     """Return one path or several as a list of strings."""
-    return [plain(os.fspath(name)) for name in ([given] if isinstance(given, str | os.PathLike) else given)]
+    return [
+        strip_file_scheme(os.fspath(name))
+        for name in ([given] if isinstance(given, str | os.PathLike) else given)
+    ]
 
 
 def is_given(given: object) -> bool:

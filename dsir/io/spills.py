@@ -1,7 +1,7 @@
 """Spill files, which hold records on disk between their shard and their output part, and shuffle them there.
 
 A plain spill is one Arrow stream. To shuffle, each record has a `shuffle_key`, whose integer part is the
-number of its output part, and the parts form at most MOST_GROUPS groups. A shuffled spill is a series of
+number of its output part, and the parts form at most MAX_GROUPS groups. A shuffled spill is a series of
 sorted runs, each cut into an Arrow stream for every group, with the offsets at the end of the file. So a
 group reads only its own records, in a store too. A group of several parts spills them once more, cut by part.
 """
@@ -26,7 +26,7 @@ from dsir.stores.url import AnyPath
 
 PART_BYTES = 128 << 20  # before compression
 RUN_BYTES = 16 << 20
-MOST_GROUPS = 256
+MAX_GROUPS = 256
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -195,4 +195,4 @@ def _cut_run(run: pa.RecordBatch, edges: ArrayLike) -> Iterator[pa.RecordBatch]:
 
 
 def _parts_per_group(parts: int) -> int:
-    return math.ceil(parts / MOST_GROUPS)
+    return math.ceil(parts / MAX_GROUPS)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from dsir.errors import DsirError
-from dsir.io.files import FORMATS, format_suffix, stem
+from dsir.io.files import format_named, stem
 
 TRAIN = "train"
 _SPLIT_OF_WORD = {
@@ -140,4 +140,4 @@ def _letters(name: str) -> str:
 
 
 def _is_text(name: str) -> bool:
-    return FORMATS.get(format_suffix(name)) == "text"
+    return format_named(name) == "text"

@@ -152,7 +152,7 @@ class Stream:
         done = 0
         if data is self._opened.raw and not self._opened.file.remote:
             # The last run is left to the loop below, which moves the file's position on.
-            done = read_stretches(data.fileno(), starts[:-1], bounds[:-1], block)
+            done = read_ranges(data.fileno(), starts[:-1], bounds[:-1], block)
         complete = True
         for start, (begin, end) in zip(starts[done:].tolist(), pairwise(bounds[done:].tolist()), strict=True):
             self._position = data.seek(start) + data.readinto(block.data[begin:end])
@@ -189,7 +189,7 @@ class Stream:
         self._opened.report_progress()
 
 
-def read_stretches(descriptor: int, starts: Integers, bounds: Integers, out: Bytes) -> int:
+def read_ranges(descriptor: int, starts: Integers, bounds: Integers, out: Bytes) -> int:
     """Fill each `out[bounds[k] : bounds[k + 1]]` from offset `starts[k]`, and return how many were filled.
 
     One kernel makes all the reads, because threads that give up the GIL for each read queue to get it back.

@@ -22,8 +22,8 @@ from dsir.io.records import (
     CONTENT_KEYS,
     BadRecord,
     Reader,
+    as_json_string,
     not_utf8,
-    spelled,
     text_in,
 )
 from dsir.simd.jit import Integers
@@ -163,7 +163,7 @@ def column_of(field: str, names: Sequence[str]) -> str | None:
     return next((name for name in (field, field.partition(".")[0]) if name in names), None)
 
 
-def workable(batch: pa.RecordBatch) -> pa.RecordBatch:
+def with_plain_types(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Cast a batch to types whose rows can be taken and joined. Raises an error for a garbled column name.
 
     Arrow takes no rows from string views, and the 8-bit codes of pandas' categories overflow when joined.
@@ -179,7 +179,7 @@ def as_strings(batch: Batch) -> pa.Array:
 
 def as_json(value: Any) -> bytes:
     """Return a value as JSON, with strings for the types that JSON lacks."""
-    return orjson.dumps(value, spelled, orjson.OPT_NON_STR_KEYS)
+    return orjson.dumps(value, as_json_string, orjson.OPT_NON_STR_KEYS)
 
 
 def values_of(array: pa.Array) -> list[Any]:

@@ -18,13 +18,13 @@ from xopen import xopen
 from dsir.io import schemas
 from dsir.io.files import File, in_utf8
 from dsir.io.rows import Records
-from dsir.io.schemas import Shape
+from dsir.io.schemas import JsonShape
 from dsir.io.tables import TableRecords, as_strings
 from dsir.runtime.atomic import atomic_write
 from dsir.simd.jit import Floats, Integers
 from dsir.stores.url import AnyPath
 
-FORMATS = ("jsonl", "parquet")
+OUTPUT_FORMATS = ("jsonl", "parquet")
 COMPRESSIONS = {"none": "", "gzip": ".gz", "zstd": ".zst"}
 SUFFIXES = (*(f".jsonl{suffix}" for suffix in COMPRESSIONS.values()), ".parquet")
 ROW_GROUP_BYTES = 16 << 20
@@ -40,7 +40,7 @@ class OutputFormat:
     text_field: str  # the column for a record that is a bare string
     schema: pa.Schema | None = None  # set when tables become Parquet
     mixed: frozenset[str] = frozenset()  # the columns of `schema` that are strings for want of one type
-    shape: dict[str, Shape] = field(default_factory=dict)  # set when JSON lines become Parquet
+    shape: dict[str, JsonShape] = field(default_factory=dict)  # set when JSON lines become Parquet
 
     @classmethod
     def for_pool(
@@ -55,7 +55,7 @@ class OutputFormat:
         return ".parquet" if self.format == "parquet" else f".jsonl{COMPRESSIONS[self.compression]}"
 
     @property
-    def infers(self) -> bool:
+    def infers_schema(self) -> bool:
         """Whether the schema is inferred, so that every record must be seen before the first is written."""
         return self.format == "parquet" and self.schema is None
 
@@ -66,10 +66,10 @@ class OutputFormat:
             return batch.to_struct_array()
         return as_strings(records.lines()).view(pa.large_binary())
 
-    def shape_of(self, column: pa.Array) -> dict[str, Shape]:
+    def shape_of(self, column: pa.Array) -> dict[str, JsonShape]:
         """Return the JSON types of the fields in a column of records, or {} if no schema is inferred."""
-        records = self._parse(column) if self.infers else []
-        return reduce(schemas.merged, map(schemas.shape_of, records), {})
+        records = self._parse(column) if self.infers_schema else []
+        return reduce(schemas.merge_shapes, map(schemas.shape_of, records), {})
 
     @contextmanager
     def writing(self, file: BinaryIO) -> Iterator[Callable[[pa.Array], object]]:

@@ -158,7 +158,9 @@ def draw_rows(plan: BlendPlan, executor: Executor) -> DrawnRows:
         info = plan.weights.domain(name)
         tokens = round(tokens * info.token_ratio)
         domains[name] = replace(info, documents=documents, tokens=tokens, bytes=text_bytes, paths=[])
-    output = replace(plan.output, shape=reduce(schemas.merged, (entry[0]["shape"] for entry in entries), {}))
+    output = replace(
+        plan.output, shape=reduce(schemas.merge_shapes, (entry[0]["shape"] for entry in entries), {})
+    )
     schemas.warn_of_mixed(output.shape)
     spill_files = [plan.spills.folder / metadata["key"] for metadata, _ in entries]
     return DrawnRows(domains, np.sort(np.concatenate(keys)), spill_files, output)
@@ -238,7 +240,7 @@ def manifest_counts(plan: BlendPlan, drawn: DrawnRows, counts: DomainCounts) -> 
         }
         for name, domain in drawn.domains.items()
     }
-    return manifest | counts.skipped.facts()
+    return manifest | counts.skipped.for_manifest()
 
 
 def warn_of_shares(manifest: JsonObject) -> None:
@@ -281,7 +283,7 @@ def _spill_segment(
                 np.add.at(certain, copies["domain"][is_certain], copies["sizes"][is_certain])
                 if not is_certain.all():
                     marginal.append(copies.take(~is_certain))
-                metadata["shape"] = schemas.merged(metadata["shape"], plan.output.shape_of(records))
+                metadata["shape"] = schemas.merge_shapes(metadata["shape"], plan.output.shape_of(records))
                 yield pa.record_batch(
                     {"shuffle_key": copies["shuffle_key"], "key": copies["key"], "record": records}
                 )

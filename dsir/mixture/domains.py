@@ -14,7 +14,7 @@ import numpy as np
 from dsir.errors import DsirError, UsageError, some_of
 from dsir.features.hashing import digests
 from dsir.io import paths
-from dsir.io.files import HELD, File, in_utf8, stem
+from dsir.io.files import IN_MEMORY, File, in_utf8, stem
 from dsir.io.reading import Position, SegmentBlock, read_blocks
 from dsir.io.records import Reader, domain_field_of, why_no_label
 from dsir.io.rows import RowBlock
@@ -73,7 +73,7 @@ class Domains:
         source = Source.find_pool(() if pool is None else pool, reader)
         if domain_field is not None or clustered:
             return cls(source, domain_field=domain_field_of(domain_field))
-        if any(file.kind == HELD for file in source.files):
+        if any(file.kind == IN_MEMORY for file in source.files):
             raise UsageError(
                 "A Dataset or a table has no name to call a domain by. Give domain={NAME: dataset, ...}, "
                 "domain_field or clusters."
@@ -208,7 +208,7 @@ def _top_level_domains(pool: Source) -> dict[str, str]:
     Each of several arguments is a domain. So is each entry of a single folder, or of a pattern's fixed part.
     """
     arguments = [_parts(name) for name in pool.names]
-    roots = [_parts(paths.fixed_part(name)) for name in pool.names]
+    roots = [_parts(paths.pattern_root(name)) for name in pool.names]
     # Arguments such as web/train and code/train are told apart by the first level at which they differ.
     names_clash = len({parts[-1] for parts in arguments}) < len(set(arguments))
     common = len(PurePath(os.path.commonpath([PurePath(*parts) for parts in arguments])).parts)

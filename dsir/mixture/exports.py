@@ -19,7 +19,7 @@ from dsir.errors import DsirError, some_of
 from dsir.io import hub, paths
 from dsir.io.files import File
 from dsir.io.records import Reader
-from dsir.io.sidecars import Glance
+from dsir.io.sidecars import FileInspector
 from dsir.mixture.weights import WeightsFile, folder_names
 from dsir.simd.jit import Floats
 from dsir.stores.client import is_url
@@ -129,7 +129,7 @@ def config_entries(
 
 def _text_entry(trainer: TrainerFormat, domain: ConfigEntry, reader: Reader) -> ConfigEntry:
     """Turn a domain's folders into patterns of their shards, and find the shards' format."""
-    probe = Glance(reader)
+    probe = FileInspector(reader)
     patterns = []
     formats = set()
     for path in domain.paths:

@@ -56,7 +56,7 @@ class DomainSample:
     def manifest_counts(self) -> JsonObject:
         counts = {unit: {"read": total} for unit, total in totals_of(self.domains).items()}
         counts["documents"]["skipped"] = self.skipped.count
-        return counts | self.skipped.facts()
+        return counts | self.skipped.for_manifest()
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def sample_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor
         counts = count_domains(domains, max_bytes, ledger, executor, "Reading the target")
         tokens = counts.sizes["target"].tokens
         if not tokens:
-            raise source.no_text("target", counts.skipped)
+            raise source.empty_error("target", counts.skipped)
         sample = counts.sample("target")
         if len(sample.joined) < _MIN_BYTES:
             raise DsirError(
@@ -174,7 +174,7 @@ def _refuse_unusable(domains: Domains, counts: DomainCounts, pins: Mapping[str, 
             "Check --text-field and --domain-field."
         )
     if not any(size.tokens for size in counts.sizes.values()):
-        raise domains.pool.no_text("pool", counts.skipped)
+        raise domains.pool.empty_error("pool", counts.skipped)
     _refuse_single_domain(names)
     median_rows = statistics.median(size.documents for size in counts.sizes.values())
     if domains.domain_field and len(names) > _MANY_DOMAINS and median_rows == 1:

@@ -26,7 +26,7 @@ from dsir.runtime.ledger import JsonObject
 from dsir.scorers import SCORERS
 from dsir.scorers.base import PoolSample, scorer_class
 from dsir.scorers.model import SelectionModel
-from dsir.stores.url import plain, to_path
+from dsir.stores.url import strip_file_scheme, to_path
 
 UNITS = ("documents", "tokens", "bytes")
 # The options that give a budget, and the unit that each counts in.
@@ -244,7 +244,7 @@ class ModelFile:
         """Read the model at `path`. `label` is what messages call the argument."""
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"{label} must be a path, such as a fit's `out`, not a {type(path).__name__}.")
-        name = plain(os.fspath(path))
+        name = strip_file_scheme(os.fspath(path))
         if not to_path(name).is_file():
             raise DsirError(f"{label} {name}: no such file. Check the path; `dsir fit` writes a model.")
         source = Source.of_file(name, Reader())

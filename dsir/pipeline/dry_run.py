@@ -12,7 +12,7 @@ from dsir.errors import DsirError
 from dsir.features.documents import Documents
 from dsir.features.hashing import digest_to_uniform
 from dsir.filters.base import Filter, apply_filters
-from dsir.io.files import HELD, TABLES
+from dsir.io.files import IN_MEMORY
 from dsir.io.formats import open_span
 from dsir.io.shards import Span, plan_shards
 from dsir.io.sources import Source
@@ -150,7 +150,7 @@ def forecast(
     read_seconds, score_seconds = _time_scoring(config.pool, model, filters)
     # Writing decodes all files but plain JSON Lines again, and parses the selected rows.
     decoded = (
-        sum(file.size for file in files if file.format not in ("jsonl", HELD) or file.compression)
+        sum(file.size for file in files if file.format not in ("jsonl", IN_MEMORY) or file.compression)
         / pool_bytes
     )
     share = selected["bytes"] / pool["bytes"]
@@ -161,7 +161,7 @@ def forecast(
     work_bytes += sum(min(size, samples.SAMPLE_BYTES) for size in (pool["memory"], selected["bytes"]))
     if config.filters.dedupe:
         work_bytes += _DEDUPE_BYTES * selected["documents"]
-    converts = output.format == "parquet" and not all(file.format in TABLES for file in files)
+    converts = output.format == "parquet" and not all(file.is_table for file in files)
     if shuffle or converts or may_spill(record_bytes, pool_bytes, output, workers):
         work_bytes += record_bytes + _SPILL_BYTES * selected["documents"]
     return {

@@ -243,7 +243,7 @@ def _add_to_samples(config: FetchConfig, documents: _FetchedDocuments, report_sa
         sample = RowSample(
             text=documents.texts.take(at), key=keys[at], log_weights=columns["log_weights"][at]
         )
-        sample.columns |= {"target": columns["target"][at], "verdict": columns["drop_reason"][at]}
+        sample.columns |= {"target": columns["target"][at], "drop_reason": columns["drop_reason"][at]}
         if config.domain_field:
             rows, row_of_document = np.unique(documents.rows[at], return_inverse=True)
             sample.columns["domain"] = (

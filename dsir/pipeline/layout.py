@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dsir.batch import Batch
 from dsir.io import spills
-from dsir.io.files import TABLES, File
+from dsir.io.files import File
 from dsir.io.reading import read_blocks
 from dsir.io.records import Reader
 from dsir.io.schemas import common_schema
@@ -17,7 +17,7 @@ from dsir.io.shards import Shard, plan_shards
 from dsir.io.sources import Source
 from dsir.io.spills import Part
 from dsir.io.tables import TableRecords
-from dsir.io.writer import COMPRESSIONS, FORMATS, OutputFormat, part_name
+from dsir.io.writer import COMPRESSIONS, OUTPUT_FORMATS, OutputFormat, part_name
 from dsir.options import one_of
 from dsir.pipeline.score import ScoredPool, ScoredShard
 from dsir.pipeline.threshold import Selection
@@ -41,7 +41,7 @@ class OutputConfig:
     @staticmethod
     def check(options: Options) -> None:
         """Refuse a wrong value. This needs no input, so it can come before the pool is listed."""
-        for name, choices in (("format", FORMATS), ("compress", COMPRESSIONS)):
+        for name, choices in (("format", OUTPUT_FORMATS), ("compress", COMPRESSIONS)):
             if options[name] is not None:
                 one_of(f"--{name}", options[name], choices)
 
@@ -61,7 +61,7 @@ def with_schema(
     output: OutputFormat, files: Sequence[File], reader: Reader, chunked: bool, executor: Executor
 ) -> OutputFormat:
     """Return `output` with the files' common schema if tables become Parquet, so that types are kept."""
-    if output.format != "parquet" or not all(file.format in TABLES for file in files):
+    if output.format != "parquet" or not all(file.is_table for file in files):
         return output
     shards = plan_shards(files, split=False)
     results = in_order(
@@ -146,7 +146,7 @@ def plan_parts(
         is_quick = in_one_shard or (
             whole_shards and group.size <= _max_direct_bytes(pool_bytes, output, workers)
         )
-        groups.append(replace(group, direct=is_quick and not (shuffle or output.infers)))
+        groups.append(replace(group, direct=is_quick and not (shuffle or output.infers_schema)))
     return groups
 
 
@@ -158,7 +158,7 @@ def may_spill(selected_bytes: float, pool_bytes: int, output: OutputFormat, work
 def _split_if_huge(shard: ScoredShard, pool_bytes: int) -> list[ScoredShard]:
     """Split a file that is much of the pool by its segments, so that a crash does not cost all of it."""
     spans = shard.shard.spans
-    if len(spans) > 1 or spans[0].file.divisible or shard.size <= _max_task_bytes(pool_bytes):
+    if len(spans) > 1 or spans[0].file.can_seek or shard.size <= _max_task_bytes(pool_bytes):
         return [shard]
     return [replace(shard, segments=[segment], share=1 / len(shard.segments)) for segment in shard.segments]
 

@@ -58,15 +58,15 @@ def build_report(
     warnings: list[str],
     threads: Threads,
 ) -> JsonObject:
-    """Return the contents of report.json. The samples need `log_weights`, `target` and `verdict`."""
-    selected, pool = threads.each(Reservoir.rows, (sampled.selected, sampled.pool))
+    """Return the contents of report.json. The samples need `log_weights`, `target` and `drop_reason`."""
+    selected, pool = threads.call_each(Reservoir.rows, (sampled.selected, sampled.pool))
     texts = [selected.texts, pool.texts]
-    for rows, tokens in zip((selected, pool), threads.each(token_counts, texts), strict=True):
+    for rows, tokens in zip((selected, pool), threads.call_each(token_counts, texts), strict=True):
         if len(rows):
             rows.columns["tokens"] = tokens
-    equal_samples = kl.equal_samples(texts)
+    equal_samples = kl.trim_long_rows(texts)
     ngrams = min(
-        int(model.kl_features.ngram_count(t).sum()) for t in threads.each(token_counts, equal_samples)
+        int(model.kl_features.ngram_count(t).sum()) for t in threads.call_each(token_counts, equal_samples)
     )
     judged_on = "tenth"
     if any(counts.target is None for counts in model.heldout):
@@ -90,15 +90,17 @@ def build_report(
     }
     if not ngrams:
         return report
-    count_groups = partial(kl.grouped_counts, judge=model.kl_features, most=ngrams)
-    _add_kl_figures(report, model, Comparison(*threads.each(count_groups, equal_samples)), texts, threads)
+    count_groups = partial(kl.grouped_counts, features=model.kl_features, most=ngrams)
+    _add_kl_figures(
+        report, model, Comparison(*threads.call_each(count_groups, equal_samples)), texts, threads
+    )
     report["lengths"] = samples.lengths(selected["tokens"], pool["tokens"])
     if "domain" in pool.columns:
         report["domains"] = samples.domains(selected, pool)
         if not any(domain["name"] for domain in report["domains"]):
             log.warning("No sampled row has a value in --domain-field. Check the field's name.")
     by_target = [selected.take(selected["target"] == k) for k in range(len(model.targets))]
-    pool_counts, *counts = threads.each(partial(_count_ngrams, model), [pool, *by_target])
+    pool_counts, *counts = threads.call_each(partial(_count_ngrams, model), [pool, *by_target])
     rejected = pool.take((pool["target"] == NOT_SELECTED) & (pool["tokens"] > 0))
     for k, (entry, rows) in enumerate(zip(report["targets"], by_target, strict=True)):
         if len(rows):
@@ -123,7 +125,7 @@ def _add_kl_figures(
     # A model of format 1 has the target's counts in its own buckets only.
     features = kl.paper_features(model.features, len(model.heldout[0].paper_counts))
     paper_counts = np.zeros((2, features.buckets), np.int64)
-    threads.each(lambda k: features.count(texts[k], paper_counts[k]), range(2))
+    threads.call_each(lambda k: features.count(texts[k], paper_counts[k]), range(2))
     measures = {
         id(counts): comparison.measure(_dense(counts, model.kl_features.buckets)) for counts in model.heldout
     }
@@ -204,13 +206,13 @@ def sample_files(
     tokens, size = totals.tolist()
     skipped = SkippedRecords.of(in_order(skipped_by_shard))
     if not tokens:
-        raise selected.no_text("selection", skipped)
+        raise selected.empty_error("selection", skipped)
     pool_rows.columns["unselected"] = ~np.isin(pool_digests, task.pool_digests[in_selection])
     skipped.lines.clear()  # a file may be in both the selection and the pool
     skipped.add(skipped_in_pool)
     summary: JsonObject = {"documents": {"selected": sampled.documents, "skipped": skipped.count}}
     summary |= {"tokens": {"selected": tokens}, "bytes": {"selected": size}}
-    return sampled, summary | skipped.facts()
+    return sampled, summary | skipped.for_manifest()
 
 
 def sample_pool(
@@ -231,7 +233,7 @@ def sample_pool(
         skipped_by_item.append((index, skipped if items is shards else SkippedRecords(skipped.count)))
     skipped = SkippedRecords.of(in_order(skipped_by_item))
     if not has_text:
-        raise pool.no_text("pool", skipped)
+        raise pool.empty_error("pool", skipped)
     return reservoir, skipped
 
 

@@ -133,7 +133,7 @@ class PoolSampler:
 
     def _with_text(self, sample: PoolSample) -> PoolSample:
         if not sample.read_totals["tokens"]:
-            raise self.pool.no_text("pool", SkippedRecords(int(sample.read_totals["skipped"])))
+            raise self.pool.empty_error("pool", SkippedRecords(int(sample.read_totals["skipped"])))
         return sample
 
     def _read(
@@ -217,7 +217,7 @@ class _SampleTask:
         """Yield the blocks of files that can be counted together, and whether their size is a guess."""
 
         def group_of(pair: tuple[Span, Iterator[RowBlock]]) -> tuple[bool, Span | None]:
-            size_is_guess = isinstance(item, ShardSample) and item.is_guess(pair[0])
+            size_is_guess = isinstance(item, ShardSample) and item.is_head_only(pair[0])
             return size_is_guess, None if self.max_ngrams is None else pair[0]
 
         for (size_is_guess, _), files in groupby(read_blocks(item, self.reader, progress), group_of):

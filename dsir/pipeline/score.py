@@ -183,7 +183,7 @@ class ScoredPool:
         """Return what a manifest says of the pool."""
         summary: JsonObject = {unit: {"read": total} for unit, total in self.totals.items()}
         summary["documents"]["skipped"] = self.skipped.count
-        return summary | self.skipped.facts()
+        return summary | self.skipped.for_manifest()
 
 
 @cache

@@ -155,7 +155,7 @@ class TargetReader:
             skipped.append((index, part.skipped))
         total.skipped = SkippedRecords.of(in_order(skipped))
         if not (total.tokens.any() and total.counts.any()):
-            raise source.no_text(role, total.skipped)
+            raise source.empty_error(role, total.skipped)
         total.skipped.warn(f"the {role} {source.name}")
         return total
 

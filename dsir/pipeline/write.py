@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from dsir.filters.contamination import ExampleFiles
 from dsir.io import schemas, spills
-from dsir.io.schemas import Shape
+from dsir.io.schemas import JsonShape
 from dsir.io.spills import Batches, Part, SpillFolder
 from dsir.io.writer import OutputFormat, row_table
 from dsir.pipeline.fetch import INDEX_COLUMNS, FetchConfig, RowFetcher
@@ -61,7 +61,7 @@ class PartWriter:
         for index, (task_samples, shape) in executor.map(self._fetch_groups, _plan_tasks(groups), "Writing"):
             samples.add(task_samples)
             shapes.append((index, shape))
-        output = replace(self.config.output, shape=reduce(schemas.merged, in_order(shapes), {}))
+        output = replace(self.config.output, shape=reduce(schemas.merge_shapes, in_order(shapes), {}))
         schemas.warn_of_mixed(output.shape)
         spilled = [group for group in groups if not group.direct]
         if self.shuffled_parts:
@@ -77,17 +77,19 @@ class PartWriter:
 
     def _fetch_groups(
         self, task: _GroupsToFetch, progress: Progress
-    ) -> tuple[ReportSamples, dict[str, Shape]]:
+    ) -> tuple[ReportSamples, dict[str, JsonShape]]:
         """Returns the report's samples, and the shape of the rows, from which JSON gets a Parquet schema."""
         with RowFetcher(self.config, progress) as fetcher:
             samples, shape = self._fetch_group(task.groups[0], fetcher)
             for group in task.groups[1:]:
                 group_samples, group_shape = self._fetch_group(group, fetcher)
                 samples.add(group_samples)
-                shape = schemas.merged(shape, group_shape)
+                shape = schemas.merge_shapes(shape, group_shape)
         return samples, shape
 
-    def _fetch_group(self, group: PartGroup, fetcher: RowFetcher) -> tuple[ReportSamples, dict[str, Shape]]:
+    def _fetch_group(
+        self, group: PartGroup, fetcher: RowFetcher
+    ) -> tuple[ReportSamples, dict[str, JsonShape]]:
         """Copy a group's selected rows into its parts, or into the spill file of its one shard."""
         ledger = self.spill_folder.ledger
         key = self._key(group)
@@ -95,13 +97,13 @@ class PartWriter:
         if entry := ledger.load_written(key, paths):
             return ReportSamples.from_arrays(entry[1]), entry[0]["shape"]
         samples = ReportSamples(self.config.rates.digests)
-        shape: dict[str, Shape] = {}
+        shape: dict[str, JsonShape] = {}
 
         def batches() -> Iterator[pa.RecordBatch]:
             nonlocal shape
             for shard in group.shards:
                 for batch in fetcher.selected_rows(shard, samples):
-                    shape = schemas.merged(shape, self.config.output.shape_of(batch["record"]))
+                    shape = schemas.merge_shapes(shape, self.config.output.shape_of(batch["record"]))
                     yield batch
 
         if group.direct:

@@ -98,24 +98,24 @@ class Comparison:
         return (self._rng.poisson(size=(_REPLICATES, GROUPS)) * _WEIGHT_SCALE + 1).astype(np.float64)
 
 
-def grouped_counts(batch: Batch, judge: Features, most: int | None = None) -> Integers:
-    """Count each group's n-grams, hashed by `judge`. With `most`, count only so many, from the first rows."""
-    counts = np.zeros((GROUPS, judge.buckets), np.int64)
+def grouped_counts(batch: Batch, features: Features, most: int | None = None) -> Integers:
+    """Count each group's n-grams under `features`. With `most`, count only so many, from the first rows."""
+    counts = np.zeros((GROUPS, features.buckets), np.int64)
     groups = digests(batch)[:, 0] % GROUPS
     if most is not None:
-        bounds = judge.extract(batch).bounds
+        bounds = features.extract(batch).bounds
         last = int(np.searchsorted(bounds, most, "right")) - 1
         if last < len(batch):  # this row fits only in part, so evenly spaced n-grams of it count
-            buckets = judge.extract(batch.take(slice(last, last + 1)), listing=True).listed
+            buckets = features.extract(batch.take(slice(last, last + 1)), listing=True).listed
             needed = most - bounds[last]
             np.add.at(counts[groups[last]], buckets[np.arange(needed) * len(buckets) // max(needed, 1)], 1)
             groups[last:] = -1
     for group in range(GROUPS):
-        judge.count(batch.take(groups == group), counts[group])
+        features.count(batch.take(groups == group), counts[group])
     return counts
 
 
-def equal_samples(samples: Sequence[Batch]) -> list[Batch]:
+def trim_long_rows(samples: Sequence[Batch]) -> list[Batch]:
     """Cut the samples' very long rows to their middle, or one book could be all of a small sample."""
     limit = max(min(len(sample.joined) for sample in samples) // _MIN_ROWS, _MIN_ROW_CHARS)
 

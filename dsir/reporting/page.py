@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from dsir.reporting import text
-from dsir.reporting.text import plain
+from dsir.reporting.text import printable
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -28,7 +28,7 @@ def _environment() -> "Environment":
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     def safe(value: object) -> object:
-        return plain(value.replace("\t", "    ").replace("\r\n", "\n")) if type(value) is str else value
+        return printable(value.replace("\t", "    ").replace("\r\n", "\n")) if type(value) is str else value
 
     environment = Environment(
         loader=PackageLoader(__package__, "."),

@@ -169,7 +169,7 @@ def examples(selected: RowSample, rejected: RowSample, target: int, reasons: Seq
             entry["text"] = excerpt(sample.texts[row])
             if "domain" in sample.columns:
                 entry["domain"] = excerpt(sample["domain"][row], _MAX_NAME_CHARS) or None
-            if drop_reason := sample["verdict"][row]:
+            if drop_reason := sample["drop_reason"][row]:
                 entry["left_out"] = reasons[drop_reason - 1]
             entries.append(entry)
         return entries

@@ -27,7 +27,7 @@ COMPARISONS = {
 MEASURES = {"target": "target", "mean": "mean", "worst": "worst domain"}
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
     """Spell out control characters, so that text cannot command a terminal or turn a page's lines around."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 

@@ -12,7 +12,7 @@ import numpy as np
 from dsir.batch import Batch
 from dsir.features import tokenizer, twin
 from dsir.features.ngrams import Features, scratch_for
-from dsir.features.tokenizer import Table, tokenize
+from dsir.features.tokenizer import CharacterTable, tokenize
 from dsir.simd.jit import Bytes, Floats, Integers, UInt32s, kernel
 
 NAMING_BYTES = 1 << 20  # about how much text is searched for the buckets' n-grams
@@ -80,14 +80,14 @@ def names(buckets: Sequence[int], batch: Batch, features: Features) -> dict[int,
     rows = np.searchsorted(ngrams.bounds, positions, "right") - 1
     votes: Counter[tuple[int, str]] = Counter()
     for row in np.unique(rows).tolist():
-        spelled = Spelled(batch[row], features)
+        spelled = NgramStrings(batch[row], features)
         votes.update(
             (int(ngrams.listed[at]), spelled[at - ngrams.bounds[row]]) for at in positions[rows == row]
         )
     return dict(pair for pair, _ in reversed(votes.most_common()))
 
 
-class Spelled:
+class NgramStrings:
     """One text's n-grams as strings, indexed as `Features.extract` lists them: unigrams, then bigrams, ..."""
 
     def __init__(self, text: str, features: Features) -> None:
@@ -97,7 +97,7 @@ class Spelled:
             batch = Batch.of([text])
             self._text, self._starts, self._ends, _ = scratch_for(batch)
             outputs = self._text, self._starts, self._ends
-            self._count = _tokenize(batch.data, batch.offsets[1], tokenizer.frozen(), *outputs)
+            self._count = _tokenize(batch.data, batch.offsets[1], tokenizer.frozen_table(), *outputs)
 
     def __getitem__(self, index: int) -> str:
         size = 1
@@ -113,5 +113,7 @@ class Spelled:
 
 
 @kernel
-def _tokenize(data: Bytes, size: int, table: Table, text: Bytes, starts: UInt32s, ends: UInt32s) -> int:
+def _tokenize(
+    data: Bytes, size: int, table: CharacterTable, text: Bytes, starts: UInt32s, ends: UInt32s
+) -> int:
     return tokenize(data, 0, size, table, text, starts, ends)

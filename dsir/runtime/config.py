@@ -84,7 +84,7 @@ def _as_json(value: Any) -> Any:
     if hasattr(value, "identity"):
         return value.identity
     if isinstance(value, np.ndarray):
-        return hashlib.sha256(value.tobytes()).hexdigest()
+        return hashlib.sha256(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data).hexdigest()
     if isinstance(value, np.generic):
         return value.item()
     if not is_dataclass(value):

@@ -143,7 +143,7 @@ class Threads(Executor):
         self._pool.stopped.set()
         self._pool.threads.shutdown(cancel_futures=True)
 
-    def each(self, function: Callable[[A], R], arguments: Iterable[A]) -> list[R]:
+    def call_each(self, function: Callable[[A], R], arguments: Iterable[A]) -> list[R]:
         """Call `function` on every argument in parallel. This is for a few brief steps on data in memory."""
         return list(self._pool.threads.map(function, arguments))
 

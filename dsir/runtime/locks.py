@@ -27,7 +27,7 @@ from filelock import FileLock, Timeout
 
 from dsir.errors import DsirError
 from dsir.runtime.resources import file_system_of
-from dsir.stores.url import AnyPath, Url, holder_of
+from dsir.stores.url import AnyPath, Url, read_lease
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def lock_folder(folder: Path) -> ExitStack:
 
 
 @contextmanager
-def taking_turns(path: Path) -> Iterator[None]:
+def wait_for_lock(path: Path) -> Iterator[None]:
     """Hold the lock on a file, after waiting for any other holder. A thread may nest these contexts."""
     resolved = path.resolve()
     if resolved in _THREAD_LOCKS.get():
@@ -143,7 +143,7 @@ class _RenewedLease(ABC):
         return None
 
 
-class Lease(_RenewedLease):
+class StoreLease(_RenewedLease):
     """The lease on a folder in an object store. Its claim is one object, which names a run.
 
     Copies of one run share the lease, since they write the same bytes, so a restart never waits. After
@@ -171,10 +171,10 @@ class Lease(_RenewedLease):
         self._renewer.start()
 
     def _is_free(self) -> bool:
-        claim = holder_of(self._claim_url)
+        claim = read_lease(self._claim_url)
         if claim.get("run") == self._run or not claim.get("beat"):
             return True
-        changed = self._wait_for_change(claim, lambda: holder_of(self._claim_url), self.folder)
+        changed = self._wait_for_change(claim, lambda: read_lease(self._claim_url), self.folder)
         return changed is None or not changed.get("beat")
 
     def _renew(self, nonce: str | None) -> None:

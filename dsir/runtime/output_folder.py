@@ -15,7 +15,7 @@ from typing import Any, Self
 from dsir.errors import DsirError, some_of
 from dsir.runtime.atomic import UNFINISHED, as_json, read_json, write_json
 from dsir.runtime.ledger import KERNELS_VERSION, JsonObject, digest
-from dsir.runtime.locks import LEASE_SUFFIX, LOCK, Lease, check_leases, lock_folder
+from dsir.runtime.locks import LEASE_SUFFIX, LOCK, StoreLease, check_leases, lock_folder
 from dsir.stores.url import AnyPath, Url, size_of
 
 log = logging.getLogger(__name__)
@@ -25,15 +25,15 @@ WORK = ".work"
 MANIFEST = "manifest.json"
 _RUN = "run.json"
 _PART_FOLDERS = ("data", "index", "scores")
-OUR_NAMES = (_RUN, MANIFEST, "model.npz", "report.json", "report.html", "excluded.log", *_PART_FOLDERS)
+RESERVED_NAMES = (_RUN, MANIFEST, "model.npz", "report.json", "report.html", "excluded.log", *_PART_FOLDERS)
 
 
 class OutputFolder:
     """A context that locks a folder for a run. Inside it, call `finished`, then `begin`, then `finish`.
 
     `run` holds the command, its settings and its inputs, and `work` is its work folder. `overwrite` allows
-    replacing another run, but with `only_its_kind` only one of the same command. `names` are the files that
-    this command may write besides OUR_NAMES.
+    replacing another run, but with `same_command_only` only one of the same command. `names` are the files
+    that this command may write besides RESERVED_NAMES.
     """
 
     def __init__(
@@ -42,16 +42,16 @@ class OutputFolder:
         work: AnyPath,
         run: JsonObject,
         overwrite: bool,
-        only_its_kind: bool = False,
+        same_command_only: bool = False,
         names: Sequence[str] = (),
     ) -> None:
-        self._reserved_names = (*OUR_NAMES, *names)
+        self._reserved_names = (*RESERVED_NAMES, *names)
         self._work = work
         self._overwrite = overwrite
-        self._same_command_only = only_its_kind
+        self._same_command_only = same_command_only
         self._run = json.loads(json.dumps({**run, "kernels_version": KERNELS_VERSION}))
         self.identity = digest(self._run)
-        self._lease = Lease(path, self.identity) if isinstance(path, Url) else None
+        self._lease = StoreLease(path, self.identity) if isinstance(path, Url) else None
         self.path = self._lease.folder if self._lease else path  # write through this: it checks the lease
 
     def __enter__(self) -> Self:

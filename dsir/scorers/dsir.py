@@ -10,7 +10,7 @@ import numpy as np
 from dsir.batch import Batch
 from dsir.features.documents import Documents
 from dsir.features.ngrams import Features
-from dsir.reporting.top_ngrams import Spelled, top_ngrams
+from dsir.reporting.top_ngrams import NgramStrings, top_ngrams
 from dsir.runtime.ledger import JsonObject
 from dsir.scorers.base import CountedText, Explanation, FitData, Scorer
 from dsir.simd.jit import Floats, Integers
@@ -80,7 +80,7 @@ def ngram_weights(
     text: str, features: Features, ngrams: Iterable[tuple[int, int]], table: Floats, scale: float
 ) -> list[JsonObject]:
     """Spell out some n-grams of `text`, given by position and bucket, with their scaled weights."""
-    spelled = Spelled(text, features)
+    spelled = NgramStrings(text, features)
     counts = Counter((spelled[position], bucket) for position, bucket in ngrams)
     return [
         {"ngram": ngram, "weight": float(count * table[bucket] * scale), "count": count}

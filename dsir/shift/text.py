@@ -39,7 +39,8 @@ def text_density_ratio(
     # If the scorer counted only fresh n-grams, its counts can judge only those.
     fresh = fitted.scorer.counts_fresh_ngrams
     batches = [
-        fitted.features.extract(batch, fresh=fresh, tables=tables) for batch in in_memory.column(texts)
+        fitted.features.extract(batch, fresh=fresh, tables=tables)
+        for batch in in_memory.column_batches(texts)
     ]
     if not any(batch.tokens.any() for batch in batches):
         raise DataError("There are no texts, or all are empty. Give the rows that are to be weighted.")

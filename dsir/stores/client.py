@@ -42,14 +42,14 @@ _MAX_READ_AHEAD = 16 << 20
 _SHORT_GAP = 1 << 20  # a request takes about as long as this many bytes, so a shorter gap is read through
 
 
-class Object(NamedTuple):
+class ObjectInfo(NamedTuple):
     """The size and version of an object in a store."""
 
     size: int
     version: str  # changes with the contents; empty if the store gives neither a checksum nor a time
 
     @classmethod
-    def from_info(cls, info: Mapping[str, Any]) -> "Object":
+    def from_info(cls, info: Mapping[str, Any]) -> "ObjectInfo":
         """Convert the result of fsspec's `info`."""
         if info["size"] is None:
             raise DsirError(f"{info['name']} has no size that its server will tell. Download it first.")
@@ -173,14 +173,14 @@ def _advice(url: str, error: Exception) -> str:
     return "Check the address, the credentials and what they allow, and run again."
 
 
-class Remote(RawIOBase):
+class RemoteFile(RawIOBase):
     """A seekable file that reads an object by ranges, each of which is retried on its own.
 
     The read-ahead grows while reading moves forward, but goes little past the offset `stop`. Reading fails
     if the object no longer has the `known` size and version. `name` is for messages.
     """
 
-    def __init__(self, url: str, name: str, known: Object | None = None, stop: int | None = None) -> None:
+    def __init__(self, url: str, name: str, known: ObjectInfo | None = None, stop: int | None = None) -> None:
         self._url = url
         self._name = name
         self._known = known
@@ -219,9 +219,9 @@ class Remote(RawIOBase):
         self._position += len(data)
         return len(data)
 
-    def _open(self) -> Object:
+    def _open(self) -> ObjectInfo:
         system, path = resolve_url(self._url)
-        current = Object.from_info(system.info(path))
+        current = ObjectInfo.from_info(system.info(path))
         self._known = self._known or current
         versions = {self._known.version, current.version} - {""}
         if current.size != self._known.size or len(versions) > 1:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, Self, TypeVar
 
 from dsir.errors import DsirError
-from dsir.stores.client import PARALLEL_REQUESTS, Object, Remote, is_url, resolve_url, with_retries
+from dsir.stores.client import PARALLEL_REQUESTS, ObjectInfo, RemoteFile, is_url, resolve_url, with_retries
 
 R = TypeVar("R")
 
@@ -48,28 +48,28 @@ class Url:
     def resolve(self) -> Self:
         return self
 
-    def found(self) -> Object | None:
+    def stat(self) -> ObjectInfo | None:
         """Return the size and version of the object with exactly this name, or None if there is none."""
         try:
             info = self._request("read", lambda system, path: system.info(path))
         except FileNotFoundError:
             return None
-        return Object.from_info(info) if info["type"] == "file" else None
+        return ObjectInfo.from_info(info) if info["type"] == "file" else None
 
     def is_file(self) -> bool:
-        return self.found() is not None
+        return self.stat() is not None
 
-    def entries(self) -> dict[str, Object | None]:
+    def entries(self) -> dict[str, ObjectInfo | None]:
         """List the names directly below this prefix. A folder's value is None."""
         return self._list(lambda system, path: system.ls(path, detail=True))
 
-    def objects_below(self) -> dict[str, Object]:
+    def objects_below(self) -> dict[str, ObjectInfo]:
         """List the objects at any depth below this prefix, by their relative names."""
         entries = self._list(lambda system, path: system.find(path, detail=True).values())
         return {name: entry for name, entry in entries.items() if entry}
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
-        return BufferedReader(Remote(self.text, self.text))
+        return BufferedReader(RemoteFile(self.text, self.text))
 
     def read_bytes(self) -> bytes:
         return bytes(self._request("read", lambda system, path: system.cat_file(path)))
@@ -109,7 +109,7 @@ class Url:
         def fenced(system: Any, path: str) -> None:
             if self.fence:
                 lease, run = self.fence
-                if holder_of(lease).get("run") != run:
+                if read_lease(lease).get("run") != run:
                     raise DsirError(
                         f"Another run has taken over the folder of {lease}. Choose another --out."
                     )
@@ -117,8 +117,8 @@ class Url:
 
         self._request("written", fenced)
 
-    def _list(self, request: Callable[[Any, str], Any]) -> dict[str, Object | None]:
-        def listing(system: Any, path: str) -> dict[str, Object | None]:
+    def _list(self, request: Callable[[Any, str], Any]) -> dict[str, ObjectInfo | None]:
+        def listing(system: Any, path: str) -> dict[str, ObjectInfo | None]:
             system.invalidate_cache()  # other machines write here too
             try:
                 infos = list(request(system, path))
@@ -132,7 +132,7 @@ class Url:
                 name = info["name"].removeprefix(folder)
                 if name and info["name"].startswith(folder):
                     is_file = info["type"] == "file" and not name.endswith("/")
-                    entries[name.rstrip("/")] = Object.from_info(info) if is_file else None
+                    entries[name.rstrip("/")] = ObjectInfo.from_info(info) if is_file else None
             return entries
 
         return self._request("listed", listing)
@@ -147,11 +147,11 @@ AnyPath = Path | Url
 
 def to_path(given: str | os.PathLike[str]) -> AnyPath:
     """Return a Url if `given` is the address of something remote, and a Path otherwise."""
-    name = plain(os.fspath(given))
+    name = strip_file_scheme(os.fspath(given))
     return Url(name.rstrip("/")) if is_url(name) else Path(name)
 
 
-def plain(name: str) -> str:
+def strip_file_scheme(name: str) -> str:
     """Turn a file:// URL into a local path. Any other name stays as it is."""
     return name.removeprefix("file://")
 
@@ -159,12 +159,12 @@ def plain(name: str) -> str:
 def size_of(path: AnyPath) -> int | None:
     """Return the bytes in the file or object at `path`, or None if there is none."""
     if isinstance(path, Url):
-        stored = path.found()
+        stored = path.stat()
         return stored.size if stored else None
     return path.stat().st_size if path.is_file() else None
 
 
-def holder_of(lease: Url) -> dict[str, Any]:
+def read_lease(lease: Url) -> dict[str, Any]:
     """Read the lease file, which names the run that holds a folder. A missing or broken one gives {}."""
     try:
         return dict(json.loads(lease.read_bytes()))

@@ -14,7 +14,7 @@ from dsir.io.hub import Dataset
 from dsir.io.in_memory import TEXTS
 from dsir.io.records import Reader
 from dsir.io.rows import Records, RowBlock
-from dsir.io.tables import TableRecords, column_of, workable
+from dsir.io.tables import TableRecords, column_of, with_plain_types
 from dsir.simd.jit import Integers
 
 _MAGIC = b"ARROW1"
@@ -37,7 +37,7 @@ class Arrow(BlockFormat):
                     if batch is None:
                         return
                     batch.validate(full=True)  # nothing else checks offsets, which Arrow's kernels trust
-                    batch = workable(batch)
+                    batch = with_plain_types(batch)
             except Damaged as damage:
                 yield self.damaged_block(offset + 1, line, damage)
                 return
@@ -53,7 +53,7 @@ class Arrow(BlockFormat):
     def _batches(self) -> Iterator[pa.RecordBatch]:
         file = self.opened.file
         if file.format == "dataset" and file.dataset:
-            for table in Dataset.parse(file.dataset).streamed(file):
+            for table in Dataset.parse(file.dataset).stream_file(file):
                 yield from table.combine_chunks().to_batches()
             return
         raw = self.opened.raw
@@ -125,7 +125,7 @@ class InMemory(BlockFormat):
     def _records(self, rows: slice | list[int]) -> TableRecords:
         whole = self._dataset[rows]
         table = whole if self._columns is None else whole.select(self._columns)
-        batch = pa.concat_batches([workable(part) for part in table.to_batches()])
+        batch = pa.concat_batches([with_plain_types(part) for part in table.to_batches()])
         unread_bytes = 0
         if table.num_columns < whole.num_columns:
             unread_bytes = max(self._row_bytes - batch.nbytes // batch.num_rows, 0)

@@ -23,7 +23,7 @@ from dsir.errors import DsirError
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.json_lines import LineRecords
-from dsir.io.records import CONVERT, BadRecord, Reader, spelled
+from dsir.io.records import CONVERT, BadRecord, Reader, as_json_string
 from dsir.io.rows import Records, RowBlock, SkippedRecord
 from dsir.simd.jit import Integers
 
@@ -202,7 +202,7 @@ class BlockFormat(Format):
             sizes=block.records.sizes(texts),
             stop=block.stop,
             lines=len(block.lines),
-            losses=[
+            skipped_records=[
                 SkippedRecord(line - block.lines.start, why.problem, records, isinstance(why, Damaged))
                 for line, why, records in bad
             ],
@@ -308,7 +308,7 @@ class SimpleFormat(ConvertedFormat):
 
 def _json_line(record: dict[str, Any]) -> bytes | BadRecord:
     try:
-        line = orjson.dumps(record, spelled, orjson.OPT_APPEND_NEWLINE)
+        line = orjson.dumps(record, as_json_string, orjson.OPT_APPEND_NEWLINE)
     except orjson.JSONEncodeError as error:
         fix = CONVERT if "UTF-8" in str(error) else "Mend it"
         return BadRecord(f"the record cannot be written as JSON ({error}).", fix)

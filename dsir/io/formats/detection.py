@@ -70,7 +70,7 @@ def format_of(opened: OpenFile) -> str:
     Here "json" means one array, or pretty-printed objects. Raises Damaged for a format that is not read.
     """
     file = opened.file
-    is_range = opened.span.size < file.size  # `settled` has looked at any file that is cut into ranges
+    is_range = opened.span.size < file.size  # a file is detected before it is cut into ranges
     if file.is_table or file.kind == "jsonl" or is_range:
         return file.format
     suffix = format_suffix(file.name)
@@ -105,7 +105,7 @@ def text_is_json_lines(opened: OpenFile, reader: Reader) -> bool:
     return True
 
 
-def needs_a_look(file: File) -> bool:
+def needs_detection(file: File) -> bool:
     """Return whether work on a file cannot be planned without its first bytes.
 
     That is so if its name says plain JSON or nothing, since workers would share it by ranges of lines. A
@@ -116,9 +116,9 @@ def needs_a_look(file: File) -> bool:
     return not (file.remote and file.size < SMALL_BYTES and format_named(file.name))
 
 
-def settled(file: File) -> File:
+def with_detected_format(file: File) -> File:
     """Return the file with the format and compression that its first bytes show, if planning needs them."""
-    if not needs_a_look(file):
+    if not needs_detection(file):
         return file
     with OpenFile(Span(file)) as opened:
         try:

@@ -58,7 +58,7 @@ class JsonLines(Format):
             sizes=sizes,
             stop=block.offset + block.size,
             lines=lines,
-            losses=[SkippedRecord(rejected.line, rejected.why.problem) for rejected in bad],
+            skipped_records=[SkippedRecord(rejected.line, rejected.why.problem) for rejected in bad],
             records=lambda rows: LineRecords(
                 Batch.gather(block.data, starts[rows], sizes[rows]), self.reader
             ),
@@ -72,7 +72,7 @@ class JsonLines(Format):
         line = Batch.of_bytes([gap.partial_line + b"\n"])
         rows = self._parse(LineBlock(gap.offset, line.data, len(line.joined)))
         skipped = SkippedRecord(len(rows.batch), gap.why.problem, damaged=isinstance(gap.why, Damaged))
-        return replace(rows, stop=gap.offset + 1, losses=[skipped])
+        return replace(rows, stop=gap.offset + 1, skipped_records=[skipped])
 
 
 class CarriageReturnLines(ConvertedFormat):

@@ -16,7 +16,7 @@ from dsir.io.formats.base import BlockFormat, DecodedBlock, Window
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock
 from dsir.io.shards import estimated_bytes
-from dsir.io.tables import TableRecords, column_of, workable
+from dsir.io.tables import TableRecords, column_of, with_plain_types
 from dsir.simd.jit import Integers
 
 log = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ class Parquet(BlockFormat):
                     batch = next(batches, None)
                     if batch is None or batch.num_rows > end - offset:
                         raise Damaged.by("a row group has not as many rows as the footer says")
-                    batch = workable(batch)
+                    batch = with_plain_types(batch)
             except Damaged as damage:
                 yield self.damaged_block(end, line, damage, end - offset)
                 return
