@@ -182,3 +182,8 @@ def test_pretty_printed_records_and_joined_arrays_are_read(tmp_path):
 def test_a_text_file_is_one_document_whatever_its_line_ends(tmp_path, saved):
     record = {"path": str(tmp_path / "a.md"), "body": "é\n\nb\n"}
     assert read_bytes(tmp_path, "a.md", saved.encode(), "body")[:2] == (["é\n\nb\n"], [record])
+
+
+def test_a_declared_separator_that_hides_the_text_column_gets_a_clear_error(tmp_path):
+    with pytest.raises(DsirError, match=r'no column "text"\. The header has: id,text'):
+        read_bytes(tmp_path, "a.csv", b"sep=;\nid,text\n1,the lessee\n")

@@ -211,7 +211,7 @@ def _find_header(head: Sequence[str], reader: Reader) -> _CsvHeader:
         lines[0] = ""
     headers = [_header_with(separator, lines, reader) for separator in separators]
     if not any(headers):
-        raise _why_no_header(lines, reader)
+        raise _why_no_header(lines, separators, reader)
     header = min(filter(None, headers), key=lambda header: (header.lines.start, -header.named_columns))
     if bad := _undecodable("".join(lines[k] for k in header.lines)):
         raise bad
@@ -234,11 +234,11 @@ def _header_with(separator: str, lines: Sequence[str], reader: Reader) -> _CsvHe
     return None
 
 
-def _why_no_header(lines: Sequence[str], reader: Reader) -> BadRecord:
+def _why_no_header(lines: Sequence[str], separators: Sequence[str], reader: Reader) -> BadRecord:
     first_line = next((line for line in lines if line.strip()), "")
     if bad := _undecodable(first_line) or not_a_download(first_line.encode()):
         return bad
-    tables = (_row_at_each_line(lines, separator) for separator in _SEPARATORS)
+    tables = (_row_at_each_line(lines, separator) for separator in separators)
     first_rows = (next((cells for _, cells in rows if any(cells)), []) for rows in tables)
     names = max(map(_without_padding, first_rows), key=len)
     missing = next(field for field in reader.fields if not columns_named(field, names))
