@@ -1,7 +1,7 @@
 """`dsir.Model`: a stored model for a program to use, on texts that are in no file."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,13 @@ import pyarrow as pa
 from dsir.batch import Batch
 from dsir.errors import plain_os_errors
 from dsir.features.documents import Documents
+from dsir.features.ngrams import Features
 from dsir.io import in_memory
 from dsir.io.records import Fields, Reader
 from dsir.io.sources import PathLike
 from dsir.io.writer import weight_columns
 from dsir.pipeline.config import ModelFile
-from dsir.scorers.base import Scorer
+from dsir.scorers.base import Scorer, scorer_class
 from dsir.simd.jit import Floats, Integers
 
 TOKENS = "dsir_tokens"  # many datasets have a column named tokens
@@ -53,13 +54,30 @@ class Model:
         targets: The names of its targets.
     """
 
+    __module__ = "dsir"  # a pickle names its class's module, and this one is public
+
     @plain_os_errors()
     def __init__(self, path: PathLike) -> None:
         file = ModelFile.load(path, {}, "The model")
         self._path = file.path
+        self._features = file.model.features
         self._log_weights = LogWeights(file.model.scorer, len(file.model.targets), file.model.temperature)
         self.settings: dict[str, Any] = file.settings
         self.targets: list[str] = [target.name for target in file.model.targets]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return plain values under fixed names, so that a pickle names no internal class."""
+        state = {"path": self._path, "settings": self.settings, "targets": self.targets}
+        return state | {"features": astuple(self._features), "scorer": self._log_weights.scorer.stored()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._path = state["path"]
+        self._features = Features(*state["features"])
+        self.settings = state["settings"]
+        self.targets = state["targets"]
+        values = state["scorer"] | {"features": self._features, "targets": self.targets}
+        scorer = scorer_class(self.settings["method"]).from_stored(values)
+        self._log_weights = LogWeights(scorer, len(self.targets), self.settings.get("temperature", 1.0))
 
     def __fspath__(self) -> str:
         return self._path

@@ -1,5 +1,6 @@
 """The Python API beyond the jobs' keywords: models, Datasets, datatrove, notebooks and types."""
 
+import os
 import pickle
 import typing
 from html.parser import HTMLParser
@@ -42,6 +43,12 @@ def test_a_score_is_the_tables_sum_over_the_twins_buckets(model, texts):
     table = np.load(model)["tables"][0]
     wanted = [table[twin.buckets(text, Features())].sum() for text in texts]
     np.testing.assert_allclose(dsir.Model(model).score(texts), wanted, atol=1e-9)
+
+
+def test_a_pickled_model_names_no_internal_module(model):
+    pickled = pickle.dumps(dsir.Model(model))
+    assert b"dsir." not in pickled.replace(os.fsencode(model), b"")
+    assert pickle.loads(pickled).score(TEXTS[:9]).tolist() == dsir.Model(model).score(TEXTS[:9]).tolist()
 
 
 def test_scores_are_those_of_the_score_job_for_any_kind_of_column(tmp_path, selection, pool, tiny_units):

@@ -20,6 +20,7 @@ from dsir.io.records import (
     BETWEEN_FIELDS,
     BadRecord,
     Reader,
+    as_json_string,
     as_text,
     find_field,
     label_of,
