@@ -20,7 +20,7 @@ from harness import MOST_LOADED, lines_of, run
 
 
 def enlarge(pool, large, times):
-    """Each copy's texts begin with row number, so that they are new text to dsir."""
+    """Each copy's texts begin with its number, so that they are new text to dsir."""
     for file in pool.iterdir():
         domain = large / file.name.split(".")[0]
         domain.mkdir(parents=True)
@@ -40,7 +40,7 @@ def timed(*arguments):
 def one_round(pool, out, seed):
     """Stage → seconds and peak memory; and the weights."""
     *whole, report = timed("mix", pool, "--seed", seed, "--out", out / "mix")
-    # A second run finds row counts in the ledger, and with another seed it must train all again.
+    # A second run finds its counts in the ledger, and with another seed it must train all again.
     *training, _ = timed(
         "mix", pool, "--seed", seed + 1000, "--out", out / "again", "--work-dir", out / "mix/.work"
     )
@@ -63,7 +63,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="dsir-mixture-speed-") as name:
         large = Path(name, "large")
         out = Path(name, "out")
-        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from row parent's
+        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
             helper.submit(enlarge, options.pool, large, options.times).result()
         one_round(options.pool, out, 0)  # compiles
         rounds = [[one_round(pool, out, k) for pool in (options.pool, large)] for k in range(options.repeats)]

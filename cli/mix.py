@@ -26,14 +26,19 @@ from .terminal import run, show, table
     "Output",
     options.out_folder,
     option(
-        "--compare", "WEIGHTS", "Other weights to include in the check. Repeat it for several.", multiple=True
+        "--compare",
+        "FILE",
+        "Another weights.json to include in the check. Repeat it for several.",
+        multiple=True,
     ),
-    switch("--keep-found", "Write the weights that were found, even if a standard mixture beats them."),
+    switch(
+        "--keep-found", "Write the weights that were found, even if a usual mixture beats them in the check."
+    ),
 )
 @topic(
     "Limits on the weights",
-    option("--train-tokens", "N", "The tokens of the training run that the weights are for, such as 300B."),
-    option("--max-epochs", "E", "The most times that this training run may repeat any domain.", type=float),
+    option("--train-tokens", "N", "The number of tokens in your own training run, such as 300B."),
+    option("--max-epochs", "E", "The most times that your training run may repeat any domain.", type=float),
     option("--pin", "NAME=SHARE", "Fix a domain's weight. 0 leaves the domain out.", multiple=True),
 )
 @topic(
@@ -41,10 +46,15 @@ from .terminal import run, show, table
     choice(
         "--method",
         ["doremi", "group-dro", "cvar", "target"],
-        "How the weights are found.  [default: doremi; target with --target]",
+        "doremi favours the domains on which a proxy lags a reference model, group-dro and cvar those with "
+        "the highest loss, and target those that resemble --target.  [default: doremi; target with --target]",
     ),
     option(
-        "--target", "PATH[=SHARE]", "Examples of the text that the mixture should resemble.", multiple=True
+        "--target",
+        "PATH[=SHARE]",
+        "Examples of the text that the mixture should resemble. SHARE is its weight among several targets.  "
+        "[default: by tokens]",
+        multiple=True,
     ),
     option(
         "--target-field",
@@ -61,7 +71,8 @@ from .terminal import run, show, table
     option(
         "--group-adjustment",
         "C",
-        "For group-dro: add C / sqrt(size) to each domain's loss, which favours small domains.  [default: 0]",
+        "For group-dro: add C / sqrt(a domain's documents) to its loss, to favour small domains.  "
+        "[default: 0]",
         type=float,
     ),
     option(
@@ -100,7 +111,7 @@ from .terminal import run, show, table
     option(
         "--steps",
         "N",
-        "The steps of each training run.  [default: depends on the proxy and the pool]",
+        "The steps of each proxy's run.  [default: depends on the proxy and the pool]",
         type=int,
     ),
     once("--tokenizer", "NAME", "Train and count with this tokenizer.json or Hub model."),
@@ -110,12 +121,15 @@ from .terminal import run, show, table
         "Train with N seeds, and average the results.  [default: 5; 1 for transformer]",
         type=int,
     ),
-    option("--seed", "N", "The seed from which the training runs get theirs.  [default: 0]", type=int),
+    option("--seed", "N", "The seed of the proxies' runs.  [default: 0]", type=int),
 )
 @topic("Reading the pool", *options.reading)
 @options.running
 def mix(as_json: bool, **given: Any) -> None:
-    """Find a weight for each domain, and check the weights against the standard mixtures.
+    """Find a weight for each domain, and check the weights.
+
+    The check trains small proxy models on the weights and on the usual mixtures: natural (by tokens),
+    square-root and uniform. It compares their loss on held-out text.
 
     Unless a flag says otherwise, each file or folder at the top of POOL is a domain.
     """

@@ -39,8 +39,8 @@ def once(flag: str, metavar: str, help: str, **details: Any) -> Decorator:
 def target(required: bool) -> Decorator:
     """Return --target."""
     help = (
-        "Examples of the text that you want; - is standard input. Repeat it for several targets, which are "
-        "pooled unless each has a share of the budget."
+        "Examples of the text that you want; - is standard input. Repeat it for several targets. They are "
+        "merged into one, unless each has a share of the budget, as in a.jsonl=0.7."
     )
     return option("--target", "PATH[=SHARE]", help, multiple=True, required=required)
 
@@ -84,7 +84,7 @@ chunk = option(
     "--chunk", "WORDS", "Cut rows into chunks of this many words, and select among the chunks.", type=int
 )
 min_tokens = option(
-    "--min-tokens", "N", "Drop documents with fewer tokens.  [default: 0; 100 for dsir]", type=int
+    "--min-tokens", "N", "Drop documents with fewer tokens.  [default: 0; 100 with --method dsir]", type=int
 )
 report_domains = once("--domain-field", "FIELD", "The field that names a row's domain, for the report.")
 
@@ -110,11 +110,14 @@ scoring = topic(
     ),
     features,
     option("--ngrams", "N", "Count n-grams of 1 to N tokens.  [default: 2]", type=int),
-    option("--buckets", "N", "Hash n-grams into N buckets.  [default: 65536; 10000 for dsir]", type=int),
+    option(
+        "--buckets", "N", "Hash n-grams into N buckets.  [default: 65536; 10000 with --method dsir]", type=int
+    ),
     option(
         "--temperature",
         "T",
-        "Divide the scores by T. A higher T gives a more random selection.  [default: 0.03; 1 for dsir]",
+        "Divide the scores by T. A higher T gives a more random selection.  "
+        "[default: 0.03; 1 with --method dsir]",
         type=float,
     ),
     chunk,

@@ -24,7 +24,7 @@ from .terminal import counted, run, show, size
     option(
         "--scores",
         "DIR",
-        "A folder that `dsir score` wrote with that model. Its scores are reused.",
+        "A folder that `dsir score` wrote with the same --model. Its scores are reused.",
         multiple=True,
     ),
 )

@@ -1,7 +1,7 @@
 """Random samples that do not depend on the order of work.
 
-A row's random number is a function of the row's number. A sample is the rows with the lowest such keys,
-so samples of parts can be gathered in any order, and merge into the sample of the whole.
+A document's random number is a function of its number in the pool. A sample is the rows with the lowest such
+keys, so samples of parts can be gathered in any order, and merge into the sample of the whole.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ _SIZES = ".sizes"  # the suffix of the stored array that holds a text column's s
 
 
 def uniform(numbers: Integers, *labels: int | str) -> Floats:
-    """Return a random number in (0, 1) for each row number. Other `labels` give independent numbers.
+    """Return a random number in (0, 1) for each of `numbers`. Other `labels` give independent ones.
 
     This is SplitMix64 (Steele, Lea and Flood 2014), whose state is a counter. The labels are hashed through
     `repr`, so they must be plain ints and strs. Selections depend on the results: neither this function
@@ -34,7 +34,7 @@ def uniform(numbers: Integers, *labels: int | str) -> Floats:
 
 
 def gumbel(numbers: Integers, seed: int, target: int) -> Floats:
-    """Return standard Gumbel noise for each row number, independent between seeds and between targets."""
+    """Return standard Gumbel noise for each of `numbers`, independent between seeds and between targets."""
     noise: Floats = -np.log(-np.log(uniform(numbers, "gumbel", seed, target)))
     return noise
 

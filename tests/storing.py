@@ -67,7 +67,7 @@ def read(path, *fields, on_error="fail"):
         for span, blocks in read_blocks(shard, reader, lambda _: None, None):
             for rows in blocks:
                 texts += [rows.batch[k] for k in range(len(rows.batch))]
-                lines = rows.records(rows.starts.argsort()).lines()
+                lines = rows.records(rows.row_offsets.argsort()).lines()
                 records += [json.loads(lines[k]) for k in range(len(lines))]
                 skipped.note(span.file, rows)
     return texts, records, skipped

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
@@ -74,7 +75,8 @@ def token_count(text):
 
 def expected(max_digits, target=CONTRACTS):
     """The 40 texts that sorting selects, in the pool's order; and how many have too many digits."""
-    median = np.median([token_count(text) for text in texts_in(target)])
+    # A tenth of the target is held out, and a scorer is not given that.
+    median = np.median([token_count(text) for text in texts_in(target) if zlib.crc32(text.encode()) % 10])
     allowed = [k for k, text in enumerate(TEXTS) if len(re.findall(r"\d", text)) <= max_digits]
     best = sorted(allowed, key=lambda k: abs(token_count(TEXTS[k]) - median))[:40]
     return [TEXTS[k] for k in sorted(best)], len(TEXTS) - len(allowed)
@@ -165,3 +167,9 @@ def test_a_model_of_an_unknown_method_is_refused(extended, pool, tmp_path, monke
     monkeypatch.delitem(dsir.scorers.SCORERS, "length")
     with pytest.raises(DsirError, match="uses --method length, which this dsir lacks"):
         dsir.Model(model)
+
+
+def test_a_scorer_may_not_overwrite_the_models_own_values(extended, pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("dsir.scorers.length.LengthScorer.stored", lambda self: {"temperature": 5})
+    with pytest.raises(ValueError, match="stores 'temperature'"):
+        select(pool, tmp_path / "out")

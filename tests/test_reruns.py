@@ -368,3 +368,12 @@ def test_a_report_reads_a_shard_of_the_selection_once(tmp_path, monkeypatch):
     (tmp_path / "manifest.json").unlink()
     monkeypatch.setattr("dsir.reporting.samples.ReportSamples.count", None)
     assert dsir.report(POOL / "code.jsonl", **options) == first
+
+
+def test_a_new_results_version_redoes_the_work_and_keeps_stored_digests(tmp_path, scored, monkeypatch):
+    select(tmp_path / "old", work_dir=tmp_path / "work")
+    assert scored() == ROWS
+    monkeypatch.setattr("dsir.runtime.ledger.RESULTS_VERSION", 2)
+    select(tmp_path / "new", work_dir=tmp_path / "work")
+    assert scored() == ROWS
+    assert snapshot(tmp_path / "new")["model.npz"] == snapshot(tmp_path / "old")["model.npz"]

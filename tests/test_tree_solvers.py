@@ -134,7 +134,7 @@ def solve(solver, single_root, steps, tolerance=0.0, smoothing=0.0):
 
 @cache
 def least(single_root):
-    """By cutting planes: the objective is convex, and the whole matrix game gives nodes value anywhere."""
+    """By cutting planes: the objective is convex, and the whole matrix game gives its value anywhere."""
     vectors, golds = toy(single_root)
     point = np.zeros(9 + len(golds))
     planes = []

@@ -18,7 +18,7 @@ from dsir.io.sources import Data, PathLike, Paths, Source, path_names
 from dsir.io.writer import part_name, row_table, weight_columns
 from dsir.mixture.weights import folder_names
 from dsir.pipeline.config import FilterConfig, ModelFile, files_record
-from dsir.pipeline.score import ScoreConfig, ScoredPool, Segment, score_pool
+from dsir.pipeline.score import ScoredPool, ScoringJob, Segment, score_pool
 from dsir.pipeline.score_cache import ArrayPart
 from dsir.runtime.config import Options, input_files, section, setting
 from dsir.runtime.executor import Progress, in_order
@@ -35,7 +35,7 @@ class ScoreResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreCommandConfig(CommandConfig):
+class ScoreConfig(CommandConfig):
     """The checked options of `dsir score`."""
 
     command: ClassVar[str] = "score"
@@ -50,7 +50,7 @@ class ScoreCommandConfig(CommandConfig):
     several_models: list[ModelFile] = input_files("models", lambda files: [file.record() for file in files])
 
     @classmethod
-    def from_options(cls, options: Options) -> "ScoreCommandConfig":
+    def from_options(cls, options: Options) -> "ScoreConfig":
         run = RunOptions.from_options(options)
         reader = Reader.of(options["text_field"], options["on_error"])
         part = None if options["part"] is None else ArrayPart.parse(options["part"])
@@ -117,7 +117,7 @@ def score(
     Returns:
         The output folder, with its manifest.
     """
-    config = ScoreCommandConfig.from_options(locals())
+    config = ScoreConfig.from_options(locals())
     if config.part:
         output_paths(config)  # a part must not write into another part's input either
         files = files_of_part(config.pool.files, config.part.number - 1, config.part.count)
@@ -127,12 +127,10 @@ def score(
     return ScoreResult(finished.out, finished.manifest)
 
 
-def _steps(config: ScoreCommandConfig, run: Run) -> StepsResult:
+def _steps(config: ScoreConfig, run: Run) -> StepsResult:
     filters = config.filters.load(run.executor).filters
     models = [file.model for file in config.models]
-    scorings = [
-        ScoreConfig(m.scorer, len(m.targets), m.chunk, filters, config.filters.dedupe) for m in models
-    ]
+    scorings = [ScoringJob(m.scorer, len(m.targets), m.chunk, filters, config.filters.dedupe) for m in models]
     scored = score_pool(config.pool, scorings, run.ledger, run.executor, expects_reuse=run.folder.was_used)
     if not (config.part or scored[0].totals["tokens"]):
         raise config.pool.empty_error("pool", scored[0].skipped)

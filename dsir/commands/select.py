@@ -26,11 +26,11 @@ from dsir.options import Amount, whole_number
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, flag_of
 from dsir.pipeline.dry_run import forecast, try_draw
-from dsir.pipeline.fetch import FetchConfig, SampleRates
+from dsir.pipeline.fetch import FetchJob, SampleRates
 from dsir.pipeline.fit import get_model
 from dsir.pipeline.layout import OutputConfig, plan_parts, with_schema
 from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
-from dsir.pipeline.score import ScoreConfig, ScoredPool, score_pool
+from dsir.pipeline.score import ScoredPool, ScoringJob, score_pool
 from dsir.pipeline.score_cache import find_score_caches
 from dsir.pipeline.targets import warn_of_small_targets
 from dsir.pipeline.threshold import Selection, find_selection
@@ -222,7 +222,7 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     warnings = warn_of_small_targets(model.targets)
 
     # 2. Score and filter every document.
-    scoring = ScoreConfig(model.scorer, len(model.targets), model.chunk, loaded.filters, fit.filters.dedupe)
+    scoring = ScoringJob(model.scorer, len(model.targets), model.chunk, loaded.filters, fit.filters.dedupe)
     expects_reuse = run.folder.was_used or bool(caches)
     (scored,) = score_pool(fit.pool, [scoring], run.ledger, run.executor, caches, expects_reuse)
     if not scored.totals["tokens"]:
@@ -301,7 +301,7 @@ def _write(
         model.save(file)
     if loaded.example_files:
         write_excluded_log(out / _EXCLUDED_LOG, scored, loaded.example_files, run.executor)
-    fetching = FetchConfig(
+    fetching = FetchJob(
         reader=pool.reader,
         domain_field=config.domain_field,
         chunk=model.chunk,

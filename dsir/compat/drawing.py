@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 Mask = NDArray[np.bool_]
 
-_BLOCK_ROWS = 1 << 20
+_MASK_DOCUMENTS = 1 << 20
 
 
 def target_quotas(total: int, proportions: Sequence[float]) -> list[int]:
@@ -46,7 +46,7 @@ def _keys(
     """Yield blocks of the remaining rows with their keys: the log-weights, plus noise unless `top_k`."""
     first = 0
     for array in arrays:
-        for weights in np.split(array, range(_BLOCK_ROWS, len(array), _BLOCK_ROWS)):
+        for weights in np.split(array, range(_MASK_DOCUMENTS, len(array), _MASK_DOCUMENTS)):
             rows = np.flatnonzero(remaining[first : first + len(weights)])
             keys = weights[rows, target].astype(float)
             yield first + rows, keys if top_k else keys + np.random.gumbel(size=len(rows))

@@ -19,7 +19,7 @@ from dsir.errors import DsirError
 from dsir.features.documents import Documents
 from dsir.io.files import File
 from dsir.io.sources import Source
-from dsir.pipeline.score import ScoreConfig, Segment, score_pool
+from dsir.pipeline.score import ScoringJob, Segment, score_pool
 from dsir.runtime.atomic import atomic_write, remove_folder
 from dsir.runtime.executor import Progress
 from dsir.runtime.ledger import Ledger
@@ -29,7 +29,7 @@ from dsir.simd.jit import Floats, Integers
 # From an example and its text to its log-weights, followed by its metadata if there is any.
 WeighFn = Callable[[Any, Any], tuple[Any, ...]]
 
-_BLOCK_ROWS = 1 << 12
+_MASK_DOCUMENTS = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def by_pipeline(
             remove_folder(folder)
     files = list(dict.fromkeys(shard.dataset.file for shard in shards if shard.dataset.file))
     source = Source([file.name for file in files], files, set(), shards[0].dataset.reader)
-    config = ScoreConfig(estimator.scorer, len(estimator.scorer.tables))
+    config = ScoringJob(estimator.scorer, len(estimator.scorer.tables))
     with workers.thread_executor(num_proc) as executor:
         (pool,) = score_pool(source, [config], Ledger(ledgers / estimator.digest), executor)
     # Where each file's scores are: segments, and the rows within them.
@@ -116,7 +116,7 @@ def by_example(weigh: WeighFn, shards: Sequence[VirtualShard], out: Cache, num_p
 
 def _weigh_examples(weigh: WeighFn, out: Cache, shard: VirtualShard, _: Progress) -> None:
     results = shard.map(weigh)
-    blocks = iter(lambda: to_columns(islice(results, _BLOCK_ROWS)), [])  # until one is empty
+    blocks = iter(lambda: to_columns(islice(results, _MASK_DOCUMENTS)), [])  # until one is empty
     _write_blocks(out, shard, blocks)
 
 

@@ -84,7 +84,7 @@ class RejectedLine(NamedTuple):
 
 class ParsedLines(NamedTuple):
     batch: Batch  # the text of the good lines
-    starts: Integers  # their offsets in the block
+    row_offsets: Integers  # from the start of the block
     sizes: Integers  # with the newline, without a byte-order mark
     lines: int  # how many lines were read, blank and bad ones too
     bad: list[RejectedLine]
@@ -101,11 +101,11 @@ def parse(reader: Reader, block: Bytes, size: int) -> ParsedLines:
         return first
     # A line is bad if any of its fields is, and the first such field gives the reason.
     bad = {rejected.line: rejected for parsed in reversed(by_field) for rejected in parsed.bad}
-    starts = reduce(np.intersect1d, (parsed.starts for parsed in by_field)) if bad else first.starts
+    starts = reduce(np.intersect1d, (parsed.row_offsets for parsed in by_field)) if bad else first.row_offsets
     texts = [
-        parsed.batch.take(np.isin(parsed.starts, starts)) if bad else parsed.batch for parsed in by_field
+        parsed.batch.take(np.isin(parsed.row_offsets, starts)) if bad else parsed.batch for parsed in by_field
     ]
-    sizes = first.sizes[np.searchsorted(first.starts, starts)]
+    sizes = first.sizes[np.searchsorted(first.row_offsets, starts)]
     joined = Batch.side_by_side(texts, BETWEEN_FIELDS)
     return ParsedLines(joined, starts, sizes, first.lines, [bad[line] for line in sorted(bad)])
 
@@ -119,19 +119,21 @@ def _parse_field(
     keys = _keys(field)
     text = padded(size)
     # Arrays for the worst case would get huge pages, which take longer to clear than the block to scan.
-    offsets, starts, ends = (np.empty(size // _SHORT_ROW_BYTES + 2, np.int64) for _ in range(3))
-    at = rows = lines = offsets[0] = 0
+    text_bounds, starts, ends = (np.empty(size // _SHORT_ROW_BYTES + 2, np.int64) for _ in range(3))
+    at = rows = lines = text_bounds[0] = 0
     bad: list[RejectedLine] = []
     as_bytes = b""
     while skip_bad or not bad:
         at, rows, scanned_lines = scan(
-            block, at, size, keys.data, keys.offsets, join_lists, rows, text, offsets, starts, ends
+            block, at, size, keys.data, keys.offsets, join_lists, rows, text, text_bounds, starts, ends
         )
         lines += scanned_lines
         if at == size:
             break
-        if rows + 1 == len(offsets):
-            offsets, starts, ends = (np.resize(array, 2 * len(array)) for array in (offsets, starts, ends))
+        if rows + 1 == len(text_bounds):
+            text_bounds, starts, ends = (
+                np.resize(array, 2 * len(array)) for array in (text_bounds, starts, ends)
+            )
             continue
         as_bytes = as_bytes or block[:size].tobytes()
         line = as_bytes[at : as_bytes.index(b"\n", at) + 1]
@@ -140,14 +142,14 @@ def _parse_field(
         except BadRecord as why:  # a copy of the error does not keep its traceback's frames alive
             bad.append(RejectedLine(lines, at, BadRecord(why.problem, why.fix)))
         else:
-            offsets[rows + 1] = offsets[rows] + len(value)
-            text.data[offsets[rows] : offsets[rows + 1]] = value
+            text_bounds[rows + 1] = text_bounds[rows] + len(value)
+            text.data[text_bounds[rows] : text_bounds[rows + 1]] = value
             starts[rows] = at + len(BOM_UTF8) if line.startswith(BOM_UTF8) else at
             ends[rows] = at + len(line)
             rows += 1
         at += len(line)
         lines += 1
-    texts = Batch(text, offsets[: rows + 1])
+    texts = Batch(text, text_bounds[: rows + 1])
     return ParsedLines(texts, starts[:rows], ends[:rows] - starts[:rows], lines, bad)
 
 

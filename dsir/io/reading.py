@@ -70,16 +70,16 @@ class JoinedRows(NamedTuple):
     """The rows of several blocks. The fields are those of `RowBlock`."""
 
     batch: Batch
-    starts: Integers
+    row_offsets: Integers
     sizes: Integers
     skipped: int
 
     @classmethod
     def of(cls, blocks: Sequence[RowBlock]) -> "JoinedRows":
         batch = blocks[0].batch if len(blocks) == 1 else Batch.join([block.batch for block in blocks])
-        starts = np.concatenate([block.starts for block in blocks])
+        row_offsets = np.concatenate([block.row_offsets for block in blocks])
         sizes = np.concatenate([block.sizes for block in blocks])
-        return cls(batch, starts, sizes, sum(block.skipped for block in blocks))
+        return cls(batch, row_offsets, sizes, sum(block.skipped for block in blocks))
 
 
 class SegmentBlock(NamedTuple, Generic[T]):

@@ -65,7 +65,7 @@ class RowBlock:
     """Consecutive rows of a span. A row's offset rises through the span, and can fetch the row again."""
 
     batch: Batch  # the rows' text
-    starts: Integers  # the rows' offsets
+    row_offsets: Integers  # by which the format can fetch the rows again
     sizes: Integers  # of the whole records, in bytes
     stop: int  # the offset at which the next block begins
     lines: int  # how many lines the block covers, blank and skipped ones too

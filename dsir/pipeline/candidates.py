@@ -70,7 +70,7 @@ class Cutoff:
 
     @property
     def key(self) -> float | None:
-        """No document that is taken has a lower key, and no other has a higher one."""
+        """No document that is taken has a lower key, and no other candidate has a higher one."""
         if self.exhausted:
             return None
         bits = np.uint64(self._rank >> 64).view(np.int64)

@@ -3,8 +3,8 @@
 Three passes exchange records through the ledger, and the main process sees only their counts:
 
 1. Each task sends the best copy of each text in its segments to the task for that text's digest.
-2. Each task finds the duplicates among the copies that it got, and sends their numbers on, by block.
-3. Each task turns the numbers that it received into a mask for each of its blocks of documents.
+2. Each task finds the duplicates among the copies that it got, and sends their numbers on, by mask.
+3. Each task turns the numbers that it received into masks, each for a fixed range of documents.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from dsir.runtime.ledger import Ledger, digest
 from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
-BLOCK_ROWS = 1 << 19  # documents in one mask
+MASK_DOCUMENTS = 1 << 19
 PARTITION_ROWS = 1 << 21  # records that a worker holds at once
 BUFFER_BYTES = 32 << 20
 _MAX_GROUPS = 4096  # each sends the main process a histogram
@@ -49,7 +49,7 @@ class SegmentGroup:
 def group_segments(pool: ScoredPool) -> list[SegmentGroup]:
     """Split a pool's segments into consecutive groups, for the passes over its scores."""
     groups: dict[int, SegmentGroup] = {}
-    group_documents = max(BLOCK_ROWS, pool.totals["documents"] // _MAX_GROUPS + 1)
+    group_documents = max(MASK_DOCUMENTS, pool.totals["documents"] // _MAX_GROUPS + 1)
     for shard in pool.shards:
         for segment in shard.segments:
             number = segment.first // group_documents
@@ -61,22 +61,20 @@ def group_segments(pool: ScoredPool) -> list[SegmentGroup]:
 
 @dataclass(frozen=True)
 class DuplicateMasks:
-    """Where the ledger has the masks of duplicates, with a key for each target so far."""
+    """Where the ledger has the masks of duplicates, with a ledger key for each target so far."""
 
     ledger: Ledger
-    keys: tuple[str, ...] = ()
-    block_rows: int = field(default_factory=lambda: BLOCK_ROWS)
+    ledger_keys: tuple[str, ...] = ()
+    mask_documents: int = field(default_factory=lambda: MASK_DOCUMENTS)
 
     def scores(self, segment: Segment) -> DocumentScores:
         """Return a segment's scores, with its part of each mask."""
-        first_block, skip = divmod(segment.first, self.block_rows)
-        last_block = (segment.first + segment.documents - 1) // self.block_rows
+        first_mask, skip = divmod(segment.first, self.mask_documents)
+        last_mask = (segment.first + segment.documents - 1) // self.mask_documents
         masks = []
-        for key in self.keys:
-            packed = [
-                self.ledger.arrays(digest(key, k), "mask")[0] for k in range(first_block, last_block + 1)
-            ]
-            bits = np.concatenate([np.unpackbits(block, count=self.block_rows) for block in packed])
+        for key in self.ledger_keys:
+            packed = [self.ledger.arrays(digest(key, k), "mask")[0] for k in range(first_mask, last_mask + 1)]
+            bits = np.concatenate([np.unpackbits(mask, count=self.mask_documents) for mask in packed])
             masks.append(bits[skip : skip + segment.documents].view(bool))
         return replace(segment.scores(), duplicates=masks)
 
@@ -86,16 +84,17 @@ def find_duplicates(
     draw: Draw,
     earlier: DuplicateMasks,
     cutoffs: Sequence[Cutoff],
-    key: str,
+    ledger_key: str,
     executor: Executor,
 ) -> int:
-    """Store the last target's masks under `key`. Returns the size that its cut-off takes, less duplicates."""
+    """Store the last target's masks under `ledger_key`. Returns the size that it takes, less duplicates."""
     last = groups[-1].segments[-1]
     documents = last.first + last.documents
     task_count = min(documents // PARTITION_ROWS + 1, _MAX_TASKS)
-    exchange = _Exchange(earlier, key, task_count, (documents - 1) // earlier.block_rows + 1, PARTITION_ROWS)
+    mask_count = (documents - 1) // earlier.mask_documents + 1
+    exchange = _Exchange(earlier, earlier.ledger, ledger_key, task_count, mask_count, PARTITION_ROWS)
     run = partial(executor.map, label="Finding copies", brief=True, unit="row")
-    if entry := earlier.ledger.get(key):
+    if entry := earlier.ledger.get(ledger_key):
         checks = [_DedupeTask(k, "the masks of copies", 1) for k in range(task_count)]
         if all(in_order(run(exchange.has_masks, checks))):
             return int(entry[0]["size"])
@@ -111,7 +110,7 @@ def find_duplicates(
     sizes, second_numbers_sent = zip(*in_order(run(exchange.send_duplicates, comparers)), strict=True)
     maskers = _receivers([*first_numbers_sent, *second_numbers_sent])
     in_order(run(exchange.store_masks, maskers))
-    earlier.ledger.put(key, {"size": sum(sizes)})
+    earlier.ledger.put(ledger_key, {"size": sum(sizes)})
     in_order(run(partial(exchange.remove, "copies"), comparers))
     in_order(run(partial(exchange.remove, "numbers"), maskers))
     return int(sum(sizes))
@@ -142,9 +141,10 @@ class _Exchange:
     """The three passes. Each method that takes a task runs on a worker."""
 
     earlier: DuplicateMasks
-    key: str
+    ledger: Ledger
+    ledger_key: str
     task_count: int
-    block_count: int
+    mask_count: int
     partition_rows: int
 
     def send_best_copies(
@@ -174,25 +174,23 @@ class _Exchange:
 
     def store_masks(self, task: _DedupeTask, progress: Progress) -> None:
         """Pass 3."""
-        block_rows = self.earlier.block_rows
-        blocks = self._blocks_of(task.number)
-        with self._partitions(_NUMBER, len(blocks)) as by_block:
+        mask_documents = self.earlier.mask_documents
+        masks = self._masks_of(task.number)
+        with self._partitions(_NUMBER, len(masks)) as by_mask:
             for numbers in self._receive("numbers", task, _NUMBER, progress):
-                by_block.add(numbers, numbers // block_rows - blocks.start)
-            for block, numbers in zip(blocks, by_block, strict=True):
-                mask = np.zeros(block_rows, bool)
-                mask[numbers % block_rows] = True
-                self.earlier.ledger.put(digest(self.key, block), {}, mask=np.packbits(mask))
+                by_mask.add(numbers, numbers // mask_documents - masks.start)
+            for index, numbers in zip(masks, by_mask, strict=True):
+                mask = np.zeros(mask_documents, bool)
+                mask[numbers % mask_documents] = True
+                self.ledger.put(digest(self.ledger_key, index), {}, mask=np.packbits(mask))
 
     def has_masks(self, task: _DedupeTask, _: Progress) -> bool:
-        return all(
-            self.earlier.ledger.load(digest(self.key, block)) for block in self._blocks_of(task.number)
-        )
+        return all(self.ledger.load(digest(self.ledger_key, mask)) for mask in self._masks_of(task.number))
 
     def remove(self, kind: str, task: _DedupeTask, _: Progress) -> None:
         """Remove the records that a task received."""
         for sender in task.senders:
-            self.earlier.ledger.drop(digest(self.key, kind, sender, task.number))
+            self.ledger.drop(digest(self.ledger_key, kind, sender, task.number))
 
     def _copies_in(self, segment: Segment, draw: Draw, cutoffs: Sequence[Cutoff]) -> NDArray[Any]:
         """Return a record for each document that an earlier target selected, or the last cut-off would."""
@@ -208,15 +206,15 @@ class _Exchange:
         above = indices[cutoffs[-1].takes(keys, scores.numbers[indices])]
         return np.concatenate([records[selected_by != NOT_SELECTED], records[above]])
 
-    def _blocks_of(self, task: int) -> range:
-        per_task = -(-self.block_count // self.task_count)
-        return range(task * per_task, min((task + 1) * per_task, self.block_count))
+    def _masks_of(self, task: int) -> range:
+        per_task = -(-self.mask_count // self.task_count)
+        return range(task * per_task, min((task + 1) * per_task, self.mask_count))
 
     def _mask_tasks(self, numbers: Integers) -> Integers:
-        return numbers // self.earlier.block_rows // len(self._blocks_of(0))
+        return numbers // self.earlier.mask_documents // len(self._masks_of(0))
 
     def _partitions(self, dtype: np.dtype[Any], count: int | None = None) -> "DiskPartitions":
-        return DiskPartitions(self.earlier.ledger.folder, dtype, self.task_count if count is None else count)
+        return DiskPartitions(self.ledger.folder, dtype, self.task_count if count is None else count)
 
     def _send(self, kind: str, sender: int, partitions: "DiskPartitions") -> list[int]:
         """Store each partition for its receiver. Returns how many records each one is sent."""
@@ -224,8 +222,8 @@ class _Exchange:
         for receiver, records in enumerate(partitions):
             counts.append(len(records))
             if len(records):
-                self.earlier.ledger.put(
-                    digest(self.key, kind, sender, receiver), {}, records=records.view(np.uint8)
+                self.ledger.put(
+                    digest(self.ledger_key, kind, sender, receiver), {}, records=records.view(np.uint8)
                 )
         return counts
 
@@ -233,9 +231,8 @@ class _Exchange:
         self, kind: str, task: _DedupeTask, dtype: np.dtype[Any], progress: Progress
     ) -> Iterator[NDArray[Any]]:
         for sender in task.senders:
-            yield self.earlier.ledger.arrays(digest(self.key, kind, sender, task.number), "records")[0].view(
-                dtype
-            )
+            (records,) = self.ledger.arrays(digest(self.ledger_key, kind, sender, task.number), "records")
+            yield records.view(dtype)
             progress(0)
 
 

@@ -22,7 +22,7 @@ from dsir.pipeline import sample as sampling
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.config import UNITS, Budget, FitConfig
 from dsir.pipeline.layout import may_spill
-from dsir.pipeline.sample import PoolSampler, SampleConfig
+from dsir.pipeline.sample import PoolSampler, SamplingJob
 from dsir.reporting import samples
 from dsir.reporting.text import excerpt
 from dsir.runtime.executor import Executor
@@ -87,7 +87,7 @@ def try_draw(
     executor: Executor,
 ) -> TrialDraw:
     """Sample the pool, and work out what `draw` is expected to take from the sample."""
-    reading = SampleConfig(
+    reading = SamplingJob(
         model.features, model.scorer.counts_fresh_ngrams, model.chunk, filters, draw.min_tokens
     )
     sampler = PoolSampler(config.pool, reading, ledger, executor, "Sampling")

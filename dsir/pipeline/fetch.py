@@ -58,7 +58,7 @@ class SampleRates(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FetchConfig:
+class FetchJob:
     """What a worker needs to fetch the selected rows of any shard."""
 
     reader: Reader
@@ -107,8 +107,8 @@ class _FetchedDocuments(NamedTuple):
 class RowFetcher:
     """Fetches selected rows. Its file stays open, so a call may go on where the last one ended."""
 
-    def __init__(self, config: FetchConfig, progress: Progress) -> None:
-        self._config = config
+    def __init__(self, job: FetchJob, progress: Progress) -> None:
+        self._job = job
         self._progress = progress
         self._file_stack = ExitStack()
         self._reader_stack = ExitStack()
@@ -132,15 +132,15 @@ class RowFetcher:
         )
         for group in self._reader_stack.enter_context(closing(read_ahead(groups))):
             for _, blocks in groupby(group, lambda block: block.join_key):
-                documents = _documents_in(list(blocks), shard, self._config.chunk)
-                _add_to_samples(self._config, documents, report_samples)
+                documents = _documents_in(list(blocks), shard, self._job.chunk)
+                _add_to_samples(self._job, documents, report_samples)
                 selected = np.flatnonzero(documents.columns["target"] != NOT_SELECTED)
                 if len(selected):
-                    yield _output_rows(self._config, documents, selected)
+                    yield _output_rows(self._job, documents, selected)
 
     def _blocks(self, shard: ScoredShard) -> Iterator[_FetchedBlock]:
         for segment in shard.segments:
-            wanted = _rows_to_fetch(self._config, shard, segment)
+            wanted = _rows_to_fetch(self._job, shard, segment)
             spans, firsts, counts = np.unique(wanted.spans, return_index=True, return_counts=True)
             for span, first, count in zip(spans.tolist(), firsts.tolist(), counts.tolist(), strict=True):
                 rows = slice(first, first + count)
@@ -151,17 +151,19 @@ class RowFetcher:
     def _opened(self, span: Span) -> Format:
         if self._open is None or self._open[0] != span:
             self._file_stack.close()
-            opening = open_span(span, self._config.reader, self._progress, None, verify=False)
+            # `keep=None` asks for every field of a record.
+            opening = open_span(span, self._job.reader, self._progress, keep=None, verify=False)
             self._open = span, self._file_stack.enter_context(opening)
         return self._open[1]
 
 
-def _rows_to_fetch(config: FetchConfig, shard: ScoredShard, segment: Segment) -> _RowsToFetch:
-    draw = config.draw
-    scores = config.duplicates.scores(segment)
-    selected_by = draw.selected_by(scores, config.cutoffs)
-    pool_keys = uniform(scores.numbers, "sample", draw.seed, 1)
-    at = np.flatnonzero((selected_by != NOT_SELECTED) | (pool_keys < config.rates.pool))
+def _rows_to_fetch(job: FetchJob, shard: ScoredShard, segment: Segment) -> _RowsToFetch:
+    draw = job.draw
+    scores = job.duplicates.scores(segment)
+    selected_by = draw.selected_by(scores, job.cutoffs)
+    # A sample takes the documents with the lowest priorities, which are random.
+    pool_priorities = uniform(scores.numbers, "sample", draw.seed, 1)
+    at = np.flatnonzero((selected_by != NOT_SELECTED) | (pool_priorities < job.rates.pool))
     spans, rows = (column[at] for column in segment.origins())
     offsets, sizes = (column[at] for column in segment.row_locations())
     log_weights = scores.scores.T[at] / draw.temperature
@@ -172,14 +174,14 @@ def _rows_to_fetch(config: FetchConfig, shard: ScoredShard, segment: Segment) ->
         row=rows,
         **{name: column[at] for name, column in segment.char_ranges().items()},
         target=selected_by[at],
-        drop_reason=draw.drop_reasons(scores, selected_by, config.cutoffs)[at],
+        drop_reason=draw.drop_reasons(scores, selected_by, job.cutoffs)[at],
         log_weights=log_weights,
         log_weight=log_weights[np.arange(len(at)), np.maximum(selected_by[at], 0)],
         tokens=scores.tokens[at],
         bytes=scores.bytes[at],
         size=segment.output_sizes()[at],
-        selected_key=uniform(scores.numbers[at], "sample", draw.seed, 0),
-        pool_key=pool_keys[at],
+        selected_priority=uniform(scores.numbers[at], "sample", draw.seed, 0),
+        pool_priority=pool_priorities[at],
     )
     starts_row = (np.diff(spans, prepend=-1) != 0) | (np.diff(rows, prepend=-1) != 0)
     return _RowsToFetch(
@@ -213,29 +215,27 @@ def _documents_in(
     raise shard.shard.spans[columns["span"][changed.argmax()]].file.not_as_scored()
 
 
-def _output_rows(config: FetchConfig, documents: _FetchedDocuments, selected: Integers) -> pa.RecordBatch:
+def _output_rows(job: FetchJob, documents: _FetchedDocuments, selected: Integers) -> pa.RecordBatch:
     rows = documents.rows[selected]
     columns = documents.columns.take(selected)
     records = documents.records
-    if config.chunk:
+    if job.chunk:
         records = records.with_pieces(rows, documents.texts.take(selected), columns["start"], columns["end"])
     elif len(rows) < len(records):
         records = records.take(rows)
     names = [name for name in ("number", "size", "file", "row", *INDEX_COLUMNS) if name in columns.columns]
-    return pa.record_batch(
-        {name: columns[name] for name in names} | {"record": config.output.column(records)}
-    )
+    return pa.record_batch({name: columns[name] for name in names} | {"record": job.output.column(records)})
 
 
-def _add_to_samples(config: FetchConfig, documents: _FetchedDocuments, report_samples: ReportSamples) -> None:
+def _add_to_samples(job: FetchJob, documents: _FetchedDocuments, report_samples: ReportSamples) -> None:
     columns = documents.columns
     is_selected = columns["target"] != NOT_SELECTED
     selected_texts = documents.texts if is_selected.all() else documents.texts.take(is_selected)
-    report_samples.count(selected_texts, config.target_digests)
-    in_selected_sample = is_selected & (columns["selected_key"] < config.rates.selected)
+    report_samples.count(selected_texts, job.target_digests)
+    in_selected_sample = is_selected & (columns["selected_priority"] < job.rates.selected)
     for reservoir, keys, in_sample in (
-        (report_samples.selected, columns["selected_key"], in_selected_sample),
-        (report_samples.pool, columns["pool_key"], columns["pool_key"] < config.rates.pool),
+        (report_samples.selected, columns["selected_priority"], in_selected_sample),
+        (report_samples.pool, columns["pool_priority"], columns["pool_priority"] < job.rates.pool),
     ):
         at = np.flatnonzero(in_sample)
         if not len(at):
@@ -244,9 +244,9 @@ def _add_to_samples(config: FetchConfig, documents: _FetchedDocuments, report_sa
             text=documents.texts.take(at), key=keys[at], log_weights=columns["log_weights"][at]
         )
         sample.columns |= {"target": columns["target"][at], "drop_reason": columns["drop_reason"][at]}
-        if config.domain_field:
+        if job.domain_field:
             rows, row_of_document = np.unique(documents.rows[at], return_inverse=True)
             sample.columns["domain"] = (
-                documents.records.take(rows).labels(config.domain_field).take(row_of_document)
+                documents.records.take(rows).labels(job.domain_field).take(row_of_document)
             )
         reservoir.add(sample)

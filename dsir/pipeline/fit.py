@@ -9,7 +9,7 @@ import numpy as np
 from dsir.filters.base import Filter
 from dsir.pipeline import sample
 from dsir.pipeline.config import FitConfig
-from dsir.pipeline.sample import PoolSampler, SampleConfig
+from dsir.pipeline.sample import PoolSampler, SamplingJob
 from dsir.pipeline.targets import TargetReader
 from dsir.reporting import kl
 from dsir.reporting.top_ngrams import NAMING_BYTES
@@ -50,7 +50,7 @@ def _fit(
     method = scorer_class(options.method)
     reader = TargetReader(features, method.counts_fresh_ngrams, options.chunk, executor)
     targets = reader.read_targets(config.targets, config.heldout)
-    sampling = SampleConfig(features, method.counts_fresh_ngrams, options.chunk)
+    sampling = SamplingJob(features, method.counts_fresh_ngrams, options.chunk)
     if method.depends_on_budget:
         sampling = replace(sampling, filters=filters, min_tokens=options.min_tokens)
     sampler = PoolSampler(config.pool, sampling, ledger, executor, "Fitting")
@@ -65,7 +65,7 @@ def _fit(
     data = FitData(
         features=features,
         temperature=options.temperature,
-        target_texts=targets.texts,
+        target_texts=targets.fit_texts,
         target_counts=targets.counts,
         target_novelty=targets.novelty,
         target_shares=budget_shares(targets.summaries),

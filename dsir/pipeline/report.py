@@ -301,7 +301,7 @@ def _read_and_sample(
     """
     for span, blocks in read_blocks(item, reader, progress, [domain_field] if domain_field else []):
         for block in blocks:
-            keys = uniform(block.starts, label, os.path.basename(span.file.path), span.file.size)
+            keys = uniform(block.row_offsets, label, os.path.basename(span.file.path), span.file.size)
             at = np.flatnonzero(keys <= reservoir.limit)
             rows = RowSample(text=block.batch.take(at), key=keys[at])
             if domain_field:

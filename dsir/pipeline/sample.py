@@ -34,7 +34,7 @@ _TOTALS = ("documents", "tokens", "bytes", "memory", "passed_memory", "skipped")
 
 
 @dataclass(frozen=True)
-class SampleConfig:
+class SamplingJob:
     """How sampled rows become documents and counts."""
 
     features: Features
@@ -85,7 +85,7 @@ class PoolSampler:
     """Draws samples of one pool. `label` names the progress bar."""
 
     pool: Source
-    config: SampleConfig
+    job: SamplingJob
     ledger: Ledger
     executor: Executor
     label: str
@@ -95,7 +95,7 @@ class PoolSampler:
         shards = plan_shards(self.pool.files)
         keep = _KeepRule([max_bytes])
         if estimated_total_bytes(self.pool.files) > WHOLE_BYTES:
-            wanted_bytes = max(SAMPLE_BYTES, _SAMPLE_BYTES_PER_BUCKET * self.config.features.buckets)
+            wanted_bytes = max(SAMPLE_BYTES, _SAMPLE_BYTES_PER_BUCKET * self.job.features.buckets)
             parts, share = plan_sample(shards, wanted_bytes)
             sample = self._read(parts, keep)
             if (
@@ -106,7 +106,7 @@ class PoolSampler:
 
     def sample_heads(self, max_bytes: int) -> PoolSample:
         """Count the start of each file, as the paper's package does, and keep `max_bytes` of it at random."""
-        max_ngrams = REFERENCE_NGRAMS_PER_BUCKET * self.config.features.buckets // len(self.pool.files)
+        max_ngrams = REFERENCE_NGRAMS_PER_BUCKET * self.job.features.buckets // len(self.pool.files)
         shards = plan_shards(self.pool.files, split=False)
         return self._with_text(self._read(shards, _KeepRule([max_bytes]), max_ngrams))
 
@@ -139,8 +139,8 @@ class PoolSampler:
     def _read(
         self, items: Sequence[Shard | ShardSample], keep: _KeepRule, max_ngrams: int | None = None
     ) -> PoolSample:
-        task = _SampleTask(self.pool.reader, self.config, keep, max_ngrams)
-        counts = self.config.features.zeros()
+        task = _SampleTask(self.pool.reader, self.job, keep, max_ngrams)
+        counts = self.job.features.zeros()
         totals = np.zeros((2, len(_TOTALS)), np.int64)
         samples = []
         results = self.executor.map(partial(task.run, self.ledger, cache_key(task)), items, self.label)
@@ -164,7 +164,7 @@ class PoolSampler:
                 "passed_memory"
             ]
         return PoolSample(
-            self.config.features, counts, kept, read_totals, pool_totals, is_whole_pool, kept_share
+            self.job.features, counts, kept, read_totals, pool_totals, is_whole_pool, kept_share
         )
 
 
@@ -173,7 +173,7 @@ class _SampleTask:
     """What a worker does with one shard, or with the sampled parts of one."""
 
     reader: Reader
-    config: SampleConfig
+    job: SamplingJob
     keep: _KeepRule
     max_ngrams: int | None  # a file is counted up to and including the document that brings it past this many
 
@@ -185,7 +185,7 @@ class _SampleTask:
         if entry := ledger.load(key):
             _, arrays = entry
             return arrays["counts"], arrays["totals"], RowSample.from_arrays("kept.", arrays)
-        counts = self.config.features.zeros()
+        counts = self.job.features.zeros()
         totals = np.zeros((2, len(_TOTALS)), np.int64)
         samples = []
         max_keys = self.keep.trim([])[1]
@@ -230,19 +230,17 @@ class _SampleTask:
 
         A random sample also adds the n-grams of the documents that pass the filters to `counts`.
         """
-        config = self.config
-        features = config.features
-        documents = Documents.of(rows.batch, config.chunk)
+        job = self.job
+        features = job.features
+        documents = Documents.of(rows.batch, job.chunk)
         texts = documents.texts
         if self.keep.scorer is None:
-            tokens = features.extract(texts, fresh=config.fresh, counts=counts).tokens
+            tokens = features.extract(texts, fresh=job.fresh, counts=counts).tokens
             keys = digest_to_uniform(digests(texts)[:, 1:])
         else:
             scores, tokens = self.keep.scorer.score(documents)
             keys = -scores.T
-        passed = (
-            with_length_reasons(apply_filters(config.filters, documents), tokens, config.min_tokens) == KEPT
-        )
+        passed = with_length_reasons(apply_filters(job.filters, documents), tokens, job.min_tokens) == KEPT
         if ngrams_left is not None:
             ngrams = features.ngram_count(tokens)
             passed &= np.cumsum(ngrams) - ngrams <= ngrams_left
@@ -250,7 +248,7 @@ class _SampleTask:
         dropped = ~passed & (tokens > 0)
         if self.keep.scorer is None and dropped.any():
             surplus = np.zeros_like(counts)
-            features.extract(texts.take(dropped), fresh=config.fresh, counts=surplus)
+            features.extract(texts.take(dropped), fresh=job.fresh, counts=surplus)
             counts -= surplus
         at = np.flatnonzero(passed & (keys <= max_keys).any(axis=1))
         kept_texts = texts.take(at)
@@ -259,7 +257,7 @@ class _SampleTask:
             tokens=tokens[at],
             digest=digests(kept_texts),
             keys=keys[at],
-            novelty=documents.row_novelty(features)[at] if config.fresh else np.ones(len(at)),
+            novelty=documents.row_novelty(features)[at] if job.fresh else np.ones(len(at)),
             copies=np.ones(len(at)),
             extra_bytes=(rows.sizes - rows.batch.sizes)[documents.rows[at]].astype(float),
         )

@@ -41,7 +41,7 @@ _MATCHES = "matches."  # begins the names of the arrays that say what --exclude 
 
 
 @dataclass(frozen=True)
-class ScoreConfig:
+class ScoringJob:
     """All that the ledger's scores depend on, besides the rows. The cache key comes from these fields."""
 
     scorer: Scorer
@@ -70,7 +70,7 @@ class Segment:
     """The scores of one segment of a shard. Each method reads arrays from the ledger."""
 
     ledger: Ledger
-    key: str
+    ledger_key: str
     first: int  # the number of its first document in the pool
     documents: int
     # Its rows, file by file: the index of a span of the shard, the first row's number in that file, and a
@@ -80,7 +80,7 @@ class Segment:
 
     def scores(self) -> DocumentScores:
         names = ["scores", "tokens", "bytes", *self.array_names & {"drop_reasons"}]
-        scores, tokens, sizes, *reasons = self.ledger.arrays(self.key, *names)
+        scores, tokens, sizes, *reasons = self.ledger.arrays(self.ledger_key, *names)
         numbers = np.arange(self.first, self.first + len(tokens))
         drop_reasons = reasons[0] if reasons else None
         return DocumentScores(numbers, scores, tokens.astype(np.int64), sizes.astype(np.int64), drop_reasons)
@@ -113,13 +113,13 @@ class Segment:
         return text_sizes + np.maximum(other_fields, 1)
 
     def digests(self) -> Integers:
-        """Return the two words of each text's digest."""
+        """Return the two 64-bit halves of each text's digest."""
         return self._integers("digests")[0].T
 
     def matches(self) -> RowSample:
         """Return each excluded row's first `document` here, its shared `words`, and their `example`."""
         names = [name for name in self.array_names if name.startswith(_MATCHES)]
-        arrays = self.ledger.arrays(self.key, *names)
+        arrays = self.ledger.arrays(self.ledger_key, *names)
         return RowSample.from_arrays(_MATCHES, dict(zip(names, arrays, strict=True)))
 
     def _row_indices(self) -> Integers:
@@ -127,7 +127,7 @@ class Segment:
         return rows
 
     def _integers(self, *names: str) -> list[Integers]:
-        return [array.astype(np.int64) for array in self.ledger.arrays(self.key, *names)]
+        return [array.astype(np.int64) for array in self.ledger.arrays(self.ledger_key, *names)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,13 +194,13 @@ def _shared_set(*names: str) -> frozenset[str]:
 
 def score_pool(
     pool: Source,
-    configs: Sequence[ScoreConfig],
+    jobs: Sequence[ScoringJob],
     ledger: Ledger,
     executor: Executor,
     caches: Mapping[File, ScoreCache] | None = None,
     expects_reuse: bool = False,
 ) -> list[ScoredPool]:
-    """Score the pool under each config, reading it once, and skipping what `ledger` or a file's cache has.
+    """Score the pool under each job, reading it once, and skipping what `ledger` or a file's cache has.
 
     Logs how many scores were reused, if any were or if the caller `expects_reuse`.
     """
@@ -208,9 +208,9 @@ def score_pool(
     items = [_ShardToScore(shard, caches.get(shard.spans[0].file)) for shard in plan_shards(pool.files)]
     file_indices = {file: k for k, file in enumerate(pool.files)}
     # `with_digests` joins each key later, since a cache may have the other value.
-    keys = [cache_key(pool.reader, replace(config, with_digests=False), reason_names()) for config in configs]
-    results = executor.map(_ScoreTask(pool.reader, configs, keys, ledger).run, items, "Scoring")
-    scored_pools = [ScoredPool() for _ in configs]
+    keys = [cache_key(pool.reader, replace(job, with_digests=False), reason_names()) for job in jobs]
+    results = executor.map(_ScoreTask(pool.reader, jobs, keys, ledger).run, items, "Scoring")
+    scored_pools = [ScoredPool() for _ in jobs]
     reused = 0
     stale_caches = set()
     for item, (shard_scores, shard_reused) in zip(items, ordered(results), strict=True):
@@ -241,7 +241,7 @@ class _ShardScores(NamedTuple):
 
 
 class _BatchScores(NamedTuple):
-    """The results for one batch of rows under one config."""
+    """The results for one batch of rows under one job."""
 
     arrays: dict[str, NDArray[Any]]  # by their names in the ledger
     rows: Integers  # for each document, its row's index in the batch
@@ -253,7 +253,7 @@ class _ScoredBlocks(NamedTuple):
 
     blocks: list[tuple[int, RowBlock]]  # each with the index of its span
     rows: JoinedRows
-    results: list[_BatchScores]  # for each config
+    results: list[_BatchScores]  # for each job
 
 
 @dataclass(frozen=True)
@@ -261,18 +261,18 @@ class _ScoreTask:
     """What a worker does with one shard."""
 
     reader: Reader
-    configs: Sequence[ScoreConfig]
-    keys: Sequence[str]  # of each config
+    jobs: Sequence[ScoringJob]
+    keys: Sequence[str]  # of each job
     ledger: Ledger
 
     def run(self, item: _ShardToScore, progress: Progress) -> tuple[list[_ShardScores], int]:
-        """Return the shard's scores under each config, and how many documents had their scores already."""
+        """Return the shard's scores under each job, and how many documents had their scores already."""
         shard = item.shard
         results = []
         shard_keys = []
-        unfinished: dict[tuple[int, ...], list[int]] = {}  # a crash may leave some configs a segment behind
-        for k, config in enumerate(self.configs):
-            shard_keys.append(cache_key("score", self.keys[k], config.with_digests, shard))
+        unfinished: dict[tuple[int, ...], list[int]] = {}  # a crash may leave some jobs a segment behind
+        for k, job in enumerate(self.jobs):
+            shard_keys.append(cache_key("score", self.keys[k], job.with_digests, shard))
             if item.cache:
                 cached_key = cache_key("score", self.keys[k], item.cache.with_digests, shard)
                 entries, position = _finished_entries(item.cache.ledger, cached_key, shard)
@@ -285,8 +285,8 @@ class _ScoreTask:
                 unfinished.setdefault(tuple(position), []).append(k)
         reused = sum(entry.metadata["documents"] for _, entries in results for entry in entries)
         for start, indices in unfinished.items():
-            configs = [self.configs[k] for k in indices]
-            for segment in read_segments(list(start), partial(self._score_blocks, shard, configs, progress)):
+            jobs = [self.jobs[k] for k in indices]
+            for segment in read_segments(list(start), partial(self._score_blocks, shard, jobs, progress)):
                 builders = [_SegmentBuilder(shard) for _ in indices]
                 for scored in segment:
                     for builder, result in zip(builders, scored.results, strict=True):
@@ -298,11 +298,11 @@ class _ScoreTask:
         return results, reused
 
     def _score_blocks(
-        self, shard: Shard, configs: Sequence[ScoreConfig], progress: Progress, start: Position
+        self, shard: Shard, jobs: Sequence[ScoringJob], progress: Progress, start: Position
     ) -> Iterator[SegmentBlock[_ScoredBlocks]]:
         """Score a shard from `start` on. This thread reads and unpacks, and any idle ones parse and score."""
         first_span, first_offset = start
-        groups = _combine(configs)
+        groups = _combine(jobs)
 
         def read() -> Iterator[tuple[int, UnparsedBlock]]:
             for index, span in enumerate(shard.spans[first_span:], first_span):
@@ -314,7 +314,7 @@ class _ScoreTask:
             blocks = [(span, block.rows()) for span, block in unparsed]
             rows = JoinedRows.of([block for _, block in blocks])
             results = {k: result for group in groups for k, result in _score_batch(group, rows.batch).items()}
-            scored = _ScoredBlocks(blocks, rows, [results[k] for k in range(len(configs))])
+            scored = _ScoredBlocks(blocks, rows, [results[k] for k in range(len(jobs))])
             last_span, last_block = blocks[-1]
             documents = max(len(result.rows) for result in scored.results)
             return SegmentBlock(scored, [last_span, last_block.stop], int(rows.sizes.sum()), documents)
@@ -338,66 +338,62 @@ def _finished_entries(
     return [SegmentEntry(*entry) for entry in entries], position
 
 
-class _ConfigGroup(NamedTuple):
-    """Configs that differ only in their scorers, and one config whose scorer gives all their scores."""
+class _JobGroup(NamedTuple):
+    """Jobs that differ only in their scorers, and one job whose scorer gives all their scores."""
 
-    combined: ScoreConfig
-    targets: dict[int, slice]  # for each config, by its index, its rows of the combined scores
+    combined: ScoringJob
+    targets: dict[int, slice]  # for each job, by its index, its rows of the combined scores
 
 
-def _combine(configs: Sequence[ScoreConfig]) -> list[_ConfigGroup]:
-    """Group the configs whose scorers can share their hashing, which is most of the work."""
-    groups: list[_ConfigGroup] = []
-    for k, config in enumerate(configs):
+def _combine(jobs: Sequence[ScoringJob]) -> list[_JobGroup]:
+    """Group the jobs whose scorers can share their hashing, which is most of the work."""
+    groups: list[_JobGroup] = []
+    for k, job in enumerate(jobs):
         for at, (combined, targets) in enumerate(groups):
-            alike = combined.chunk == config.chunk and combined.with_digests == config.with_digests
-            if (
-                alike
-                and combined.filters is config.filters
-                and (scorer := combined.scorer.combined(config.scorer))
-            ):
-                count = combined.target_count + config.target_count
+            alike = combined.chunk == job.chunk and combined.with_digests == job.with_digests
+            if alike and combined.filters is job.filters and (scorer := combined.scorer.combined(job.scorer)):
+                count = combined.target_count + job.target_count
                 targets[k] = slice(combined.target_count, count)
-                groups[at] = _ConfigGroup(replace(combined, scorer=scorer, target_count=count), targets)
+                groups[at] = _JobGroup(replace(combined, scorer=scorer, target_count=count), targets)
                 break
         else:
-            groups.append(_ConfigGroup(config, {k: slice(None, config.target_count)}))
+            groups.append(_JobGroup(job, {k: slice(None, job.target_count)}))
     return groups
 
 
-def _score_batch(group: _ConfigGroup, rows: Batch) -> dict[int, _BatchScores]:
-    """Cut, filter and score some rows. Returns the results of each config of the group, by its index."""
-    config = group.combined
-    documents = Documents.of(rows, config.chunk)
-    scores, tokens = config.scorer.score(documents)
+def _score_batch(group: _JobGroup, rows: Batch) -> dict[int, _BatchScores]:
+    """Cut, filter and score some rows. Returns the results of each job of the group, by its index."""
+    job = group.combined
+    documents = Documents.of(rows, job.chunk)
+    scores, tokens = job.scorer.score(documents)
     small = {"tokens": tokens, "bytes": documents.texts.sizes, **documents.char_ranges}
     arrays: dict[str, NDArray[Any]] = {name: column.astype(np.uint32) for name, column in small.items()}
-    if config.filters:
-        arrays["drop_reasons"] = apply_filters(config.filters, documents)
-    if config.with_digests:
+    if job.filters:
+        arrays["drop_reasons"] = apply_filters(job.filters, documents)
+    if job.with_digests:
         arrays["digests"] = digests(documents.texts).T
     matches = None
-    for rule in config.filters:
+    for rule in job.filters:
         if isinstance(rule, ContaminationFilter):  # excluded.log says what each excluded row matched
             excluded = np.unique(documents.rows[arrays["drop_reasons"] == reason_code(rule.name)])
             matches = rule.matches(rows.take(excluded))
             matches.columns["document"] = np.searchsorted(documents.rows, excluded[matches["row"]])
-    scores = _checked(scores, config, len(documents))
+    scores = _checked(scores, job, len(documents))
     return {
         k: _BatchScores({"scores": scores[at], **arrays}, documents.rows, matches)
         for k, at in group.targets.items()
     }
 
 
-def _checked(scores: Floats, config: ScoreConfig, documents: int) -> Floats:
+def _checked(scores: Floats, job: ScoringJob, documents: int) -> Floats:
     """Return a scorer's scores as 64-bit floats. A wrong shape or a NaN would select the wrong documents."""
-    if scores.shape != (config.target_count, documents) or np.isnan(scores).any():
-        raise ValueError(f"the {config.scorer.name} scorer must give a number for each target and document")
+    if scores.shape != (job.target_count, documents) or np.isnan(scores).any():
+        raise ValueError(f"the {job.scorer.name} scorer must give a number for each target and document")
     return scores.astype(np.float64, copy=False)
 
 
 class _SegmentBuilder:
-    """Gathers one segment's results under one config, and stores them."""
+    """Gathers one segment's results under one job, and stores them."""
 
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
@@ -411,7 +407,7 @@ class _SegmentBuilder:
         for span, block in scored.blocks:
             self._row_counts[span] += len(block.batch)
             self._skipped.note(self._shard.spans[span].file, block)
-        offsets = scored.rows.starts[result.rows]
+        offsets = scored.rows.row_offsets[result.rows]
         sizes = scored.rows.sizes[result.rows].astype(np.uint32)
         self._arrays.append({**result.arrays, "row_offsets": offsets, "row_sizes": sizes})
         if result.matches is not None:

@@ -44,7 +44,8 @@ class TargetCounts:
 
     summaries: tuple[TargetSummary, ...]
     counts: Integers
-    texts: list[Batch]
+    texts: list[Batch]  # some rows, in which to find the n-grams that buckets stand for
+    fit_texts: list[Batch]  # some documents that are not held out
     novelty: list[float]
     heldout: tuple[HeldoutCounts, ...]  # one for each --target, and then one for each --heldout
     digests: Integers  # of all their rows
@@ -106,7 +107,7 @@ class TargetReader:
     def read_targets(self, targets: Sequence[Source], heldout: Sequence[Source]) -> TargetCounts:
         """Read the targets and the held-out text. Without such text, a tenth of each target is held out."""
         groups = [targets] if targets[0].share is None else [[target] for target in targets]
-        summaries, counts, texts, novelty, measures, row_digests = [], [], [], [], [], []
+        summaries, counts, texts, fit_texts, novelty, measures, row_digests = [], [], [], [], [], [], []
         for k, group in enumerate(groups):
             parts = [self._read(source, "target") for source in group]
             # The paper's package fits on the whole target, and `reference` exists to agree with it.
@@ -124,7 +125,10 @@ class TargetReader:
             )
             summaries.append(summary)
             counts.append(sum(part.counts[0] if hold_out else part.counts.sum(0) for part in parts))
-            texts.append(thin_texts(RowSample.join(part.whole_sample() for part in parts).texts))
+            whole = [part.whole_sample() for part in parts]
+            texts.append(thin_texts(RowSample.join(whole).texts))
+            to_fit = [part.samples[0].rows() for part in parts] if hold_out else whole
+            fit_texts.append(Documents.of(thin_texts(RowSample.join(to_fit).texts), self.chunk).texts)
             novelty.append(sum(part.novel_ngrams for part in parts) / sum(part.ngrams for part in parts))
             for source, part in zip(group, parts, strict=True):
                 measures.append(part.heldout_counts(source.name, k, hold_out))
@@ -132,7 +136,13 @@ class TargetReader:
         other_measures, other_digests = self.read_heldout(heldout)
         distinct = np.unique(np.concatenate([*row_digests, *other_digests]))
         return TargetCounts(
-            tuple(summaries), np.array(counts), texts, novelty, (*measures, *other_measures), distinct
+            tuple(summaries),
+            np.array(counts),
+            texts,
+            fit_texts,
+            novelty,
+            (*measures, *other_measures),
+            distinct,
         )
 
     def read_heldout(self, sources: Sequence[Source]) -> tuple[list[HeldoutCounts], list[Integers]]:

@@ -21,14 +21,16 @@ _HEADROOM = 1.25  # --dedupe first looks for duplicates in this many times the q
 
 @dataclass(frozen=True)
 class Selection:
-    """Which documents are selected: those that `draw` takes under `cutoffs`, less the duplicates."""
+    """Which documents are selected: those whose keys are above `cutoffs`, less the duplicates."""
 
     draw: Draw
     cutoffs: list[Cutoff]
     duplicates: DuplicateMasks
     by_target: list[dict[str, int]]  # what each target selects, in each unit
     dropped: dict[str, int]  # documents, by drop reason
-    by_segment: dict[str, Sequence[int]]  # by a segment's key: its selected documents, and their output bytes
+    by_segment: dict[
+        str, Sequence[int]
+    ]  # by a segment's ledger key: its selected documents, and their output bytes
 
     def total(self, unit: str) -> int:
         return sum(selected[unit] for selected in self.by_target)
@@ -36,7 +38,7 @@ class Selection:
     def amounts_in(self, shard: ScoredShard) -> Integers:
         """Return how many documents are selected from a shard, and about how many bytes they take."""
         return np.asarray(
-            np.sum([self.by_segment.get(segment.key, (0, 0)) for segment in shard.segments], axis=0)
+            np.sum([self.by_segment.get(segment.ledger_key, (0, 0)) for segment in shard.segments], axis=0)
         )
 
 
@@ -68,7 +70,7 @@ class _CutoffSearch:
         self._executor = executor
         self._duplicates = DuplicateMasks(ledger)
         self._base_key = cache_key(
-            [segment.key for group in self._groups for segment in group.segments], draw
+            [segment.ledger_key for group in self._groups for segment in group.segments], draw
         )
 
     def cutoff(self, earlier: Sequence[Cutoff], quota: int) -> Cutoff:
@@ -83,7 +85,7 @@ class _CutoffSearch:
             key = self._key("duplicates", wide)
             left = find_duplicates(self._groups, self._draw, self._duplicates, wide, key, self._executor)
             if left > quota or wide[-1].exhausted:
-                self._duplicates = DuplicateMasks(self._ledger, (*self._duplicates.keys, key))
+                self._duplicates = DuplicateMasks(self._ledger, (*self._duplicates.ledger_keys, key))
                 return self.cutoff(earlier, quota)
             reach = int(reach * min(max(2, _HEADROOM * quota / max(left, 1)), 16))
 
@@ -96,10 +98,11 @@ class _CutoffSearch:
         dropped = np.zeros(len(reason_names()), np.int64)
         by_segment: dict[str, Sequence[int]] = {}
         task = partial(_count_group, self._draw, self._duplicates, cutoffs)
-        for _, part in self._executor.map(task, self._groups, "Counting", brief=True):
-            selected += part[0]
-            dropped += part[1]
-            by_segment |= part[2]
+        results = self._executor.map(task, self._groups, "Counting", brief=True)
+        for _, (group_selected, group_dropped, group_by_segment) in results:
+            selected += group_selected
+            dropped += group_dropped
+            by_segment |= group_by_segment
         by_target = [dict(zip(UNITS, sizes, strict=True)) for sizes in selected.tolist()]
         by_reason = dict(zip(reason_names(), dropped.tolist(), strict=True))
         self._ledger.put(key, {"counts": [by_target, by_reason, by_segment]})
@@ -121,7 +124,7 @@ class _CutoffSearch:
         return total.reshape(2, BINS)
 
     def _key(self, *values: object) -> str:
-        return cache_key(self._base_key, self._duplicates.keys, *values)
+        return cache_key(self._base_key, self._duplicates.ledger_keys, *values)
 
 
 def _group_histogram(
@@ -153,5 +156,8 @@ def _count_group(
         ]
         is_selected = selected_by != NOT_SELECTED
         if is_selected.any():
-            by_segment[segment.key] = int(is_selected.sum()), int(segment.output_sizes()[is_selected].sum())
+            by_segment[segment.ledger_key] = (
+                int(is_selected.sum()),
+                int(segment.output_sizes()[is_selected].sum()),
+            )
     return selected, dropped, by_segment

@@ -15,7 +15,7 @@ from dsir.io import schemas, spills
 from dsir.io.schemas import JsonShape
 from dsir.io.spills import Batches, Part, SpillFolder
 from dsir.io.writer import OutputFormat, row_table
-from dsir.pipeline.fetch import INDEX_COLUMNS, FetchConfig, RowFetcher
+from dsir.pipeline.fetch import INDEX_COLUMNS, FetchJob, RowFetcher
 from dsir.pipeline.layout import PartGroup
 from dsir.pipeline.score import ScoredPool, ScoredShard
 from dsir.reporting.samples import ReportSamples
@@ -49,19 +49,19 @@ class _GroupsToFetch:
 class PartWriter:
     """Writes a selection's parts."""
 
-    config: FetchConfig
+    job: FetchJob
     spill_folder: SpillFolder
     sources: Sequence[str]  # the paths of the pool's files
     shuffled_parts: int  # the number of parts under --shuffle, or 0
 
     def write(self, groups: Sequence[PartGroup], executor: Executor) -> ReportSamples:
         """Write the groups' parts. Returns the samples for the report."""
-        samples = ReportSamples(self.config.rates.digests)
+        samples = ReportSamples(self.job.rates.digests)
         shapes = []
         for index, (task_samples, shape) in executor.map(self._fetch_groups, _plan_tasks(groups), "Writing"):
             samples.add(task_samples)
             shapes.append((index, shape))
-        output = replace(self.config.output, shape=reduce(schemas.merge_shapes, in_order(shapes), {}))
+        output = replace(self.job.output, shape=reduce(schemas.merge_shapes, in_order(shapes), {}))
         schemas.warn_of_mixed(output.shape)
         spilled = [group for group in groups if not group.direct]
         if self.shuffled_parts:
@@ -79,7 +79,7 @@ class PartWriter:
         self, task: _GroupsToFetch, progress: Progress
     ) -> tuple[ReportSamples, dict[str, JsonShape]]:
         """Returns the report's samples, and the shape of the rows, from which JSON gets a Parquet schema."""
-        with RowFetcher(self.config, progress) as fetcher:
+        with RowFetcher(self.job, progress) as fetcher:
             samples, shape = self._fetch_group(task.groups[0], fetcher)
             for group in task.groups[1:]:
                 group_samples, group_shape = self._fetch_group(group, fetcher)
@@ -96,18 +96,18 @@ class PartWriter:
         paths = group.paths if group.direct else self._spill_paths(group)
         if entry := ledger.load_written(key, paths):
             return ReportSamples.from_arrays(entry[1]), entry[0]["shape"]
-        samples = ReportSamples(self.config.rates.digests)
+        samples = ReportSamples(self.job.rates.digests)
         shape: dict[str, JsonShape] = {}
 
         def batches() -> Iterator[pa.RecordBatch]:
             nonlocal shape
             for shard in group.shards:
                 for batch in fetcher.selected_rows(shard, samples):
-                    shape = schemas.merge_shapes(shape, self.config.output.shape_of(batch["record"]))
+                    shape = schemas.merge_shapes(shape, self.job.output.shape_of(batch["record"]))
                     yield batch
 
         if group.direct:
-            self._write_in_order(self.config.output, group, batches())
+            self._write_in_order(self.job.output, group, batches())
         elif self.shuffled_parts:
             spills.write_shuffled_spill(
                 paths[0], map(self._with_shuffle_keys, batches()), self.shuffled_parts
@@ -118,7 +118,7 @@ class PartWriter:
         return samples, shape
 
     def _with_shuffle_keys(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        keys = self.shuffled_parts * uniform(batch["number"].to_numpy(), "shuffle", self.config.draw.seed)
+        keys = self.shuffled_parts * uniform(batch["number"].to_numpy(), "shuffle", self.job.draw.seed)
         return batch.append_column(
             "shuffle_key", pa.array(np.minimum(keys, np.nextafter(self.shuffled_parts, 0)))
         )
@@ -152,11 +152,9 @@ class PartWriter:
 
     def _key(self, group: PartGroup) -> str:
         """Return a group's ledger key. The run's digest stands for all its settings."""
-        segments = [segment.key for shard in group.shards for segment in shard.segments]
+        segments = [segment.ledger_key for shard in group.shards for segment in shard.segments]
         names = [path.name for path in group.paths]
-        return digest(
-            "written", self.spill_folder.run, self.config.rates, self.shuffled_parts, segments, names
-        )
+        return digest("written", self.spill_folder.run, self.job.rates, self.shuffled_parts, segments, names)
 
     def _spill_paths(self, group: PartGroup) -> list[AnyPath]:
         return [self.spill_folder.folder / self._key(PartGroup((shard,))) for shard in group.shards]

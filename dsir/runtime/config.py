@@ -1,8 +1,8 @@
 """Frozen configs, and what is derived from their fields: a run's recorded settings, and cache keys.
 
-Each field of a config is declared with `setting`, `input_files`, `section` or `unrecorded`. The declaration
-gives the field's stored name, so renaming the field changes no file. A field without a declaration is an
-error, so no option can be left out by accident.
+Each field of a command's config, and of its sections, is declared with `setting`, `input_files`, `section` or
+`unrecorded`. The declaration gives the field's stored name, so renaming the field changes no file. A field
+without a declaration is an error, so no option can be left out by accident.
 """
 
 import hashlib

@@ -25,8 +25,9 @@ from dsir.stores.url import AnyPath, Url, size_of
 
 FORMAT_VERSION = 1
 # Raise this with any change that gives other rows, buckets, scores or random draws for the same input.
-KERNELS_VERSION = 1
+RESULTS_VERSION = 1
 
+_DIGEST_PREFIX = (1, 1)
 _HEADER = "header.json"
 _LAST_DOWNLOAD = threading.local()
 
@@ -35,11 +36,12 @@ LedgerEntry = tuple[JsonObject, dict[str, NDArray[Any]]]  # metadata, and arrays
 
 
 def digest(*ingredients: object) -> str:
-    """Hash JSON values, with the two versions above, to 32 hexadecimal digits.
+    """Hash JSON values, to 32 hexadecimal digits.
 
-    Manifests and models store such digests too, so the way of computing them must never change.
+    Manifests and models store such digests too, so how it hashes must never change. What a caller
+    puts into a ledger key may.
     """
-    text = json.dumps([FORMAT_VERSION, KERNELS_VERSION, *ingredients], sort_keys=True)
+    text = json.dumps([*_DIGEST_PREFIX, *ingredients], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
@@ -108,7 +110,7 @@ class Ledger:
             return None
 
     def _path(self, key: str) -> AnyPath:
-        return self.folder / "ledger" / key[:2] / f"{key}.zip"
+        return self.folder / "ledger" / key[:2] / f"{key}.{FORMAT_VERSION}.{RESULTS_VERSION}.zip"
 
 
 def _download_once(url: Url) -> bytes:

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from dsir.errors import DsirError, some_of
 from dsir.runtime.atomic import UNFINISHED, as_json, read_json, write_json
-from dsir.runtime.ledger import KERNELS_VERSION, JsonObject, digest
+from dsir.runtime.ledger import RESULTS_VERSION, JsonObject, digest
 from dsir.runtime.locks import LEASE_SUFFIX, LOCK, StoreLease, check_leases, lock_folder
 from dsir.stores.url import AnyPath, Url, size_of
 
@@ -49,7 +49,7 @@ class OutputFolder:
         self._work = work
         self._overwrite = overwrite
         self._same_command_only = same_command_only
-        self._run = json.loads(json.dumps({**run, "kernels_version": KERNELS_VERSION}))
+        self._run = json.loads(json.dumps({**run, "kernels_version": RESULTS_VERSION}))
         self.identity = digest(self._run)
         self._lease = StoreLease(path, self.identity) if isinstance(path, Url) else None
         self.path = self._lease.folder if self._lease else path  # write through this: it checks the lease

@@ -21,7 +21,7 @@ from typing import Any, Self
 from dsir.errors import DsirError, needs_extra
 from dsir.runtime import local_ray, resources
 from dsir.runtime.executor import Executor, Progress, R, T, Threads, in_order
-from dsir.runtime.ledger import KERNELS_VERSION
+from dsir.runtime.ledger import RESULTS_VERSION
 from dsir.stores.url import AnyPath
 
 log = logging.getLogger(__name__)
@@ -218,7 +218,7 @@ def _result_of(reference: Any, failure: str) -> Any:
 
 
 def _version() -> str:
-    return f"{import_module('dsir').__version__} (kernels {KERNELS_VERSION})"
+    return f"{import_module('dsir').__version__} (kernels {RESULTS_VERSION})"
 
 
 def _run_on_worker(settings: _PassSettings, boxed_task: list[Any], item: Any) -> Any:

@@ -53,11 +53,15 @@ class Scorer(Protocol):
 
     @abstractmethod
     def score(self, documents: Documents) -> tuple[Floats, Integers]:
-        """Return the scores, as targets × documents, and each document's number of tokens."""
+        """Return the scores, as targets × documents, and each document's number of tokens.
+
+        The tokens fill the budget, and a document with none is dropped. They are
+        `token_counts(documents.texts)`.
+        """
 
     @abstractmethod
     def stored(self) -> dict[str, Any]:
-        """Return what a model file keeps of this scorer: arrays and JSON values, by their stored names."""
+        """Return what a model file keeps of this scorer: arrays and JSON values, under names of its own."""
 
     @classmethod
     @abstractmethod
@@ -132,15 +136,16 @@ class FitData:
 
     features: Features
     temperature: float
-    target_texts: list[Batch]  # a sample of each target
+    target_texts: list[Batch]  # up to about 2 MB of each target's documents, none of them held out
     target_counts: Integers  # of n-grams, as targets × buckets
     target_novelty: list[float]  # each target's share of n-grams that do not repeat an earlier one
     target_shares: list[float]  # of the budget; they add up to 1
-    pool: PoolSample  # of random documents
-    budget_share: float  # of the pool
+    pool: PoolSample  # of random documents; unless `depends_on_budget`, it is unfiltered and keeps only 1 MB
+    budget_share: float  # of the pool; 1 unless `depends_on_budget`
     budget_unit: str
     dedupe: bool
     max_sample_bytes: int  # how much text a sample may keep in memory
     # `PoolSampler.sample_best`, which reads more of the pool and keeps the documents that a scorer ranks
-    # highest.
+    # highest. It takes the previous sample, the share of the pool to read, the scorer, and the bytes to keep
+    # per target.
     sample_best: Callable[[PoolSample, float, Scorer, Sequence[float]], PoolSample]

@@ -24,6 +24,14 @@ COMPAT = "compat"  # the array in which `dsir.compat` stores an object, with or 
 # The stored names of the fields of `TargetSummary` and of `Features`, in their order.
 _TARGET_KEYS = ("name", "share", "documents", "tokens", "skipped", "in_sample", "skipped_lines")
 _FEATURES_KEYS = ("kind", "ngrams", "buckets", "seed")
+_RESERVED_NAMES = (
+    "format_version",
+    "header",
+    "target_counts",
+    "pool_counts",
+    "heldout_counts",
+    "target_digests",
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class SelectionModel:
     pool_counts: Integers
     kl_features: Features  # of `heldout`
     heldout: tuple[HeldoutCounts, ...]
-    target_digests: Integers  # the first word of the digest of each target or held-out row, sorted
+    target_digests: Integers  # the first 64 bits of the digest of each target or held-out row, sorted
     fitted_on: str = ""  # a digest of the inputs and settings
     pool_skipped: int = 0  # bad records in the part of the pool that was counted
     min_tokens: int = 0
@@ -110,6 +118,8 @@ class SelectionModel:
         }
         arrays: dict[str, Any] = {}
         for name, value in self.scorer.stored().items():
+            if name in _RESERVED_NAMES or (name in header and name != "usual_novelty"):
+                raise ValueError(f"the {self.scorer.name} scorer stores {name!r}, which the model file uses")
             destination = arrays if isinstance(value, np.ndarray) else header
             destination[name] = value
         totals = np.zeros((len(self.targets), self.kl_features.buckets), np.int64)

@@ -110,14 +110,14 @@ class InMemory(BlockFormat):
         shifted = ((origin + start, None if stop is None else origin + stop) for start, stop in windows)
         return super().sample(shifted, small)
 
-    def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
+    def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
         if isinstance(self._dataset, pa.Table):  # taking rows from a table would first join all of its chunks
-            yield from super().fetch(starts, sizes)
+            yield from super().fetch(row_offsets, sizes)
             return
-        for first in range(0, len(starts), self._block_rows):
-            in_block = slice(first, min(first + self._block_rows, len(starts)))
-            yield in_block, self._records((starts[in_block] // self._row_bytes).tolist())
-            self.opened.report_progress(int(starts[in_block.stop - 1]))
+        for first in range(0, len(row_offsets), self._block_rows):
+            in_block = slice(first, min(first + self._block_rows, len(row_offsets)))
+            yield in_block, self._records((row_offsets[in_block] // self._row_bytes).tolist())
+            self.opened.report_progress(int(row_offsets[in_block.stop - 1]))
 
     def _first_row_from(self, offset: int) -> int:
         return -(-offset // self._row_bytes)

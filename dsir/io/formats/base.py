@@ -66,8 +66,11 @@ class Format(Protocol):
         """
 
     @abstractmethod
-    def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
-        """Yield the records at these rising offsets, in blocks, each with the slice of `starts` it holds."""
+    def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
+        """Yield blocks of the records at these rising offsets, each with its slice of `row_offsets`.
+
+        `sizes` are the rows' sizes, as an earlier pass gave them in `RowBlock.sizes`.
+        """
 
     def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:
         """Yield the same blocks as `rows`. A format overrides this to leave the parsing to other threads."""
@@ -98,7 +101,7 @@ class DecodedBlock:
     """Consecutive records whose text has not been extracted yet."""
 
     records: Records
-    starts: Integers  # each record's offset
+    row_offsets: Integers  # each record's offset
     line_numbers: Integers  # each record's line or row in the file, from 1
     stop: int  # the offset at which the next block begins
     lines: range  # the line numbers that the block covers, with those of blank and bad lines
@@ -113,19 +116,21 @@ class DecodedBlock:
 
     def take(self, rows: Integers) -> "DecodedBlock":
         """Return the block with only these rows, which must be in order."""
-        if len(rows) == len(self.starts):
+        if len(rows) == len(self.row_offsets):
             return self
         records = self.records.take(rows)
-        return replace(self, records=records, starts=self.starts[rows], line_numbers=self.line_numbers[rows])
+        return replace(
+            self, records=records, row_offsets=self.row_offsets[rows], line_numbers=self.line_numbers[rows]
+        )
 
     def from_offset(self, offset: int) -> "DecodedBlock":
         """Drop the rows before `offset`. A run resumes mid-block if another version of Arrow began it."""
-        first = int(np.searchsorted(self.starts, offset))
+        first = int(np.searchsorted(self.row_offsets, offset))
         if not first:
             return self
         lines = range(self.line_numbers[first - 1] + 1, self.lines.stop)
         bad = [rows for rows in self.bad if rows.line >= lines.start]
-        return replace(self.take(np.arange(first, len(self.starts))), lines=lines, bad=bad)
+        return replace(self.take(np.arange(first, len(self.row_offsets))), lines=lines, bad=bad)
 
 
 class BlockFormat(Format):
@@ -155,16 +160,16 @@ class BlockFormat(Format):
             if self._current is None:
                 return
 
-    def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
+    def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
         done = 0
-        while done < len(starts):
-            block = self._advance(int(starts[done]), int(starts[-1]) + 1)
+        while done < len(row_offsets):
+            block = self._advance(int(row_offsets[done]), int(row_offsets[-1]) + 1)
             if block is None:
                 raise self.opened.file.not_as_scored()
-            in_block = slice(done, int(np.searchsorted(starts, block.stop)))
+            in_block = slice(done, int(np.searchsorted(row_offsets, block.stop)))
             done = in_block.stop
-            rows = np.searchsorted(block.starts, starts[in_block])
-            if rows[-1] == len(block.starts) or (block.starts[rows] != starts[in_block]).any():
+            rows = np.searchsorted(block.row_offsets, row_offsets[in_block])
+            if rows[-1] == len(block.row_offsets) or (block.row_offsets[rows] != row_offsets[in_block]).any():
                 if not block.bad:
                     raise self.opened.file.not_as_scored()
                 line, why, _ = block.bad[0]  # damage in a column that scoring did not read
@@ -176,7 +181,7 @@ class BlockFormat(Format):
     def blocks_within(self, start: int, stop: int | None) -> Iterator[DecodedBlock]:
         """Yield the blocks cut down to the rows whose offsets are in `[start, stop)`."""
         while (stop is None or start < stop) and (block := self._advance(start, stop)):
-            first, last = np.searchsorted(block.starts, [start, block.stop if stop is None else stop])
+            first, last = np.searchsorted(block.row_offsets, [start, block.stop if stop is None else stop])
             yield block.take(np.arange(first, last))
             if block.bad:  # so that a later window in this block does not count them again
                 self._current = replace(block, bad=[])
@@ -189,16 +194,16 @@ class BlockFormat(Format):
             bad = [BadRows(int(block.line_numbers[row]), why) for row, why in failed]
         except BadRecord as why:  # a missing column, which makes every row bad
             texts = Batch.of([])
-            failed = [(row, why) for row in range(len(block.starts))]
+            failed = [(row, why) for row in range(len(block.row_offsets))]
             bad = [BadRows(int(block.line_numbers[0]), why, len(failed))]
         bad = sorted(bad + block.bad, key=lambda rows: rows.line)
         if bad and not self.reader.skips:
             raise self.error_at(bad[0].line, bad[0].why)
         if failed:
-            block = block.take(np.delete(np.arange(len(block.starts)), [row for row, _ in failed]))
+            block = block.take(np.delete(np.arange(len(block.row_offsets)), [row for row, _ in failed]))
         return RowBlock(
             batch=texts,
-            starts=block.starts,
+            row_offsets=block.row_offsets,
             sizes=block.records.sizes(texts),
             stop=block.stop,
             lines=len(block.lines),
@@ -249,7 +254,7 @@ class ConvertedFormat(BlockFormat):
         has_more = True
         while has_more:
             lines: list[bytes] = []
-            starts: list[int] = []
+            row_offsets: list[int] = []
             line_numbers: list[int] = []
             bad: list[BadRows] = []
             first_line = line_number + 1
@@ -257,7 +262,7 @@ class ConvertedFormat(BlockFormat):
             for line_number, line in numbered_lines:
                 if isinstance(line, bytes):
                     lines.append(line)
-                    starts.append(offset)
+                    row_offsets.append(offset)
                     line_numbers.append(line_number)
                     offset += len(line)
                 else:
@@ -271,7 +276,7 @@ class ConvertedFormat(BlockFormat):
             if lines or bad:
                 yield DecodedBlock(
                     records=LineRecords(Batch.of_bytes(lines), self.reader, self.header),
-                    starts=np.array(starts, np.int64),
+                    row_offsets=np.array(row_offsets, np.int64),
                     line_numbers=np.array(line_numbers, np.int64),
                     stop=offset,
                     lines=range(first_line, line_number + 1),
@@ -340,8 +345,8 @@ class Partitioned(Format):
     def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
         return map(self._with_columns, self._inner.sample(windows, small))
 
-    def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
-        for in_block, records in self._inner.fetch(starts, sizes):
+    def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
+        for in_block, records in self._inner.fetch(row_offsets, sizes):
             yield in_block, records.with_columns(self._partition)
 
     def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:

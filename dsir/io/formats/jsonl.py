@@ -37,8 +37,8 @@ class JsonLines(Format):
             if self._stream.exhausted:
                 return
 
-    def fetch(self, starts: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
-        for in_block, lines in self._stream.lines(starts, sizes):
+    def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
+        for in_block, lines in self._stream.lines(row_offsets, sizes):
             yield in_block, LineRecords(lines, self.reader)
 
     def _read(self, start: int, stop: int | None) -> Iterator[UnparsedBlock]:
@@ -49,20 +49,20 @@ class JsonLines(Format):
                 yield UnparsedBlock(stream.BLOCK_BYTES, partial(self._parse_gap, block))
 
     def _parse(self, block: LineBlock) -> RowBlock:
-        texts, starts, sizes, lines, bad = parse(self.reader, block.data, block.size)
+        texts, row_offsets, sizes, lines, bad = parse(self.reader, block.data, block.size)
         if bad and not self.reader.skips:
             raise self.error_at(self._stream.line_at(block.offset + bad[0].offset), bad[0].why)
         return RowBlock(
             batch=texts,
-            starts=starts + block.offset,
+            row_offsets=row_offsets + block.offset,
             sizes=sizes,
             stop=block.offset + block.size,
             lines=lines,
             skipped_records=[SkippedRecord(rejected.line, rejected.why.problem) for rejected in bad],
             records=lambda rows: LineRecords(
-                Batch.gather(block.data, starts[rows], sizes[rows]), self.reader
+                Batch.gather(block.data, row_offsets[rows], sizes[rows]), self.reader
             ),
-            where=lambda row: self.where(self._stream.line_at(block.offset + int(starts[row]))),
+            where=lambda row: self.where(self._stream.line_at(block.offset + int(row_offsets[row]))),
         )
 
     def _parse_gap(self, gap: Gap) -> RowBlock:
