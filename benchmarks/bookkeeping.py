@@ -65,14 +65,14 @@ def cutoff(scores, top_k):
 
     def extremes(shard):
         """The tokens taken; the last row that is, and the first that is not, with its tokens."""
-        its = shard.segments[0].scores()
-        keys = its.scores[0] + (0 if top_k else gumbel(its.numbers, draw.seed, 0))
-        taken = selection.cutoffs[0].takes(keys, its.numbers)
+        scores = shard.segments[0].scores()
+        keys = scores.scores[0] + (0 if top_k else gumbel(scores.numbers, draw.seed, 0))
+        taken = selection.cutoffs[0].takes(keys, scores.numbers)
         worst, best = keys[taken].min(initial=np.inf), keys[~taken].max(initial=-np.inf)
-        last, first = its.numbers[taken & (keys == worst)], np.flatnonzero(~taken & (keys == best))
-        after = [(-best, its.numbers[row], its.tokens[row]) for row in first[:1]]
+        last, first = scores.numbers[taken & (keys == worst)], np.flatnonzero(~taken & (keys == best))
+        after = [(-best, scores.numbers[row], scores.tokens[row]) for row in first[:1]]
         return (
-            its.tokens[taken].sum(),
+            scores.tokens[taken].sum(),
             (-worst, last.max(initial=0)),
             after,
             (keys == selection.cutoffs[0].key).sum(),

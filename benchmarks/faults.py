@@ -3,7 +3,7 @@
     python benchmarks/faults.py CORPUS [--target PATH] [--rounds 1] [--size 2GB] [--seed 0]
 
 CORPUS is as for speed.py. It is stored as one zstd file, a plain file, Parquet and many small files, and
-shards, legs and parts are made small, so that there are many. A round kills each scenario once in each
+shards, segments and parts are made small, so that there are many. A round kills each scenario once in each
 of its passes. The run that resumes is killed too, anywhere, and the third is left to finish.
 
 Then the real command, on --size bytes, is killed at nine tenths of its time, and timed as it finishes.
@@ -67,6 +67,8 @@ def outputs(folder):
 
 
 def _announced(job, out, pipe):
+    # A shell's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     real = Executor.map
 
     def announce(self, task, items, label, **options):
@@ -113,11 +115,11 @@ def torment(job, folder, rng, rounds=1, most=None):
         shutil.rmtree(out)
         signals = rng.choices([signal.SIGKILL, signal.SIGINT], [3, 1], k=2)
         kills[name] += watched(job, out, (signals[0], number, rng.uniform(0.002, seconds)))[1]
-        moment = rng.uniform(0.002, sum(its for _, its in passes[number:]))
+        moment = rng.uniform(0.002, sum(length for _, length in passes[number:]))
         kills["while resuming"] += watched(job, out, (signals[1], 0, moment))[1]
         job(out=out)
         found = outputs(out)
-        if wrong := [its for its in wanted | found if wanted.get(its) != found.get(its)]:
+        if wrong := [file for file in wanted | found if wanted.get(file) != found.get(file)]:
             raise AssertionError(f"killed in {name}, these differ: {wrong}")
     shutil.rmtree(out)
     return kills

@@ -28,7 +28,7 @@ def lines_of(name, most):
 
 
 def pool_in(corpus):
-    return next((place for place in (corpus / "raw", corpus / "pool") if place.is_dir()), corpus)
+    return next((path for path in (corpus / "raw", corpus / "pool") if path.is_dir()), corpus)
 
 
 def write_repeated(path, lines, size):

@@ -120,7 +120,7 @@ def commands(folder):
 
 def warm(command):
     """Read its files, or the first command on a pool would pay for what left the page cache."""
-    for path in (its for its in command if isinstance(its, Path) and its.is_file()):
+    for path in (word for word in command if isinstance(word, Path) and word.is_file()):
         with open(path, "rb") as file:
             while file.read(1 << 20):
                 pass

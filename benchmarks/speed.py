@@ -63,9 +63,9 @@ def prepare(options, folder):
     write_repeated(folder / "large.jsonl", lines, size)
     write_repeated(folder / "tenth.jsonl", lines, size // 10)
     write_repeated(folder / "small.jsonl", lines, peer_size)
-    for name, its in zip(SCRIPTS, by_script(lines), strict=True):
-        if its:
-            write_repeated(folder / name, its, size)
+    for name, script_lines in zip(SCRIPTS, by_script(lines), strict=True):
+        if script_lines:
+            write_repeated(folder / name, script_lines, size)
     (folder / "zstd").mkdir()
     with open(folder / "large.jsonl", "rb") as plain, open(folder / "large.jsonl.zst", "wb") as joined:
         while block := b"".join(plain.readlines(ZSTD_FILE_BYTES)):

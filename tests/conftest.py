@@ -93,8 +93,8 @@ def small(tmp_path):
     rows = [row for name in sorted(POOL.iterdir()) for row in lines_in(name)[:14]]
     rows.append('{"text": "ΟΔΟΣ İzmir 雨が降る。 café 😀"}\n{"text": ""}\n{"text": "one"}\n'.encode())
     raw = [
-        write(tmp_path / f"raw/{k}.jsonl", b"".join(its))
-        for k, its in enumerate((rows[::3], rows[1::3] + rows[2::3]))
+        write(tmp_path / f"raw/{k}.jsonl", b"".join(lines))
+        for k, lines in enumerate((rows[::3], rows[1::3] + rows[2::3]))
     ]
     targets = [
         write(tmp_path / "target" / path.name, b"".join(lines_in(path)[:n]))

@@ -34,9 +34,9 @@ def write(path, data):
     return path
 
 
-def lines_in(place):
+def lines_in(file_or_folder):
     lines = []
-    for path in sorted(place.iterdir()) if place.is_dir() else [place]:
+    for path in sorted(file_or_folder.iterdir()) if file_or_folder.is_dir() else [file_or_folder]:
         data = path.read_bytes()
         if path.suffix == ".gz":
             data = gzip.decompress(data)
@@ -46,8 +46,8 @@ def lines_in(place):
     return lines
 
 
-def records_in(place):
-    return [json.loads(line) for line in lines_in(place)]
+def records_in(file_or_folder):
+    return [json.loads(line) for line in lines_in(file_or_folder)]
 
 
 def table_in(folder):
@@ -60,8 +60,8 @@ def snapshot(folder):
     return {str(name): (folder / name).read_bytes() for name in names if not name.parts[0].startswith(".")}
 
 
-def texts_in(place):
-    return [record["text"] for record in records_in(place)]
+def texts_in(file_or_folder):
+    return [record["text"] for record in records_in(file_or_folder)]
 
 
 def write_texts(path, texts):

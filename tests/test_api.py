@@ -288,8 +288,8 @@ def test_a_seeded_filter_keeps_a_document_with_gumbels_probability(model):
 
     def kept(**options):
         return [
-            its.id
-            for its in pickle.loads(pickle.dumps(DsirFilter(model, weight + 1, **options))).run(documents)
+            doc.id
+            for doc in pickle.loads(pickle.dumps(DsirFilter(model, weight + 1, **options))).run(documents)
         ]
 
     assert len(kept(seed=1)) / 4000 == pytest.approx(1 - np.exp(-np.exp(-1)), abs=0.025)

@@ -50,7 +50,7 @@ def test_parts_add_up_to_the_whole_and_select_scores_nothing(pool, model, caplog
     parts = sorted(score(pool, model, "parts", part=f"{k}/{len(numbers)}").out for k in numbers)
     rows = [row for part in parts if (part / "scores").exists() for row in table_in(part / "scores")]
     assert rows == table_in(score(pool, model, "whole").out / "scores")
-    assert select(pool, model, "lent", scores=pool.parent / "parts") == select(pool, model, "fresh")
+    assert select(pool, model, "reused", scores=pool.parent / "parts") == select(pool, model, "fresh")
     assert f"Scores reused: {len(LINES)}. Scored now: 0." in caplog.text
 
 
@@ -71,7 +71,7 @@ def test_scores_are_used_where_they_hold(pool, model, caplog, monkeypatch, scori
     monkeypatch.chdir(pool.parent)
     out, selecting = score(pool, model, "scores", **scoring).out, scoring if selecting is None else selecting
     monkeypatch.chdir(pool)
-    assert select(pool, model, "lent", scores=out, **selecting) == select(pool, model, "fresh", **selecting)
+    assert select(pool, model, "reused", scores=out, **selecting) == select(pool, model, "fresh", **selecting)
     assert said in caplog.text
 
 
@@ -79,7 +79,7 @@ def test_a_changed_file_and_a_removed_ledger_are_scored_again_aloud(pool, model,
     out = score(pool, model, "scores").out
     write(pool / "b.jsonl.zst", b"".join(LINES[260:400]))
     wanted = select(pool, model, "fresh")
-    assert select(pool, model, "lent", scores=out) == wanted
+    assert select(pool, model, "reused", scores=out) == wanted
     assert f"so these are scored again: {pool / 'b.jsonl.zst'}." in caplog.text
     assert "Scores reused: 250. Scored now: 200." in caplog.text  # with the small files that share its shard
     shutil.rmtree(out / ".work")
@@ -115,13 +115,14 @@ def test_several_models_read_the_pool_once_and_score_as_each_alone(
         "pieces": {"target": ASTRONOMY, "method": "dsir", "chunk": 40},
     }
     models = [
-        dsir.fit(pool, out=tmp_path / f"{name}.npz", quiet=True, **its).out for name, its in fits.items()
+        dsir.fit(pool, out=tmp_path / f"{name}.npz", quiet=True, **options).out
+        for name, options in fits.items()
     ]
     opened, real = [], OpenFile.__enter__
     monkeypatch.setattr(OpenFile, "__enter__", lambda self: opened.append(self.span) or real(self))
     result = score(pool, models, "all")
     assert len(opened) == len(set(opened))
-    assert [its["scores"] for its in result.manifest["models"]] == [
+    assert [entry["scores"] for entry in result.manifest["models"]] == [
         "scores/law",
         "scores/both",
         "scores/pieces",
@@ -130,7 +131,7 @@ def test_several_models_read_the_pool_once_and_score_as_each_alone(
         assert table_in(result.out / entry["scores"]) == table_in(
             score(pool, path, f"alone{k}").out / "scores"
         )
-    assert select(pool, models[1], "lent", scores=result.out) == select(pool, models[1], "fresh")
+    assert select(pool, models[1], "reused", scores=result.out) == select(pool, models[1], "fresh")
     assert "Scored now: 0." in caplog.text
     score(pool, [*models[:2], model], "all", overwrite=True)
     assert f"Scores reused: {2 * len(LINES)}. Scored now: {len(LINES)}." in caplog.text

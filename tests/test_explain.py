@@ -34,7 +34,9 @@ def test_a_texts_parts_add_up_to_its_score(tmp_path, options):
 
 def test_explain_tells_of_repetition_and_takes_any_text(tmp_path):
     model = dsir.fit(POOL, target=CONTRACTS, out=tmp_path / "model.npz", quiet=True).out
-    assert "It keeps 0% of a positive score" in cli("explain", model, texts_in(CONTRACTS)[0] * 12).stdout
+    assert (
+        "The text keeps 0% of a positive score" in cli("explain", model, texts_in(CONTRACTS)[0] * 12).stdout
+    )
     for text in ("", "\udcff"):
         assert json.loads(cli("explain", model, text, "--json").stdout)["targets"][0]["tokens"] == len(text)
     assert "MODEL nowhere.npz: no such file" in cli("explain", "nowhere.npz").stderr

@@ -15,6 +15,7 @@ from helpers import CONTRACTS, POOL, ROOT, records_in, snapshot, table_in, texts
 import dsir
 from dsir import DsirError
 from dsir.features import twin
+from dsir.scorers.base import scorer_class
 
 PAGE = (ROOT / "docs/architecture.md").read_text("utf-8")
 # For each example: its module's path, its code, the table and package that list it, and its line there.
@@ -116,7 +117,7 @@ def test_the_examples_fields_are_in_the_cache_key(extended, pool, tmp_path, capl
 
 def test_a_run_with_the_examples_resumes(extended, pool, tmp_path, tiny_units, monkeypatch, caplog):
     caplog.set_level("INFO", "dsir")
-    scorer = importlib.import_module("dsir.scorers.length").LengthScorer
+    scorer = scorer_class("length")
     score = scorer.score
     scored = []
 
@@ -157,9 +158,10 @@ def test_the_examples_get_their_flags(pool, tmp_path):
     assert texts_in(tmp_path / "out/data") == expected(20)[0]
 
 
-def test_an_unknown_keyword_is_refused(tmp_path):
-    with pytest.raises(TypeError, match="max_digits"):
-        dsir.select(POOL, target=CONTRACTS, docs=1, out=tmp_path, max_digits=20)
+@pytest.mark.parametrize(("command", "signal"), [("select", "target"), ("fit", "target"), ("score", "model")])
+def test_an_unknown_keyword_is_refused_before_anything_else(tmp_path, command, signal):
+    with pytest.raises(TypeError, match=rf"{command}\(\) got an unexpected keyword argument 'max_digits'"):
+        getattr(dsir, command)("missing", out=tmp_path, max_digits=20, **{signal: "missing"})
 
 
 def test_a_model_of_an_unknown_method_is_refused(extended, pool, tmp_path, monkeypatch):
@@ -170,6 +172,6 @@ def test_a_model_of_an_unknown_method_is_refused(extended, pool, tmp_path, monke
 
 
 def test_a_scorer_may_not_overwrite_the_models_own_values(extended, pool, tmp_path, monkeypatch):
-    monkeypatch.setattr("dsir.scorers.length.LengthScorer.stored", lambda self: {"temperature": 5})
+    monkeypatch.setattr(scorer_class("length"), "stored", lambda self: {"temperature": 5})
     with pytest.raises(ValueError, match="stores 'temperature'"):
         select(pool, tmp_path / "out")

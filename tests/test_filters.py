@@ -47,12 +47,14 @@ def pieces_of(texts, words):
 @given(st.lists(st.text("aé. \n\t\xa0", max_size=40), max_size=4), st.integers(1, 5))
 def test_chunks_have_their_words_and_add_up_to_the_row(texts, words):
     pieces, by_row = pieces_of(texts, words)
-    for text, its in zip(texts, by_row, strict=True):
+    for text, chunks in zip(texts, by_row, strict=True):
         split = text.split()
-        assert "".join(its) == text
-        assert [p.split() for p in its] == [split[at : at + words] for at in range(0, len(split) or 1, words)]
-    stretches = zip(pieces.rows, pieces.char_ranges["start"], pieces.char_ranges["end"], strict=True)
-    assert [texts[row][start:end] for row, start, end in stretches] == list(pieces.texts)
+        assert "".join(chunks) == text
+        assert [p.split() for p in chunks] == [
+            split[at : at + words] for at in range(0, len(split) or 1, words)
+        ]
+    ranges = zip(pieces.rows, pieces.char_ranges["start"], pieces.char_ranges["end"], strict=True)
+    assert [texts[row][start:end] for row, start, end in ranges] == list(pieces.texts)
 
 
 def test_chunks_keep_indentation_and_cut_scripts_without_spaces():
@@ -75,8 +77,8 @@ def test_a_piece_changes_its_text_and_no_other_byte(field, line):
 
 @pytest.mark.parametrize("method", ["match", "dsir"])
 def test_selecting_chunks_is_selecting_from_a_chunked_pool(tmp_path, tiny_units, method):
-    def chunked(place):
-        records = records_in(place)
+    def chunked(path):
+        records = records_in(path)
         by_row = pieces_of([record["text"] for record in records], 40)[1]
         return [
             record | {"text": piece} for record, its in zip(records, by_row, strict=True) for piece in its

@@ -1,4 +1,4 @@
-"""One file that is all of the pool: idle workers help with it, and a crash costs only a leg of it."""
+"""One file that is all of the pool: idle workers help with it, and a crash costs only a segment of it."""
 
 import errno
 import gc
@@ -76,7 +76,7 @@ def test_idle_workers_score_while_one_unpacks(tmp_path, model, tiny_units, monke
     assert snapshot(tmp_path / "three") == snapshot(tmp_path / "one")
 
 
-def test_helpers_report_the_first_bad_line(tmp_path, model, tiny_units):
+def test_idle_workers_report_the_first_bad_line(tmp_path, model, tiny_units):
     pool = write(
         tmp_path / "pool.jsonl.zst", b"".join([*LINES[:300], *(b"{\n" + line for line in LINES[300:])])
     )
@@ -162,7 +162,9 @@ def test_a_file_that_was_read_in_part_is_freed_without_a_collection(tmp_path, mo
     try:
         run(out=tmp_path / "out")
         assert [
-            its for its in gc.get_objects() if type(its) is OpenFile and str(tmp_path) in its.file.path
+            value
+            for value in gc.get_objects()
+            if type(value) is OpenFile and str(tmp_path) in value.file.path
         ] == []
     finally:
         gc.enable()

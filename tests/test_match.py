@@ -192,7 +192,7 @@ def test_text_that_is_repetitive_by_nature_is_selected_for_a_target_like_it(tmp_
 
 @pytest.mark.parametrize(("vocabulary", "fewest"), [(2000, 11), (100, 11), (30, 1)])
 def test_selection_follows_the_topic_at_every_length(tmp_path, vocabulary, fewest):
-    """5,000 words from a vocabulary of 30 are so repetitive that they lose most of their merit."""
+    """5,000 words from a vocabulary of 30 are so repetitive that they lose most of their score."""
     rng = np.random.default_rng(0)
     kinds = [(topic, words) for topic in "abc" for words in (10, 100, 5000) for _ in range(20)]
     pool = write_texts(tmp_path / "pool.jsonl", [topic_text(rng, *kind, vocabulary) for kind in kinds])

@@ -73,13 +73,13 @@ def test_the_figures_are_their_definitions(tmp_path):
     q, s = (counts_of(rows, Features("reference")) for rows in (TEXTS, texts))
     judged = counts_of(texts, kl.KL_FEATURES) + 0.5
     papers = []
-    for part, place in zip(found["parts"], (CONTRACTS, ASTRONOMY), strict=True):
-        p = counts_of(texts_in(place), Features("reference"))
+    for part, path in zip(found["parts"], (CONTRACTS, ASTRONOMY), strict=True):
+        p = counts_of(texts_in(path), Features("reference"))
         before, after = (
             p / p.sum() @ (np.log(p / p.sum() + 1e-10) - np.log(x / x.sum() + 1e-10)) for x in (q, s)
         )
         papers.append(before - after)
-        p = counts_of(texts_in(place), kl.KL_FEATURES)
+        p = counts_of(texts_in(path), kl.KL_FEATURES)
         assert part["kl_selected"] == pytest.approx(kl.divergence(p / p.sum(), judged / judged.sum()))
     assert [found["paper"], *(part["paper"] for part in found["parts"])] == pytest.approx(
         [np.mean(papers), *papers]

@@ -377,3 +377,11 @@ def test_a_new_results_version_redoes_the_work_and_keeps_stored_digests(tmp_path
     select(tmp_path / "new", work_dir=tmp_path / "work")
     assert scored() == ROWS
     assert snapshot(tmp_path / "new")["model.npz"] == snapshot(tmp_path / "old")["model.npz"]
+
+
+def test_a_report_does_not_reuse_the_sample_of_a_larger_selection(tmp_path, tiny_units, monkeypatch):
+    monkeypatch.setattr("dsir.reporting.samples.SAMPLE_BYTES", 20_000)
+    options = {"pool": POOL, "target": CONTRACTS, "workers": 1, "overwrite": True, "quiet": True}
+    dsir.report(POOL, out=tmp_path / "out", **options)
+    again = dsir.report(POOL / "weather.jsonl", out=tmp_path / "out", **options)
+    assert again.report == dsir.report(POOL / "weather.jsonl", out=tmp_path / "fresh", **options).report

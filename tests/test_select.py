@@ -27,8 +27,8 @@ def select(out, pool=POOL, **options):
 
 
 @cache
-def twin_counts(place, features):
-    rows = [twin.buckets(record["text"], features) for record in records_in(place)]
+def twin_counts(path, features):
+    rows = [twin.buckets(record["text"], features) for record in records_in(path)]
     return np.array([np.bincount(row, minlength=features.buckets) for row in rows])
 
 
@@ -259,8 +259,8 @@ def test_the_stages_add_up_to_select(tmp_path, tiny_units):
     wanted = twin_counts(POOL, Features()) @ np.load(model)["tables"][0]
     np.testing.assert_allclose([entry["log_weight"] for entry in scores], wanted, rtol=1e-9)
     assert [entry["bytes"] for entry in scores] == [len(text.encode()) for text in TEXTS]
-    places = [(Path(entry["source"]).name, entry["row"]) for entry in scores]
-    assert places == [
+    origins = [(Path(entry["source"]).name, entry["row"]) for entry in scores]
+    assert origins == [
         (path.name, row) for path in sorted(POOL.iterdir()) for row in range(len(lines_in(path)))
     ]
 

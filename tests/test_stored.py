@@ -7,6 +7,7 @@ are shared, so they need one worker.
 import importlib
 import inspect
 import json
+import pkgutil
 import re
 import shutil
 from datetime import UTC, datetime
@@ -75,7 +76,7 @@ def test_stored_scores_give_the_stored_selection(store, tmp_path):
     assert lines_in(tmp_path / "data") == lines_in(RUNS / "select/data")
     assert table_in(tmp_path / "index") == table_in(RUNS / "select/index")
     assert lines_in(tmp_path / "excluded.log") == lines_in(RUNS / "select/excluded.log") != []
-    ours, theirs = (json.loads((its / "report.json").read_text()) for its in (tmp_path, RUNS / "select"))
+    ours, theirs = (json.loads((out / "report.json").read_text()) for out in (tmp_path, RUNS / "select"))
     assert ours["kl_reduction"] == pytest.approx(theirs["kl_reduction"])
 
 
@@ -189,3 +190,17 @@ def test_api_txt_lists_what_the_user_docs_show(owner):
     assert promised
     assert sorted(promised - shown) == [], "these are gone from the code or from the docs"
     assert sorted(shown - promised) == [], "the docs show these, so add them to api.txt"
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_the_public_functions_document_their_parameters(module):
+    if MODULES[module]:
+        pytest.importorskip(MODULES[module])
+    undocumented = []
+    for name, parameter in re.findall(r"^(.*)\((?:\d+: )?(\w+)", "\n".join(documented(module)), re.MULTILINE):
+        doc = inspect.getdoc(pkgutil.resolve_name(name)) or ""
+        for other in re.findall(r"are those of `(\w+)`", doc):
+            doc += inspect.getdoc(pkgutil.resolve_name(f"{module}.{other}"))
+        if not re.search(rf"\b{parameter}\b", doc):
+            undocumented.append(f"{name}({parameter})")
+    assert undocumented == []

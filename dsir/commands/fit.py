@@ -10,7 +10,7 @@ from dsir.errors import DsirError, plain_os_errors
 from dsir.io.records import Fields
 from dsir.io.sources import Data, PathLike, TargetData
 from dsir.options import Amount
-from dsir.pipeline.config import BUDGET_UNITS, FitConfig
+from dsir.pipeline.config import BUDGET_UNITS, FitConfig, refuse_unknown_keywords
 from dsir.pipeline.fit import get_model
 from dsir.pipeline.targets import warn_of_small_targets
 from dsir.runtime.atomic import atomic_write, remove_folder
@@ -86,6 +86,7 @@ def fit(
     Returns:
         The model's path, settings and targets.
     """
+    refuse_unknown_keywords("fit", filter_options)
     options = dict(locals())
     has_budget = any(options[name] is not None for name in BUDGET_UNITS)
     run = RunOptions.from_options(options)

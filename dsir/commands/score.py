@@ -17,7 +17,7 @@ from dsir.io.shards import ShardTask, files_of_part
 from dsir.io.sources import Data, PathLike, Paths, Source, path_names
 from dsir.io.writer import part_name, row_table, weight_columns
 from dsir.mixture.weights import folder_names
-from dsir.pipeline.config import FilterConfig, ModelFile, files_record
+from dsir.pipeline.config import FilterConfig, ModelFile, files_record, refuse_unknown_keywords
 from dsir.pipeline.score import ScoredPool, ScoringJob, Segment, score_pool
 from dsir.pipeline.score_cache import ArrayPart
 from dsir.runtime.config import Options, input_files, section, setting
@@ -117,6 +117,7 @@ def score(
     Returns:
         The output folder, with its manifest.
     """
+    refuse_unknown_keywords("score", filter_options)
     config = ScoreConfig.from_options(locals())
     if config.part:
         output_paths(config)  # a part must not write into another part's input either

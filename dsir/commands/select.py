@@ -24,7 +24,7 @@ from dsir.io.rows import SkippedRecords
 from dsir.io.sources import Data, PathLike, Paths, TargetData, path_names
 from dsir.options import Amount, whole_number
 from dsir.pipeline.candidates import Draw
-from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, flag_of
+from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, flag_of, refuse_unknown_keywords
 from dsir.pipeline.dry_run import forecast, try_draw
 from dsir.pipeline.fetch import FetchJob, SampleRates
 from dsir.pipeline.fit import get_model
@@ -200,6 +200,7 @@ def select(
     Returns:
         The output folder, with its manifest and its report.
     """
+    refuse_unknown_keywords("select", filter_options)
     config = SelectConfig.from_options(locals())
     if dry_run:
         return _dry_run(config)

@@ -41,6 +41,12 @@ def flag_of(option: str) -> str:
     return "--" + option.replace("_", "-")
 
 
+def refuse_unknown_keywords(function: str, filter_options: Options) -> None:
+    """Raise as Python would, if a public function's extra keywords are not options of filters."""
+    for name in filter_options.keys() - FILTERS.keys():
+        raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+
+
 def files_record(source: Source) -> object:
     """Return how a run records an input's files."""
     return source.identity
@@ -74,10 +80,14 @@ class Budget:
             raise UsageError("Give exactly one budget: --docs, --tokens, --bytes or --fraction.")
         amounts: dict[str, Any] = dict.fromkeys(BUDGET_UNITS)
         amounts[given[0]] = amount_of(given[0], options[given[0]], flag_of(given[0]))
-        if options.get("tokenizer") is None:
-            return cls(**amounts, tokenizer=None, tokenizer_digest=None)
-        tokenizer = Tokenizer(options["tokenizer"])
-        return cls(**amounts, tokenizer=tokenizer, tokenizer_digest=tokenizer.identity)
+        return cls(**amounts, tokenizer=None, tokenizer_digest=None)
+
+    def with_tokenizer(self, name: PathLike | None) -> "Budget":
+        """Return this budget with --tokenizer loaded. That may download it, so it comes after the checks."""
+        if name is None:
+            return self
+        tokenizer = Tokenizer(name)
+        return replace(self, tokenizer=tokenizer, tokenizer_digest=tokenizer.identity)
 
     @property
     def option(self) -> str:
@@ -139,8 +149,6 @@ class FilterConfig:
     @classmethod
     def from_options(cls, options: Options, reader: Reader, targets: Sequence[Source] = ()) -> "FilterConfig":
         """An input of --exclude that is also one of `targets` has that target's text field by default."""
-        for name in options["filter_options"].keys() - FILTERS.keys():
-            raise TypeError(f"got an unexpected keyword argument {name!r}")
         values = {}
         for name, option in FILTERS.items():
             value = options["filter_options"].get(name, options.get(name))
@@ -191,7 +199,7 @@ class ScorerConfig:
         given = {name: value for name, value in options.items() if value is not None}
         # `reference` exists to agree with the paper's package, so it brings that package's method.
         method = given.get("method", "dsir" if given.get("features") == "reference" else "match")
-        if method not in SCORERS:
+        if method not in list(SCORERS):
             raise UsageError(f"--method must be {' or '.join(SCORERS)}, not {method!r}.")
         scorer = scorer_class(method)
         buckets = given.get("buckets", scorer.default_buckets)
@@ -315,7 +323,7 @@ class FitConfig:
             targets=targets,
             model_file=model_file,
             heldout=heldout,
-            budget=budget,
+            budget=budget.with_tokenizer(options["tokenizer"]),
             scorer=scorer,
             target_field=target_reader.setting if targets else None,
         )

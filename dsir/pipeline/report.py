@@ -196,7 +196,10 @@ def sample_files(
     totals = np.zeros(2, np.int64)
     in_selection = np.zeros(len(task.pool_digests), bool)
     skipped_by_shard = []
-    results = executor.map(partial(task.run, ledger, cache_key(task)), items, "Reading the selection")
+    # A shard keeps only the rows within `limits`, so its entry depends on the selection's other files too.
+    results = executor.map(
+        partial(task.run, ledger, cache_key(task, selected)), items, "Reading the selection"
+    )
     for index, (shard_samples, shard_totals, found, skipped) in results:
         sampled.add(shard_samples)
         limits.update(sampled.limits)

@@ -86,11 +86,8 @@ def find_score_caches(
     }
     unscored = [file.name for file in pool.files if file not in caches]
     if unscored:
-        why = (
-            f"were made with another {', '.join(sorted(all_differences))}"
-            if all_differences
-            else "do not hold"
-        )
+        flags = ", ".join(sorted(all_differences))
+        why = f"were made with another {flags}" if flags else "do not hold"
         log.warning("The scores in %s %s, so these are scored again: %s.", names, why, some_of(unscored))
     return caches
 

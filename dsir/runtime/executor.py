@@ -1,7 +1,7 @@
 """The `Executor` interface, which separates what a pass does from where it runs, and the local executor.
 
-A pass maps a task over items, which are usually shards. A task is a module-level function with picklable
-arguments. It keeps large results in the ledger, and returns a small one that can be merged in any order.
+A pass maps a task over items, which are usually shards. A task is a function or method that can be
+pickled. It keeps large results in the ledger, and returns a small one that can be merged in any order.
 A task may be run twice.
 
 A task can hand calls to idle workers, so that one huge file is not one thread's work. The results are the

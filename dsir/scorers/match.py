@@ -30,12 +30,8 @@ from dsir.simd.jit import Floats, Integers, UInt32s, kernel
 from dsir.simd.vectors import get
 
 TEMPERATURE = 0.03
-NEUTRAL_NGRAMS = (
-    30  # added to each document's count, so that one lucky word cannot make a short one score high
-)
-_TARGET_WEIGHT = (
-    0.8  # of p in the first term. The rest is q, so no n-gram counts for much against a document.
-)
+NEUTRAL_NGRAMS = 30  # added to each document's count, so that one lucky word cannot carry a short one
+_TARGET_WEIGHT = 0.8  # of p in the first term; the rest is q, so no n-gram counts much against a document
 _PRIOR = 0.1  # s is smoothed with this much random text for each unit that is selected
 _PSEUDO_COUNT = 0.5
 _LEAST_NOVELTY = 0.3  # as a share of the usual novelty; a document with less keeps none of a positive score
@@ -78,9 +74,8 @@ class MatchScorer(Scorer):
         recent_tables: list[Floats] = []  # of the last two rounds, the latest first
         while True:
             represented = sample.represented_bytes
-            is_last = (
-                sample.is_complete or not len(sample.kept) or (share * represented >= enough and not cheap)
-            )
+            has_enough = share * represented >= enough and not cheap
+            is_last = has_enough or sample.is_complete or not len(sample.kept)
             round_share = share if is_last else max(share, min(enough / represented, 0.25))
             tables = _fit_round(data, sample, usual, round_share)
             if is_last:
