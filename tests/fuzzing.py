@@ -124,7 +124,7 @@ def check(lines, field="text", filler=b'"'):
         lines[k] for k, text in enumerate(outcomes) if text is BAD
     ]
     assert texts == [text for _, text in good]
-    sliced = [data[start : start + size] for start, size in zip(rows.starts, rows.sizes, strict=True)]
+    sliced = [data[start : start + size] for start, size in zip(rows.row_offsets, rows.sizes, strict=True)]
     assert sliced == [line.removeprefix(b"\xef\xbb\xbf") + b"\n" for line, _ in good]
     assert rows.lines == len(lines)
     return len(good), len(rows.bad)
