@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from dsir.errors import flag_of
 from dsir.filters import FILTERS
 from dsir.scorers import SCORERS
 
@@ -49,7 +50,7 @@ def _filter_options() -> list[Decorator]:
     """Return a flag for each entry of FILTERS."""
     flags = []
     for name, entry in FILTERS.items():
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         is_switch = entry.value_type is bool
         flags.append(
             switch(flag, entry.help) if is_switch else option(flag, "X", entry.help, type=entry.value_type)

@@ -21,6 +21,11 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
+def flag_of(option: str) -> str:
+    """Return the flag of a keyword, such as --min-tokens for min_tokens."""
+    return "--" + option.replace("_", "-")
+
+
 def needs_extra(what: str, extra: str) -> str:
     """Return the message that the feature `what` needs an optional dependency, and how to install it."""
     return f"{what} needs an extra. In dsir's folder, run: pip install '.[{extra}]'"

@@ -16,7 +16,7 @@ from dsir.commands.run import (
     output_paths,
     run_command,
 )
-from dsir.errors import DsirError, UsageError, plain_os_errors
+from dsir.errors import DsirError, UsageError, flag_of, plain_os_errors
 from dsir.filters import FILTERS
 from dsir.filters.base import Filter
 from dsir.io.records import Fields, domain_field_of
@@ -24,7 +24,7 @@ from dsir.io.rows import SkippedRecords
 from dsir.io.sources import Data, PathLike, Paths, TargetData, path_names
 from dsir.options import Amount, whole_number
 from dsir.pipeline.candidates import Draw
-from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, flag_of, refuse_unknown_keywords
+from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, refuse_unknown_keywords
 from dsir.pipeline.dry_run import forecast, try_draw
 from dsir.pipeline.fetch import FetchJob, SampleRates
 from dsir.pipeline.fit import get_model

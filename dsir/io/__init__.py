@@ -28,8 +28,6 @@ FORMATS = {
     # The rest have no suffix: a file's first bytes or its source decide.
     "jsonl with CR": FormatSpec("", "dsir.io.formats.jsonl:CarriageReturnLines"),
     "dataset": FormatSpec("", "dsir.io.formats.arrow:Arrow", table=True),  # read by a Hugging Face loader
-    "in memory": FormatSpec(
-        "", "dsir.io.formats.arrow:InMemory", seeks=True, table=True
-    ),  # passed by a program
+    "in memory": FormatSpec("", "dsir.io.formats.arrow:InMemory", seeks=True, table=True),
     "foreign": FormatSpec("", "dsir.io.formats.base:Unreadable"),  # such as a zip archive
 }

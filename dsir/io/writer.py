@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from xopen import xopen
 
 from dsir.io import schemas
-from dsir.io.files import File, in_utf8
+from dsir.io.files import in_utf8
 from dsir.io.rows import Records
 from dsir.io.schemas import JsonShape
 from dsir.io.tables import TableRecords, as_strings
@@ -41,14 +41,6 @@ class OutputFormat:
     schema: pa.Schema | None = None  # set when tables become Parquet
     mixed: frozenset[str] = frozenset()  # the columns of `schema` that are strings for want of one type
     shape: dict[str, JsonShape] = field(default_factory=dict)  # set when JSON lines become Parquet
-
-    @classmethod
-    def for_pool(
-        cls, files: Sequence[File], format: str | None, compression: str | None, field: str
-    ) -> "OutputFormat":
-        """Fill in the defaults: Parquet with Snappy if all `files` are Parquet, and else plain JSON Lines."""
-        format = format or ("parquet" if all(file.format == "parquet" for file in files) else "jsonl")
-        return cls(format, compression or ("snappy" if format == "parquet" else "none"), field)
 
     @property
     def suffix(self) -> str:

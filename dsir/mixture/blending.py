@@ -26,14 +26,14 @@ from dsir.io.sources import path_names
 from dsir.io.spills import Batches, Part, SpillFolder
 from dsir.io.writer import OutputFormat, part_name
 from dsir.mixture.constraints import refuse_unknown_domains
-from dsir.mixture.counts import DomainCounts, DomainSize, LedgerEntry, count_domains
+from dsir.mixture.counts import DomainCounts, DomainSize, count_domains
 from dsir.mixture.domains import DomainBlock, Domains
 from dsir.mixture.weights import DomainInfo, WeightsFile, folder_names, totals_of
 from dsir.reporting.mixture import MANY_EPOCHS
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
-from dsir.runtime.ledger import JsonObject, Ledger
+from dsir.runtime.ledger import JsonObject, Ledger, LedgerEntry
 from dsir.sampling import RowSample, uniform
 from dsir.simd.jit import Floats, Integers
 from dsir.stores.url import AnyPath

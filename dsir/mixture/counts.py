@@ -27,14 +27,12 @@ from dsir.mixture.domains import NO_DOMAIN, DomainBlock, Domains
 from dsir.mixture.weights import LENGTH_BINS, length_histograms
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
-from dsir.runtime.ledger import JsonObject, Ledger
+from dsir.runtime.ledger import JsonObject, Ledger, LedgerEntry
 from dsir.sampling import Reservoir, RowSample, uniform
 from dsir.simd.jit import Floats, Integers
 
 PIECE_BYTES = 4096
 _KEY_LABEL = "census"  # hashed into the pieces' keys, so another label would give another sample
-
-LedgerEntry = tuple[JsonObject, dict[str, NDArray[Any]]]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from dsir.batch import Batch
-from dsir.errors import UsageError
+from dsir.errors import UsageError, flag_of
 from dsir.features.ngrams import Features
 from dsir.features.subwords import BytePairs, Vocabulary
 from dsir.io.sources import is_given
@@ -329,7 +329,7 @@ class SearchConfig:
         is_ngram = one_of("--proxy", options["proxy"], ("ngram", "transformer")) == "ngram"
         given = {name: value for name, value in options.items() if value is not None and value is not False}
         for name in given:
-            flag = "--" + name.replace("_", "-")
+            flag = flag_of(name)
             used_by = [key for key, kind in METHODS.items() if name in {field.name for field in fields(kind)}]
             if used_by and method not in used_by:
                 raise UsageError(f"{flag} is for --method {' or '.join(used_by)}, not {method}.")

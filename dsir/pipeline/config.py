@@ -11,7 +11,7 @@ from fractions import Fraction
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from dsir.errors import DsirError, UsageError
+from dsir.errors import DsirError, UsageError, flag_of
 from dsir.features.ngrams import Features
 from dsir.features.subwords import Tokenizer
 from dsir.filters import FILTERS
@@ -34,11 +34,6 @@ BUDGET_UNITS = {"docs": "documents", "tokens": "tokens", "bytes": "bytes", "frac
 _PAPER_CHUNK_WORDS = 128
 _MAX_CHUNK_WORDS = 1 << 31  # more than any row has
 _MIN_TEMPERATURE = 1e-9
-
-
-def flag_of(option: str) -> str:
-    """Return the flag of a keyword, such as --min-tokens for min_tokens."""
-    return "--" + option.replace("_", "-")
 
 
 def refuse_unknown_keywords(function: str, filter_options: Options) -> None:
@@ -199,7 +194,7 @@ class ScorerConfig:
         given = {name: value for name, value in options.items() if value is not None}
         # `reference` exists to agree with the paper's package, so it brings that package's method.
         method = given.get("method", "dsir" if given.get("features") == "reference" else "match")
-        if method not in list(SCORERS):
+        if method not in list(SCORERS):  # a list, since the value may be unhashable
             raise UsageError(f"--method must be {' or '.join(SCORERS)}, not {method!r}.")
         scorer = scorer_class(method)
         buckets = given.get("buckets", scorer.default_buckets)

@@ -47,10 +47,10 @@ class OutputConfig:
 
     @classmethod
     def from_options(cls, options: Options, pool: Source) -> "OutputConfig":
-        output = OutputFormat.for_pool(
-            pool.files, options["format"], options["compress"], pool.reader.fields[0]
-        )
-        return cls(output.compression, output.format)
+        """The defaults are Parquet with Snappy if all of the pool is Parquet, and else plain JSON Lines."""
+        all_parquet = all(file.format == "parquet" for file in pool.files)
+        format = options["format"] or ("parquet" if all_parquet else "jsonl")
+        return cls(options["compress"] or ("snappy" if format == "parquet" else "none"), format)
 
     def for_reader(self, reader: Reader) -> OutputFormat:
         """Return the format to write in, before any schema is known."""

@@ -329,10 +329,10 @@ def _finished_entries(
 ) -> tuple[list[SegmentEntry], Position | None]:
     """Return the entries of a shard's finished segments, and where the first unfinished one starts."""
 
-    def entry_at(position: Position) -> SegmentEntry | None:
+    def entry_at(position: Position) -> tuple[JsonObject, str] | None:
         key = digest(shard_key, position)
         entry = ledger.get(key)
-        return entry and SegmentEntry(entry[0], key)
+        return entry and (entry[0], key)
 
     entries, position = finished_segments(shard, entry_at)
     return [SegmentEntry(*entry) for entry in entries], position

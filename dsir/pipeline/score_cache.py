@@ -8,11 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dsir.errors import DsirError, UsageError, check_format_version, some_of
+from dsir.errors import DsirError, UsageError, check_format_version, flag_of, some_of
 from dsir.filters import FILTERS
 from dsir.io.files import File
 from dsir.io.sources import Source
-from dsir.pipeline.config import flag_of
 from dsir.pipeline.score import ScoreCache
 from dsir.runtime.atomic import read_json
 from dsir.runtime.ledger import JsonObject, Ledger

@@ -6,7 +6,6 @@ without a declaration is an error, so no option can be left out by accident.
 """
 
 import hashlib
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, field, fields, is_dataclass
 from typing import Any
@@ -67,7 +66,7 @@ def cache_key(*values: object) -> str:
     A dataclass counts by its class's `name`, if the class has one, and by its fields' values in order. Field
     names do not count. An object with an `identity`, such as a file, counts by that alone.
     """
-    return digest(*json.loads(json.dumps(values, default=_as_json)))
+    return digest(*values, as_json=_as_json)
 
 
 def _add_section(record: JsonObject, config: Any) -> None:

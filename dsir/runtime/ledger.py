@@ -35,13 +35,13 @@ JsonObject = dict[str, Any]
 LedgerEntry = tuple[JsonObject, dict[str, NDArray[Any]]]  # metadata, and arrays by name
 
 
-def digest(*ingredients: object) -> str:
-    """Hash JSON values, to 32 hexadecimal digits.
+def digest(*ingredients: object, as_json: Callable[[Any], Any] | None = None) -> str:
+    """Hash JSON values, to 32 hexadecimal digits. `as_json` converts any other value.
 
     Manifests and models store such digests too, so how it hashes must never change. What a caller
     puts into a ledger key may.
     """
-    text = json.dumps([*_DIGEST_PREFIX, *ingredients], sort_keys=True)
+    text = json.dumps([*_DIGEST_PREFIX, *ingredients], sort_keys=True, default=as_json)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from dsir.errors import DsirError, some_of
+from dsir.errors import DsirError, flag_of, some_of
 from dsir.runtime.atomic import UNFINISHED, as_json, read_json, write_json
 from dsir.runtime.ledger import RESULTS_VERSION, JsonObject, digest
 from dsir.runtime.locks import LEASE_SUFFIX, LOCK, StoreLease, check_leases, lock_folder
@@ -215,7 +215,7 @@ def _difference(earlier: JsonObject, run: JsonObject) -> str:
         return f"of `dsir {earlier.get('command')}`"
     changes = []
     for name in _changed_keys(earlier["settings"], run["settings"]):
-        flag = "--" + name.replace("_", "-")
+        flag = flag_of(name)
         value = earlier["settings"].get(name)
         changes.append(f"it had no {flag}" if value is None else f"{flag} was {json.dumps(value)}")
     for name in _changed_keys(earlier["inputs"], run["inputs"]):
