@@ -26,10 +26,11 @@ from dsir.options import Amount, whole_number
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, refuse_unknown_keywords
 from dsir.pipeline.dry_run import forecast, try_draw
-from dsir.pipeline.fetch import FetchJob, SampleRates
+from dsir.pipeline.fetch import FetchJob
 from dsir.pipeline.fit import get_model
 from dsir.pipeline.layout import OutputConfig, plan_parts, with_schema
 from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
+from dsir.pipeline.report_samples import ReportSampling, SampleRates
 from dsir.pipeline.score import ScoredPool, ScoringJob, score_pool
 from dsir.pipeline.score_cache import find_score_caches
 from dsir.pipeline.targets import warn_of_small_targets
@@ -302,16 +303,15 @@ def _write(
         model.save(file)
     if loaded.example_files:
         write_excluded_log(out / _EXCLUDED_LOG, scored, loaded.example_files, run.executor)
+    rates = SampleRates.of(scored.totals, {unit: selection.total(unit) for unit in UNITS})
     fetching = FetchJob(
         reader=pool.reader,
-        domain_field=config.domain_field,
         chunk=model.chunk,
         output=output,
         draw=selection.draw,
         cutoffs=selection.cutoffs,
         duplicates=selection.duplicates,
-        target_digests=model.target_digests,
-        rates=SampleRates.of(scored, selection),
+        sampling=ReportSampling(rates, config.domain_field, model.target_digests),
     )
     shuffled_parts = len(groups[0].parts) if config.shuffle else 0
     writer = PartWriter(fetching, run.spill_folder, [file.path for file in pool.files], shuffled_parts)

@@ -21,40 +21,15 @@ from dsir.io.shards import Span
 from dsir.io.writer import OutputFormat
 from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
 from dsir.pipeline.dedupe import DuplicateMasks
-from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
-from dsir.pipeline.threshold import Selection
-from dsir.reporting import samples
+from dsir.pipeline.report_samples import FetchedDocuments, ReportSampling
+from dsir.pipeline.score import ScoredShard, Segment
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.executor import Progress, read_ahead
-from dsir.sampling import ROW_BYTES, RowSample, uniform
+from dsir.sampling import RowSample, uniform
 from dsir.simd.jit import Integers
 
 # The stored columns of a selection's index, after `source` and `row`. Only chunks have the first two.
 INDEX_COLUMNS = ("start", "end", "log_weight", "target", "tokens", "bytes")
-_MIN_SAMPLED = 32  # documents
-
-
-class SampleRates(NamedTuple):
-    """The chance of a document to be in each of the report's samples."""
-
-    selected: float
-    pool: float
-    digests: float  # of selected documents, to count their duplicates
-
-    @classmethod
-    def of(cls, pool: ScoredPool, selection: Selection) -> "SampleRates":
-        """Return rates that just fill the samples, so that no other row of the pool need be parsed."""
-
-        def rate(documents: int, size: int) -> float:
-            to_fill = samples.SAMPLE_BYTES / max(size + ROW_BYTES * documents, 1)
-            return min(max(to_fill, _MIN_SAMPLED / max(documents, 1)), 1.0)
-
-        documents = selection.total("documents")
-        return cls(
-            selected=rate(documents, selection.total("bytes")),
-            pool=rate(pool.totals["documents"], pool.totals["bytes"]),
-            digests=min(samples.DIGESTS / max(documents, 1), 1.0),
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,14 +37,12 @@ class FetchJob:
     """What a worker needs to fetch the selected rows of any shard."""
 
     reader: Reader
-    domain_field: str | None
     chunk: int | None
     output: OutputFormat
     draw: Draw
     cutoffs: list[Cutoff]
     duplicates: DuplicateMasks
-    target_digests: Integers
-    rates: SampleRates
+    sampling: ReportSampling
 
 
 @dataclass(frozen=True)
@@ -93,15 +66,6 @@ class _FetchedBlock(NamedTuple):
         """A value that is equal for blocks that can be joined."""
         layout = self.records.header if isinstance(self.records, LineRecords) else id(self.records)
         return id(self.wanted), layout
-
-
-class _FetchedDocuments(NamedTuple):
-    """Consecutive wanted documents of one segment."""
-
-    columns: RowSample
-    texts: Batch
-    records: Records
-    rows: Integers  # for each document, its row's index in `records`
 
 
 class RowFetcher:
@@ -133,7 +97,7 @@ class RowFetcher:
         for group in self._reader_stack.enter_context(closing(read_ahead(groups))):
             for _, blocks in groupby(group, lambda block: block.join_key):
                 documents = _documents_in(list(blocks), shard, self._job.chunk)
-                _add_to_samples(self._job, documents, report_samples)
+                self._job.sampling.add(documents, report_samples)
                 selected = np.flatnonzero(documents.columns["target"] != NOT_SELECTED)
                 if len(selected):
                     yield _output_rows(self._job, documents, selected)
@@ -163,7 +127,7 @@ def _rows_to_fetch(job: FetchJob, shard: ScoredShard, segment: Segment) -> _Rows
     selected_by = draw.selected_by(scores, job.cutoffs)
     # A sample takes the documents with the lowest priorities, which are random.
     pool_priorities = uniform(scores.numbers, "sample", draw.seed, 1)
-    at = np.flatnonzero((selected_by != NOT_SELECTED) | (pool_priorities < job.rates.pool))
+    at = np.flatnonzero((selected_by != NOT_SELECTED) | (pool_priorities < job.sampling.rates.pool))
     spans, rows = (column[at] for column in segment.origins())
     offsets, sizes = (column[at] for column in segment.row_locations())
     log_weights = scores.scores.T[at] / draw.temperature
@@ -189,9 +153,7 @@ def _rows_to_fetch(job: FetchJob, shard: ScoredShard, segment: Segment) -> _Rows
     )
 
 
-def _documents_in(
-    blocks: Sequence[_FetchedBlock], shard: ScoredShard, chunk: int | None
-) -> _FetchedDocuments:
+def _documents_in(blocks: Sequence[_FetchedBlock], shard: ScoredShard, chunk: int | None) -> FetchedDocuments:
     """Join consecutive blocks, and find their wanted documents. Raises if a text has changed."""
     wanted, first_rows, records = blocks[0]
     if len(blocks) > 1 and isinstance(records, LineRecords):
@@ -211,11 +173,11 @@ def _documents_in(
             texts = chunks.texts.take(np.minimum(found, len(chunks) - 1))
         changed = texts.sizes != columns["bytes"]
         if not changed.any():
-            return _FetchedDocuments(columns, texts, records, rows)
+            return FetchedDocuments(columns, texts, records, rows)
     raise shard.shard.spans[columns["span"][changed.argmax()]].file.not_as_scored()
 
 
-def _output_rows(job: FetchJob, documents: _FetchedDocuments, selected: Integers) -> pa.RecordBatch:
+def _output_rows(job: FetchJob, documents: FetchedDocuments, selected: Integers) -> pa.RecordBatch:
     rows = documents.rows[selected]
     columns = documents.columns.take(selected)
     records = documents.records
@@ -225,28 +187,3 @@ def _output_rows(job: FetchJob, documents: _FetchedDocuments, selected: Integers
         records = records.take(rows)
     names = [name for name in ("number", "size", "file", "row", *INDEX_COLUMNS) if name in columns.columns]
     return pa.record_batch({name: columns[name] for name in names} | {"record": job.output.column(records)})
-
-
-def _add_to_samples(job: FetchJob, documents: _FetchedDocuments, report_samples: ReportSamples) -> None:
-    columns = documents.columns
-    is_selected = columns["target"] != NOT_SELECTED
-    selected_texts = documents.texts if is_selected.all() else documents.texts.take(is_selected)
-    report_samples.count(selected_texts, job.target_digests)
-    in_selected_sample = is_selected & (columns["selected_priority"] < job.rates.selected)
-    for reservoir, keys, in_sample in (
-        (report_samples.selected, columns["selected_priority"], in_selected_sample),
-        (report_samples.pool, columns["pool_priority"], columns["pool_priority"] < job.rates.pool),
-    ):
-        at = np.flatnonzero(in_sample)
-        if not len(at):
-            continue
-        sample = RowSample(
-            text=documents.texts.take(at), key=keys[at], log_weights=columns["log_weights"][at]
-        )
-        sample.columns |= {"target": columns["target"][at], "drop_reason": columns["drop_reason"][at]}
-        if job.domain_field:
-            rows, row_of_document = np.unique(documents.rows[at], return_inverse=True)
-            sample.columns["domain"] = (
-                documents.records.take(rows).labels(job.domain_field).take(row_of_document)
-            )
-        reservoir.add(sample)

@@ -56,7 +56,7 @@ class PartWriter:
 
     def write(self, groups: Sequence[PartGroup], executor: Executor) -> ReportSamples:
         """Write the groups' parts. Returns the samples for the report."""
-        samples = ReportSamples(self.job.rates.digests)
+        samples = ReportSamples(self.job.sampling.rates.digests)
         shapes = []
         for index, (task_samples, shape) in executor.map(self._fetch_groups, _plan_tasks(groups), "Writing"):
             samples.add(task_samples)
@@ -96,7 +96,7 @@ class PartWriter:
         paths = group.paths if group.direct else self._spill_paths(group)
         if entry := ledger.load_written(key, paths):
             return ReportSamples.from_arrays(entry[1]), entry[0]["shape"]
-        samples = ReportSamples(self.job.rates.digests)
+        samples = ReportSamples(self.job.sampling.rates.digests)
         shape: dict[str, JsonShape] = {}
 
         def batches() -> Iterator[pa.RecordBatch]:
@@ -154,7 +154,9 @@ class PartWriter:
         """Return a group's ledger key. The run's digest stands for all its settings."""
         segments = [segment.ledger_key for shard in group.shards for segment in shard.segments]
         names = [path.name for path in group.paths]
-        return digest("written", self.spill_folder.run, self.job.rates, self.shuffled_parts, segments, names)
+        return digest(
+            "written", self.spill_folder.run, self.job.sampling.rates, self.shuffled_parts, segments, names
+        )
 
     def _spill_paths(self, group: PartGroup) -> list[AnyPath]:
         return [self.spill_folder.folder / self._key(PartGroup((shard,))) for shard in group.shards]
