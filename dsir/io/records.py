@@ -18,6 +18,7 @@ from dsir.errors import UsageError, some_of
 CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"  # the fix for text that is not UTF-8
 BETWEEN_FIELDS = "\n"  # joins a record's text fields
 BETWEEN_ITEMS = "\n\n"  # joins a list's paragraphs or chat messages
+BETWEEN_STRINGS = "\n\x1e\n"  # joins all the strings of a record; U+001E is ASCII's record separator
 CONTENT_KEYS = ("content", "value", "text")  # where a chat message has its text, in order of preference
 # An object with any of these keys is a chat message or a part of one, even if it has no text.
 _MESSAGE_KEYS = (*CONTENT_KEYS, "type", "tool_calls", "function_call")
@@ -48,6 +49,7 @@ class Reader:
     on_error: str = "fail"
     flag: str = "--text-field"  # the flag that a message names if the fields are wrong
     may_skip: bool = True  # whether a message may suggest --on-error skip
+    all_strings: bool = False  # whether a record without text in `fields` gives all its strings
 
     def __post_init__(self) -> None:
         if self.on_error not in ("fail", "skip"):
@@ -65,6 +67,10 @@ class Reader:
         is_given = isinstance(fields, str) or fields
         return replace(self, fields=_as_tuple(fields) if is_given else self.fields, flag=flag)
 
+    def or_all_strings(self) -> "Reader":
+        """Return a reader that gives all the strings of a record that has no text in this one's fields."""
+        return replace(self, all_strings=True)
+
     @property
     def skips(self) -> bool:
         return self.on_error == "skip"
@@ -77,7 +83,10 @@ class Reader:
     @property
     def identity(self) -> list[str]:
         """The reader's part of a digest. The order is fixed: a stored model's `fitted_on` includes it."""
-        return [self.fields[0], self.on_error, *self.fields[1:]]
+        parts = [self.fields[0], self.on_error, *self.fields[1:]]
+        if self.all_strings:
+            parts.append("")  # no field has this name
+        return parts
 
 
 class BadRecord(Exception):
