@@ -32,7 +32,11 @@ def score(pool, model, out, **options):
 
 
 def select(pool, model, out, **options):
-    return snapshot(dsir.select(pool, model=model, docs=50, out=pool.parent / out, quiet=True, **options).out)
+    """The outputs and the report, without the warnings that stale scores add to it."""
+    result = dsir.select(pool, model=model, docs=50, out=pool.parent / out, quiet=True, **options)
+    files = snapshot(result.out)
+    del files["report.json"], files["report.html"], files["manifest.json"]
+    return files, result.manifest | {"outputs": None}, result.report | {"warnings": None}
 
 
 @given(st.lists(st.sampled_from([0, 1000, 200_000, 1 << 20, 1 << 30]), max_size=200), st.integers(1, 9))

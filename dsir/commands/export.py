@@ -1,16 +1,15 @@
 """`dsir export`: weights in a trainer's own format and unit."""
 
-import logging
-
 from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
 from dsir.io.sources import NamedPaths, PathLike, named_paths
+from dsir.logs import Log
 from dsir.mixture.constraints import refuse_unknown_domains
 from dsir.mixture.exports import TRAINERS, TrainerInput, config_entries
 from dsir.mixture.weights import WeightsFile
 from dsir.options import one_of, whole_number
 from dsir.stores.url import to_path
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 _SEQUENCE_LENGTH = 2048  # of llm-foundry's example configs
 

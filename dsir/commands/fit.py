@@ -1,6 +1,5 @@
 """`dsir fit`: fit a model as `dsir select` would, and save it."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from dsir.commands.run import RunOptions, writable_path
 from dsir.errors import DsirError, plain_os_errors
 from dsir.io.records import Fields
 from dsir.io.sources import Data, PathLike, TargetData
+from dsir.logs import Log
 from dsir.options import Amount
 from dsir.pipeline.config import BUDGET_UNITS, FitConfig, refuse_unknown_keywords
 from dsir.pipeline.fit import get_model
@@ -21,7 +21,7 @@ from dsir.scorers.base import scorer_class
 from dsir.scorers.model import SelectionModel
 from dsir.stores.url import AnyPath
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 _DEFAULT_FRACTION = 0.1
 

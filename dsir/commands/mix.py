@@ -1,6 +1,5 @@
 """`dsir mix`: a weight for each domain, and evidence of whether the weights help."""
 
-import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +20,7 @@ from dsir.io.sources import (
     is_given,
     path_names,
 )
+from dsir.logs import Log
 from dsir.mixture.check import check_weights, compared_mixtures
 from dsir.mixture.clusters import Clusters
 from dsir.mixture.constraints import MixConstraints, Pins
@@ -42,7 +42,7 @@ from dsir.stores.url import AnyPath, to_path
 if TYPE_CHECKING:
     from dsir.proxies.transformer import TorchSession
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 
 @dataclass(frozen=True)

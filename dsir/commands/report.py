@@ -12,6 +12,7 @@ from dsir.features.ngrams import Features
 from dsir.io.records import Fields, Reader, domain_field_of
 from dsir.io.rows import SkippedRecords
 from dsir.io.sources import Data, PathLike, Source, TargetData
+from dsir.logs import Log, recording_warnings
 from dsir.pipeline.candidates import NOT_SELECTED
 from dsir.pipeline.config import fields_record, files_record, find_targets_and_heldout, shares_record
 from dsir.pipeline.report import PAGE, REPORT, build_report, sample_files, write_report
@@ -22,6 +23,8 @@ from dsir.runtime.config import Options, input_files, setting
 from dsir.scorers.match import MatchScorer, relevance, usual_novelty
 from dsir.scorers.model import SelectionModel
 from dsir.stores.url import AnyPath
+
+log = Log(__name__)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class ReportConfig(CommandConfig):
 
 
 @plain_os_errors()
+@recording_warnings()
 def report(
     selected: Data,
     *,
@@ -113,7 +117,7 @@ def report(
         The output folder, with its manifest and its report.
     """
     finished = run_command(ReportConfig.from_options(locals()), _steps)
-    SkippedRecords.in_manifest(finished.manifest).warn("the selection and the pool")
+    log.repeat(finished.report.get("warnings", ()))  # of a run that had finished before
     return ReportResult(*finished)
 
 
@@ -125,8 +129,10 @@ def _steps(config: ReportConfig, run: Run) -> StepsResult:
         config.selected, config.pool, config.domain_field, targets.digests, run.ledger, run.executor
     )
     model = _rank_samples(samples, targets, config.features)
-    warnings = warn_of_small_targets(model.targets)
-    figures = build_report(model, samples, [None] * len(model.targets), warnings, run.executor.local)
+    warn_of_small_targets(model.targets)
+    SkippedRecords.in_manifest(summary).warn("the selection and the pool")
+    sources = [file.path for file in (*config.selected.files, *config.pool.files)]
+    figures = build_report(model, samples, [None] * len(model.targets), sources, run.executor.local)
     summary["targets"] = [target.for_manifest() for target in model.targets]
     run.folder.begin([REPORT, PAGE])
     write_report(run.folder.path, figures, summary | run.record)

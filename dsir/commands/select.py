@@ -1,6 +1,5 @@
 """`dsir select`: fit a model, score the pool, find the cut-off, write the selected rows, and report."""
 
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,8 +19,8 @@ from dsir.errors import DsirError, UsageError, flag_of, plain_os_errors
 from dsir.filters import FILTERS
 from dsir.filters.base import Filter
 from dsir.io.records import Fields, domain_field_of
-from dsir.io.rows import SkippedRecords
 from dsir.io.sources import Data, PathLike, Paths, TargetData, path_names
+from dsir.logs import Log, recorded_warnings, recording_warnings
 from dsir.options import Amount, whole_number
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, refuse_unknown_keywords
@@ -44,7 +43,7 @@ from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.scorers.model import SelectionModel, budget_shares
 from dsir.stores.url import AnyPath, to_path
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 _MODEL = "model.npz"
 _EXCLUDED_LOG = "excluded.log"
@@ -110,6 +109,7 @@ class SelectConfig(CommandConfig):
 
 
 @plain_os_errors()
+@recording_warnings()
 def select(
     pool: Data,
     *,
@@ -206,9 +206,8 @@ def select(
     if dry_run:
         return _dry_run(config)
     finished = run_command(config, _steps)
-    SkippedRecords.in_manifest(finished.manifest).warn("the pool")
     _refuse_empty(finished.manifest)
-    _warn_of_shortfall(finished.manifest)
+    log.repeat(finished.report.get("warnings", ()))  # of a run that had finished before
     return SelectResult(*finished)
 
 
@@ -221,7 +220,7 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     # 1. Fit a model, or load one.
     loaded = fit.filters.load(run.executor)
     model = get_model(fit, loaded.filters, run.ledger, run.executor)
-    warnings = warn_of_small_targets(model.targets)
+    warn_of_small_targets(model.targets)
 
     # 2. Score and filter every document.
     scoring = ScoringJob(model.scorer, len(model.targets), model.chunk, loaded.filters, fit.filters.dedupe)
@@ -233,12 +232,14 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     # 3. Find the cut-off that fills the budget.
     budget, shares = _exact_budget(config, run, model, loaded.filters, scored)
     if fit.model_file:
-        warnings += _warn_of_other_budget(model, budget / scored.totals[fit.budget.unit])
+        _warn_of_other_budget(model, budget / scored.totals[fit.budget.unit])
     selection = find_selection(
         scored, config.draw, budget, shares, fit.filters.dedupe, run.ledger, run.executor
     )
     summary = _summary(scored, model, selection, budget) | fit.pool.for_manifest()
     _refuse_empty(summary | run.record)
+    scored.skipped.warn("the pool")
+    _warn_of_shortfall(summary | run.record)
 
     # 4. Write the selected rows.
     samples = _write(config, run, model, loaded, scored, selection)
@@ -248,7 +249,7 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
 
     # 5. Report.
     cutoffs = [cutoff.key for cutoff in selection.cutoffs]
-    report = build_report(model, samples, cutoffs, warnings, run.executor.local)
+    report = build_report(model, samples, cutoffs, [file.path for file in fit.pool.files], run.executor.local)
     write_report(run.folder.path, report, summary | run.record)
     return StepsResult(summary, report)
 
@@ -262,13 +263,13 @@ def _dry_run(config: SelectConfig) -> SelectResult:
         start = perf_counter()
         filters = fit.filters.load(executor).filters
         model = get_model(fit, filters, ledger, executor.local)
-        warnings = warn_of_small_targets(model.targets)
+        warn_of_small_targets(model.targets)
         fit_seconds = perf_counter() - start
         trial = try_draw(fit, model, filters, config.draw, ledger, executor.local)
         output = config.output.for_reader(fit.pool.reader)
         estimates = forecast(fit, model, filters, trial, output, config.shuffle, executor.workers)
     estimates["seconds"] += fit_seconds
-    return SelectResult(out, {}, {}, estimates | {"warnings": warnings})
+    return SelectResult(out, {}, {}, estimates | {"warnings": recorded_warnings()})
 
 
 def _exact_budget(
@@ -335,15 +336,13 @@ def _summary(scored: ScoredPool, model: SelectionModel, selection: Selection, bu
     return summary
 
 
-def _warn_of_other_budget(model: SelectionModel, share: float) -> list[str]:
+def _warn_of_other_budget(model: SelectionModel, share: float) -> None:
     if model.budget_share is None or 1 / _MAX_BUDGET_RATIO <= share / model.budget_share <= _MAX_BUDGET_RATIO:
-        return []
-    warning = (
+        return
+    log.warning(
         f"The model was fitted to select {100 * model.budget_share:.3g}% of a pool, and this run selects "
         f"{100 * share:.3g}%. One fitted for this budget would select better."
     )
-    log.warning(warning)
-    return [warning]
 
 
 def _unit_name(manifest: JsonObject) -> str:

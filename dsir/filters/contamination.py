@@ -5,7 +5,6 @@ is written without spaces. A shorter text is one run, so it matches only a text 
 compared by their 64-bit hashes.
 """
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -26,13 +25,14 @@ from dsir.io.records import Reader
 from dsir.io.rows import SkippedRecords
 from dsir.io.shards import Shard, plan_shards
 from dsir.io.sources import Source
+from dsir.logs import Log
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import JsonObject
 from dsir.sampling import RowSample
 from dsir.simd.jit import Bytes, Integers, UInt32s, helper, kernel
 from dsir.simd.vectors import get, multiply, put
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 RUN_WORDS = 13
 _Scratch = tuple[Bytes, UInt32s, UInt32s, UInt32s]

@@ -1,7 +1,6 @@
 """Expand the files, folders, patterns and datasets that a user names into a list of data files."""
 
 import glob
-import logging
 import os
 import re
 from collections import Counter
@@ -18,9 +17,10 @@ from dsir.io.files import IN_MEMORY, File, format_named, format_suffix, is_strea
 from dsir.io.folders import tree_for
 from dsir.io.formats.detection import needs_detection, with_detected_format
 from dsir.io.sidecars import FileInspector
+from dsir.logs import Log
 from dsir.stores.client import PARALLEL_REQUESTS, is_http, is_url
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 # "training" is for pools, and "all" for --exclude. With "usual", a folder gives all its files, and a dataset
 # gives its training split.

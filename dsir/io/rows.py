@@ -1,6 +1,5 @@
 """What reading gives in any format: blocks of rows, whole records, and the list of what was skipped."""
 
-import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
@@ -9,9 +8,10 @@ from dsir.batch import Batch
 from dsir.errors import some_of
 from dsir.io.files import File, Partition
 from dsir.io.records import BadRecord
+from dsir.logs import Log
 from dsir.simd.jit import Integers
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 _MAX_LISTED = 1_000  # bad records that a manifest lists; all of them are counted
 

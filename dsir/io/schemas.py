@@ -5,7 +5,6 @@ For tables, `common_schema` unifies their schemas and `cast_to_schema` converts 
 """
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any
@@ -15,8 +14,9 @@ import pyarrow as pa
 from dsir.errors import DsirError, some_of
 from dsir.io.records import as_json_string, is_missing, without_surrogates
 from dsir.io.tables import as_json, values_of
+from dsir.logs import Log
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 _STRING_TYPES = (pa.string(), pa.large_string())
 _STRING_OF_BINARY = {pa.binary(): pa.string(), pa.large_binary(): pa.large_string()}

@@ -163,6 +163,15 @@ def column_of(field: str, names: Sequence[str]) -> str | None:
     return next((name for name in (field, field.partition(".")[0]) if name in names), None)
 
 
+class OptionalField(str):
+    """A field to keep that a table need not have. If any other is missing, every column is read."""
+
+
+def fields_to_read(fields: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Return `fields` without the optional ones that none of the column `names` holds."""
+    return [field for field in fields if not isinstance(field, OptionalField) or column_of(field, names)]
+
+
 def with_plain_types(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Cast a batch to types whose rows can be taken and joined. Raises an error for a garbled column name.
 

@@ -1,7 +1,6 @@
 """The draw, tried on a sample: for --dry-run's estimates, and to convert a budget of --tokenizer's tokens."""
 
 import io
-import logging
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -18,6 +17,7 @@ from dsir.io.shards import Span, plan_shards
 from dsir.io.sources import Source
 from dsir.io.tables import as_strings
 from dsir.io.writer import OutputFormat, compressing, parquet_writer
+from dsir.logs import Log
 from dsir.pipeline import sample as sampling
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.config import UNITS, Budget, FitConfig
@@ -33,7 +33,7 @@ from dsir.scorers.base import PoolSample
 from dsir.scorers.model import SelectionModel, budget_shares
 from dsir.simd.jit import Floats
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 FORMAT_VERSION = 1
 MAX_READ_BYTES = 2 << 30

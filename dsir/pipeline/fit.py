@@ -1,12 +1,12 @@
 """Getting a run's model: fitting a scorer to the targets and a sample of the pool, or taking a stored one."""
 
 import io
-import logging
 from dataclasses import replace
 
 import numpy as np
 
 from dsir.filters.base import Filter
+from dsir.logs import Log, recording_warnings
 from dsir.pipeline import sample
 from dsir.pipeline.config import FitConfig
 from dsir.pipeline.sample import PoolSampler, SamplingJob
@@ -19,7 +19,7 @@ from dsir.runtime.ledger import Ledger
 from dsir.scorers.base import FitData, scorer_class
 from dsir.scorers.model import SelectionModel, budget_shares
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 STORED_NGRAMS = 50  # for `dsir explain`
 
@@ -31,14 +31,16 @@ def get_model(
     if config.model_file:
         return _adapt(config.model_file.model, config, executor)
     # A model holds its inputs' names as they were typed, which the digest leaves out.
-    key = cache_key("model", config.digest(), [source.name for source in (*config.targets, *config.heldout)])
+    key = cache_key("fit", config.digest(), [source.name for source in (*config.targets, *config.heldout)])
     if entry := ledger.get(key, "file"):
         log.info("The model that was fitted before still holds.")
+        log.repeat(entry[0]["warnings"])
         return SelectionModel.read(io.BytesIO(entry[1][0].tobytes()), key)
-    model = _fit(config, filters, ledger, executor)
+    with recording_warnings() as warnings:
+        model = _fit(config, filters, ledger, executor)
     file = io.BytesIO()
     model.save(file)
-    ledger.put(key, {}, file=np.frombuffer(file.getbuffer(), np.uint8))
+    ledger.put(key, {"warnings": warnings}, file=np.frombuffer(file.getbuffer(), np.uint8))
     return model
 
 

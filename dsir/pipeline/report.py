@@ -3,7 +3,6 @@
 `dsir select` gathers the samples as it writes. For a selection that is already in files, `sample_files` does.
 """
 
-import logging
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from dsir.io.records import Reader
 from dsir.io.rows import RowBlock, SkippedRecords
 from dsir.io.shards import Shard, ShardSample, estimated_total_bytes, plan_sample, plan_shards
 from dsir.io.sources import Source
+from dsir.logs import Log, recorded_warnings
 from dsir.pipeline import sample
 from dsir.pipeline.candidates import NOT_SELECTED
 from dsir.reporting import kl, samples
@@ -35,7 +35,7 @@ from dsir.scorers.model import HeldoutCounts, SelectionModel, budget_shares
 from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 FORMAT_VERSION = 1
 REPORT = "report.json"
@@ -55,7 +55,7 @@ def build_report(
     model: SelectionModel,
     sampled: ReportSamples,
     cutoffs: Sequence[float | None],
-    warnings: list[str],
+    sources: Sequence[str],
     threads: Threads,
 ) -> JsonObject:
     """Return the contents of report.json. The samples need `log_weights`, `target` and `drop_reason`."""
@@ -84,7 +84,7 @@ def build_report(
         "sample_documents": {"selected": len(selected), "pool": len(pool)},
         "duplicates": {"share": duplicate_share, "exact": is_exact},
         "equal_to_target": sampled.equal_to_target if len(model.target_digests) else None,
-        "warnings": warnings,
+        "warnings": recorded_warnings(),
         "parts": [],
         "targets": [{"name": t.name, **_NO_FIGURES, "in_sample": t.in_sample} for t in model.targets],
     }
@@ -109,6 +109,7 @@ def build_report(
                 k, (counts[k], rows.texts), (pool_counts, pool.texts), _NGRAMS_SHOWN
             )
             entry["examples"] = samples.examples(rows, rejected, k, reason_names())
+    report["warnings"] = recorded_warnings()
     return report
 
 
@@ -265,7 +266,7 @@ class _SelectionTask:
         self, ledger: Ledger, task_key: str, item: ShardWithLimits, progress: Progress
     ) -> tuple[ReportSamples, Integers, Integers, SkippedRecords]:
         """Return a shard's samples, tokens and bytes, which `pool_digests` it has, and its bad records."""
-        key = cache_key("selected", task_key, item.shard)
+        key = cache_key("selection", task_key, item.shard)
         if entry := ledger.load(key):
             metadata, arrays = entry
             return (

@@ -10,10 +10,13 @@ from dsir.io.rows import Records
 from dsir.pipeline.candidates import NOT_SELECTED
 from dsir.reporting import samples
 from dsir.reporting.samples import ReportSamples
+from dsir.reporting.urls import urls_of
 from dsir.sampling import ROW_BYTES, RowSample
 from dsir.simd.jit import Integers
 
 _MIN_SAMPLED = 32  # documents
+# Only chunks have the last two.
+_SAMPLED_COLUMNS = ("target", "drop_reason", "tokens", "file", "row", "start", "end")
 
 
 def sample_rate(documents: int, text_bytes: int) -> float:
@@ -73,10 +76,12 @@ class ReportSampling:
             sample = RowSample(
                 text=documents.texts.take(at), key=keys[at], log_weights=columns["log_weights"][at]
             )
-            sample.columns |= {"target": columns["target"][at], "drop_reason": columns["drop_reason"][at]}
+            sample.columns |= {
+                name: columns[name][at] for name in _SAMPLED_COLUMNS if name in columns.columns
+            }
+            rows, row_of_document = np.unique(documents.rows[at], return_inverse=True)
+            records = documents.records.take(rows)
+            sample.columns["url"] = urls_of(records).take(row_of_document)
             if self.domain_field:
-                rows, row_of_document = np.unique(documents.rows[at], return_inverse=True)
-                sample.columns["domain"] = (
-                    documents.records.take(rows).labels(self.domain_field).take(row_of_document)
-                )
+                sample.columns["domain"] = records.labels(self.domain_field).take(row_of_document)
             reservoir.add(sample)

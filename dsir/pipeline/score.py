@@ -3,7 +3,6 @@
 Each segment of a shard is one ledger entry. Later stages read the entries through `ScoredPool`.
 """
 
-import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -26,6 +25,7 @@ from dsir.io.records import Reader
 from dsir.io.rows import RowBlock, SkippedRecords
 from dsir.io.shards import Shard, ShardTask, plan_shards
 from dsir.io.sources import Source
+from dsir.logs import Log
 from dsir.pipeline.candidates import DocumentScores
 from dsir.pipeline.config import UNITS
 from dsir.runtime.config import cache_key
@@ -35,7 +35,7 @@ from dsir.sampling import RowSample
 from dsir.scorers.base import Scorer
 from dsir.simd.jit import Floats, Integers
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 _MATCHES = "matches."  # begins the names of the arrays that say what --exclude matched
 

@@ -3,7 +3,6 @@
 Each part of an array job is a run of its own in a folder of its own, so parts share no file and need no lock.
 """
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,13 +11,14 @@ from dsir.errors import DsirError, UsageError, check_format_version, flag_of, so
 from dsir.filters import FILTERS
 from dsir.io.files import File
 from dsir.io.sources import Source
+from dsir.logs import Log
 from dsir.pipeline.score import ScoreCache
 from dsir.runtime.atomic import read_json
 from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, WORK, entries_of
 from dsir.stores.url import AnyPath, to_path
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 _PART_FOLDER = re.compile(r"part-\d+-of-\d+")
 

@@ -1,6 +1,5 @@
 """Reading the targets and the held-out text: the counts to fit on, and those to measure a selection by."""
 
-import logging
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +17,7 @@ from dsir.io.records import Reader
 from dsir.io.rows import SkippedRecords
 from dsir.io.shards import Shard, plan_shards
 from dsir.io.sources import Source
+from dsir.logs import Log
 from dsir.reporting import kl
 from dsir.reporting.top_ngrams import thin_texts
 from dsir.runtime.executor import Executor, Progress, in_order
@@ -26,7 +26,7 @@ from dsir.sampling import Reservoir, RowSample
 from dsir.scorers.model import HeldoutCounts, TargetSummary
 from dsir.simd.jit import Integers
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 SAMPLE_BYTES = 16 << 20  # of each target; more would not narrow the report's interval
 # A tenth of a target's rows is held out, if the target has this many and the tenth is at most this share of
@@ -206,14 +206,11 @@ class TargetReader:
         )
 
 
-def warn_of_small_targets(targets: Sequence[TargetSummary]) -> list[str]:
-    """Log a warning for each target that is too small to trust, and return the warnings."""
-    warnings = []
+def warn_of_small_targets(targets: Sequence[TargetSummary]) -> None:
+    """Log a warning for each target that is too small to trust."""
     for target in targets:
         if target.tokens < (_MIN_TOKENS if target.documents >= _MIN_DOCUMENTS else _MIN_TOKENS_OF_FEW):
-            warnings.append(
+            log.warning(
                 f"The target {target.name} is too small to trust (documents: {target.documents:,}, tokens: "
                 f"{target.tokens:,}): a selection follows its chance wording. Add text if you can."
             )
-            log.warning(warnings[-1])
-    return warnings

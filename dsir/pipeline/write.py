@@ -1,7 +1,6 @@
 """Writing the selected rows into parts, each with its index, in input order or shuffled. And excluded.log."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -15,6 +14,7 @@ from dsir.io import schemas, spills
 from dsir.io.schemas import JsonShape
 from dsir.io.spills import Batches, Part, SpillFolder
 from dsir.io.writer import OutputFormat, row_table
+from dsir.logs import Log, recording_warnings
 from dsir.pipeline.fetch import INDEX_COLUMNS, FetchJob, RowFetcher
 from dsir.pipeline.layout import PartGroup
 from dsir.pipeline.score import ScoredPool, ScoredShard
@@ -25,7 +25,7 @@ from dsir.runtime.ledger import JsonObject, digest
 from dsir.sampling import uniform
 from dsir.stores.url import AnyPath
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 EXCLUDED_LOG_VERSION = 1
 
@@ -62,6 +62,7 @@ class PartWriter:
             samples.add(task_samples)
             shapes.append((index, shape))
         output = replace(self.job.output, shape=reduce(schemas.merge_shapes, in_order(shapes), {}))
+        log.repeat(sorted(samples.warnings))
         schemas.warn_of_mixed(output.shape)
         spilled = [group for group in groups if not group.direct]
         if self.shuffled_parts:
@@ -106,14 +107,16 @@ class PartWriter:
                     shape = schemas.merge_shapes(shape, self.job.output.shape_of(batch["record"]))
                     yield batch
 
-        if group.direct:
-            self._write_in_order(self.job.output, group, batches())
-        elif self.shuffled_parts:
-            spills.write_shuffled_spill(
-                paths[0], map(self._with_shuffle_keys, batches()), self.shuffled_parts
-            )
-        else:
-            spills.write_spill(paths[0], batches())
+        with recording_warnings() as warnings:
+            if group.direct:
+                self._write_in_order(self.job.output, group, batches())
+            elif self.shuffled_parts:
+                spills.write_shuffled_spill(
+                    paths[0], map(self._with_shuffle_keys, batches()), self.shuffled_parts
+                )
+            else:
+                spills.write_spill(paths[0], batches())
+        samples.warnings.update(warnings)
         ledger.put_written(key, paths, {"shape": shape}, **samples.arrays())
         return samples, shape
 
@@ -155,7 +158,7 @@ class PartWriter:
         segments = [segment.ledger_key for shard in group.shards for segment in shard.segments]
         names = [path.name for path in group.paths]
         return digest(
-            "written", self.spill_folder.run, self.job.sampling.rates, self.shuffled_parts, segments, names
+            "fetched", self.spill_folder.run, self.job.sampling.rates, self.shuffled_parts, segments, names
         )
 
     def _spill_paths(self, group: PartGroup) -> list[AnyPath]:

@@ -34,6 +34,7 @@ class ReportSamples:
         self.pool = Reservoir(SAMPLE_BYTES)
         self.documents = 0
         self.equal_to_target = 0
+        self.warnings: set[str] = set()  # that the tasks raised
         self._rate = rate
         self._copy_counts = [np.empty((2, 0))]  # each has two rows: texts' keys, and how often each came
         self._keys_held = 0
@@ -56,6 +57,7 @@ class ReportSamples:
         """Merge another part into this one."""
         self.selected.add(other.selected.rows())
         self.pool.add(other.pool.rows())
+        self.warnings |= other.warnings
         self.documents += other.documents
         self.equal_to_target += other.equal_to_target
         self._add_copy_counts(other._merge_copy_counts())
@@ -77,6 +79,7 @@ class ReportSamples:
             "texts": self._merge_copy_counts(),
             "counts": np.array([self.documents, self.equal_to_target, self._rate]),
         }
+        arrays["warnings"] = np.array(sorted(self.warnings), str)
         return arrays | self.selected.rows().arrays("selected.") | self.pool.rows().arrays("pool.")
 
     @classmethod
@@ -87,6 +90,7 @@ class ReportSamples:
         samples._add_copy_counts(arrays["texts"])
         samples.selected.add(RowSample.from_arrays("selected.", arrays))
         samples.pool.add(RowSample.from_arrays("pool.", arrays))
+        samples.warnings.update(arrays["warnings"].tolist())
         return samples
 
     def _add_copy_counts(self, copy_counts: Floats) -> None:

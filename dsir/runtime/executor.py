@@ -12,7 +12,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from itertools import islice
 from threading import Event, Lock
@@ -252,7 +252,10 @@ class _OfferedCall(Generic[R]):
     def __init__(self, function: Callable[[], R]) -> None:
         self._function = function
         pool = _CURRENT_POOL.get()
-        self.future: Future[R] = pool.threads.submit(function) if pool and _idle_workers() else Future()
+        self.future: Future[R] = Future()
+        if pool and _idle_workers():
+            # In the caller's context, so that the caller records the call's warnings.
+            self.future = pool.threads.submit(copy_context().run, function)
 
     def run_here(self) -> bool:
         """Make the call in this thread. Returns False instead if it has already begun."""

@@ -14,7 +14,7 @@ from dsir.io.hub import Dataset
 from dsir.io.in_memory import TEXTS
 from dsir.io.records import Reader
 from dsir.io.rows import Records, RowBlock
-from dsir.io.tables import TableRecords, column_of, with_plain_types
+from dsir.io.tables import TableRecords, column_of, fields_to_read, with_plain_types
 from dsir.simd.jit import Integers
 
 _MAGIC = b"ARROW1"
@@ -89,7 +89,8 @@ class InMemory(BlockFormat):
             )
         self._row_bytes = opened.file.size // max(len(self._dataset), 1) or 1
         self._block_rows = stream.BLOCK_BYTES // self._row_bytes + 1
-        columns = [column_of(field, self._dataset.column_names) for field in (*reader.fields, *(keep or ()))]
+        kept = fields_to_read(keep or (), self._dataset.column_names)
+        columns = [column_of(field, self._dataset.column_names) for field in (*reader.fields, *kept)]
         # If a column is missing, all are read, so that the error can list what there is.
         self._columns = None if keep is None or not all(columns) else list(dict.fromkeys(columns))
 

@@ -1,6 +1,5 @@
 """Parquet. A span owns the row groups that begin in it, and offsets count rows on from the span's start."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
@@ -16,10 +15,11 @@ from dsir.io.formats.base import BlockFormat, DecodedBlock, Window
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock
 from dsir.io.shards import estimated_bytes
-from dsir.io.tables import TableRecords, column_of, with_plain_types
+from dsir.io.tables import TableRecords, column_of, fields_to_read, with_plain_types
+from dsir.logs import Log
 from dsir.simd.jit import Integers
 
-log = logging.getLogger(__name__)
+log = Log(__name__)
 
 # The footer cannot tell how large rows are, as a dictionary may hold them. So batches start small, and grow.
 _FIRST_BATCH_ROWS = 16
@@ -83,7 +83,8 @@ class Parquet(BlockFormat):
         if self.keep is None:
             return None
         known = [*names, *dict(self.opened.file.partition)]
-        columns = [column_of(field, known) for field in (*self.reader.fields, *self.keep)]
+        kept = fields_to_read(self.keep, known)
+        columns = [column_of(field, known) for field in (*self.reader.fields, *kept)]
         if not all(columns):  # so that the error can list what there is
             return None
         return [name for name in dict.fromkeys(columns) if name and name in names]
