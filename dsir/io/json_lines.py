@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from dsir.batch import PAD, Batch, padded
+from dsir.io.all_strings import blank_rows, text_or_strings, with_replaced
 from dsir.io.files import Partition
 from dsir.io.records import (
     BETWEEN_FIELDS,
@@ -24,6 +25,7 @@ from dsir.io.records import (
     as_text,
     find_field,
     label_of,
+    record_of,
     text_of,
 )
 from dsir.io.scanner import scan
@@ -92,6 +94,8 @@ class ParsedLines(NamedTuple):
 
 def parse(reader: Reader, block: Bytes, size: int) -> ParsedLines:
     """Extract the text of the lines in `block[:size]`. A reader that does not skip stops at a bad line."""
+    if reader.all_strings:
+        return _parse_all_strings(reader, block, size)
     by_field = []
     for field in reader.fields:
         fallback = partial(text_of, field=field, flag=reader.flag, only_field=len(reader.fields) == 1)
@@ -108,6 +112,21 @@ def parse(reader: Reader, block: Bytes, size: int) -> ParsedLines:
     sizes = first.sizes[np.searchsorted(first.row_offsets, starts)]
     joined = Batch.side_by_side(texts, BETWEEN_FIELDS)
     return ParsedLines(joined, starts, sizes, first.lines, [bad[line] for line in sorted(bad)])
+
+
+def _parse_all_strings(reader: Reader, block: Bytes, size: int) -> ParsedLines:
+    """Parse lines as `text_or_strings` does. The scanner reads those with text in the reader's only field."""
+
+    def text_of_line(line: bytes) -> str:
+        return text_or_strings(record_of(line), reader.fields)
+
+    parsed = _parse_field(block, size, reader.fields[0], text_of_line, join_lists=True, skip_bad=reader.skips)
+    unfinished = blank_rows(parsed.batch) if len(reader.fields) == 1 else range(len(parsed.batch))
+    texts = {}
+    for row in unfinished:
+        start = parsed.row_offsets[row]
+        texts[row] = text_of_line(block[start : start + parsed.sizes[row]].tobytes())
+    return parsed._replace(batch=with_replaced(parsed.batch, texts))
 
 
 def _parse_field(

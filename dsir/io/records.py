@@ -105,7 +105,7 @@ class TooDeep(BadRecord):
         )
 
 
-class _NotText(Exception):
+class NotText(Exception):
     """The argument is a value that cannot be read as text."""
 
 
@@ -158,7 +158,7 @@ def text_in(record: dict[str, Any], field: str, flag: str) -> str:
         if not keys:
             raise BadRecord(_no_such_field(record, field), _suggest_field(record, field, flag))
         return without_surrogates(as_text(value) or "")
-    except _NotText as error:
+    except NotText as error:
         what = _JSON_TYPES.get(type(error.args[0]), "another type")
         if error.args[0] is value:
             problem = f'the field "{field}" is {what}, not a string.'
@@ -220,17 +220,17 @@ def as_text(value: Any, nested: bool = False) -> str | None:
     if isinstance(value, bytes):
         return value.decode()
     if not isinstance(value, list):
-        raise _NotText(value)
+        raise NotText(value)
     lack_content = (isinstance(item, dict) and item.keys().isdisjoint(CONTENT_KEYS) for item in value)
     if not nested and value and all(lack_content):
-        raise _NotText(value[0])  # one message may lack text, but if all do, it is under another key
+        raise NotText(value[0])  # one message may lack text, but if all do, it is under another key
     parts = []
     for item in value:
         if isinstance(item, dict) and (item.keys() & _MESSAGE_KEYS or item.get("role") in _TOOL_ROLES):
             key = next((key for key in CONTENT_KEYS if not is_missing(item.get(key))), None)
             if key is None:
                 continue
-            item = _message_text(item, key) if _has_speaker(item) or nested else item[key]
+            item = _message_text(item, key) if has_speaker(item) or nested else item[key]
         parts.append(as_text(item, nested=True))
     return BETWEEN_ITEMS.join(part for part in parts if part is not None)
 
@@ -282,12 +282,13 @@ def _as_tuple(fields: Any) -> tuple[str, ...]:
 
 
 def _find_in_item(item: Any, field: str) -> tuple[list[str], Any]:
-    if _has_speaker(item) and field in CONTENT_KEYS and field in item:
+    if has_speaker(item) and field in CONTENT_KEYS and field in item:
         return [field], _message_text(item, field)
     return find_field(item, field)
 
 
-def _has_speaker(item: Any) -> bool:
+def has_speaker(item: Any) -> bool:
+    """Return whether a value is an object that says who speaks, as a chat message does."""
     return isinstance(item, dict) and ("role" in item or "from" in item)
 
 
@@ -303,7 +304,7 @@ def _message_text(message: dict[str, Any], key: str) -> str | None:
         from_tool = message.get("role") in _TOOL_ROLES or message.get("type") == "tool_result"
         keys = ("text", "content") if from_tool else _MESSAGE_KEYS
         parts = [part for part in parts if not isinstance(part, dict) or not part.keys().isdisjoint(keys)]
-    with suppress(_NotText):
+    with suppress(NotText):
         if parts != [] or content == []:
             return as_text(parts, nested=True)
     return json.dumps(content, ensure_ascii=False, default=as_json_string)
@@ -341,7 +342,7 @@ def _suggest_field(record: dict[str, Any], field: str, flag: str) -> str:
             return f"If each item of {name[:60]} is a document, take them out with `jq -c '.{name[:60]}[]'`"
         inner_paths = [f"{name}.{key}" for key in first] if isinstance(first, dict) else []
         for path in (name, *inner_paths):
-            with suppress(_NotText, UnicodeDecodeError):
+            with suppress(NotText, UnicodeDecodeError):
                 lengths[path] = len(as_text(find_field(record, path)[1]) or "")
                 if path == name:
                     break

@@ -37,6 +37,8 @@ _DOCUMENTATION = re.compile(
 )
 _DOCUMENTATION_FOLDERS = re.compile("docs?|notes|logs")
 _INDEX = re.compile(r".*(index|meta|stats|info).*\.json")
+# Where any field will do, only a name can tell a listing from a benchmark, such as metamath.json.
+_LISTING = re.compile(r"(index|meta(data)?|stat(istic)?s|info|config|state)\.json")
 _RUN_FILES = re.compile(
     r"(manifest|run|report|weights)\.json|report\.html|(model|clusters)\.npz|excluded\.log"
     r"|index|\.work|\.dsir\.lock(\.lease)?"
@@ -81,6 +83,8 @@ class FileInspector:
 
     def lacks_text(self, file: File) -> bool:
         """Return whether the file is sound but lacks the fields. A broken file is left to fail when read."""
+        if self.reader.all_strings and not _name_matches(_LISTING, file.path):
+            return False
         if file.format == "json":
             with OpenFile(Span(file)) as stored, suppress(ValueError, RecursionError):
                 value = json.loads(stored.data.read(_MAX_JSON_BYTES))
@@ -180,11 +184,15 @@ def data_among(tree: FolderTree, paths: Sequence[str], inspector: FileInspector 
         shards = [path for path in paths if _is_numbered(path) and not _has_format_suffix(path)]
     shard_folders = set().union(*map(_folder_and_parents, set(map(os.path.dirname, shards))))
 
+    def may_list_questions(path: str) -> bool:
+        any_field = inspector is not None and inspector.reader.all_strings
+        return any_field and format_suffix(path) in (".txt", ".text")
+
     def is_document(path: str) -> bool:
         """If there are shards, a text file beside or above them, or in a folder like docs/, is a note."""
         own_folders = _folder_and_parents(os.path.dirname(path)) - shard_folders
         in_docs = shards and any(_name_matches(_DOCUMENTATION_FOLDERS, folder) for folder in own_folders)
-        return bool(own_folders) and not in_docs
+        return (bool(own_folders) or may_list_questions(path)) and not in_docs
 
     data = {*shards, *(path for path in paths if formats[path] == "text" and is_document(path))}
     return [path for path in paths if path in data] or paths

@@ -80,8 +80,9 @@ class Source:
         """Return the error for a source that turned out empty. `role` is "pool", "target" or the like."""
         count = f"; {skipped.count:,} bad records were skipped" if skipped.count else ""
         first = f" The first: {skipped.listed[0]['problem']}" if skipped.listed else ""
+        where = "any field" if self.reader.all_strings else f'the field "{self.reader.fields[0]}"'
         return DsirError(
-            f'The {role} {self.name} is empty: it has no text in the field "{self.reader.fields[0]}"{count}.'
+            f"The {role} {self.name} is empty: it has no text in {where}{count}."
             f"{first}\nCheck the path and {self.reader.flag}."
         )
 

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from dsir.batch import Batch
 from dsir.errors import DsirError
 from dsir.io import stream
+from dsir.io.all_strings import blank_rows, text_or_strings
 from dsir.io.files import Partition
 from dsir.io.json_lines import LineRecords
 from dsir.io.records import (
@@ -57,19 +58,27 @@ class TableRecords:
         with suppress(_NeedsPython):
             batches = [_as_batch(_text(*self._column(field))) for field in self.reader.fields]
             texts = Batch.side_by_side(batches, BETWEEN_FIELDS)
+            if self.reader.all_strings and blank_rows(texts):
+                raise _NeedsPython
             too_long = texts.sizes > stream.LONGEST_ROW
             if not too_long.any():
                 return texts, []
             return texts.take(~too_long), [
                 (row, stream.TooLong()) for row in np.flatnonzero(too_long).tolist()
             ]
+        if self.reader.all_strings:
+            with suppress(
+                BadRecord, ValueError, OverflowError, RecursionError
+            ):  # the loop below finds the row
+                records = _as_dicts(self._columns_with_text())
+                return Batch.of([text_or_strings(record, self.reader.fields) for record in records]), []
         good = []
         bad = []
         for row in range(len(self)):
             try:
                 good.append(self._text_at(row))
             except BadRecord as why:
-                if not all(column_of(field, self.batch.schema.names) for field in self.reader.fields):
+                if not (self.reader.all_strings or all(self._field_columns())):
                     raise
                 bad.append((row, why))
                 if not self.reader.skips:
@@ -146,15 +155,29 @@ class TableRecords:
             raise _NeedsPython
         return self.batch.column(max(indices)), keys  # of two equal names the last counts, as in JSON
 
+    def _field_columns(self) -> list[str | None]:
+        """Return the name of the column that holds each of the reader's fields, or None."""
+        return [column_of(field, self.batch.schema.names) for field in self.reader.fields]
+
+    def _columns_with_text(self) -> pa.RecordBatch:
+        """Return the columns that the reader looks at. If one is missing, all, for the error to list."""
+        if self.reader.all_strings:
+            # Python cannot hold every time that Arrow can, and no number or time is text.
+            kinds = self.batch.schema.types
+            wanted = [k for k, kind in enumerate(kinds) if not pa.types.is_primitive(kind)]
+            return self.batch.select(wanted) if wanted else pa.record_batch({"": pa.nulls(len(self))})
+        names = self._field_columns()
+        return self.batch.select(list(dict.fromkeys(names))) if all(names) else self.batch
+
     def _text_at(self, row: int) -> str:
-        names = [column_of(field, self.batch.schema.names) for field in self.reader.fields]
-        batch = self.batch.select(list(dict.fromkeys(names))) if all(names) else self.batch
         try:
-            (record,) = _as_dicts(batch.slice(row, 1))
+            (record,) = _as_dicts(self._columns_with_text().slice(row, 1))
         except UnicodeDecodeError as error:
             raise BadRecord(not_utf8(error).problem, "Write the file again from text in UTF-8") from None
         except (ValueError, OverflowError, RecursionError) as error:
             raise BadRecord(f"a value cannot be read ({error}).", "Mend it") from None
+        if self.reader.all_strings:
+            return text_or_strings(record, self.reader.fields)
         return BETWEEN_FIELDS.join(text_in(record, field, self.reader.flag) for field in self.reader.fields)
 
 

@@ -57,6 +57,15 @@ def fields_record(sources: Sequence[Source]) -> object:
     return [{"files": source.identity, "field": source.reader.setting} for source in sources]
 
 
+def exclusions_record(sources: Sequence[Source]) -> object:
+    """Return how a run records --exclude. A field that the user named is the only one that is read."""
+    records = []
+    for source in sources:
+        only_field = {} if source.reader.all_strings else {"only_field": True}
+        records.append({"files": source.identity, "field": source.reader.setting, **only_field})
+    return records
+
+
 @dataclass(frozen=True)
 class Budget:
     """How much to select. Exactly one of the four amounts is set."""
@@ -139,7 +148,7 @@ class FilterConfig:
 
     values: dict[str, Any] = section()  # of the options in FILTERS that are on
     dedupe: bool = setting("dedupe", omit=False)
-    exclude: list[Source] = input_files("exclude", fields_record)
+    exclude: list[Source] = input_files("exclude", exclusions_record)
 
     @classmethod
     def from_options(cls, options: Options, reader: Reader, targets: Sequence[Source] = ()) -> "FilterConfig":
@@ -150,13 +159,16 @@ class FilterConfig:
             if value is not None and (value or option.value_type is not bool):
                 values[name] = option.value_type(value)
         field = options["exclude_field"]
-        exclude = find_each(options["exclude"], reader.on(field, "--exclude-field"), which_splits="all")
+        example_reader = reader.on(field, "--exclude-field")
+        if not field:
+            example_reader = example_reader.or_all_strings()
+        exclude = find_each(options["exclude"], example_reader, which_splits="all")
         if field and not exclude:
             raise UsageError("--exclude-field needs --exclude.")
         for k, source in enumerate(exclude):
             for target in targets:
                 if not field and {file.real for file in source.files} & {file.real for file in target.files}:
-                    exclude[k] = replace(source, reader=replace(target.reader, flag="--exclude-field"))
+                    exclude[k] = replace(source, reader=replace(example_reader, fields=target.reader.fields))
         return cls(values, bool(options["dedupe"]), exclude)
 
     @property

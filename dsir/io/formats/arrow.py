@@ -92,7 +92,8 @@ class InMemory(BlockFormat):
         kept = fields_to_read(keep or (), self._dataset.column_names)
         columns = [column_of(field, self._dataset.column_names) for field in (*reader.fields, *kept)]
         # If a column is missing, all are read, so that the error can list what there is.
-        self._columns = None if keep is None or not all(columns) else list(dict.fromkeys(columns))
+        needs_all = keep is None or reader.all_strings or not all(columns)
+        self._columns = None if needs_all else list(dict.fromkeys(columns))
 
     def blocks(self) -> Iterator[DecodedBlock]:
         span = self.opened.span

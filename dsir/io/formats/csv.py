@@ -15,11 +15,11 @@ from dsir.errors import some_of
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.formats.base import ConvertedFormat, NumberedLine
+from dsir.io.formats.csv_layout import NO_SEPARATOR, guess_layout
 from dsir.io.json_lines import columns_named
 from dsir.io.records import BadRecord, Reader, not_a_download, not_utf8
 
 _SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\ud800"  # no decoded text has it, so a table of one column may have commas in its cells
 _EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE | re.DOTALL)
 _HEAD_LINES = 20
 _LONGEST_HEADER = 1 << 20
@@ -59,10 +59,12 @@ class Csv(ConvertedFormat):
         """Yield the rows as JSON, less blank ones and repeats of the header. Only the text is not trimmed."""
         keys = self.header
         width = header.named_columns
-        text_columns = [keys.index(field) for field in self.reader.fields]
+        text_columns = [keys.index(field) for field in self.reader.fields if field in keys]
+        checker = _RowChecker(header, max(text_columns, default=0))
+        first_text_column = min(text_columns, default=0)
         names = [name.casefold() for name in header.names[:width]]
         longest_name = max(map(len, header.names))
-        for number, source, cells in self._split_rows(buffer, header, _RowChecker(header, max(text_columns))):
+        for number, source, cells in self._split_rows(buffer, header, checker):
             if isinstance(cells, BadRecord):
                 yield number, cells
                 continue
@@ -70,7 +72,7 @@ class Csv(ConvertedFormat):
             if not any(values) and source[0].rstrip() != '""':
                 continue
             values += [""] * (width - len(values))
-            if width > 1 and len(values[text_columns[0]]) <= longest_name:  # it may be the header again
+            if width > 1 and len(values[first_text_column]) <= longest_name:  # it may be the header again
                 folded = [value.casefold() for value in values[:width]]
                 if folded == names:
                     continue
@@ -117,7 +119,7 @@ class Csv(ConvertedFormat):
                     yield buffer.dropped + index + 1, source, cells
                     index += len(source)
             except csv.Error as error:
-                problem = f"not valid {format.upper()} ({str(error).replace(_NO_SEPARATOR, ',')})."
+                problem = f"not valid {format.upper()} ({str(error).replace(NO_SEPARATOR, ',')})."
             if problem is None or "end of data" in problem:
                 has_more = buffer.read_more(index)
                 index = 0
@@ -210,6 +212,8 @@ def _find_header(head: Sequence[str], reader: Reader) -> _CsvHeader:
         separators = declared[1]
         lines[0] = ""
     headers = [_header_with(separator, lines, reader) for separator in separators]
+    if not any(headers) and reader.all_strings:
+        headers = [_guessed_header(lines, separators, first_line=1 if declared else 0)]
     if not any(headers):
         raise _why_no_header(lines, separators, reader)
     header = min(filter(None, headers), key=lambda header: (header.lines.start, -header.named_columns))
@@ -228,10 +232,21 @@ def _header_with(separator: str, lines: Sequence[str], reader: Reader) -> _CsvHe
             set_apart = above[-1:] == [[]]
             if only_titles + all_narrower + set_apart >= 2:
                 line = "".join(lines[numbers.start : numbers.stop])
-                spaced = line.count(separator) == line.count(separator + " ") > 0
-                return _CsvHeader(numbers, names, separator if separator in line else _NO_SEPARATOR, spaced)
+                spaced = _is_spaced(line, separator)
+                return _CsvHeader(numbers, names, separator if separator in line else NO_SEPARATOR, spaced)
         above.append(_without_padding(names))
     return None
+
+
+def _guessed_header(lines: Sequence[str], separators: str, first_line: int) -> _CsvHeader:
+    """Return the header of a file without the fields. If it has none, its rows begin at `first_line`."""
+    separator, numbers, names = guess_layout(lines, separators, is_whole=len(lines) < _HEAD_LINES)
+    spaced = _is_spaced("".join(lines[k] for k in numbers), separator)
+    return _CsvHeader(numbers or range(first_line), names, separator, spaced)
+
+
+def _is_spaced(header: str, separator: str) -> bool:
+    return header.count(separator) == header.count(separator + " ") > 0
 
 
 def _why_no_header(lines: Sequence[str], separators: Sequence[str], reader: Reader) -> BadRecord:
@@ -260,14 +275,15 @@ def _row_at_each_line(lines: Sequence[str], separator: str) -> Iterator[tuple[ra
 def _json_keys(names: Sequence[str], reader: Reader) -> list[str]:
     """Return a distinct key for each column, with the text's columns spelled as the user gave them."""
     keys = list(names)
-    for field in reader.fields:
+    fields = [field for field in reader.fields if columns_named(field, names)]
+    for field in fields:
         name, *others = columns_named(field, names)
         if others:
             raise BadRecord(
                 f'the header has "{field}" more than once.', "Rename all but one of those columns"
             )
         keys[names.index(name)] = field
-    for field in reader.fields:
+    for field in fields:
         if field not in keys:
             raise BadRecord(
                 f'"{field}" and another field name one column.', f"Give {reader.flag} once for it"

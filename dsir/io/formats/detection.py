@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.files import STDIN, File, format_named, format_suffix
-from dsir.io.records import BadRecord, Reader, text_of
+from dsir.io.records import BadRecord, Reader, record_of, text_of
 from dsir.io.shards import SMALL_BYTES, Span
 
 
@@ -92,14 +92,17 @@ def format_of(opened: OpenFile) -> str:
 
 
 def text_is_json_lines(opened: OpenFile, reader: Reader) -> bool:
-    """Return whether a file named as plain text begins with a line of JSON that has the reader's field."""
+    """Return whether a file named as plain text begins with a line of JSON that the reader can read."""
     if not opened.data.peek().removeprefix(BOM_UTF8).lstrip().startswith(b"{"):
         return False
     lines = iter(lambda: opened.data.readline(stream.LONGEST_ROW), b"")
     first_line = next(filter(bytes.strip, lines))
     opened.rewind()
     try:
-        text_of(first_line, reader.fields[0], reader.flag)
+        if reader.all_strings:
+            record_of(first_line)
+        else:
+            text_of(first_line, reader.fields[0], reader.flag)
     except BadRecord:
         return False
     return True

@@ -80,7 +80,7 @@ class Parquet(BlockFormat):
     def _columns_to_read(self) -> list[str] | None:
         """Return the columns that hold the text and the fields to keep. None is all of them."""
         names = self._file.schema_arrow.names
-        if self.keep is None:
+        if self.keep is None or self.reader.all_strings:
             return None
         known = [*names, *dict(self.opened.file.partition)]
         kept = fields_to_read(self.keep, known)
