@@ -6,7 +6,8 @@ CORPUS is as for speed.py. It is stored as one zstd file, a plain file, Parquet 
 shards, segments and parts are made small, so that there are many. A round kills each scenario once in each
 of its passes. The run that resumes is killed too, anywhere, and the third is left to finish.
 
-Then the real command, on --size bytes, is killed at nine tenths of its time, and timed as it finishes.
+Then the real command, on --size bytes of distinct rows, is killed at nine tenths of its time, and timed as
+it finishes.
 """
 
 import gzip
@@ -167,7 +168,8 @@ def near_the_end(pool, target, out):
 
 
 def main():
-    from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, write_repeated
+    from distinct import DistinctRows, write_blocks
+    from harness import MOST_LOADED, corpus_parser, lines_of, pool_in
 
     from dsir.options import amount_of
 
@@ -190,9 +192,8 @@ def main():
                 total += (kills := torment(job, folder, rng, options.rounds))
                 print(f"{scenario}: {kills.total()} kills, and the same bytes after each", flush=True)
         print(f"\n{total.total()} kills: " + ", ".join(f"{name} {count}" for name, count in total.items()))
-        write_repeated(
-            plain := folder / "large.jsonl", lines, int(amount_of("bytes", options.size, "--bytes"))
-        )
+        plain = folder / "large.jsonl"
+        write_blocks(plain, DistinctRows(lines).blocks(), int(amount_of("bytes", options.size, "--bytes")))
         with open(plain, "rb") as source, open(packed := folder / "large.jsonl.zst", "wb") as file:
             zstandard.ZstdCompressor(1, threads=-1).copy_stream(source, file)
         os.sync()

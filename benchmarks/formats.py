@@ -2,8 +2,8 @@
 
     python benchmarks/formats.py POOL TARGET [--size 1GB] [--repeats 3]
 
-POOL and TARGET are JSON Lines with a `text` field. The pool's rows are shuffled and repeated up to --size,
-each copy with a prefix of its own, so that Parquet cannot keep them in a dictionary.
+POOL and TARGET are JSON Lines with a `text` field. The pool's rows are shuffled, and copied with other words
+(distinct.py) up to --size.
 """
 
 import argparse
@@ -16,7 +16,6 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from itertools import count, islice
 from pathlib import Path
 
 from harness import MOST_LOADED, lines_of, rounded, run
@@ -44,14 +43,19 @@ def prepare(pool, size, folder):
     import pyarrow as pa
     import pyarrow.parquet as pq
     import zstandard
+    from distinct import DistinctRows
 
     from dsir.options import amount_of
 
-    texts = [json.loads(line)["text"] for line in lines_of(pool, MOST_LOADED)]
-    random.Random(0).shuffle(texts)
-    wanted = int(amount_of("bytes", size, "--bytes") * len(texts) / sum(len(text.encode()) for text in texts))
-    copies = (f"{copy} {text}" for copy in count() for text in texts)
-    rows = [{"id": k, "text": text} for k, text in enumerate(islice(copies, wanted))]
+    lines = lines_of(pool, MOST_LOADED)
+    random.Random(0).shuffle(lines)
+    bytes_left = amount_of("bytes", size, "--bytes")
+    rows = []
+    for line in DistinctRows(lines).lines():
+        rows.append({"id": len(rows), "text": json.loads(line)["text"]})
+        bytes_left -= len(rows[-1]["text"].encode())
+        if bytes_left <= 0:
+            break
     write_lines(folder / "a.jsonl", rows)
     with open(folder / "a.jsonl", "rb") as plain, open(folder / "a.jsonl.zst", "wb") as packed:
         zstandard.ZstdCompressor().copy_stream(plain, packed)
@@ -76,7 +80,11 @@ def prepare(pool, size, folder):
             (folder / kind / f"{k:05d}.{kind}").write_text(text, "utf-8")
     write_lines(folder / "0.jsonl", tiny[:SHORT_ROWS])
     for length in LONG_ROWS:
-        long = " ".join(row["text"] for row in rows[:100_000]).encode()[:length].decode(errors="ignore")
+        long = (
+            " ".join(row["text"] for row in rows[SHORT_ROWS:][:100_000])
+            .encode()[:length]
+            .decode(errors="ignore")
+        )
         write_lines(folder / f"{length}.jsonl", [*tiny[:10], {"text": long}, *tiny[10:SHORT_ROWS]])
     os.sync()
 

@@ -1,4 +1,4 @@
-"""What the speed benchmarks share: making a pool of any size from a corpus, and timing a process."""
+"""What the speed benchmarks share: reading a corpus, and timing a process."""
 
 import argparse
 import json
@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import cycle
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -29,15 +28,6 @@ def lines_of(name, most):
 
 def pool_in(corpus):
     return next((path for path in (corpus / "raw", corpus / "pool") if path.is_dir()), corpus)
-
-
-def write_repeated(path, lines, size):
-    written = 0
-    with open(path, "wb") as file:
-        for line in cycle(lines):
-            written += file.write(line)
-            if written >= size:
-                return
 
 
 def read_through(path):

@@ -2,8 +2,9 @@
 
     python benchmarks/mixture_speed.py POOL [--times 10] [--repeats 3]
 
-POOL is a folder with a file for each domain. The larger pool has so many copies of each. Every round runs
-each command once, on all cores and with a seed of row own; the table shows medians.
+POOL is a folder with a file for each domain. The larger pool has so many copies of each, with other words
+(distinct.py). Every round runs each command once, on all cores and with a seed of its own;
+the table shows medians.
 """
 
 import argparse
@@ -19,17 +20,17 @@ import zstandard
 from harness import MOST_LOADED, lines_of, run
 
 
-def enlarge(pool, large, times):
-    """Each copy's texts begin with its number, so that they are new text to dsir."""
-    for file in pool.iterdir():
-        domain = large / file.name.split(".")[0]
-        domain.mkdir(parents=True)
-        records = list(map(json.loads, lines_of(file, MOST_LOADED)))
-        for copy in range(times):
-            lines = (
-                json.dumps(row | {"text": f"{copy} {row['text']}"}, ensure_ascii=False) for row in records
-            )
-            (domain / f"{copy}.jsonl.zst").write_bytes(zstandard.compress("\n".join(lines).encode()))
+def write_pools(corpus, small, large, times):
+    """Write one copy of each domain's distinct rows to `small`, and so many `times` that to `large`."""
+    from distinct import DistinctRows
+
+    for file in corpus.iterdir():
+        rows = DistinctRows(lines_of(file, MOST_LOADED))
+        for pool, copies in ((small, 1), (large, times)):
+            domain = pool / file.name.split(".")[0]
+            domain.mkdir(parents=True)
+            for copy in range(copies):
+                (domain / f"{copy}.jsonl.zst").write_bytes(zstandard.compress(b"".join(rows.copy(copy))))
 
 
 def timed(*arguments):
@@ -61,12 +62,12 @@ def main():
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="dsir-mixture-speed-") as name:
-        large = Path(name, "large")
+        pools = Path(name, "small"), Path(name, "large")
         out = Path(name, "out")
         with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
-            helper.submit(enlarge, options.pool, large, options.times).result()
-        one_round(options.pool, out, 0)  # compiles
-        rounds = [[one_round(pool, out, k) for pool in (options.pool, large)] for k in range(options.repeats)]
+            helper.submit(write_pools, options.pool, *pools, options.times).result()
+        one_round(pools[0], out, 0)  # compiles
+        rounds = [[one_round(pool, out, k) for pool in pools] for k in range(options.repeats)]
     print(f"| Command | Seconds | At {options.times} times the size | Ratio | Peak memory, MB |")
     print("|---|--:|--:|--:|--:|")
     small, big = zip(*rounds, strict=True)

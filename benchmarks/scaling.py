@@ -2,12 +2,11 @@
 
     python benchmarks/scaling.py CORPUS [--target PATH] [--size 5GB] [--rows 50M] [--repeats 3] [--only TEXT]
 
-CORPUS is as for speed.py. Its rows are shuffled and repeated up to --size, and cut into --rows short rows.
-The zstd and gzip files unpack to 0.4 of --size, and the xz file to 0.1.
+CORPUS is as for speed.py. Its rows are shuffled, and copied with other words (distinct.py) up to --size, and
+cut into --rows short rows. The zstd and gzip files unpack to 0.4 of --size, and the xz file to 0.1.
 Each round runs every command once; the table shows medians.
 """
 
-import json
 import os
 import random
 import shutil
@@ -15,13 +14,14 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from itertools import cycle, islice
+from itertools import islice
 from pathlib import Path
 
-from harness import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, run, write_repeated
+from harness import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, run
 
 SHORT_WORDS = 12
 MODELS = 5
+SMALL_BYTES = 5_000_000  # of a pool that only gets the kernels compiled
 RATIOS = [
     ("select, the whole size", "select, a tenth of the size"),
     ("select, all the short rows", "select, a tenth of the short rows"),
@@ -40,7 +40,7 @@ RATIOS = [
 
 
 def prepare(options, folder):
-    from xopen import xopen
+    from distinct import DistinctRows, short_lines, write_blocks
 
     import dsir
     from dsir.options import amount_of
@@ -53,25 +53,22 @@ def prepare(options, folder):
     target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
     (folder / "target.jsonl").write_bytes(b"".join(target))
     random.Random(0).shuffle(lines)
-    write_repeated(folder / "large.jsonl", lines, size)
-    write_repeated(folder / "tenth.jsonl", lines, size // 10)
-    # Streams may be joined, so a large archive is a small one many times.
+    long_rows = DistinctRows(lines)
+    write_blocks(folder / "large.jsonl", long_rows.blocks(), size)
+    write_blocks(folder / "tenth.jsonl", long_rows.blocks(), size // 10)
+    write_blocks(folder / "small.jsonl", long_rows.blocks(), SMALL_BYTES)
     for suffix, share in (("zst", 0.4), ("gz", 0.4), ("xz", 0.1)):
-        with xopen(one := folder / f"one.{suffix}", "wb", compresslevel=1, threads=0) as file:
-            plain = file.write(b"".join(lines))
-        with open(folder / f"huge.jsonl.{suffix}", "wb") as file:
-            file.writelines([one.read_bytes()] * max(round(share * size / plain), 1))
-    words = [word for line in lines for word in json.loads(line)["text"].split()]
-    short = [" ".join(words[at : at + SHORT_WORDS]) for at in range(0, len(words), SHORT_WORDS)]
-    short = [json.dumps(text[:200]).encode()[1:] for text in short]
+        write_blocks(folder / f"huge.jsonl.{suffix}", long_rows.blocks(), int(share * size), level=1)
+    short_rows = DistinctRows(short_lines(lines, SHORT_WORDS))
     for name, count in (("short", rows), ("short_tenth", rows // 10)):
         with open(folder / f"{name}.jsonl", "wb") as file:
-            numbered = enumerate(islice(cycle(short), count))
-            file.writelines(b'{"text": "%d %s}\n' % (k // len(short), text) for k, text in numbered)
+            file.writelines(islice(short_rows.lines(), count))
     for k in range(MODELS):
         (own := folder / f"target{k}.jsonl").write_bytes(b"".join(target[k::MODELS]))
         dsir.fit(folder / "tenth.jsonl", target=own, out=folder / f"{k}.npz", quiet=True)
-    dsir.select(own, target=own, fraction=1, dedupe=True, out=folder / "compiled", quiet=True)
+    dsir.select(
+        folder / "small.jsonl", target=own, fraction=0.1, dedupe=True, out=folder / "compiled", quiet=True
+    )
     os.sync()
 
 

@@ -3,9 +3,10 @@
     python benchmarks/speed.py CORPUS [--target PATH] [--size 10GB] [--peer-size 20MB] [--repeats 3]
 
 CORPUS is a folder of JSON Lines with a `text` field; if it has a `raw` or `pool` folder, that is used.
-The rows are shuffled and repeated up to --size, in several forms that take five times as much disk. Slow
-tools get the first --peer-size of them, and all are compared per byte of plain JSON Lines. Each round runs
-every tool once, so that they share the machine's good and bad moments; the tables show medians.
+The rows are shuffled, and copied with other words (distinct.py) up to --size, in several forms that take five
+times as much disk. Slow tools get the first --peer-size of them, and all are compared per byte of plain JSON
+Lines. Each round runs every tool once, so that they share the machine's good and bad moments; the tables show
+medians.
 
 gigatoken takes part if --gigatoken names the folder of `pip install --target FOLDER gigatoken`. Beside dsir,
 a package that it needs would be imported by Numba at every start.
@@ -21,7 +22,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from harness import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, rounded, run, write_repeated
+from harness import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, rounded, run
 
 PEER, SELECT = "data-selection: fit, score, resample", "dsir select"
 UNPACKING, ON_ZSTD = "zstd decompression alone", "dsir score, zstd in one file"
@@ -37,7 +38,7 @@ SAMPLE = HERE.parent / "sample_data"
 
 
 def by_script(lines):
-    """The lines of each of SCRIPTS. Text that is all but wholly ASCII passes for English."""
+    """The English lines, and the non-Latin ones. Text that is all but wholly ASCII passes for English."""
     english, others = [], []
     for line in lines:
         letters = [char for char in json.loads(line)["text"][:2000] if char.isalpha()]
@@ -45,11 +46,12 @@ def by_script(lines):
             english.append(line)
         elif sum(char > LAST_LATIN for char in letters) > len(letters) / 2:
             others.append(line)
-    return english, others, [json.dumps(json.loads(line)).encode() + b"\n" for line in others]
+    return english, others
 
 
 def prepare(options, folder):
     import zstandard
+    from distinct import DistinctRows, write_blocks
 
     from dsir.options import amount_of
 
@@ -60,12 +62,15 @@ def prepare(options, folder):
     target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
     (folder / "target.jsonl").write_bytes(b"".join(target))
     random.Random(0).shuffle(lines)
-    write_repeated(folder / "large.jsonl", lines, size)
-    write_repeated(folder / "tenth.jsonl", lines, size // 10)
-    write_repeated(folder / "small.jsonl", lines, peer_size)
-    for name, script_lines in zip(SCRIPTS, by_script(lines), strict=True):
+    rows = DistinctRows(lines)
+    write_blocks(folder / "large.jsonl", rows.blocks(), size)
+    write_blocks(folder / "tenth.jsonl", rows.blocks(), size // 10)
+    write_blocks(folder / "small.jsonl", rows.blocks(), peer_size)
+    english, others = by_script(lines)
+    for name, script_lines in zip(SCRIPTS, (english, others, others), strict=True):
         if script_lines:
-            write_repeated(folder / name, script_lines, size)
+            rows = DistinctRows(script_lines, escaped=name == "escaped.jsonl")
+            write_blocks(folder / name, rows.blocks(), size)
     (folder / "zstd").mkdir()
     with open(folder / "large.jsonl", "rb") as plain, open(folder / "large.jsonl.zst", "wb") as joined:
         while block := b"".join(plain.readlines(ZSTD_FILE_BYTES)):

@@ -14,11 +14,12 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, run, write_repeated
+from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, run
 
 SHARD_BYTES = 250_000_000
 SHORT_SHARD_BYTES = 100_000_000
 SHORT_WORDS = 12
+SMALL_BYTES = 5_000_000  # of a pool that only gets the kernels compiled
 
 
 def prepare(options, folder):
@@ -26,6 +27,7 @@ def prepare(options, folder):
     import pyarrow.json
     import pyarrow.parquet
     import zstandard
+    from distinct import DistinctRows, short_lines, write_blocks
 
     import dsir
 
@@ -34,29 +36,26 @@ def prepare(options, folder):
     target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
     (folder / "target.jsonl").write_bytes(b"".join(target))
 
-    plain = folder / "plain.jsonl"
-    write_repeated(plain, lines, SHARD_BYTES)
-    (folder / "zstd.jsonl.zst").write_bytes(zstandard.compress(plain.read_bytes()))
-    table = pyarrow.json.read_json(plain, pyarrow.json.ReadOptions(block_size=64 << 20))
-    pyarrow.parquet.write_table(table, folder / "parquet.parquet")
-
-    words = " ".join(texts).split()
-    starts = range(0, len(words), SHORT_WORDS)
-    short_texts = (" ".join(words[start : start + SHORT_WORDS]) for start in starts)
-    short_lines = [json.dumps({"text": text}).encode() + b"\n" for text in short_texts]
-    write_repeated(folder / "short.jsonl", short_lines, SHORT_SHARD_BYTES)
-
-    for name in ("plain.jsonl", "zstd.jsonl.zst", "parquet.parquet", "short.jsonl"):
-        kind, _, suffix = name.partition(".")
+    for kind in ("plain", "zstd", "parquet", "short"):
         (folder / kind).mkdir()
-        for number in range(options.workers):
-            shutil.copy(folder / name, folder / kind / f"{number}.{suffix}")
+    blocks = DistinctRows(lines, escaped=True).blocks()
+    short_blocks = DistinctRows(short_lines(lines, SHORT_WORDS), escaped=True).blocks()
+    for number in range(options.workers):
+        plain = folder / f"plain/{number}.jsonl"
+        write_blocks(plain, blocks, SHARD_BYTES)
+        (folder / f"zstd/{number}.jsonl.zst").write_bytes(zstandard.compress(plain.read_bytes()))
+        table = pyarrow.json.read_json(plain, pyarrow.json.ReadOptions(block_size=64 << 20))
+        pyarrow.parquet.write_table(table, folder / f"parquet/{number}.parquet")
+        write_blocks(folder / f"short/{number}.jsonl", short_blocks, SHORT_SHARD_BYTES)
     weights = {str(number): 1 / options.workers for number in range(options.workers)}
     (folder / "weights.json").write_text(json.dumps(weights))
 
     # Compiling takes memory too, so it is done before anything is measured.
-    small = folder / "target.jsonl"
-    dsir.select(small, target=small, fraction=1, dedupe=True, out=folder / "compiled", quiet=True)
+    small = folder / "small.jsonl"
+    write_blocks(small, blocks, SMALL_BYTES)
+    dsir.select(
+        small, target=folder / "target.jsonl", fraction=0.5, dedupe=True, out=folder / "compiled", quiet=True
+    )
 
 
 def commands(folder):
