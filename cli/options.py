@@ -123,20 +123,34 @@ scoring = topic(
     ),
     chunk,
 )
-filters = (
-    *_filter_options(),
-    switch("--dedupe", "Select no text twice, and still fill the budget."),
+checks = (
+    click.option(
+        "--dedupe/--no-dedupe",
+        default=None,
+        help="Drop documents that have most of their text in better ones.  "
+        "[default: on; off with --features reference]",
+    ),
+    click.option(
+        "--decontaminate/--no-decontaminate",
+        default=None,
+        help="Drop rows that contain an example of a target, of --heldout or of --exclude.  "
+        "[default: on; off with --features reference]",
+    ),
     option(
-        "--exclude", "PATH", "Drop rows that share 13 consecutive words with a row of PATH.", multiple=True
+        "--exclude",
+        "PATH",
+        "More examples to keep out. A row that shares 13 consecutive words with one is dropped too.",
+        multiple=True,
     ),
     option(
         "--exclude-field",
         "FIELD",
         "The field that holds the text in --exclude. Repeat it to join several.  "
-        "[default: --text-field; --target-field for a target's file]",
+        "[default: a row's text field, or else all its strings]",
         multiple=True,
     ),
 )
+filters = (*_filter_options(), *checks)
 domains = (
     once("--domain-field", "FIELD", "The field that names a row's domain, such as meta.source."),
     option(

@@ -55,7 +55,8 @@ def fit(
     chunk: int | None = None,
     min_tokens: int | None = None,
     quality_filter: bool = False,
-    dedupe: bool = False,
+    dedupe: bool | None = None,
+    decontaminate: bool | None = None,
     exclude: Data | None = None,
     text_field: Fields = "text",
     target_field: Fields | None = None,
@@ -78,8 +79,8 @@ def fit(
         docs, tokens, bytes, fraction, tokenizer: The budget to fit a "match" model for, as for `select`.
             By default, a tenth of the pool.
         heldout, method, features, ngrams, buckets, temperature, chunk, min_tokens: As for `select`.
-        quality_filter, dedupe, exclude, **filter_options: As for `select`. A "match" model is fitted on the
-            documents that pass these filters.
+        quality_filter, dedupe, decontaminate, exclude, **filter_options: As for `select`. A "match" model is
+            fitted on the documents that pass these filters. Any model stores hashes of the examples.
         text_field, target_field, exclude_field, on_error: How to read the inputs, as for `select`.
         workers, executor, address, work_dir, overwrite, quiet: Where and how to run, as for `select`.
 
@@ -101,7 +102,7 @@ def fit(
         if isinstance(path, Path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with run.executor.sharing(work):
-            model = get_model(config, config.filters.load(run.executor).filters, Ledger(work), run.executor)
+            model = get_model(config, config.filters.build(), Ledger(work), run.executor)
             with atomic_write(path) as file:
                 model.save(file)
     remove_folder(default_work)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 
 from dsir.commands.run import CommandConfig, Run, RunOptions, StepsResult, output_paths, run_command
 from dsir.errors import UsageError, plain_os_errors
-from dsir.filters.base import reason_names
+from dsir.filters.base import KEPT, reason_names
 from dsir.io.paths import common_folder
 from dsir.io.records import Fields, Reader
 from dsir.io.rows import SkippedRecords
@@ -18,6 +19,7 @@ from dsir.io.sources import Data, PathLike, Paths, Source, path_names
 from dsir.io.writer import part_name, row_table, weight_columns
 from dsir.mixture.weights import folder_names
 from dsir.pipeline.config import FilterConfig, ModelFile, files_record, refuse_unknown_keywords
+from dsir.pipeline.fit import with_examples
 from dsir.pipeline.score import ScoredPool, ScoringJob, Segment, score_pool
 from dsir.pipeline.score_cache import ArrayPart
 from dsir.runtime.config import Options, input_files, section, setting
@@ -59,7 +61,7 @@ class ScoreConfig(CommandConfig):
             raise UsageError("Give at least one --model.")
         return cls(
             run=run,
-            filters=FilterConfig.from_options(options, reader),
+            filters=FilterConfig.from_options(options, reader, [file.config.feature_kind for file in models]),
             pool=Source.find_pool(options["pool"], reader),
             text_field=reader.setting,
             on_error=reader.on_error,
@@ -87,7 +89,8 @@ def score(
     part: str | None = None,
     chunk: int | None = None,
     quality_filter: bool = False,
-    dedupe: bool = False,
+    dedupe: bool | None = None,
+    decontaminate: bool | None = None,
     exclude: Data | None = None,
     text_field: Fields = "text",
     exclude_field: Fields | None = None,
@@ -110,7 +113,10 @@ def score(
         out: The folder to write.
         part: "I/N" scores one of N parts of the pool, for an array job. I may count from 0 or from 1.
         chunk: Cut rows into chunks of this many words. By default, as the model was fitted.
-        quality_filter, dedupe, exclude, **filter_options: The filters that the selection will have.
+        quality_filter, **filter_options: The filters that the selection will have.
+        dedupe: Keep the digests that a selection with `dedupe` needs. Copies are found only then.
+        decontaminate, exclude: Mark the rows that contain an example of the model, or of `exclude`, in the
+            column `filtered`. `dedupe` and `decontaminate` are on by default, as for `select`.
         text_field, exclude_field, on_error: How to read the inputs, as for `select`.
         workers, executor, address, work_dir, overwrite, quiet: Where and how to run, as for `select`.
 
@@ -129,13 +135,17 @@ def score(
 
 
 def _steps(config: ScoreConfig, run: Run) -> StepsResult:
-    filters = config.filters.load(run.executor).filters
-    models = [file.model for file in config.models]
-    scorings = [ScoringJob(m.scorer, len(m.targets), m.chunk, filters, config.filters.dedupe) for m in models]
+    filters = config.filters.build()
+    scorings = []
+    for file in config.models:
+        model = with_examples(file.model, config.filters, (), run.executor)
+        contamination = model.contamination(config.filters.decontaminate)
+        job = ScoringJob(model.scorer, len(model.targets), model.chunk, filters, config.filters.dedupe)
+        scorings.append(replace(job, contamination=contamination) if contamination.drops_rows else job)
     scored = score_pool(config.pool, scorings, run.ledger, run.executor, expects_reuse=run.folder.was_used)
     if not (config.part or scored[0].totals["tokens"]):
         raise config.pool.empty_error("pool", scored[0].skipped)
-    by_model = _write_tables(run, config.models, scored)
+    by_model = _write_tables(run, config.models, scorings, scored)
     summary = scored[0].for_manifest() | {"targets": by_model[0]["targets"]}
     if len(by_model) > 1:
         summary["models"] = by_model
@@ -152,15 +162,22 @@ class _ScoreTable(ShardTask):
     segments: list[Segment]
     file_name: str
     temperature: float
+    marks_leaks: bool
 
 
-def _write_tables(run: Run, models: Sequence[ModelFile], pools: Sequence[ScoredPool]) -> list[JsonObject]:
+def _write_tables(
+    run: Run, models: Sequence[ModelFile], jobs: Sequence[ScoringJob], pools: Sequence[ScoredPool]
+) -> list[JsonObject]:
     """Write each model's scores. Returns what the manifest says of each model."""
     tables, by_model = [], []
-    for file, scored, folder in zip(models, pools, _score_folders(models), strict=True):
+    for file, job, scored, folder in zip(models, jobs, pools, _score_folders(models), strict=True):
         for k, shard in enumerate(scored.shards):
             name = f"{folder}/{part_name(k, len(scored.shards))}.parquet"
-            tables.append(_ScoreTable(shard.shard, shard.segments, name, file.model.temperature))
+            tables.append(
+                _ScoreTable(
+                    shard.shard, shard.segments, name, file.model.temperature, bool(job.contamination)
+                )
+            )
         targets = [{"name": target.name, "share": target.share} for target in file.model.targets]
         totals = {unit: {"read": total} for unit, total in scored.totals.items()}
         by_model.append({"path": file.path, "scores": folder, **totals, "targets": targets})
@@ -193,8 +210,12 @@ def _write_table(
             scores = segment.scores()
             columns = segment.char_ranges() | weight_columns(scores.scores / table.temperature)
             columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
-            if scores.drop_reasons is not None:
-                columns["filtered"] = pa.array([None, *reason_names()]).take(scores.drop_reasons)
+            reasons = scores.drop_reasons
+            if table.marks_leaks:
+                leaks = segment.leak_reasons()
+                reasons = leaks if reasons is None else np.where(leaks == KEPT, reasons, leaks)
+            if reasons is not None:
+                columns["filtered"] = pa.array([None, *reason_names()]).take(reasons)
             add(*segment.origins(), columns)
             progress(0)
     ledger.put_written(key, [path], {})

@@ -1,5 +1,6 @@
 """`dsir select`: fit a model, score the pool, find the cut-off, write the selected rows, and report."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,12 +19,15 @@ from dsir.commands.run import (
 from dsir.errors import DsirError, UsageError, flag_of, plain_os_errors
 from dsir.filters import FILTERS
 from dsir.filters.base import Filter
+from dsir.filters.contamination import Contamination
 from dsir.io.records import Fields, domain_field_of
 from dsir.io.sources import Data, PathLike, Paths, TargetData, path_names
 from dsir.logs import Log, recorded_warnings, recording_warnings
 from dsir.options import Amount, whole_number
 from dsir.pipeline.candidates import Draw
-from dsir.pipeline.config import UNITS, FitConfig, LoadedFilters, refuse_unknown_keywords
+from dsir.pipeline.checks import CheckJob
+from dsir.pipeline.config import UNITS, FitConfig, refuse_unknown_keywords
+from dsir.pipeline.drop_logs import COPIES_LOG, LEAKS_LOG, Tally, log_names, write_logs
 from dsir.pipeline.dry_run import forecast, try_draw
 from dsir.pipeline.fetch import FetchJob
 from dsir.pipeline.fit import get_model
@@ -34,7 +38,7 @@ from dsir.pipeline.score import ScoredPool, ScoringJob, score_pool
 from dsir.pipeline.score_cache import find_score_caches
 from dsir.pipeline.targets import warn_of_small_targets
 from dsir.pipeline.threshold import Selection, find_selection
-from dsir.pipeline.write import PartWriter, write_excluded_log
+from dsir.pipeline.write import PartWriter
 from dsir.reporting.samples import ReportSamples
 from dsir.reporting.text import left_out
 from dsir.runtime.atomic import atomic_write
@@ -46,7 +50,6 @@ from dsir.stores.url import AnyPath, to_path
 log = Log(__name__)
 
 _MODEL = "model.npz"
-_EXCLUDED_LOG = "excluded.log"
 _MIN_FILLED = 0.9  # of the budget; less gets a warning
 _MAX_BUDGET_RATIO = 4  # between a run's budget and the one that its model was fitted for; more gets a warning
 
@@ -105,7 +108,14 @@ class SelectConfig(CommandConfig):
     @property
     def draw(self) -> Draw:
         scorer = self.fit.scorer
-        return Draw(self.fit.budget.unit, self.seed, self.top_k, scorer.min_tokens, scorer.temperature)
+        return Draw(
+            self.fit.budget.unit,
+            self.seed,
+            self.top_k,
+            scorer.min_tokens,
+            scorer.temperature,
+            self.fit.filters.dedupe,
+        )
 
 
 @plain_os_errors()
@@ -131,7 +141,8 @@ def select(
     chunk: int | None = None,
     min_tokens: int | None = None,
     quality_filter: bool = False,
-    dedupe: bool = False,
+    dedupe: bool | None = None,
+    decontaminate: bool | None = None,
     exclude: Data | None = None,
     seed: int = 0,
     top_k: bool = False,
@@ -177,8 +188,10 @@ def select(
         chunk: Cut rows into chunks of this many words, and select among the chunks.
         min_tokens: Drop shorter documents. By default 0, or 100 for "dsir".
         quality_filter: Drop documents that fail the DSIR paper's quality rules.
-        dedupe: Select no text twice, and still fill the budget.
-        exclude: Drop rows that share 13 consecutive words with a row of these inputs.
+        dedupe: Drop documents that have most of their text in better ones, and still fill the budget.
+        decontaminate: Drop rows that contain an example of `target`, `heldout` or `exclude`. Both are on by
+            default, unless `features` is "reference".
+        exclude: More examples to keep out. A row that shares 13 consecutive words with one is dropped too.
         seed: Seeds the draw and the shuffle.
         top_k: Take the highest scores instead of sampling.
         format: "jsonl" or "parquet". By default, Parquet only if all of the pool is.
@@ -187,7 +200,7 @@ def select(
         dry_run: Write nothing, and estimate the result from a sample.
         text_field: The field that holds the pool's text, such as "meta.body", or several to join.
         target_field: The same for `target` and `heldout`. By default, `text_field`.
-        exclude_field: The same for `exclude`. By default `text_field`, or `target_field` for a target's file.
+        exclude_field: The same for `exclude`. By default a row's text field, or else all its strings.
         domain_field: The field that names a row's domain, for the report.
         on_error: "fail" stops at a bad record or a damaged file, and "skip" counts it and goes on.
         workers: How many cores to use. By default all, within the process's CPU and memory limits.
@@ -218,31 +231,31 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
         caches = find_score_caches(config.score_folders, fit.pool, run.record, fit.model_file.fitted_chunk)
 
     # 1. Fit a model, or load one.
-    loaded = fit.filters.load(run.executor)
-    model = get_model(fit, loaded.filters, run.ledger, run.executor)
+    filters = fit.filters.build()
+    model = get_model(fit, filters, run.ledger, run.executor)
     warn_of_small_targets(model.targets)
 
     # 2. Score and filter every document.
-    scoring = ScoringJob(model.scorer, len(model.targets), model.chunk, loaded.filters, fit.filters.dedupe)
+    scoring = ScoringJob(model.scorer, len(model.targets), model.chunk, filters, fit.filters.dedupe)
     expects_reuse = run.folder.was_used or bool(caches)
     (scored,) = score_pool(fit.pool, [scoring], run.ledger, run.executor, caches, expects_reuse)
     if not scored.totals["tokens"]:
         raise fit.pool.empty_error("pool", scored.skipped)
 
-    # 3. Find the cut-off that fills the budget.
-    budget, shares = _exact_budget(config, run, model, loaded.filters, scored)
+    # 3. Find the cut-off that fills the budget without the leaks and the copies.
+    budget, shares = _exact_budget(config, run, model, filters, scored)
     if fit.model_file:
         _warn_of_other_budget(model, budget / scored.totals[fit.budget.unit])
-    selection = find_selection(
-        scored, config.draw, budget, shares, fit.filters.dedupe, run.ledger, run.executor
-    )
+    contamination = model.contamination(fit.filters.decontaminate)
+    checking = CheckJob(fit.pool.reader, model.chunk, contamination, config.draw)
+    selection = find_selection(scored, checking, budget, shares, run.spill_folder, run.executor)
     summary = _summary(scored, model, selection, budget) | fit.pool.for_manifest()
     _refuse_empty(summary | run.record)
     scored.skipped.warn("the pool")
     _warn_of_shortfall(summary | run.record)
 
     # 4. Write the selected rows.
-    samples = _write(config, run, model, loaded, scored, selection)
+    samples, tallies = _write(config, run, model, contamination, selection)
     if tokenizer := fit.budget.tokenizer:
         ratio = tokenizer.ratio(samples.selected.rows().texts, model.features)
         summary["tokenizer"] = {"name": tokenizer.name, "selected": round(ratio * selection.total("tokens"))}
@@ -250,6 +263,8 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     # 5. Report.
     cutoffs = [cutoff.key for cutoff in selection.cutoffs]
     report = build_report(model, samples, cutoffs, [file.path for file in fit.pool.files], run.executor.local)
+    report["leaks"] = tallies[LEAKS_LOG].for_report()
+    report["duplicates"] |= tallies[COPIES_LOG].for_report()
     write_report(run.folder.path, report, summary | run.record)
     return StepsResult(summary, report)
 
@@ -261,7 +276,7 @@ def _dry_run(config: SelectConfig) -> SelectResult:
     with TemporaryDirectory(prefix="dsir-") as temporary, config.run.executor as executor:
         ledger = Ledger(Path(temporary) if config.run.work_dir is None else work)
         start = perf_counter()
-        filters = fit.filters.load(executor).filters
+        filters = fit.filters.build()
         model = get_model(fit, filters, ledger, executor.local)
         warn_of_small_targets(model.targets)
         fit_seconds = perf_counter() - start
@@ -284,26 +299,22 @@ def _exact_budget(
 
 
 def _write(
-    config: SelectConfig,
-    run: Run,
-    model: SelectionModel,
-    loaded: LoadedFilters,
-    scored: ScoredPool,
-    selection: Selection,
-) -> ReportSamples:
-    """Write the model, excluded.log, and the data with its index. Returns the samples for the report."""
+    config: SelectConfig, run: Run, model: SelectionModel, contamination: Contamination, selection: Selection
+) -> tuple[ReportSamples, Mapping[str, Tally]]:
+    """Write the model, the logs, and the data with its index. Returns the report's samples and tallies."""
     pool = config.fit.pool
+    scored = selection.pool
+    sources = [file.path for file in pool.files]
     out = run.folder.path
     used = sorted({k for shard in scored.shards if selection.amounts_in(shard).any() for k in shard.files})
     output = config.output.for_reader(pool.reader)
     output = with_schema(output, [pool.files[k] for k in used], pool.reader, bool(model.chunk), run.executor)
     groups = plan_parts(scored, selection, output, config.shuffle, out.absolute(), run.executor.workers)
     names = ["/".join(str(path).split("/")[-2:]) for group in groups for path in group.paths]
-    run.folder.begin([*names, _MODEL, REPORT, PAGE, *([_EXCLUDED_LOG] if loaded.example_files else [])])
+    run.folder.begin([*names, _MODEL, REPORT, PAGE, *log_names(contamination, selection.draw.dedupe)])
     with atomic_write(out / _MODEL) as file:
         model.save(file)
-    if loaded.example_files:
-        write_excluded_log(out / _EXCLUDED_LOG, scored, loaded.example_files, run.executor)
+    tallies = write_logs(out, selection, contamination, sources, run.executor)
     rates = SampleRates.of(scored.totals, {unit: selection.total(unit) for unit in UNITS})
     fetching = FetchJob(
         reader=pool.reader,
@@ -311,12 +322,12 @@ def _write(
         output=output,
         draw=selection.draw,
         cutoffs=selection.cutoffs,
-        duplicates=selection.duplicates,
+        spool=selection.spool,
         sampling=ReportSampling(rates, config.domain_field, model.target_digests),
     )
     shuffled_parts = len(groups[0].parts) if config.shuffle else 0
-    writer = PartWriter(fetching, run.spill_folder, [file.path for file in pool.files], shuffled_parts)
-    return writer.write(groups, run.executor)
+    writer = PartWriter(fetching, run.spill_folder, sources, shuffled_parts)
+    return writer.write(groups, run.executor), tallies
 
 
 def _summary(scored: ScoredPool, model: SelectionModel, selection: Selection, budget: int) -> JsonObject:
@@ -358,7 +369,11 @@ def _refuse_empty(manifest: JsonObject) -> None:
     if documents["selected"]:
         return
     if documents["filtered"] == documents["read"]:
-        options = {"excluded": "exclude", **{name: name for name in ("min_tokens", *FILTERS)}}
+        options = {
+            "excluded": "exclude",
+            "contaminated": "target",
+            **{name: name for name in ("min_tokens", *FILTERS)},
+        }
         flags = [flag_of(option) for reason, option in options.items() if manifest["filtered"].get(reason)]
         raise DsirError(
             f"Nothing was selected: no document passes the filters. Left out: {left_out(manifest)}.\n"

@@ -72,7 +72,7 @@ def _read(path: AnyPath) -> tuple[SelectionModel | None, dict[str, Any], list[st
     with opened_model(path) as file:
         with np.load(file, allow_pickle=False) as stored:
             arrays = {name: stored[name] for name in stored if name.startswith(COMPAT)}
-            no_model = arrays and "header" not in stored and stored["format_version"] == FORMAT_VERSION
+            no_model = arrays and "header" not in stored and stored["format_version"] <= FORMAT_VERSION
         file.seek(0)
         model = None if no_model else SelectionModel.read(file, str(path))
         if not arrays:

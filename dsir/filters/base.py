@@ -1,7 +1,8 @@
 """The `Filter` interface, and the reasons for which a document is dropped.
 
-Filters see the text, so they run in the scoring pass, and the ledger keeps their result. Two reasons need no
-text: a length under --min-tokens, and --dedupe. They are found later, from what the ledger has.
+Filters see the text, so they run in the scoring pass, and the ledger keeps their result. A length under
+--min-tokens is found later, from what the ledger has. Leaks and copies cost more to find, so only the
+documents that could be selected are checked for them, in `pipeline/checks.py`.
 """
 
 from abc import abstractmethod
@@ -30,7 +31,7 @@ class Filter(Protocol):
 
 def reason_names() -> tuple[str, ...]:
     """Return the stored names of all drop reasons. A document counts under the first that applies to it."""
-    return ("empty", "excluded", "min_tokens", *FILTERS, "duplicate")
+    return ("empty", "excluded", "contaminated", "min_tokens", *FILTERS, "duplicate")
 
 
 def reason_code(name: str) -> int:
@@ -49,6 +50,6 @@ def apply_filters(filters: Sequence[Filter], documents: Documents) -> Bytes:
 def with_length_reasons(reasons: Bytes | None, tokens: Integers, min_tokens: int) -> Bytes:
     """Return the filters' drop reasons, if any, with the empty documents and the short ones dropped too."""
     reasons = np.full(len(tokens), KEPT, np.uint8) if reasons is None else reasons.copy()
-    reasons[(tokens < min_tokens) & (reasons != reason_code("excluded"))] = reason_code("min_tokens")
+    reasons[tokens < min_tokens] = reason_code("min_tokens")
     reasons[tokens == 0] = reason_code("empty")
     return reasons

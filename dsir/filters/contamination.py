@@ -1,247 +1,217 @@
-"""--exclude: drops rows that share a run of 13 words with some texts, as Brown et al. (2020) did for GPT-3.
+"""Leaks: reading the examples that no selected row may contain, and checking rows against all of them."""
 
-A word is what lies between white space, without its case and punctuation, or one character of a script that
-is written without spaces. A shorter text is one run, so it matches only a text of just those words. Runs are
-compared by their 64-bit hashes.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, NamedTuple
+from itertools import groupby
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dsir.batch import Batch
-from dsir.features import tokenizer
-from dsir.features.documents import Documents
-from dsir.features.hashing import STIR, hash_tokens
-from dsir.features.ngrams import scratch_for
-from dsir.features.tokenizer import PUNCTUATION, SINGLE, CharacterTable, kind_of, tokenize
-from dsir.filters.base import Filter
+from dsir.features.hashing import digests
+from dsir.features.words import Words, quote
+from dsir.filters.base import KEPT, reason_code
+from dsir.filters.examples import NO_MATCH, SEED_WORDS, ExampleIndex, Passages
+from dsir.filters.passages import contained_passages, join_passages, shared_run_passages
+from dsir.filters.rarity import PoolCounts
 from dsir.io.reading import read_blocks
-from dsir.io.records import Reader
+from dsir.io.records import BETWEEN_STRINGS, without_surrogates
 from dsir.io.rows import SkippedRecords
-from dsir.io.shards import Shard, plan_shards
+from dsir.io.shards import plan_shards
 from dsir.io.sources import Source
-from dsir.logs import Log
+from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import JsonObject
 from dsir.sampling import RowSample
-from dsir.simd.jit import Bytes, Integers, UInt32s, helper, kernel
-from dsir.simd.vectors import get, multiply, put
+from dsir.simd.jit import Bytes, Integers
 
-log = Log(__name__)
-
-RUN_WORDS = 13
-_Scratch = tuple[Bytes, UInt32s, UInt32s, UInt32s]
-
-
-class WordRuns(NamedTuple):
-    """The runs of words in some texts."""
-
-    hashes: Integers
-    counts: Integers  # how many runs each text has
-    short_texts: int  # how many texts have under RUN_WORDS words
-
-    @classmethod
-    def of(cls, texts: Batch) -> "WordRuns":
-        hashes = np.empty(len(texts.joined) // 2 + len(texts), np.int64)
-        counts = np.empty(len(texts), np.int64)
-        short_texts = _list_runs(
-            texts.data, texts.offsets, tokenizer.frozen_table(), scratch_for(texts), hashes, counts
-        )
-        return cls(hashes[: counts.sum()].copy(), counts, short_texts)
-
-    @classmethod
-    def join(cls, parts: Sequence["WordRuns"]) -> "WordRuns":
-        hashes, counts, short_texts = zip(cls.of(Batch.of([])), *parts, strict=True)
-        return cls(np.concatenate(hashes), np.concatenate(counts), sum(short_texts))
+CONTAMINATED = "contaminated"  # the drop reason for an example of a target or of --heldout
+EXCLUDED = "excluded"  # and for one of --exclude
+# Examples are indexed this much at a time, which bounds the memory. Boilerplate is found within a group.
+GROUP_BYTES = 4 << 20
+_MIN_QUESTION_LINES = 0.3  # a target's text file with this share of questions has one example a line
+_MAX_QUOTED_WORDS = 80
 
 
 @dataclass(frozen=True)
-class ContaminationFilter(Filter):
-    """Drops every document of a row that shares a run of words with an example: a row of --exclude."""
+class Contamination:
+    """The examples of a run. The rule of 13 words always drops a row, and the others with `decontaminate`."""
 
-    name: ClassVar[str] = "excluded"
-    hashes: Integers  # of the examples' runs, sorted
-    examples: Integers  # for each hash, the number of the first example that has the run
-    bitmap: Bytes  # a bit for the leading bits of each hash, which rules out most runs without a search
+    indexes: tuple[ExampleIndex, ...]
+    decontaminate: bool
+    # For a model that has no index: the sorted digests of its targets' rows, which find exact copies.
+    target_digests: Integers | None = None
 
-    @classmethod
-    def of(cls, runs: WordRuns) -> "ContaminationFilter":
-        hashes, firsts = np.unique(runs.hashes, return_index=True)
-        examples = np.repeat(np.arange(len(runs.counts)), runs.counts)[firsts]
-        bits = max(len(hashes).bit_length() + 5, 16)
-        indices = hashes.view(np.uint64) >> np.uint64(64 - bits)
-        bitmap = np.zeros(2**bits // 8, np.uint8)
-        np.bitwise_or.at(bitmap, indices >> 3, (1 << (indices & 7)).astype(np.uint8))
-        return cls(hashes, examples, bitmap)
+    @property
+    def drops_rows(self) -> bool:
+        """Whether any row could be dropped."""
+        return any(map(self._drops, self.indexes)) or (self.decontaminate and self.target_digests is not None)
 
-    def drops(self, documents: Documents) -> NDArray[np.bool_]:
-        # Whole rows are searched, since a shared run may lie across two chunks.
-        return np.isin(documents.rows, self.matches(documents.row_texts)["row"])
+    def check(self, texts: Batch, words: Words) -> RowSample:
+        """Return the texts that contain an example, given their words.
 
-    def matches(self, texts: Batch) -> RowSample:
-        """Return the texts that share a run: each one's `row`, first shared `words`, and their `example`."""
-        indices, sizes = np.empty((2, len(texts)), np.int64)
-        words = np.empty(2 * len(texts.joined), np.uint8)
-        known = self.hashes, self.bitmap, (8 * len(self.bitmap) - 1).bit_length()
-        results = indices, sizes, words
-        used = _search(
-            texts.data, texts.offsets, tokenizer.frozen_table(), scratch_for(texts), known, results
+        Each has its `text_index`, its drop `reason` (KEPT if it is only counted), the number of the `index`
+        and of the `example` that it matches, and the range from `first` to `stop` of the words that do.
+        """
+        reasons = np.full(len(texts), KEPT, np.uint8)
+        found = np.full((4, len(texts)), NO_MATCH)
+        is_leak = np.zeros(len(texts), bool)
+        for k, index in sorted(enumerate(self.indexes), key=lambda pair: self._precedence(pair[1])):
+            matches = index.find(words)
+            is_new = (matches.examples != NO_MATCH) & ~is_leak
+            found[0, is_new] = k
+            found[1:, is_new] = np.array(matches)[:, is_new]
+            reasons[is_new] = reason_code(index.reason) if self._drops(index) else KEPT
+            is_leak |= is_new
+        if self.target_digests is not None:
+            is_new = np.isin(digests(texts)[:, 0], self.target_digests) & ~is_leak
+            found[2, is_new] = 0
+            found[3, is_new] = words.counts[is_new]
+            reasons[is_new] = reason_code(CONTAMINATED) if self.decontaminate else KEPT
+            is_leak |= is_new
+        at = np.flatnonzero(is_leak)
+        indexes, examples, firsts, stops = found[:, at]
+        return RowSample(
+            text_index=at, reason=reasons[at], index=indexes, example=examples, first=firsts, stop=stops
         )
-        rows = np.flatnonzero(indices >= 0)
-        shared = Batch.from_sizes([words[:used]], sizes[rows])
-        return RowSample(row=rows, words=shared, example=self.examples[indices[rows]])
+
+    def drop_reasons(self, texts: Batch, words: Words | None = None) -> Bytes:
+        """Return each text's drop reason, or KEPT. `words` are the texts', if they are at hand."""
+        reasons = np.full(len(texts), KEPT, np.uint8)
+        leaks = self.check(texts, words or Words.of(texts))
+        reasons[leaks["text_index"]] = leaks["reason"]
+        return reasons
+
+    def reason(self, index: int) -> str:
+        """Return the name of the drop reason for an `index` that `check` gave."""
+        return CONTAMINATED if index == NO_MATCH else self.indexes[index].reason
+
+    def origin(self, index: int, example: int) -> JsonObject | None:
+        """Return the file and the row of an example that `check` gave, if they are known."""
+        return None if index == NO_MATCH else self.indexes[index].origin(example)
+
+    def _drops(self, index: ExampleIndex) -> bool:
+        return self.decontaminate or index.by_shared_run
+
+    def _precedence(self, index: ExampleIndex) -> tuple[bool, int]:
+        return not self._drops(index), reason_code(index.reason)
 
 
-class ExampleFiles(NamedTuple):
-    """The files of --exclude, whose rows are numbered from 0 across all of them."""
-
-    paths: list[str]
-    firsts: Integers  # the number of each file's first row
-
-    def origin(self, example: int) -> JsonObject:
-        """Return an example's file and row, as excluded.log stores them."""
-        file = int(np.searchsorted(self.firsts, example, "right")) - 1
-        return {"source": self.paths[file], "row": example - int(self.firsts[file])}
+def matching_words(texts: Batch, leaks: RowSample) -> Batch:
+    """Return the words that match in each of the `leaks`, which `Contamination.check` found in `texts`."""
+    stops = np.minimum(leaks["stop"], leaks["first"] + _MAX_QUOTED_WORDS)
+    return quote(texts.take(leaks["text_index"]), np.ascontiguousarray(leaks["first"]), stops)
 
 
-def read_examples(sources: Sequence[Source], executor: Executor) -> tuple[ContaminationFilter, ExampleFiles]:
-    """Read the inputs of --exclude. Returns the filter, and the files that its examples are from."""
-    file_runs: list[WordRuns] = []
-    for source in sources:
-        shards = plan_shards(source.files, split=False)
-        task = partial(_read_shard, source.reader)
-        results = in_order(executor.local.map(task, shards, "Reading --exclude", brief=True))
-        source_runs = [runs for shard_runs, _ in results for runs in shard_runs]
-        skipped = SkippedRecords.of(skipped for _, skipped in results)
-        examples = sum(len(runs.counts) for runs in source_runs)
-        short_texts = sum(runs.short_texts for runs in source_runs)
-        if not examples:
-            raise source.empty_error("--exclude", skipped)
-        if short_texts:
-            log.warning(
-                f"{short_texts:,} of the {examples:,} rows of --exclude {source.name} have under {RUN_WORDS} "
-                "words, and exclude only rows of just those words. "
-                "Repeat --exclude-field to join several fields."
-            )
-        skipped.warn(f"--exclude {source.name}")
-        file_runs += source_runs
-    paths = [file.path for source in sources for file in source.files]
-    firsts = np.cumsum([0, *(len(runs.counts) for runs in file_runs[:-1])])
-    return ContaminationFilter.of(WordRuns.join(file_runs)), ExampleFiles(paths, firsts)
+def digest_of(sources: Sequence[Source]) -> str:
+    """Return the digest by which an index knows the inputs that it was read from."""
+    return cache_key([(source.identity, source.reader) for source in sources])
 
 
-def _read_shard(reader: Reader, shard: Shard, progress: Progress) -> tuple[list[WordRuns], SkippedRecords]:
-    """Return the runs of each file of a shard, and the bad records that were skipped."""
-    file_runs = []
-    skipped = SkippedRecords()
-    for span, blocks in read_blocks(shard, reader, progress):
-        block_runs = []
+def read_examples(
+    sources: Sequence[Source], reason: str, pool: PoolCounts, executor: Executor
+) -> tuple[ExampleIndex, ...]:
+    """Index the rows of some inputs. Under the reason EXCLUDED, a second index has the rule of 13 words."""
+    if not sources:
+        return ()
+    reading = _Reading(sources, reason)
+    # One task, since a group may span files.
+    (indexes,) = in_order(
+        executor.local.map(partial(_index, pool), [reading], "Reading the examples", brief=True)
+    )
+    for source, skipped in zip(sources, reading.skipped, strict=True):
+        if reason == EXCLUDED:  # a target's bad records have had their warning
+            skipped.warn(f"--exclude {source.name}")
+    return indexes
+
+
+class _Reading:
+    """One pass over the examples of some inputs. It notes each file's first example, and the bad records."""
+
+    def __init__(self, sources: Sequence[Source], reason: str) -> None:
+        self.sources = sources
+        self.reason = reason
+        self.name = sources[0].name
+        self.size = sum(file.size for source in sources for file in source.files)
+        self.paths: list[str] = []
+        self.firsts: list[int] = []
+        self.skipped: list[SkippedRecords] = []
+
+    def blocks(self, progress: Progress) -> Iterator[RowSample]:
+        """Yield the examples' `text` and `number`, a block at a time."""
+        count = 0
+        for source in self.sources:
+            self.skipped.append(SkippedRecords())
+            has_text = False
+            for shard in plan_shards(source.files, split=False):
+                for span, blocks in read_blocks(shard, source.reader, progress):
+                    self.paths.append(without_surrogates(span.file.path))
+                    self.firsts.append(count)
+                    for block in blocks:
+                        self.skipped[-1].note(span.file, block)
+                        texts = block.batch
+                        numbers = np.arange(len(texts))
+                        if span.file.format == "text" and len(texts) == 1:
+                            texts, numbers = self._with_lines(texts[0])
+                        has_text |= bool(texts.sizes.any())
+                        yield RowSample(text=texts, number=count + numbers)
+                        count += int(numbers.max(initial=-1)) + 1
+            if not has_text and self.reason == EXCLUDED:
+                raise source.empty_error("--exclude", self.skipped[-1])
+
+    def _with_lines(self, text: str) -> tuple[Batch, Integers]:
+        """Return a text file's lines, if they are examples, and then the whole, which counts as the first."""
+        lines = [line for line in text.replace(BETWEEN_STRINGS, "\n").split("\n") if line.strip()]
+        questions = sum("?" in line or "\uff1f" in line for line in lines)
+        if self.reason != EXCLUDED and questions < _MIN_QUESTION_LINES * len(lines):
+            lines = []
+        return Batch.of([*lines, text]), np.append(np.arange(len(lines)), 0)
+
+
+def _index(pool: PoolCounts, reading: _Reading, progress: Progress) -> tuple[ExampleIndex, ...]:
+    contained: list[Passages] = []
+    by_shared_run: list[Passages] = []
+    seed_lengths: set[int] = set()
+    wholes = []
+    for group in _groups(reading.blocks(progress)):
+        passages, lengths = contained_passages(group.texts, group["number"], pool)
+        contained.append(passages)
+        seed_lengths |= lengths
+        words = Words.of(group.texts)
+        wholes.append(np.stack([words.whole_hashes, group["number"]])[:, words.counts > 0])
+        if reading.reason == EXCLUDED:
+            by_shared_run.append(shared_run_passages(words, group["number"]))
+    all_wholes = np.concatenate(wholes, axis=1)
+    index = partial(
+        ExampleIndex,
+        reason=reading.reason,
+        inputs_digest=digest_of(reading.sources),
+        paths=reading.paths,
+        firsts=np.array(reading.firsts),
+        wholes=all_wholes[:, np.unique(all_wholes[0], return_index=True)[1]],
+    )
+    indexes = [
+        index(by_shared_run=False, seed_lengths=sorted(seed_lengths), passages=join_passages(contained))
+    ]
+    contained.clear()
+    if by_shared_run:
+        indexes.append(
+            index(by_shared_run=True, seed_lengths=[SEED_WORDS], passages=join_passages(by_shared_run))
+        )
+    return tuple(indexes)
+
+
+def _groups(blocks: Iterator[RowSample]) -> Iterator[RowSample]:
+    """Yield groups of about GROUP_BYTES. Where they end depends on the texts alone, and not on the blocks."""
+
+    def pieces() -> Iterator[tuple[int, RowSample]]:
+        before = 0
         for block in blocks:
-            block_runs.append(WordRuns.of(block.batch))
-            skipped.note(span.file, block)
-        file_runs.append(WordRuns.join(block_runs))
-    return file_runs, skipped
+            sizes = block.texts.sizes
+            numbers = (before + np.cumsum(sizes) - sizes) // GROUP_BYTES
+            before += int(sizes.sum())
+            for number in np.unique(numbers).tolist():
+                yield number, block.take(numbers == number)
 
-
-@helper
-def _find_words(data: Bytes, at: int, stop: int, table: CharacterTable, scratch: _Scratch) -> int:
-    """Leave each word's bounds and hash in the scratch arrays, and return how many words there are."""
-    text, starts, ends, hashes = scratch
-    tokens = tokenize(data, at, stop, table, text, starts, ends)
-    hash_tokens(text, starts, ends, tokens, 0, hashes)
-    words = 0
-    end = -1
-    in_word = False
-    for t in range(tokens):
-        start = get(starts, t)
-        kind = kind_of(text, start, table)[0]
-        in_word = in_word and start == end
-        end = get(ends, t)
-        if kind == PUNCTUATION:
-            continue
-        if in_word and kind != SINGLE:
-            put(hashes, words - 1, multiply(get(hashes, words - 1), STIR) ^ get(hashes, t))
-        else:
-            put(hashes, words, get(hashes, t))
-            put(starts, words, start)
-            words += 1
-        put(ends, words - 1, end)
-        in_word = kind != SINGLE
-    return words
-
-
-@helper
-def _run_count(words: int) -> int:
-    return max(words - RUN_WORDS + 1, min(words, 1))
-
-
-@helper
-def _hash_run(hashes: UInt32s, first: int, words: int) -> int:
-    run = 0
-    for k in range(min(words, RUN_WORDS)):
-        run = multiply(run ^ get(hashes, first + k), STIR)
-    return run
-
-
-@kernel
-def _list_runs(
-    data: Bytes, offsets: Integers, table: CharacterTable, scratch: _Scratch, runs: Integers, counts: Integers
-) -> int:
-    used = short_texts = 0
-    for item in range(len(counts)):
-        words = _find_words(data, offsets[item], offsets[item + 1], table, scratch)
-        counts[item] = _run_count(words)
-        short_texts += words < RUN_WORDS
-        for first in range(counts[item]):
-            runs[used + first] = _hash_run(scratch[3], first, words)
-        used += counts[item]
-    return short_texts
-
-
-@helper
-def _index_of(hashes: Integers, run: int) -> int:
-    """Return the index of `run` in the sorted `hashes`, or -1."""
-    low = 0
-    high = len(hashes)
-    while low < high:
-        middle = (low + high) >> 1
-        if hashes[middle] < run:
-            low = middle + 1
-        else:
-            high = middle
-    return low if low < len(hashes) and hashes[low] == run else -1
-
-
-@kernel
-def _search(
-    data: Bytes,
-    offsets: Integers,
-    table: CharacterTable,
-    scratch: _Scratch,
-    known: tuple[Integers, Bytes, int],
-    out: tuple[Integers, Integers, Bytes],
-) -> int:
-    """Find each text's first known run: its index or -1, its size and its words. Returns the bytes used."""
-    text, starts, ends, hashes = scratch
-    runs, bitmap, bits = known
-    indices, sizes, words = out
-    used = 0
-    for item in range(len(indices)):
-        indices[item] = -1
-        count = _find_words(data, offsets[item], offsets[item + 1], table, scratch)
-        for first in range(_run_count(count)):
-            run = _hash_run(hashes, first, count)
-            bit = run >> 64 - bits & (1 << bits) - 1
-            if get(bitmap, bit >> 3) >> (bit & 7) & 1 and _index_of(runs, run) >= 0:
-                indices[item] = _index_of(runs, run)
-                sizes[item] = get(ends, first + min(count, RUN_WORDS) - 1) - get(starts, first)
-                for k in range(sizes[item]):
-                    put(words, used + k, get(text, get(starts, first) + k))
-                used += sizes[item]
-                break
-    return used
+    for _, group in groupby(pieces(), lambda piece: piece[0]):
+        yield RowSample.join(piece for _, piece in group)

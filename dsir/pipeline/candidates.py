@@ -16,7 +16,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.filters.base import KEPT, reason_code, with_length_reasons
+from dsir.filters.base import KEPT, with_length_reasons
 from dsir.sampling import gumbel
 from dsir.simd.jit import Bytes, Floats, Integers
 
@@ -37,10 +37,9 @@ class DocumentScores:
     scores: Floats  # targets × documents; a log-weight is a score divided by the temperature
     tokens: Integers
     bytes: Integers
+    noise_ids: Integers  # what each one's noise follows from: its number, or under --dedupe its text's digest
     drop_reasons: Bytes | None = None  # from the filters
-    duplicates: Sequence[
-        NDArray[np.bool_]
-    ] = ()  # for each target so far, the documents that have a better copy
+    check_reasons: Bytes | None = None  # from the checks for leaks and copies
 
     def sizes(self, unit: str) -> Integers:
         """Return each document's size in documents, tokens or bytes."""
@@ -50,10 +49,11 @@ class DocumentScores:
         """Yield small slices of the documents, each with its position among them."""
         for first in range(0, len(self.numbers) or 1, _SLICE_DOCUMENTS):
             at = slice(first, first + _SLICE_DOCUMENTS)
-            reasons = None if self.drop_reasons is None else self.drop_reasons[at]
-            duplicates = [mask[at] for mask in self.duplicates]
-            sizes = self.tokens[at], self.bytes[at]
-            yield at, DocumentScores(self.numbers[at], self.scores[:, at], *sizes, reasons, duplicates)
+            reasons = [
+                None if column is None else column[at] for column in (self.drop_reasons, self.check_reasons)
+            ]
+            columns = self.tokens[at], self.bytes[at], self.noise_ids[at]
+            yield at, DocumentScores(self.numbers[at], self.scores[:, at], *columns, *reasons)
 
 
 @dataclass(frozen=True)
@@ -80,6 +80,10 @@ class Cutoff:
     def _rank(self) -> int:
         return sum(digit << _BITS * (_DIGITS - 1 - k) for k, digit in enumerate(self.prefix))
 
+    def is_within(self, other: "Cutoff") -> bool:
+        """Return whether `other` takes every document that this one does."""
+        return other.exhausted or (not self.exhausted and self._rank <= other._rank)
+
     def takes(self, keys: Floats, numbers: Integers) -> NDArray[np.bool_]:
         """Return whether each document, given by its key and number, ranks before the cut-off."""
         if self.exhausted:
@@ -99,6 +103,7 @@ class Draw:
     top_k: bool = False
     min_tokens: int = 0
     temperature: float = 1.0
+    dedupe: bool = False  # whether copies are dropped, and equal texts have equal noise
 
     def candidates(
         self, scores: DocumentScores, selected_by: Integers, target: int
@@ -106,8 +111,8 @@ class Draw:
         """Return the indices and keys of the documents that a target may draw."""
         free = with_length_reasons(scores.drop_reasons, scores.tokens, self.min_tokens) == KEPT
         free &= selected_by == NOT_SELECTED
-        if target < len(scores.duplicates):
-            free &= ~scores.duplicates[target]
+        if scores.check_reasons is not None:
+            free &= scores.check_reasons == KEPT
         indices = np.flatnonzero(free)
         return indices, self._keys(scores, indices, target)
 
@@ -130,20 +135,32 @@ class Draw:
             sizes.append(part.sizes(self.unit)[indices[with_prefix]])
         return histogram(np.concatenate(digits), np.concatenate(sizes))
 
-    def drop_reasons(self, scores: DocumentScores, selected_by: Integers, cutoffs: Sequence[Cutoff]) -> Bytes:
-        """Return each document's drop reason. A duplicate counts only if its key is above the cut-off."""
+    def drop_reasons(self, scores: DocumentScores, cutoffs: Sequence[Cutoff]) -> Bytes:
+        """Return each document's drop reason. A leak or a copy counts only if its key is above a cut-off."""
         reasons = with_length_reasons(scores.drop_reasons, scores.tokens, self.min_tokens)
-        for target, duplicates in enumerate(scores.duplicates):
-            indices = np.flatnonzero(duplicates & (selected_by == NOT_SELECTED))
-            above = cutoffs[target].takes(self._keys(scores, indices, target), scores.numbers[indices])
-            reasons[indices[above]] = reason_code("duplicate")
+        if scores.check_reasons is not None:
+            indices = np.flatnonzero(scores.check_reasons != KEPT)
+            for target, cutoff in enumerate(cutoffs):
+                above = indices[cutoff.takes(self._keys(scores, indices, target), scores.numbers[indices])]
+                reasons[above] = scores.check_reasons[above]
         return reasons
+
+    def orders(
+        self, scores: DocumentScores, indices: NDArray[np.intp], targets: Integers, target_count: int
+    ) -> NDArray[np.uint64]:
+        """Return integers that rise in the order in which documents are drawn: by target, then by key."""
+        target_bits = np.uint64(target_count.bit_length())
+        orders = targets.astype(np.uint64) << np.uint64(64) - target_bits
+        for target in range(target_count):
+            drawn = targets == target
+            orders[drawn] |= _key_ranks(self._keys(scores, indices[drawn], target)) >> target_bits
+        return orders
 
     def _keys(self, scores: DocumentScores, indices: NDArray[np.intp], target: int) -> Floats:
         log_weights: Floats = scores.scores[target][indices] / self.temperature
         if self.top_k:
             return log_weights
-        return log_weights + gumbel(scores.numbers[indices], self.seed, target)
+        return log_weights + gumbel(scores.noise_ids[indices], self.seed, target)
 
 
 def next_digits(

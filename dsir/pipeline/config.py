@@ -9,19 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from typing import Any
 
 from dsir.errors import DsirError, UsageError, flag_of
 from dsir.features.ngrams import Features
 from dsir.features.subwords import Tokenizer
 from dsir.filters import FILTERS
 from dsir.filters.base import Filter
-from dsir.filters.contamination import ExampleFiles, read_examples
 from dsir.io.records import Reader
 from dsir.io.sources import PathLike, Source, find_each, find_targets, is_given
 from dsir.options import amount_of, positive_number, whole_number
 from dsir.runtime.config import Options, cache_key, input_files, record_of, section, setting
-from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import JsonObject
 from dsir.scorers import SCORERS
 from dsir.scorers.base import PoolSample, scorer_class
@@ -135,24 +133,27 @@ class Budget:
         return amount
 
 
-class LoadedFilters(NamedTuple):
-    """The filters, ready to run."""
-
-    filters: tuple[Filter, ...]
-    example_files: ExampleFiles | None  # of --exclude
-
-
 @dataclass(frozen=True)
 class FilterConfig:
     """Which documents to drop."""
 
     values: dict[str, Any] = section()  # of the options in FILTERS that are on
     dedupe: bool = setting("dedupe", omit=False)
+    decontaminate: bool = setting("decontaminate", omit=False)
     exclude: list[Source] = input_files("exclude", exclusions_record)
 
     @classmethod
-    def from_options(cls, options: Options, reader: Reader, targets: Sequence[Source] = ()) -> "FilterConfig":
-        """An input of --exclude that is also one of `targets` has that target's text field by default."""
+    def from_options(
+        cls,
+        options: Options,
+        reader: Reader,
+        feature_kinds: Sequence[str] = (),
+        targets: Sequence[Source] = (),
+    ) -> "FilterConfig":
+        """Check the options, for scorers with the given kinds of features.
+
+        An input of --exclude that is also one of `targets` has that target's text field by default.
+        """
         values = {}
         for name, option in FILTERS.items():
             value = options["filter_options"].get(name, options.get(name))
@@ -169,24 +170,25 @@ class FilterConfig:
             for target in targets:
                 if not field and {file.real for file in source.files} & {file.real for file in target.files}:
                     exclude[k] = replace(source, reader=replace(example_reader, fields=target.reader.fields))
-        return cls(values, bool(options["dedupe"]), exclude)
+        # `reference` exists to agree with the paper's package, which drops neither copies nor leaks.
+        default = set(feature_kinds) != {"reference"}
+        dedupe, decontaminate = (
+            default if options[name] is None else bool(options[name]) for name in ("dedupe", "decontaminate")
+        )
+        return cls(values, dedupe, decontaminate, exclude)
 
     @property
     def flags(self) -> list[str]:
-        """The flags that are in use."""
-        record = record_of(self)
-        return [flag_of(name) for name in (*record["settings"], *record["inputs"])]
+        """The flags of FILTERS that are in use."""
+        return [flag_of(name) for name in self.values]
 
-    def load(self, executor: Executor) -> LoadedFilters:
-        """Build the filters, reading the inputs of --exclude."""
+    def build(self) -> tuple[Filter, ...]:
+        """Return the filters of FILTERS that are in use."""
         filters: list[Filter] = []
         for name, value in self.values.items():
             filter_class = resolve_name(FILTERS[name].filter_class)
             filters.append(filter_class() if value is True else filter_class(value))
-        if not self.exclude:
-            return LoadedFilters(tuple(filters), None)
-        contamination, example_files = read_examples(self.exclude, executor)
-        return LoadedFilters((*filters, contamination), example_files)
+        return tuple(filters)
 
 
 @dataclass(frozen=True)
@@ -325,7 +327,7 @@ class FitConfig:
             targets = []
             heldout = find_each(options["heldout"], target_reader)
         return cls(
-            filters=FilterConfig.from_options(options, reader, [*targets, *heldout]),
+            filters=FilterConfig.from_options(options, reader, [scorer.feature_kind], [*targets, *heldout]),
             pool=Source.find_pool(options["pool"], reader),
             targets=targets,
             model_file=model_file,
@@ -345,6 +347,8 @@ class FitConfig:
         parts = [*record.values(), pool, self.pool.reader, self.scorer.features]
         if scorer_class(self.scorer.method).depends_on_budget:
             parts += limits.values()
+        elif self.filters.dedupe or self.filters.decontaminate or self.filters.exclude:
+            parts += record_of(replace(self.filters, values={})).values()
         return cache_key(*parts)
 
 

@@ -1,287 +1,296 @@
-"""--dedupe: finding, among the documents above a cut-off, those that have a better copy with the same text.
+"""Finding the copies among more documents than fit in memory, by the rules of `filters/copies.py`.
 
-Three passes exchange records through the ledger, and the main process sees only their counts:
+A pass over the text stores the documents' sketches in blocks, with `SketchWriter`. Five passes then exchange
+rows through the ledger. The result depends neither on the blocks nor on the number of tasks.
 
-1. Each task sends the best copy of each text in its segments to the task for that text's digest.
-2. Each task finds the duplicates among the copies that it got, and sends their numbers on, by mask.
-3. Each task turns the numbers that it received into masks, each for a fixed range of documents.
+1. Each hash goes, with its document's rank, to the task for that hash.
+2. That task finds each hash's owner, and sends a link to the task of each other document that has the hash.
+3. That task counts a document's links by owner, and sends the pairs that matter to the owner's task.
+4. That task knows the owner's sketch and origin. It decides, and tells the document's task.
+5. That task stores the results of each block.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, DocumentScores, Draw
-from dsir.pipeline.score import ScoredPool, Segment
-from dsir.runtime.atomic import scratch_file
+from dsir.filters import copies
+from dsir.filters.copies import OWNER, RANK, Owners, Ranking, Sketches
+from dsir.runtime.exchange import DiskPartitions, Exchange, Inbox, Sent
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import Ledger, digest
+from dsir.sampling import RowSample
 from dsir.simd.jit import Integers
-from dsir.stores.url import AnyPath
 
-MASK_DOCUMENTS = 1 << 19
-PARTITION_ROWS = 1 << 21  # records that a worker holds at once
-BUFFER_BYTES = 32 << 20
-_MAX_GROUPS = 4096  # each sends the main process a histogram
-_MAX_TASKS = 256  # in each pass; there is a file for each pair of a sender and a receiver
-_STORED_BYTES_PER_DOCUMENT = 16
-# The two kinds of record: a copy of a text, and the number of a duplicate.
-_COPY = np.dtype([("high", "i8"), ("low", "i8"), ("key", "f8"), ("number", "i8"), ("size", "i8")])
-_NUMBER = np.dtype("i8")
+BLOCK_HASHES = 1 << 18
+PARTITION_HASHES = 1 << 18  # in one table of owners, which then stays in the processor's cache
+_BLOCK_DOCUMENTS = 1 << 16
+_TASK_HASHES = 1 << 23
+_MAX_TASKS = 256  # there is a file for each pair of a sender and a receiver
+_HAS_VERSIONS = -1  # in a result, in place of the original's file
 
 
-@dataclass(frozen=True)
-class SegmentGroup:
-    """Enough segments to be worth a task of their own."""
+class SketchBlock(NamedTuple):
+    """The sketches of consecutive documents, in the ledger."""
 
-    segments: list[Segment]
-    name: str
-
-    @property
-    def size(self) -> int:
-        return _STORED_BYTES_PER_DOCUMENT * sum(segment.documents for segment in self.segments)
+    key: str
+    first: int  # the number of its first document
+    hashes: int
 
 
-def group_segments(pool: ScoredPool) -> list[SegmentGroup]:
-    """Split a pool's segments into consecutive groups, for the passes over its scores."""
-    groups: dict[int, SegmentGroup] = {}
-    group_documents = max(MASK_DOCUMENTS, pool.totals["documents"] // _MAX_GROUPS + 1)
-    for shard in pool.shards:
-        for segment in shard.segments:
-            number = segment.first // group_documents
-            if number not in groups:
-                groups[number] = SegmentGroup([], f"the scores from {shard.name} on")
-            groups[number].segments.append(segment)
-    return list(groups.values())
+class BlockCopies(NamedTuple):
+    """What was found among the documents of one block. Each array of numbers is sorted."""
+
+    numbers: Integers  # of the copies
+    original_files: (
+        Integers  # for each copy, the origin of the better document that has most in common with it
+    )
+    original_rows: Integers
+    with_versions: Integers  # the numbers of the documents that have a near-copy with another order
+
+    @classmethod
+    def load(cls, ledger: Ledger, key: str) -> "BlockCopies":
+        return cls(*ledger.arrays(key, *cls._fields))
 
 
-@dataclass(frozen=True)
-class DuplicateMasks:
-    """Where the ledger has the masks of duplicates, with a ledger key for each target so far."""
+class SketchWriter:
+    """Stores one task's sketches, under keys that follow from `key`."""
 
-    ledger: Ledger
-    ledger_keys: tuple[str, ...] = ()
-    mask_documents: int = field(default_factory=lambda: MASK_DOCUMENTS)
+    def __init__(self, ledger: Ledger, key: str, ranking: Ranking) -> None:
+        self._ledger = ledger
+        self._key = key
+        self._ranking = ranking
+        self._blocks: list[SketchBlock] = []
+        self._waiting: list[tuple[Sketches, RowSample]] = []
 
-    def scores(self, segment: Segment) -> DocumentScores:
-        """Return a segment's scores, with its part of each mask."""
-        first_mask, skip = divmod(segment.first, self.mask_documents)
-        last_mask = (segment.first + segment.documents - 1) // self.mask_documents
-        masks = []
-        for key in self.ledger_keys:
-            packed = [self.ledger.arrays(digest(key, k), "mask")[0] for k in range(first_mask, last_mask + 1)]
-            bits = np.concatenate([np.unpackbits(mask, count=self.mask_documents) for mask in packed])
-            masks.append(bits[skip : skip + segment.documents].view(bool))
-        return replace(segment.scores(), duplicates=masks)
+    def add(self, sketches: Sketches, documents: RowSample) -> None:
+        """Add documents with their rising `number`, `file`, `row`, and `order` (uint64, lowest is best)."""
+        if len(documents):
+            self._waiting.append((sketches, documents))
+        hash_count = sum(len(waiting.hashes) for waiting, _ in self._waiting)
+        if (
+            hash_count >= BLOCK_HASHES
+            or sum(len(waiting) for _, waiting in self._waiting) >= _BLOCK_DOCUMENTS
+        ):
+            self._store()
+
+    def finish(self) -> list[SketchBlock]:
+        """Store what is left, and return all blocks."""
+        if self._waiting:
+            self._store()
+        return self._blocks
+
+    def _store(self) -> None:
+        sketches = Sketches.join([waiting for waiting, _ in self._waiting])
+        documents = RowSample.join(waiting for _, waiting in self._waiting)
+        numbers = documents["number"]
+        block = SketchBlock(digest(self._key, len(self._blocks)), int(numbers[0]), len(sketches.hashes))
+        self._ledger.put(
+            block.key,
+            {},
+            hashes=sketches.hashes,
+            counts=sketches.counts.astype(np.int32),
+            ranks=self._ranking.ranks(documents["order"], numbers, sketches.levels),
+            origins=np.column_stack([documents["file"], documents["row"]]).astype(np.int64),
+        )
+        self._blocks.append(block)
+        self._waiting = []
 
 
 def find_duplicates(
-    groups: Sequence[SegmentGroup],
-    draw: Draw,
-    earlier: DuplicateMasks,
-    cutoffs: Sequence[Cutoff],
-    ledger_key: str,
-    executor: Executor,
-) -> int:
-    """Store the last target's masks under `ledger_key`. Returns the size that it takes, less duplicates."""
-    last = groups[-1].segments[-1]
-    documents = last.first + last.documents
-    task_count = min(documents // PARTITION_ROWS + 1, _MAX_TASKS)
-    mask_count = (documents - 1) // earlier.mask_documents + 1
-    exchange = _Exchange(earlier, earlier.ledger, ledger_key, task_count, mask_count, PARTITION_ROWS)
+    blocks: Sequence[SketchBlock], ranking: Ranking, ledger: Ledger, key: str, executor: Executor
+) -> dict[str, str]:
+    """Find the copies among `blocks`, which are in the order of their numbers.
+
+    Returns the ledger key of a `BlockCopies` for the key of each block in which anything was found. `key`
+    must stand for all that the blocks depend on.
+    """
+    if not blocks:
+        return {}
+    hashes = sum(block.hashes for block in blocks)
+    wanted_tasks = max(hashes // _TASK_HASHES, min(executor.workers, hashes // PARTITION_HASHES), 1)
+    count = min(wanted_tasks, _MAX_TASKS, len(blocks))
+    shares = [blocks[len(blocks) * k // count : len(blocks) * (k + 1) // count] for k in range(count)]
+    exchanges = [
+        Exchange(ledger, digest(key, count, k), count, columns) for k, columns in enumerate((2, 2, 4, 3))
+    ]
+    task_firsts = np.array([share[0].first for share in shares])
+    passes = _Passes(ledger, key, ranking, task_firsts, PARTITION_HASHES, *exchanges)
     run = partial(executor.map, label="Finding copies", brief=True, unit="row")
-    if entry := earlier.ledger.get(ledger_key):
-        checks = [_DedupeTask(k, "the masks of copies", 1) for k in range(task_count)]
-        if all(in_order(run(exchange.has_masks, checks))):
-            return int(entry[0]["size"])
-    senders = []
-    for k in range(task_count):
-        own_groups = groups[len(groups) * k // task_count : len(groups) * (k + 1) // task_count]
-        segments = [segment for group in own_groups for segment in group.segments]
-        name = own_groups[0].name if own_groups else ""
-        senders.append(_DedupeTask(k, name, sum(segment.documents for segment in segments), segments))
-    results = in_order(run(partial(exchange.send_best_copies, draw, cutoffs), senders))
-    copies_sent, first_numbers_sent = zip(*results, strict=True)
-    comparers = _receivers(copies_sent)
-    sizes, second_numbers_sent = zip(*in_order(run(exchange.send_duplicates, comparers)), strict=True)
-    maskers = _receivers([*first_numbers_sent, *second_numbers_sent])
-    in_order(run(exchange.store_masks, maskers))
-    earlier.ledger.put(ledger_key, {"size": sum(sizes)})
-    in_order(run(partial(exchange.remove, "copies"), comparers))
-    in_order(run(partial(exchange.remove, "numbers"), maskers))
-    return int(sum(sizes))
+
+    tasks = [
+        _Task(k, share, Inbox(sum(block.hashes for block in share), [])) for k, share in enumerate(shares)
+    ]
+    senders = passes.send_hashes, passes.send_links, passes.send_pairs, passes.send_results
+    for exchange, send in zip(exchanges, senders, strict=True):
+        inboxes = exchange.inboxes(in_order(run(send, tasks)))
+        remove_entries([key for task in tasks for key in task.inbox.keys], ledger, executor)
+        tasks = [task._replace(inbox=inbox) for task, inbox in zip(tasks, inboxes, strict=True)]
+        if not any(inbox.rows for inbox in inboxes):
+            return {}
+    results = in_order(run(passes.store_results, tasks))
+    remove_entries([key for task in tasks for key in task.inbox.keys], ledger, executor)
+    return {block_key: result_key for result in results for block_key, result_key in result.items()}
 
 
-class _DedupeTask(NamedTuple):
-    """One task's input in one of the passes."""
+def remove_entries(keys: Sequence[str], ledger: Ledger, executor: Executor) -> None:
+    """Remove entries of the ledger, such as sketch blocks whose copies have been found."""
+    groups = [_Keys(keys[k :: executor.workers]) for k in range(min(executor.workers, len(keys)))]
+    in_order(executor.map(partial(_remove, ledger), groups, "Clearing up", brief=True, unit="file"))
+
+
+class _Keys(NamedTuple):
+    keys: Sequence[str]
+    name: str = "the work files"
+
+    @property
+    def size(self) -> int:
+        return len(self.keys)
+
+
+def _remove(ledger: Ledger, group: _Keys, progress: Progress) -> None:
+    for key in group.keys:
+        ledger.drop(key)
+        progress(1)
+
+
+class _Task(NamedTuple):
+    """One task's input in any pass: its share of the blocks, and the rows that it was sent."""
 
     number: int
-    name: str
-    size: int
-    segments: Sequence[Segment] = ()
-    senders: Sequence[int] = ()  # the tasks that have sent it records
+    blocks: Sequence[SketchBlock]
+    inbox: Inbox
 
+    @property
+    def size(self) -> int:
+        return self.inbox.rows
 
-def _receivers(sent: Sequence[Sequence[int]]) -> list[_DedupeTask]:
-    """Return the tasks of the next pass, from how many records each sender has sent to each."""
-    return [
-        _DedupeTask(
-            k, f"partition {k} of the digests", int(counts.sum()), senders=np.flatnonzero(counts).tolist()
-        )
-        for k, counts in enumerate(np.array(sent).T)
-    ]
+    @property
+    def name(self) -> str:
+        return f"part {self.number} of the search for copies"
 
 
 @dataclass(frozen=True)
-class _Exchange:
-    """The three passes. Each method that takes a task runs on a worker."""
+class _Passes:
+    """The five passes. Each method that takes a task runs on a worker."""
 
-    earlier: DuplicateMasks
     ledger: Ledger
-    ledger_key: str
-    task_count: int
-    mask_count: int
-    partition_rows: int
+    key: str
+    ranking: Ranking
+    task_firsts: Integers  # the number of each task's first document
+    partition_hashes: int
+    hashes: Exchange  # of records, as `copies.records_of` gives them
+    links: Exchange
+    pairs: Exchange
+    results: Exchange  # of a document's rank, and its original's file and row
 
-    def send_best_copies(
-        self, draw: Draw, cutoffs: Sequence[Cutoff], task: _DedupeTask, progress: Progress
-    ) -> tuple[list[int], list[int]]:
-        """Pass 1. Duplicates within a segment are settled here, so that no one text can fill a partition."""
-        with self._partitions(_COPY) as copies, self._partitions(_NUMBER) as numbers:
-            for segment in task.segments:
-                best, duplicates = _best_copies(self._copies_in(segment, draw, cutoffs))
-                copies.add(best, best["low"] % self.task_count)
-                numbers.add(duplicates, self._mask_tasks(duplicates))
-                progress(segment.documents)
-            return self._send("copies", task.number, copies), self._send("numbers", task.number, numbers)
-
-    def send_duplicates(self, task: _DedupeTask, progress: Progress) -> tuple[int, list[int]]:
-        """Pass 2. Returns the size of the best copies, and how many numbers were sent to each task."""
-        partition_count = task.size // self.partition_rows + 1
-        size = 0
-        with self._partitions(_COPY, partition_count) as copies, self._partitions(_NUMBER) as numbers:
-            for records in self._receive("copies", task, _COPY, progress):
-                copies.add(records, records["high"] % partition_count)
-            for best, duplicates in map(_best_copies, copies):
-                size += int(best["size"].sum())
-                numbers.add(duplicates, self._mask_tasks(duplicates))
-                progress(len(best) + len(duplicates))
-            return size, self._send("numbers", self.task_count + task.number, numbers)
-
-    def store_masks(self, task: _DedupeTask, progress: Progress) -> None:
-        """Pass 3."""
-        mask_documents = self.earlier.mask_documents
-        masks = self._masks_of(task.number)
-        with self._partitions(_NUMBER, len(masks)) as by_mask:
-            for numbers in self._receive("numbers", task, _NUMBER, progress):
-                by_mask.add(numbers, numbers // mask_documents - masks.start)
-            for index, numbers in zip(masks, by_mask, strict=True):
-                mask = np.zeros(mask_documents, bool)
-                mask[numbers % mask_documents] = True
-                self.ledger.put(digest(self.ledger_key, index), {}, mask=np.packbits(mask))
-
-    def has_masks(self, task: _DedupeTask, _: Progress) -> bool:
-        return all(self.ledger.load(digest(self.ledger_key, mask)) for mask in self._masks_of(task.number))
-
-    def remove(self, kind: str, task: _DedupeTask, _: Progress) -> None:
-        """Remove the records that a task received."""
-        for sender in task.senders:
-            self.ledger.drop(digest(self.ledger_key, kind, sender, task.number))
-
-    def _copies_in(self, segment: Segment, draw: Draw, cutoffs: Sequence[Cutoff]) -> NDArray[Any]:
-        """Return a record for each document that an earlier target selected, or the last cut-off would."""
-        scores = self.earlier.scores(segment)
-        selected_by = draw.selected_by(scores, cutoffs[:-1])
-        indices, keys = draw.candidates(scores, selected_by, len(cutoffs) - 1)
-        records = np.zeros(segment.documents, _COPY)
-        records["high"], records["low"] = segment.digests().T
-        records["number"] = scores.numbers
-        records["key"] = np.inf  # the copy that an earlier target selected is always the best
-        records["key"][indices] = keys
-        records["size"][indices] = scores.sizes(draw.unit)[indices]
-        above = indices[cutoffs[-1].takes(keys, scores.numbers[indices])]
-        return np.concatenate([records[selected_by != NOT_SELECTED], records[above]])
-
-    def _masks_of(self, task: int) -> range:
-        per_task = -(-self.mask_count // self.task_count)
-        return range(task * per_task, min((task + 1) * per_task, self.mask_count))
-
-    def _mask_tasks(self, numbers: Integers) -> Integers:
-        return numbers // self.earlier.mask_documents // len(self._masks_of(0))
-
-    def _partitions(self, dtype: np.dtype[Any], count: int | None = None) -> "DiskPartitions":
-        return DiskPartitions(self.ledger.folder, dtype, self.task_count if count is None else count)
-
-    def _send(self, kind: str, sender: int, partitions: "DiskPartitions") -> list[int]:
-        """Store each partition for its receiver. Returns how many records each one is sent."""
-        counts = []
-        for receiver, records in enumerate(partitions):
-            counts.append(len(records))
-            if len(records):
-                self.ledger.put(
-                    digest(self.ledger_key, kind, sender, receiver), {}, records=records.view(np.uint8)
+    def send_hashes(self, task: _Task, progress: Progress) -> Sent:
+        with self.hashes.outbox() as outbox:
+            for block in task.blocks:
+                hashes, counts, ranks = self.ledger.arrays(block.key, "hashes", "counts", "ranks")
+                outbox.add(
+                    copies.records_of(hashes, counts, ranks), _spread(hashes, 0, len(self.task_firsts))
                 )
-        return counts
+                progress(block.hashes)
+            return self.hashes.send(task.number, outbox)
 
-    def _receive(
-        self, kind: str, task: _DedupeTask, dtype: np.dtype[Any], progress: Progress
-    ) -> Iterator[NDArray[Any]]:
-        for sender in task.senders:
-            (records,) = self.ledger.arrays(digest(self.ledger_key, kind, sender, task.number), "records")
-            yield records.view(dtype)
-            progress(0)
+    def send_links(self, task: _Task, progress: Progress) -> Sent:
+        count = task.size // self.partition_hashes + 1
+        with self.hashes.partitions(count) as by_hash, self.links.outbox() as outbox:
+            for records in self.hashes.receive(task.inbox, progress):
+                by_hash.add(records, _spread(records[:, 0], 16, count))
+            for k, size in enumerate(by_hash.sizes.tolist()):
+                # One text with many copies can make a partition large, but adds few distinct hashes to it.
+                owners = Owners(min(size, self.partition_hashes))
+                for records in by_hash.chunks(k):
+                    owners.add(records)
+                for records in by_hash.chunks(k):
+                    links = owners.links(records)
+                    outbox.add(links, self._tasks_of(links[:, 0]))
+                progress(0)
+            return self.links.send(task.number, outbox)
+
+    def send_pairs(self, task: _Task, progress: Progress) -> Sent:
+        with self._by_block(self.links, 0, task, progress) as by_block, self.pairs.outbox() as outbox:
+            for k, block in _blocks_with_rows(task, by_block, progress):
+                counts, ranks = self.ledger.arrays(block.key, "counts", "ranks")
+                links = by_block.rows(k)
+                pairs = copies.pairs_of(links, self._indices(links[:, 0], ranks), counts)
+                outbox.add(pairs, self._tasks_of(pairs[:, OWNER]))
+            return self.pairs.send(task.number, outbox)
+
+    def send_results(self, task: _Task, progress: Progress) -> Sent:
+        with self._by_block(self.pairs, OWNER, task, progress) as by_block, self.results.outbox() as outbox:
+            for k, block in _blocks_with_rows(task, by_block, progress):
+                counts, ranks, origins = self.ledger.arrays(block.key, "counts", "ranks", "origins")
+                holders = np.zeros(len(ranks), np.int64)
+                for pairs in by_block.chunks(k):
+                    owners = self._indices(pairs[:, OWNER], ranks)
+                    holders += np.bincount(
+                        owners[copies.are_holders(pairs, counts[owners])], minlength=len(ranks)
+                    )
+                has_versions = np.zeros(len(ranks), bool)
+                for pairs in by_block.chunks(k):
+                    owners = self._indices(pairs[:, OWNER], ranks)
+                    is_copy = copies.are_copies(pairs, counts[owners], holders[owners])
+                    results = np.column_stack([pairs[is_copy, RANK], origins[owners[is_copy]]])
+                    outbox.add(results, self._tasks_of(results[:, 0]))
+                    is_version = is_copy & copies.are_same_text(pairs, counts[owners])
+                    is_version &= ~self.ranking.have_equal_orders(pairs[:, RANK], pairs[:, OWNER])
+                    has_versions[owners[is_version]] = True
+                flags = np.full((has_versions.sum(), 3), _HAS_VERSIONS)
+                flags[:, 0] = ranks[has_versions]
+                outbox.add(flags, np.full(len(flags), task.number))
+            return self.results.send(task.number, outbox)
+
+    def store_results(self, task: _Task, progress: Progress) -> dict[str, str]:
+        keys = {}
+        with self._by_block(self.results, 0, task, progress) as by_block:
+            for k, block in _blocks_with_rows(task, by_block, progress):
+                ranks, files, rows = by_block.rows(k).T
+                numbers = self.ranking.numbers(ranks)
+                is_flag = files == _HAS_VERSIONS
+                # Of a document's several originals, the earliest is named.
+                order = np.lexsort((rows, files))
+                order = order[~is_flag[order]]
+                firsts = order[np.unique(numbers[order], return_index=True)[1]]
+                result = BlockCopies(numbers[firsts], files[firsts], rows[firsts], np.sort(numbers[is_flag]))
+                keys[block.key] = digest("copies", self.key, block.key)
+                self.ledger.put(keys[block.key], {}, **result._asdict())
+        return keys
+
+    def _by_block(self, exchange: Exchange, column: int, task: _Task, progress: Progress) -> DiskPartitions:
+        """Receive a task's rows, and sort them by the block of the document whose rank is in `column`."""
+        firsts = np.array([block.first for block in task.blocks])
+        by_block = exchange.partitions(len(firsts))
+        with ExitStack() as on_error:
+            on_error.enter_context(by_block)
+            for rows in exchange.receive(task.inbox, progress):
+                by_block.add(
+                    rows, np.searchsorted(firsts, self.ranking.numbers(rows[:, column]), "right") - 1
+                )
+            on_error.pop_all()
+        return by_block
+
+    def _tasks_of(self, ranks: Integers) -> Integers:
+        return np.searchsorted(self.task_firsts, self.ranking.numbers(ranks), "right") - 1
+
+    def _indices(self, ranks: Integers, block_ranks: Integers) -> Integers:
+        return np.searchsorted(self.ranking.numbers(block_ranks), self.ranking.numbers(ranks))
 
 
-def _best_copies(records: NDArray[Any]) -> tuple[NDArray[Any], Integers]:
-    """Return each text's best record, and the numbers of the other records."""
-    records = records[np.lexsort((records["number"], -records["key"], records["low"], records["high"]))]
-    repeats = np.zeros(len(records), bool)
-    repeats[1:] = (records["high"][1:] == records["high"][:-1]) & (records["low"][1:] == records["low"][:-1])
-    return records[~repeats], records["number"][repeats]
+def _blocks_with_rows(
+    task: _Task, by_block: DiskPartitions, progress: Progress
+) -> Iterator[tuple[int, SketchBlock]]:
+    for k in np.flatnonzero(by_block.sizes).tolist():
+        yield k, task.blocks[k]
+        progress(0)
 
 
-class DiskPartitions:
-    """Sorts more records than fit in memory into partitions that do, in a temporary file."""
-
-    def __init__(self, folder: AnyPath, dtype: np.dtype[Any], count: int) -> None:
-        self._file = scratch_file(folder)
-        self._dtype = dtype
-        self._count = count
-        self._buffer: list[tuple[NDArray[Any], Integers]] = []
-        self._buffer_bytes = 0
-        self._offsets: list[Integers] = []  # for each flush, where each partition's records begin
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
-    def add(self, records: NDArray[Any], partitions: Integers) -> None:
-        self._buffer.append((records, partitions))
-        self._buffer_bytes += records.nbytes
-        if self._buffer_bytes >= BUFFER_BYTES:
-            self._flush()
-
-    def __iter__(self) -> Iterator[NDArray[Any]]:
-        """Yield each partition's records, once all have been added."""
-        self._flush()
-        for partition in range(self._count):
-            data = bytearray()
-            for offsets in self._offsets:
-                self._file.seek(offsets[partition])
-                data += self._file.read(offsets[partition + 1] - offsets[partition])
-            yield np.frombuffer(data, self._dtype)
-
-    def _flush(self) -> None:
-        if self._buffer:
-            records, partitions = map(np.concatenate, zip(*self._buffer, strict=True))
-            sizes = np.bincount(partitions, minlength=self._count) * self._dtype.itemsize
-            self._offsets.append(self._file.tell() + np.append(0, np.cumsum(sizes)))
-            self._file.write(records[np.argsort(partitions, kind="stable")].tobytes())
-            self._buffer = []
-            self._buffer_bytes = 0
+def _spread(hashes: Integers, lowest_bit: int, count: int) -> Integers:
+    """Return a number under `count` for each hash, from 16 of its bits."""
+    return (hashes >> lowest_bit & 0xFFFF) * count >> 16

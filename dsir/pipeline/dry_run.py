@@ -11,7 +11,6 @@ from dsir.errors import DsirError
 from dsir.features.documents import Documents
 from dsir.features.hashing import digest_to_uniform
 from dsir.filters.base import Filter, apply_filters
-from dsir.io.files import IN_MEMORY
 from dsir.io.formats import open_span
 from dsir.io.shards import Span, plan_shards
 from dsir.io.sources import Source
@@ -19,7 +18,9 @@ from dsir.io.tables import as_strings
 from dsir.io.writer import OutputFormat, compressing, parquet_writer
 from dsir.logs import Log
 from dsir.pipeline import sample as sampling
+from dsir.pipeline import spool
 from dsir.pipeline.candidates import Draw
+from dsir.pipeline.cleaning import cleaned
 from dsir.pipeline.config import UNITS, Budget, FitConfig
 from dsir.pipeline.layout import may_spill
 from dsir.pipeline.sample import PoolSampler, SamplingJob
@@ -42,10 +43,13 @@ _ROWS_SHOWN = 5
 _TIMED_SHARDS = 8
 _TIMED_BYTES = 16 << 20
 _COMPRESSED_BYTES = 4 << 20
-# For each selected document: in the index, in a spill file besides its record, and in --dedupe's exchange.
+# For each selected document: in the index, and in a spill file besides its record.
 _INDEX_BYTES = 16
 _SPILL_BYTES = 64
-_DEDUPE_BYTES = 50
+_CHECKED = 1.2  # the candidates that are checked for leaks and copies, for each selected one
+_CHECKING_COST = 4  # the time to check a text, over the time to score it
+_SKETCH_SIZE = 24  # about how many hashes a sketch has, besides one for every 16 words
+_SKETCH_BYTES = 40  # for each hash, in its block and on its way between tasks
 
 
 @dataclass(frozen=True)
@@ -101,10 +105,12 @@ def try_draw(
         sample = sampler.sample_best(
             sample, 1.0 if sample.is_whole_pool else to_read, model.scorer, max_bytes
         )
+    contamination = model.contamination(config.filters.decontaminate)
+    sample = cleaned(sample, config.filters.dedupe, contamination, executor.local)
     log_weights = model.scorer.score(sample.documents())[0] / draw.temperature
     budget = min(share, 1) * sample.read_totals[draw.unit] * sample.kept_share * pool_ratio
     sizes = sample.sizes(draw.unit)
-    copies = sample.available_copies(config.filters.dedupe)
+    copies = sample.copies
     scale = _TOP_K_SCALE if draw.top_k else 1
     tokenizer = config.budget.counting_tokenizer
     chances, cutoffs, ratios = [], [], []
@@ -148,19 +154,23 @@ def forecast(
     files = config.pool.files
     pool_bytes = sum(file.size for file in files)
     read_seconds, score_seconds = _time_scoring(config.pool, model, filters)
-    # Writing decodes all files but plain JSON Lines again, and parses the selected rows.
-    decoded = (
-        sum(file.size for file in files if file.format not in ("jsonl", IN_MEMORY) or file.compression)
-        / pool_bytes
-    )
+    # Checking decodes all files but plain JSON Lines again, and so does writing unless there is a spool.
+    decoded = sum(file.size for file in files if spool.is_decoded(file)) / pool_bytes
     share = selected["bytes"] / pool["bytes"]
-    write_seconds = read_seconds * max(decoded, min(4 * share, 1)) + score_seconds * share
+    has_spool = _CHECKED * share <= spool.MAX_SHARE
+    reads = max(decoded, min(4 * share, 1)) + max(0 if has_spool else decoded, min(4 * share, 1))
+    write_seconds = read_seconds * reads + score_seconds * share * (1 + _CHECKING_COST)
     write_seconds += record_bytes * seconds_per_byte
     workers = min(workers, len(plan_shards(files)))
     work_bytes = _ledger_bytes_per_document(config, model) * pool["documents"]
     work_bytes += sum(min(size, samples.SAMPLE_BYTES) for size in (pool["memory"], selected["bytes"]))
-    if config.filters.dedupe:
-        work_bytes += _DEDUPE_BYTES * selected["documents"]
+    work_bytes += (
+        _CHECKED
+        * _SKETCH_BYTES
+        * min(selected["tokens"], _SKETCH_SIZE * selected["documents"] + selected["tokens"] / 16)
+    )
+    if has_spool:
+        work_bytes += _CHECKED * decoded * record_bytes
     converts = output.format == "parquet" and not all(file.is_table for file in files)
     if shuffle or converts or may_spill(record_bytes, pool_bytes, output, workers):
         work_bytes += record_bytes + _SPILL_BYTES * selected["documents"]
@@ -184,10 +194,6 @@ def forecast(
 def _warn_of_failure(config: FitConfig, trial: TrialDraw, selected_documents: int) -> None:
     if trial.share > 1:
         log.warning(f"The budget is about {trial.share:.3g} times the pool, so the run would fail. Lower it.")
-    if config.filters.dedupe and not trial.sample.is_whole_pool:
-        log.warning(
-            "A sample meets few copies: with --dedupe, expect a lower cut-off, or a pool that runs out."
-        )
     if not trial.random_sample.read_totals["passed_memory"]:
         log.warning("No sampled document passes the filters, so expect the run to fail. Change the filters.")
     elif not selected_documents:
@@ -196,7 +202,7 @@ def _warn_of_failure(config: FitConfig, trial: TrialDraw, selected_documents: in
 
 def _ledger_bytes_per_document(config: FitConfig, model: SelectionModel) -> int:
     """Its sizes and offset, a score for each target, a chunk's range, a digest, and a drop reason."""
-    optional = ((8, model.chunk), (16, config.filters.dedupe), (1, config.filters.flags))
+    optional = ((8, model.chunk), (8, config.filters.dedupe), (1, config.filters.flags))
     return 20 + 8 * len(model.targets) + sum(size for size, is_stored in optional if is_stored)
 
 

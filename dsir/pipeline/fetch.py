@@ -1,6 +1,6 @@
-"""Fetching the selected rows from their shards, and taking the report's samples on the way."""
+"""Fetching some documents again, from their shards or from the spool: to check them, or to write them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -19,17 +19,18 @@ from dsir.io.records import Reader
 from dsir.io.rows import Records
 from dsir.io.shards import Span
 from dsir.io.writer import OutputFormat
-from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
-from dsir.pipeline.dedupe import DuplicateMasks
+from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, DocumentScores, Draw
 from dsir.pipeline.report_samples import FetchedDocuments, ReportSampling
 from dsir.pipeline.score import ScoredShard, Segment
+from dsir.pipeline.spool import Spool, SpooledBlock
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.executor import Progress, read_ahead
 from dsir.sampling import RowSample, uniform
-from dsir.simd.jit import Integers
+from dsir.simd.jit import Floats, Integers
 
 # The stored columns of a selection's index, after `source` and `row`. Only chunks have the first two.
 INDEX_COLUMNS = ("start", "end", "log_weight", "target", "tokens", "bytes")
+_ROW_BITS = 40  # of a row's id; the others are the index of its span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,38 +42,43 @@ class FetchJob:
     output: OutputFormat
     draw: Draw
     cutoffs: list[Cutoff]
-    duplicates: DuplicateMasks
+    spool: Spool
     sampling: ReportSampling
 
 
 @dataclass(frozen=True)
 class _RowsToFetch:
-    """A segment's documents that are selected or in the pool's sample, and the rows that they are from."""
+    """A segment's wanted documents, and the rows that they are from."""
 
     documents: RowSample
-    rows: Integers  # for each document, its row's index in the three arrays below
+    rows: Integers  # for each document, its row's index in the arrays below
+    ids: Integers  # which rise through the segment
     spans: Integers
     offsets: Integers
     sizes: Integers
 
 
 class _FetchedBlock(NamedTuple):
-    wanted: _RowsToFetch
     rows: slice  # which of the wanted rows these are
     records: Records
+
+    @classmethod
+    def of(cls, wanted: _RowsToFetch, ids: Integers, records: Records) -> "_FetchedBlock":
+        first = int(np.searchsorted(wanted.ids, ids[0]))
+        return cls(slice(first, first + len(ids)), records)
 
     @property
     def join_key(self) -> object:
         """A value that is equal for blocks that can be joined."""
-        layout = self.records.header if isinstance(self.records, LineRecords) else id(self.records)
-        return id(self.wanted), layout
+        return tuple(self.records.header) if isinstance(self.records, LineRecords) else id(self.records)
 
 
 class RowFetcher:
-    """Fetches selected rows. Its file stays open, so a call may go on where the last one ended."""
+    """Fetches documents. Its file stays open, so a call may go on where the last one ended."""
 
-    def __init__(self, job: FetchJob, progress: Progress) -> None:
-        self._job = job
+    def __init__(self, reader: Reader, chunk: int | None, progress: Progress) -> None:
+        self._reader = reader
+        self._chunk = chunk
         self._progress = progress
         self._file_stack = ExitStack()
         self._reader_stack = ExitStack()
@@ -85,83 +91,122 @@ class RowFetcher:
         with self._file_stack:
             self._reader_stack.close()
 
-    def selected_rows(self, shard: ScoredShard, report_samples: ReportSamples) -> Iterator[pa.RecordBatch]:
-        """Yield a shard's selected documents, and add to `report_samples`.
+    def documents(
+        self,
+        shard: ScoredShard,
+        segment: Segment,
+        scores: DocumentScores,
+        at: Integers,
+        columns: RowSample,
+        read_from: Spool | None = None,
+        write_to: Spool | None = None,
+    ) -> Iterator[FetchedDocuments]:
+        """Yield the documents of a segment that have the rising indices `at`.
 
-        Each has its `number` in the pool, output `size`, `file`, `row`, the INDEX_COLUMNS, and its `record`.
+        Each has its `columns`, its `number` in the pool, `file`, `row` and `bytes`, and a chunk its range.
+        The spool `read_from` must hold all of them if it holds the segment.
         """
+        if not len(at):
+            return
+        wanted = _rows_to_fetch(shard, segment, scores, at, columns)
+        if read_from and read_from.has(segment.ledger_key):
+            fetched = read_from.read(segment.ledger_key, wanted.ids, self._reader)
+        else:
+            fetched = self._read(shard, wanted)
+        if write_to:
+            fetched = write_to.write(segment.ledger_key, fetched)
+        self._reader_stack.enter_context(closing(fetched))
+        blocks = (_FetchedBlock.of(wanted, ids, records) for ids, records in fetched)
         # In smaller groups, threads spend their time handing each other the GIL.
-        groups = group_small(
-            self._blocks(shard), lambda block: int(block.wanted.sizes[block.rows].sum()), blocks=1
-        )
+        groups = group_small(blocks, lambda block: int(wanted.sizes[block.rows].sum()), blocks=1)
         for group in self._reader_stack.enter_context(closing(read_ahead(groups))):
-            for _, blocks in groupby(group, lambda block: block.join_key):
-                documents = _documents_in(list(blocks), shard, self._job.chunk)
-                self._job.sampling.add(documents, report_samples)
-                selected = np.flatnonzero(documents.columns["target"] != NOT_SELECTED)
-                if len(selected):
-                    yield _output_rows(self._job, documents, selected)
+            for _, joinable in groupby(group, lambda block: block.join_key):
+                yield _documents_in(wanted, list(joinable), shard, self._chunk)
+                self._progress(0)
 
-    def _blocks(self, shard: ScoredShard) -> Iterator[_FetchedBlock]:
-        for segment in shard.segments:
-            wanted = _rows_to_fetch(self._job, shard, segment)
-            spans, firsts, counts = np.unique(wanted.spans, return_index=True, return_counts=True)
-            for span, first, count in zip(spans.tolist(), firsts.tolist(), counts.tolist(), strict=True):
-                rows = slice(first, first + count)
-                file = self._opened(shard.shard.spans[span])
-                for fetched, records in file.fetch(wanted.offsets[rows], wanted.sizes[rows]):
-                    yield _FetchedBlock(wanted, slice(first + fetched.start, first + fetched.stop), records)
+    def _read(self, shard: ScoredShard, wanted: _RowsToFetch) -> Generator[SpooledBlock, None, None]:
+        spans, firsts, counts = np.unique(wanted.spans, return_index=True, return_counts=True)
+        for span, first, count in zip(spans.tolist(), firsts.tolist(), counts.tolist(), strict=True):
+            rows = slice(first, first + count)
+            file = self._opened(shard.shard.spans[span])
+            for fetched, records in file.fetch(wanted.offsets[rows], wanted.sizes[rows]):
+                yield wanted.ids[rows][fetched], records
 
     def _opened(self, span: Span) -> Format:
         if self._open is None or self._open[0] != span:
             self._file_stack.close()
             # `keep=None` asks for every field of a record.
-            opening = open_span(span, self._job.reader, self._progress, keep=None, verify=False)
+            opening = open_span(span, self._reader, self._progress, keep=None, verify=False)
             self._open = span, self._file_stack.enter_context(opening)
         return self._open[1]
 
 
-def _rows_to_fetch(job: FetchJob, shard: ScoredShard, segment: Segment) -> _RowsToFetch:
+def pool_priorities(numbers: Integers, seed: int) -> Floats:
+    """Return a random number for each document. The report's sample of the pool has those with the lowest."""
+    return uniform(numbers, "sample", seed, 1)
+
+
+def selected_rows(
+    job: FetchJob, fetcher: RowFetcher, shard: ScoredShard, report_samples: ReportSamples
+) -> Iterator[pa.RecordBatch]:
+    """Yield a shard's selected documents, and add to `report_samples`.
+
+    Each has its `number` in the pool, output `size`, `file`, `row`, the INDEX_COLUMNS, and its `record`.
+    """
     draw = job.draw
-    scores = job.duplicates.scores(segment)
-    selected_by = draw.selected_by(scores, job.cutoffs)
-    # A sample takes the documents with the lowest priorities, which are random.
-    pool_priorities = uniform(scores.numbers, "sample", draw.seed, 1)
-    at = np.flatnonzero((selected_by != NOT_SELECTED) | (pool_priorities < job.sampling.rates.pool))
+    for segment in shard.segments:
+        scores = segment.scores(draw.dedupe)
+        selected_by = draw.selected_by(scores, job.cutoffs)
+        priorities = pool_priorities(scores.numbers, draw.seed)
+        at = np.flatnonzero((selected_by != NOT_SELECTED) | (priorities < job.sampling.rates.pool))
+        log_weights = scores.scores.T[at] / draw.temperature
+        columns = RowSample(
+            target=selected_by[at],
+            drop_reason=draw.drop_reasons(scores, job.cutoffs)[at],
+            log_weights=log_weights,
+            log_weight=log_weights[np.arange(len(at)), np.maximum(selected_by[at], 0)],
+            tokens=scores.tokens[at],
+            size=segment.output_sizes()[at],
+            selected_priority=uniform(scores.numbers[at], "sample", draw.seed, 0),
+            pool_priority=priorities[at],
+        )
+        for documents in fetcher.documents(shard, segment, scores, at, columns, read_from=job.spool):
+            job.sampling.add(documents, report_samples)
+            selected = np.flatnonzero(documents.columns["target"] != NOT_SELECTED)
+            if len(selected):
+                yield _output_rows(job, documents, selected)
+
+
+def _rows_to_fetch(
+    shard: ScoredShard, segment: Segment, scores: DocumentScores, at: Integers, columns: RowSample
+) -> _RowsToFetch:
     spans, rows = (column[at] for column in segment.origins())
     offsets, sizes = (column[at] for column in segment.row_locations())
-    log_weights = scores.scores.T[at] / draw.temperature
     documents = RowSample(
         number=scores.numbers[at],
         span=spans,
         file=np.array(shard.files)[spans],
         row=rows,
-        **{name: column[at] for name, column in segment.char_ranges().items()},
-        target=selected_by[at],
-        drop_reason=draw.drop_reasons(scores, selected_by, job.cutoffs)[at],
-        log_weights=log_weights,
-        log_weight=log_weights[np.arange(len(at)), np.maximum(selected_by[at], 0)],
-        tokens=scores.tokens[at],
         bytes=scores.bytes[at],
-        size=segment.output_sizes()[at],
-        selected_priority=uniform(scores.numbers[at], "sample", draw.seed, 0),
-        pool_priority=pool_priorities[at],
+        **{name: column[at] for name, column in segment.char_ranges().items()},
+        **columns.columns,
     )
-    starts_row = (np.diff(spans, prepend=-1) != 0) | (np.diff(rows, prepend=-1) != 0)
-    return _RowsToFetch(
-        documents, np.cumsum(starts_row) - 1, spans[starts_row], offsets[starts_row], sizes[starts_row]
-    )
+    ids, firsts, row_indices = np.unique(spans << _ROW_BITS | rows, return_index=True, return_inverse=True)
+    return _RowsToFetch(documents, row_indices, ids, spans[firsts], offsets[firsts], sizes[firsts])
 
 
-def _documents_in(blocks: Sequence[_FetchedBlock], shard: ScoredShard, chunk: int | None) -> FetchedDocuments:
+def _documents_in(
+    wanted: _RowsToFetch, blocks: Sequence[_FetchedBlock], shard: ScoredShard, chunk: int | None
+) -> FetchedDocuments:
     """Join consecutive blocks, and find their wanted documents. Raises if a text has changed."""
-    wanted, first_rows, records = blocks[0]
+    first_rows, records = blocks[0]
     if len(blocks) > 1 and isinstance(records, LineRecords):
         records = replace(records, batch=Batch.join([block.records.lines() for block in blocks]))
     at = slice(*np.searchsorted(wanted.rows, [first_rows.start, blocks[-1].rows.stop]))
     rows = wanted.rows[at] - first_rows.start
     columns = wanted.documents.take(at)
-    texts, bad_records = records.texts()
+    row_texts, bad_records = records.texts()
+    texts = row_texts
     if len(texts) != rows[-1] + 1:
         changed = np.isin(rows, [row for row, _ in bad_records])
     else:
@@ -173,7 +218,7 @@ def _documents_in(blocks: Sequence[_FetchedBlock], shard: ScoredShard, chunk: in
             texts = chunks.texts.take(np.minimum(found, len(chunks) - 1))
         changed = texts.sizes != columns["bytes"]
         if not changed.any():
-            return FetchedDocuments(columns, texts, records, rows)
+            return FetchedDocuments(columns, texts, records, row_texts, rows)
     raise shard.shard.spans[columns["span"][changed.argmax()]].file.not_as_scored()
 
 

@@ -1,27 +1,35 @@
 """Getting a run's model: fitting a scorer to the targets and a sample of the pool, or taking a stored one."""
 
 import io
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from dsir.filters import rarity
 from dsir.filters.base import Filter
+from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, digest_of, read_examples
+from dsir.filters.examples import ExampleIndex
+from dsir.filters.rarity import PoolCounts
+from dsir.io.shards import estimated_total_bytes
+from dsir.io.sources import Source
 from dsir.logs import Log, recording_warnings
 from dsir.pipeline import sample
-from dsir.pipeline.config import FitConfig
+from dsir.pipeline.cleaning import cleaned, recounted, without_copies, without_leaks
+from dsir.pipeline.config import FilterConfig, FitConfig
 from dsir.pipeline.sample import PoolSampler, SamplingJob
 from dsir.pipeline.targets import TargetReader
 from dsir.reporting import kl
-from dsir.reporting.top_ngrams import NAMING_BYTES
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Ledger
-from dsir.scorers.base import FitData, scorer_class
-from dsir.scorers.model import SelectionModel, budget_shares
+from dsir.scorers.base import FitData, PoolSample, Scorer, scorer_class
+from dsir.scorers.model import FORMAT_VERSION, SelectionModel, budget_shares
 
 log = Log(__name__)
 
 STORED_NGRAMS = 50  # for `dsir explain`
+MAX_COUNTED_BYTES = 256 << 20  # under --no-decontaminate, larger targets are not indexed just for the report
 
 
 def get_model(
@@ -31,7 +39,8 @@ def get_model(
     if config.model_file:
         return _adapt(config.model_file.model, config, executor)
     # A model holds its inputs' names as they were typed, which the digest leaves out.
-    key = cache_key("fit", config.digest(), [source.name for source in (*config.targets, *config.heldout)])
+    names = [source.name for source in (*config.targets, *config.heldout)]
+    key = cache_key("fit", FORMAT_VERSION, config.digest(), names)
     if entry := ledger.get(key, "file"):
         log.info("The model that was fitted before still holds.")
         log.repeat(entry[0]["warnings"])
@@ -56,14 +65,29 @@ def _fit(
     if method.depends_on_budget:
         sampling = replace(sampling, filters=filters, min_tokens=options.min_tokens)
     sampler = PoolSampler(config.pool, sampling, ledger, executor, "Fitting")
-    budget_share = None
-    if method.depends_on_budget:
-        pool = sampler.sample_random(sample.KEPT_BYTES)
-        budget_share = min(config.budget.share_of(pool), 1)
-    elif features.kind == "reference":
-        pool = sampler.sample_heads(NAMING_BYTES)
+    kept_bytes = (
+        sample.KEPT_BYTES if method.depends_on_budget or config.filters.dedupe else rarity.SAMPLE_BYTES
+    )
+    if features.kind == "reference" and not method.depends_on_budget:
+        drawn = sampler.sample_heads(kept_bytes)
     else:
-        pool = sampler.sample_random(NAMING_BYTES)
+        drawn = sampler.sample_random(kept_bytes)
+    budget_share = min(config.budget.share_of(drawn), 1) if method.depends_on_budget else None
+
+    # The fit must not see what cannot be selected.
+    pool = without_copies(drawn, executor.local) if config.filters.dedupe else drawn
+    examples, pool_words = _index_examples(config, pool, executor)
+    contamination = Contamination(examples, config.filters.decontaminate)
+    if method.depends_on_budget:
+        pool = without_leaks(pool, contamination, executor.local)
+    pool = recounted(pool, drawn, method.counts_fresh_ngrams)
+
+    def sample_best(
+        previous: PoolSample, share: float, scorer: Scorer, max_bytes: Sequence[float]
+    ) -> PoolSample:
+        best = sampler.sample_best(previous, share, scorer, max_bytes)
+        return cleaned(best, config.filters.dedupe, contamination, executor.local)
+
     data = FitData(
         features=features,
         temperature=options.temperature,
@@ -74,9 +98,8 @@ def _fit(
         pool=pool,
         budget_share=budget_share or 1.0,
         budget_unit=config.budget.unit,
-        dedupe=config.filters.dedupe,
         max_sample_bytes=sample.KEPT_BYTES,
-        sample_best=sampler.sample_best,
+        sample_best=sample_best,
     )
     scorer = method.fit(data)
     top_ngrams = [
@@ -100,13 +123,60 @@ def _fit(
         budget_share=budget_share,
         filter_flags=config.filters.flags if method.depends_on_budget else [],
         top_ngrams=top_ngrams,
+        examples=examples,
+        pool_words=pool_words,
     )
 
 
+def _index_examples(
+    config: FitConfig, pool: PoolSample, executor: Executor
+) -> tuple[tuple[ExampleIndex, ...], PoolCounts | None]:
+    """Return the examples' indexes, and the counts that weigh their words if the targets are indexed."""
+    pool_words = (
+        PoolCounts.of(pool.kept.texts, pool.kept["keys"][:, 0]) if len(pool.kept) else PoolCounts.unknown()
+    )
+    excluded = read_examples(config.filters.exclude, EXCLUDED, pool_words, executor)
+    sources = [*config.targets, *config.heldout]
+    size = estimated_total_bytes([file for source in sources for file in source.files])
+    if size > MAX_COUNTED_BYTES and not config.filters.decontaminate:
+        return excluded, None
+    return (*read_examples(sources, CONTAMINATED, pool_words, executor), *excluded), pool_words
+
+
+def with_examples(
+    model: SelectionModel, filters: FilterConfig, heldout: Sequence[Source], executor: Executor
+) -> SelectionModel:
+    """Return a stored model with the examples that a run checks for: the model's own, and the run's."""
+    examples = model.examples
+    if not filters.decontaminate:  # only the run's own --exclude drops rows then
+        examples = tuple(index for index in examples if not index.by_shared_run)
+    for sources, reason in ((heldout, CONTAMINATED), (filters.exclude, EXCLUDED)):
+        stored = [
+            index
+            for index in model.examples
+            if (index.reason, index.inputs_digest) == (reason, digest_of(sources))
+        ]
+        if len(stored) < (2 if reason == EXCLUDED else 1):
+            stored = list(read_examples(sources, reason, model.pool_words or PoolCounts.unknown(), executor))
+        others = [
+            index for index in examples if (index.reason, index.inputs_digest) != (reason, digest_of(sources))
+        ]
+        examples = (*others, *stored)
+    if filters.decontaminate and model.pool_words is None:
+        log.warning(
+            "The model has no hashes of its targets' examples, so only rows that equal one are kept out. "
+            "Fit it again, or give the targets as --exclude."
+        )
+    return replace(model, examples=examples)
+
+
 def _adapt(model: SelectionModel, config: FitConfig, executor: Executor) -> SelectionModel:
-    """Return a stored model with this run's --heldout, if it has any, in place of the model's own."""
-    missing = [flag for flag in model.filter_flags if flag not in config.filters.flags]
-    if missing:
+    """Return a stored model with this run's examples, and any --heldout in place of the model's own."""
+    model = with_examples(model, config.filters, config.heldout, executor)
+    in_use = ["--dedupe", *config.filters.flags]  # leaving that one out takes a flag, so it is no oversight
+    if any(index.by_shared_run for index in model.examples):
+        in_use.append("--exclude")
+    if missing := [flag for flag in model.filter_flags if flag not in in_use]:
         log.warning(f"The model was fitted with {' and '.join(missing)}, which this run does not have.")
     if not config.heldout:
         return model

@@ -48,6 +48,7 @@ class FetchedDocuments(NamedTuple):
     columns: RowSample
     texts: Batch
     records: Records
+    row_texts: Batch  # of `records`
     rows: Integers  # for each document, its row's index in `records`
 
 

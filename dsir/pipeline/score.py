@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from dsir.batch import Batch
 from dsir.features.documents import Documents
 from dsir.features.hashing import digests
-from dsir.filters.base import Filter, apply_filters, reason_code, reason_names
-from dsir.filters.contamination import ContaminationFilter
+from dsir.features.words import Words
+from dsir.filters.base import Filter, apply_filters, reason_names
+from dsir.filters.contamination import Contamination
 from dsir.io.files import File
 from dsir.io.formats import open_span
 from dsir.io.formats.base import UnparsedBlock
@@ -28,16 +29,14 @@ from dsir.io.sources import Source
 from dsir.logs import Log
 from dsir.pipeline.candidates import DocumentScores
 from dsir.pipeline.config import UNITS
+from dsir.pipeline.findings import Findings
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, ordered, run_on_idle_workers
 from dsir.runtime.ledger import JsonObject, Ledger, digest
-from dsir.sampling import RowSample
 from dsir.scorers.base import Scorer
-from dsir.simd.jit import Floats, Integers
+from dsir.simd.jit import Bytes, Floats, Integers
 
 log = Log(__name__)
-
-_MATCHES = "matches."  # begins the names of the arrays that say what --exclude matched
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,9 @@ class ScoringJob:
     chunk: int | None = None
     filters: tuple[Filter, ...] = ()
     with_digests: bool = False  # of the texts, for --dedupe
+    # For `dsir score`, which has no candidates, and so searches every row. A selection can use such scores
+    # too.
+    contamination: Contamination | None = None
 
 
 class ScoreCache(NamedTuple):
@@ -77,13 +79,32 @@ class Segment:
     # count.
     row_ranges: list[tuple[int, int, int]]
     array_names: frozenset[str]
+    findings: Findings | None = None  # of the checks for leaks and copies
 
-    def scores(self) -> DocumentScores:
-        names = ["scores", "tokens", "bytes", *self.array_names & {"drop_reasons"}]
-        scores, tokens, sizes, *reasons = self.ledger.arrays(self.ledger_key, *names)
-        numbers = np.arange(self.first, self.first + len(tokens))
-        drop_reasons = reasons[0] if reasons else None
-        return DocumentScores(numbers, scores, tokens.astype(np.int64), sizes.astype(np.int64), drop_reasons)
+    def scores(self, dedupe: bool = False) -> DocumentScores:
+        """Return its documents' scores, with the findings. Under `dedupe`, noise follows from the text."""
+        names = [
+            "scores",
+            "tokens",
+            "bytes",
+            *self.array_names & {"drop_reasons"},
+            *(["digests"] if dedupe else []),
+        ]
+        arrays = dict(zip(names, self.ledger.arrays(self.ledger_key, *names), strict=True))
+        numbers = np.arange(self.first, self.first + self.documents)
+        scores = DocumentScores(
+            numbers=numbers,
+            scores=arrays["scores"],
+            tokens=arrays["tokens"].astype(np.int64),
+            bytes=arrays["bytes"].astype(np.int64),
+            noise_ids=arrays.get("digests", numbers),
+            drop_reasons=arrays.get("drop_reasons"),
+        )
+        return self.findings.applied_to(scores) if self.findings else scores
+
+    def leak_reasons(self) -> Bytes:
+        """Return each document's drop reason from `ScoringJob.contamination`, which the job must have had."""
+        return self.ledger.arrays(self.ledger_key, "leak_reasons")[0]
 
     def origins(self) -> tuple[Integers, Integers]:
         """Return the index of each document's span, and the number of its row in that span's file."""
@@ -111,16 +132,6 @@ class Segment:
         rows = self._row_indices()
         other_fields: Integers = row_sizes - np.bincount(rows, text_sizes).astype(np.int64)[rows]
         return text_sizes + np.maximum(other_fields, 1)
-
-    def digests(self) -> Integers:
-        """Return the two 64-bit halves of each text's digest."""
-        return self._integers("digests")[0].T
-
-    def matches(self) -> RowSample:
-        """Return each excluded row's first `document` here, its shared `words`, and their `example`."""
-        names = [name for name in self.array_names if name.startswith(_MATCHES)]
-        arrays = self.ledger.arrays(self.ledger_key, *names)
-        return RowSample.from_arrays(_MATCHES, dict(zip(names, arrays, strict=True)))
 
     def _row_indices(self) -> Integers:
         rows: Integers = np.cumsum(self._integers("start")[0] == 0) - 1
@@ -179,6 +190,10 @@ class ScoredPool:
         if segments:
             self.shards.append(ScoredShard(shard, segments, files))
 
+    @property
+    def segment_keys(self) -> list[str]:
+        return [segment.ledger_key for shard in self.shards for segment in shard.segments]
+
     def for_manifest(self) -> JsonObject:
         """Return what a manifest says of the pool."""
         summary: JsonObject = {unit: {"read": total} for unit, total in self.totals.items()}
@@ -208,8 +223,12 @@ def score_pool(
     items = [_ShardToScore(shard, caches.get(shard.spans[0].file)) for shard in plan_shards(pool.files)]
     file_indices = {file: k for k, file in enumerate(pool.files)}
     # `with_digests` joins each key later, since a cache may have the other value.
-    keys = [cache_key(pool.reader, replace(job, with_digests=False), reason_names()) for job in jobs]
-    results = executor.map(_ScoreTask(pool.reader, jobs, keys, ledger).run, items, "Scoring")
+    keys = [
+        cache_key(pool.reader, replace(job, with_digests=False, contamination=None), reason_names())
+        for job in jobs
+    ]
+    leak_keys = [cache_key(job.contamination) if job.contamination else None for job in jobs]
+    results = executor.map(_ScoreTask(pool.reader, jobs, keys, leak_keys, ledger).run, items, "Scoring")
     scored_pools = [ScoredPool() for _ in jobs]
     reused = 0
     stale_caches = set()
@@ -245,7 +264,6 @@ class _BatchScores(NamedTuple):
 
     arrays: dict[str, NDArray[Any]]  # by their names in the ledger
     rows: Integers  # for each document, its row's index in the batch
-    matches: RowSample | None
 
 
 class _ScoredBlocks(NamedTuple):
@@ -263,6 +281,7 @@ class _ScoreTask:
     reader: Reader
     jobs: Sequence[ScoringJob]
     keys: Sequence[str]  # of each job
+    leak_keys: Sequence[str | None]  # of each job's contamination, which an entry must have been made with
     ledger: Ledger
 
     def run(self, item: _ShardToScore, progress: Progress) -> tuple[list[_ShardScores], int]:
@@ -275,11 +294,11 @@ class _ScoreTask:
             shard_keys.append(cache_key("score", self.keys[k], job.with_digests, shard))
             if item.cache:
                 cached_key = cache_key("score", self.keys[k], item.cache.with_digests, shard)
-                entries, position = _finished_entries(item.cache.ledger, cached_key, shard)
+                entries, position = _finished_entries(item.cache.ledger, cached_key, None, shard)
                 if position is None:
                     results.append(_ShardScores(True, entries))
                     continue
-            entries, position = _finished_entries(self.ledger, shard_keys[k], shard)
+            entries, position = _finished_entries(self.ledger, shard_keys[k], self.leak_keys[k], shard)
             results.append(_ShardScores(False, entries))
             if position is not None:
                 unfinished.setdefault(tuple(position), []).append(k)
@@ -287,7 +306,7 @@ class _ScoreTask:
         for start, indices in unfinished.items():
             jobs = [self.jobs[k] for k in indices]
             for segment in read_segments(list(start), partial(self._score_blocks, shard, jobs, progress)):
-                builders = [_SegmentBuilder(shard) for _ in indices]
+                builders = [_SegmentBuilder(shard, self.leak_keys[k]) for k in indices]
                 for scored in segment:
                     for builder, result in zip(builders, scored.results, strict=True):
                         builder.add(scored, result)
@@ -314,6 +333,7 @@ class _ScoreTask:
             blocks = [(span, block.rows()) for span, block in unparsed]
             rows = JoinedRows.of([block for _, block in blocks])
             results = {k: result for group in groups for k, result in _score_batch(group, rows.batch).items()}
+            _add_leak_reasons(jobs, results, rows.batch)
             scored = _ScoredBlocks(blocks, rows, [results[k] for k in range(len(jobs))])
             last_span, last_block = blocks[-1]
             documents = max(len(result.rows) for result in scored.results)
@@ -325,14 +345,16 @@ class _ScoreTask:
 
 
 def _finished_entries(
-    ledger: Ledger, shard_key: str, shard: Shard
+    ledger: Ledger, shard_key: str, leak_key: str | None, shard: Shard
 ) -> tuple[list[SegmentEntry], Position | None]:
     """Return the entries of a shard's finished segments, and where the first unfinished one starts."""
 
     def entry_at(position: Position) -> tuple[JsonObject, str] | None:
         key = digest(shard_key, position)
         entry = ledger.get(key)
-        return entry and (entry[0], key)
+        if entry is None or leak_key not in (None, entry[0]["leak_key"]):
+            return None
+        return entry[0], key
 
     entries, position = finished_segments(shard, entry_at)
     return [SegmentEntry(*entry) for entry in entries], position
@@ -371,18 +393,19 @@ def _score_batch(group: _JobGroup, rows: Batch) -> dict[int, _BatchScores]:
     if job.filters:
         arrays["drop_reasons"] = apply_filters(job.filters, documents)
     if job.with_digests:
-        arrays["digests"] = digests(documents.texts).T
-    matches = None
-    for rule in job.filters:
-        if isinstance(rule, ContaminationFilter):  # excluded.log says what each excluded row matched
-            excluded = np.unique(documents.rows[arrays["drop_reasons"] == reason_code(rule.name)])
-            matches = rule.matches(rows.take(excluded))
-            matches.columns["document"] = np.searchsorted(documents.rows, excluded[matches["row"]])
+        arrays["digests"] = digests(documents.texts)[:, 0]
     scores = _checked(scores, job, len(documents))
     return {
-        k: _BatchScores({"scores": scores[at], **arrays}, documents.rows, matches)
-        for k, at in group.targets.items()
+        k: _BatchScores({"scores": scores[at], **arrays}, documents.rows) for k, at in group.targets.items()
     }
+
+
+def _add_leak_reasons(jobs: Sequence[ScoringJob], results: Mapping[int, _BatchScores], rows: Batch) -> None:
+    """Search whole rows for each job's examples, and give every document its row's drop reason."""
+    words = cache(partial(Words.of, rows))
+    for k, job in enumerate(jobs):
+        if job.contamination:
+            results[k].arrays["leak_reasons"] = job.contamination.drop_reasons(rows, words())[results[k].rows]
 
 
 def _checked(scores: Floats, job: ScoringJob, documents: int) -> Floats:
@@ -395,10 +418,10 @@ def _checked(scores: Floats, job: ScoringJob, documents: int) -> Floats:
 class _SegmentBuilder:
     """Gathers one segment's results under one job, and stores them."""
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, leak_key: str | None) -> None:
         self._shard = shard
+        self._leak_key = leak_key
         self._arrays: list[dict[str, NDArray[Any]]] = []
-        self._matches: list[RowSample] = []
         self._row_counts: Counter[int] = Counter()  # by span
         self._totals = Counter(dict.fromkeys(UNITS, 0))
         self._skipped = SkippedRecords()
@@ -410,9 +433,6 @@ class _SegmentBuilder:
         offsets = scored.rows.row_offsets[result.rows]
         sizes = scored.rows.sizes[result.rows].astype(np.uint32)
         self._arrays.append({**result.arrays, "row_offsets": offsets, "row_sizes": sizes})
-        if result.matches is not None:
-            in_segment = self._totals["documents"] + result.matches["document"]
-            self._matches.append(RowSample(**result.matches.columns | {"document": in_segment}))
         self._totals["documents"] += len(result.rows)
         for unit in ("tokens", "bytes"):
             self._totals[unit] += int(result.arrays[unit].sum(dtype=np.int64))
@@ -420,12 +440,12 @@ class _SegmentBuilder:
     def store(self, ledger: Ledger, key: str, next_start: Position | None) -> SegmentEntry:
         names = self._arrays[0] if self._arrays else ()
         arrays = {name: np.concatenate([part[name] for part in self._arrays], axis=-1) for name in names}
-        arrays |= RowSample.join(self._matches).arrays(_MATCHES)
         metadata = {
             **self._totals,
             "row_counts": list(self._row_counts.items()),
             "skipped": self._skipped.stored(),
             "arrays": sorted(arrays),
+            "leak_key": self._leak_key,
             "next": next_start,
         }
         ledger.put(key, metadata, **arrays)

@@ -119,12 +119,10 @@ def _refuse_missing_parts(names: str, parts: Sequence[str | None]) -> None:
 
 def _differences(manifest: JsonObject, fitted_chunk: int | None, record: JsonObject) -> list[str]:
     """Return the flags by which a score run differs from this run. The cache key decides reuse."""
-    scored = {"chunk": fitted_chunk, **manifest["settings"], "exclude": manifest["inputs"].get("exclude")}
-    wanted = {**record["settings"], "exclude": record["inputs"].get("exclude")}
+    scored = {"chunk": fitted_chunk, **manifest["settings"]}
+    wanted = record["settings"]
     names = [
-        name
-        for name in ("text_field", "on_error", "chunk", "exclude", *FILTERS)
-        if scored.get(name) != wanted.get(name)
+        name for name in ("text_field", "on_error", "chunk", *FILTERS) if scored.get(name) != wanted.get(name)
     ]
     if wanted.get("dedupe") and not scored.get("dedupe"):
         names.append("dedupe")

@@ -1,36 +1,50 @@
-"""Finding each target's cut-off, and counting what it selects. These passes read scores, and no text."""
+"""Finding each target's cut-off, and counting what it selects.
+
+Leaks and copies are looked for above lower cut-offs, which leave room for the budget once those are dropped.
+Only those checks read text. The other passes read scores.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from dsir.filters.base import reason_names
+from dsir.io.spills import SpillFolder
 from dsir.pipeline.candidates import BINS, NOT_SELECTED, Cutoff, Draw, Prefix, find_cutoff, find_cutoffs
+from dsir.pipeline.checks import CheckedPool, CheckJob, check_candidates
 from dsir.pipeline.config import UNITS
-from dsir.pipeline.dedupe import DuplicateMasks, SegmentGroup, find_duplicates, group_segments
-from dsir.pipeline.score import ScoredPool, ScoredShard
+from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
+from dsir.pipeline.spool import Spool
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress
 from dsir.runtime.ledger import Ledger, sparse
 from dsir.simd.jit import Integers
 
-_HEADROOM = 1.25  # --dedupe first looks for duplicates in this many times the quota
+GROUP_DOCUMENTS = 1 << 19  # of one task
+_MAX_GROUPS = 4096  # each sends the main process a histogram
+_STORED_BYTES_PER_DOCUMENT = 16
+# The first checks reach this many times as far as a quota, and so many documents of average size further.
+_HEADROOM = 1.2
+_SPARE_DOCUMENTS = 100
+_MIN_GROWTH = 1.5  # of the reach, from one round of checks to the next
+_MAX_GROWTH = 16
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Which documents are selected: those whose keys are above `cutoffs`, less the duplicates."""
+    """Which documents are selected: those whose keys are above `cutoffs`, less the leaks and the copies."""
 
+    pool: ScoredPool  # with the findings of the checks
+    spool: Spool
     draw: Draw
     cutoffs: list[Cutoff]
-    duplicates: DuplicateMasks
     by_target: list[dict[str, int]]  # what each target selects, in each unit
     dropped: dict[str, int]  # documents, by drop reason
-    by_segment: dict[
-        str, Sequence[int]
-    ]  # by a segment's ledger key: its selected documents, and their output bytes
+    # By a segment's ledger key: its selected documents, and their output bytes.
+    by_segment: dict[str, Sequence[int]]
 
     def total(self, unit: str) -> int:
         return sum(selected[unit] for selected in self.by_target)
@@ -42,62 +56,108 @@ class Selection:
         )
 
 
+class _Counts(NamedTuple):
+    """The last fields of a `Selection`."""
+
+    by_target: list[dict[str, int]]
+    dropped: dict[str, int]
+    by_segment: dict[str, Sequence[int]]
+
+
 def find_selection(
     pool: ScoredPool,
-    draw: Draw,
+    job: CheckJob,
     budget: int,
     shares: Sequence[float],
-    dedupe: bool,
-    ledger: Ledger,
+    spills: SpillFolder,
     executor: Executor,
 ) -> Selection:
     """Return the selection that fills `budget`, in the draw's unit, with the targets' `shares` of it.
 
     The result of each pass goes in the ledger, so a resumed run repeats no pass that had ended.
     """
-    search = _CutoffSearch(pool, draw, ledger, executor)
-    cutoffs = find_cutoffs(search.cutoff_without_duplicates if dedupe else search.cutoff, budget, shares)
-    return search.count(cutoffs)
+
+    def search_of(scored: ScoredPool, key: str) -> _CutoffSearch:
+        return _CutoffSearch(
+            _group_segments(scored), job.draw, cache_key(key, job.draw), spills.ledger, executor
+        )
+
+    def check(cutoffs: Sequence[Cutoff]) -> tuple[CheckedPool, _CutoffSearch]:
+        checked = check_candidates(job, pool, cutoffs, spills, executor)
+        return checked, search_of(checked.pool, checked.key)
+
+    unchecked = search_of(pool, cache_key(pool.segment_keys))
+    if not job.drops_rows:  # the checks only count, for the report
+        cutoffs = find_cutoffs(unchecked.cutoff, budget, shares)
+        checked, search = check(cutoffs)
+        return Selection(checked.pool, checked.spool, job.draw, cutoffs, *search.count(cutoffs))
+
+    unit = job.draw.unit
+    spare = _SPARE_DOCUMENTS * pool.totals[unit] / pool.totals["documents"]
+    wanted = _HEADROOM * budget * np.array(shares) / sum(shares) + spare
+    reaches = wanted
+    while True:
+        lower: list[Cutoff] = []
+        for reach in reaches:
+            lower.append(unchecked.cutoff(tuple(lower), int(reach)))
+        checked, search = check(lower)
+        cutoffs = find_cutoffs(search.cutoff, budget, shares)
+        is_checked = np.array([cutoff.is_within(low) for cutoff, low in zip(cutoffs, lower, strict=True)])
+        if is_checked.all() or any(low.exhausted for low in lower):
+            return Selection(checked.pool, checked.spool, job.draw, cutoffs, *search.count(cutoffs))
+        left = np.array([max(selected[unit], 1) for selected in search.count(lower)[0]])
+        reaches = reaches * np.where(is_checked, 1, np.clip(wanted / left, _MIN_GROWTH, _MAX_GROWTH))
+
+
+@dataclass(frozen=True)
+class _SegmentGroup:
+    """Enough segments to be worth a task of their own."""
+
+    segments: list[Segment]
+    name: str
+
+    @property
+    def size(self) -> int:
+        return _STORED_BYTES_PER_DOCUMENT * sum(segment.documents for segment in self.segments)
+
+
+def _group_segments(pool: ScoredPool) -> list[_SegmentGroup]:
+    groups: dict[int, _SegmentGroup] = {}
+    group_documents = max(GROUP_DOCUMENTS, pool.totals["documents"] // _MAX_GROUPS + 1)
+    for shard in pool.shards:
+        for segment in shard.segments:
+            number = segment.first // group_documents
+            if number not in groups:
+                groups[number] = _SegmentGroup([], f"the scores from {shard.name} on")
+            groups[number].segments.append(segment)
+    return list(groups.values())
 
 
 class _CutoffSearch:
-    """The passes over a pool's scores. `_duplicates` gains a mask with each target under --dedupe."""
+    """The passes over a pool's scores. `key` stands for the scores, their findings and the draw."""
 
-    def __init__(self, pool: ScoredPool, draw: Draw, ledger: Ledger, executor: Executor) -> None:
-        self._groups = group_segments(pool)
+    def __init__(
+        self, groups: list[_SegmentGroup], draw: Draw, key: str, ledger: Ledger, executor: Executor
+    ) -> None:
+        self._groups = groups
         self._draw = draw
+        self._base_key = key
         self._ledger = ledger
         self._executor = executor
-        self._duplicates = DuplicateMasks(ledger)
-        self._base_key = cache_key(
-            [segment.ledger_key for group in self._groups for segment in group.segments], draw
-        )
 
     def cutoff(self, earlier: Sequence[Cutoff], quota: int) -> Cutoff:
         """Return the cut-off of the target after the `earlier` ones."""
         return find_cutoff(partial(self._pool_histogram, earlier), quota)
 
-    def cutoff_without_duplicates(self, earlier: Sequence[Cutoff], quota: int) -> Cutoff:
-        """Look ever further down the ranking, until more than the quota is left without the duplicates."""
-        reach = int(_HEADROOM * quota) + 1
-        while True:
-            wide = [*earlier, self.cutoff(earlier, reach)]
-            key = self._key("duplicates", wide)
-            left = find_duplicates(self._groups, self._draw, self._duplicates, wide, key, self._executor)
-            if left > quota or wide[-1].exhausted:
-                self._duplicates = DuplicateMasks(self._ledger, (*self._duplicates.ledger_keys, key))
-                return self.cutoff(earlier, quota)
-            reach = int(reach * min(max(2, _HEADROOM * quota / max(left, 1)), 16))
-
-    def count(self, cutoffs: list[Cutoff]) -> Selection:
+    def count(self, cutoffs: list[Cutoff]) -> _Counts:
         """Count what the cut-offs select, and what is dropped."""
         key = self._key("counts", cutoffs)
         if entry := self._ledger.get(key):
-            return Selection(self._draw, cutoffs, self._duplicates, *entry[0]["counts"])
+            return _Counts(*entry[0]["counts"])
         selected = np.zeros((len(cutoffs), len(UNITS)), np.int64)
         dropped = np.zeros(len(reason_names()), np.int64)
         by_segment: dict[str, Sequence[int]] = {}
-        task = partial(_count_group, self._draw, self._duplicates, cutoffs)
+        task = partial(_count_group, self._draw, cutoffs)
         results = self._executor.map(task, self._groups, "Counting", brief=True)
         for _, (group_selected, group_dropped, group_by_segment) in results:
             selected += group_selected
@@ -106,7 +166,7 @@ class _CutoffSearch:
         by_target = [dict(zip(UNITS, sizes, strict=True)) for sizes in selected.tolist()]
         by_reason = dict(zip(reason_names(), dropped.tolist(), strict=True))
         self._ledger.put(key, {"counts": [by_target, by_reason, by_segment]})
-        return Selection(self._draw, cutoffs, self._duplicates, by_target, by_reason, by_segment)
+        return _Counts(by_target, by_reason, by_segment)
 
     def _pool_histogram(self, earlier: Sequence[Cutoff], prefix: Prefix) -> Integers:
         key = self._key("histogram", earlier, prefix)
@@ -115,7 +175,7 @@ class _CutoffSearch:
             bins, counts = entry[1][0]
             total[bins] = counts
         else:
-            task = partial(_group_histogram, self._draw, self._duplicates, earlier, prefix)
+            task = partial(_group_histogram, self._draw, earlier, prefix)
             for _, (bins, counts) in self._executor.map(
                 task, self._groups, "Finding the cut-off", brief=True
             ):
@@ -124,36 +184,30 @@ class _CutoffSearch:
         return total.reshape(2, BINS)
 
     def _key(self, *values: object) -> str:
-        return cache_key(self._base_key, self._duplicates.ledger_keys, *values)
+        return cache_key(self._base_key, *values)
 
 
 def _group_histogram(
-    draw: Draw,
-    duplicates: DuplicateMasks,
-    earlier: Sequence[Cutoff],
-    prefix: Prefix,
-    group: SegmentGroup,
-    _: Progress,
+    draw: Draw, earlier: Sequence[Cutoff], prefix: Prefix, group: _SegmentGroup, _: Progress
 ) -> Integers:
-    histograms = (draw.histogram(duplicates.scores(segment), earlier, prefix) for segment in group.segments)
+    histograms = (draw.histogram(segment.scores(draw.dedupe), earlier, prefix) for segment in group.segments)
     return sparse(np.ravel(sum(histograms)))
 
 
 def _count_group(
-    draw: Draw, duplicates: DuplicateMasks, cutoffs: Sequence[Cutoff], group: SegmentGroup, _: Progress
+    draw: Draw, cutoffs: Sequence[Cutoff], group: _SegmentGroup, _: Progress
 ) -> tuple[Integers, Integers, dict[str, tuple[int, int]]]:
     """Return a group's part of a `Selection`'s `by_target`, `dropped` and `by_segment`."""
     selected = np.zeros((len(cutoffs), len(UNITS)), np.int64)
     dropped = np.zeros(len(reason_names()), np.int64)
     by_segment = {}
     for segment in group.segments:
-        scores = duplicates.scores(segment)
+        scores = segment.scores(draw.dedupe)
         selected_by = draw.selected_by(scores, cutoffs)
         for target in range(len(cutoffs)):
             selected[target] += [scores.sizes(unit)[selected_by == target].sum() for unit in UNITS]
-        dropped += np.bincount(draw.drop_reasons(scores, selected_by, cutoffs), minlength=len(dropped) + 1)[
-            1:
-        ]
+        reasons = draw.drop_reasons(scores, cutoffs)
+        dropped += np.bincount(reasons, minlength=len(dropped) + 1)[1:]
         is_selected = selected_by != NOT_SELECTED
         if is_selected.any():
             by_segment[segment.ledger_key] = (

@@ -1,6 +1,5 @@
-"""Writing the selected rows into parts, each with its index, in input order or shuffled. And excluded.log."""
+"""Writing the selected rows into parts, each with its index, in input order or shuffled."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -9,25 +8,21 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from dsir.filters.contamination import ExampleFiles
 from dsir.io import schemas, spills
 from dsir.io.schemas import JsonShape
 from dsir.io.spills import Batches, Part, SpillFolder
 from dsir.io.writer import OutputFormat, row_table
 from dsir.logs import Log, recording_warnings
-from dsir.pipeline.fetch import INDEX_COLUMNS, FetchJob, RowFetcher
+from dsir.pipeline.fetch import INDEX_COLUMNS, FetchJob, RowFetcher, selected_rows
 from dsir.pipeline.layout import PartGroup
-from dsir.pipeline.score import ScoredPool, ScoredShard
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.atomic import atomic_write
-from dsir.runtime.executor import Executor, Progress, in_order, ordered
-from dsir.runtime.ledger import JsonObject, digest
+from dsir.runtime.executor import Executor, Progress, in_order
+from dsir.runtime.ledger import digest
 from dsir.sampling import uniform
 from dsir.stores.url import AnyPath
 
 log = Log(__name__)
-
-EXCLUDED_LOG_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -80,7 +75,7 @@ class PartWriter:
         self, task: _GroupsToFetch, progress: Progress
     ) -> tuple[ReportSamples, dict[str, JsonShape]]:
         """Returns the report's samples, and the shape of the rows, from which JSON gets a Parquet schema."""
-        with RowFetcher(self.job, progress) as fetcher:
+        with RowFetcher(self.job.reader, self.job.chunk, progress) as fetcher:
             samples, shape = self._fetch_group(task.groups[0], fetcher)
             for group in task.groups[1:]:
                 group_samples, group_shape = self._fetch_group(group, fetcher)
@@ -103,7 +98,7 @@ class PartWriter:
         def batches() -> Iterator[pa.RecordBatch]:
             nonlocal shape
             for shard in group.shards:
-                for batch in fetcher.selected_rows(shard, samples):
+                for batch in selected_rows(self.job, fetcher, shard, samples):
                     shape = schemas.merge_shapes(shape, self.job.output.shape_of(batch["record"]))
                     yield batch
 
@@ -197,36 +192,3 @@ def split_evenly(group: PartGroup, batches: Batches) -> Iterator[tuple[int, pa.R
             *np.unique(parts, return_index=True, return_counts=True), strict=True
         ):
             yield int(index), batch.slice(first, length)
-
-
-def write_excluded_log(path: AnyPath, pool: ScoredPool, examples: ExampleFiles, executor: Executor) -> None:
-    """Write a line of JSON for each row of the pool that --exclude matched."""
-    count = 0
-    first = ""
-    with atomic_write(path) as file:
-        for entries in ordered(
-            executor.map(partial(_log_entries, examples), pool.shards, "Listing matches", brief=True)
-        ):
-            for entry in entries:
-                file.write(json.dumps(entry, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
-                first = first or '{source}, row {row}: "{words}"'.format(**entry)
-                count += 1
-    if count:
-        log.info("Rows that match --exclude: %d, all in %s. The first is %s", count, path, first)
-
-
-def _log_entries(examples: ExampleFiles, shard: ScoredShard, _: Progress) -> list[JsonObject]:
-    entries = []
-    for segment in shard.segments:
-        matches = segment.matches()
-        spans, rows = segment.origins()
-        for k, at in enumerate(matches["document"]):
-            entry = {
-                "format_version": EXCLUDED_LOG_VERSION,
-                "source": shard.shard.spans[spans[at]].file.path,
-                "row": int(rows[at]),
-                "words": " ".join(matches["words"][k].split()),
-                "shared_with": examples.origin(int(matches["example"][k])),
-            }
-            entries.append(entry)
-    return entries

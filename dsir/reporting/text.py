@@ -42,8 +42,9 @@ def reason(name: str, manifest: dict[str, Any]) -> str:
     return {
         "min_tokens": f"under {manifest['settings'].get('min_tokens', 0):,} tokens",
         "excluded": "matching --exclude",
+        "contaminated": "containing a target's or held-out example",
         "quality_filter": "failing --quality-filter",
-        "duplicate": "copies of a selected row",
+        "duplicate": "copies of a better row",
     }.get(name, name)
 
 

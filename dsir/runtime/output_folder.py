@@ -25,7 +25,16 @@ WORK = ".work"
 MANIFEST = "manifest.json"
 _RUN = "run.json"
 _PART_FOLDERS = ("data", "index", "scores")
-RESERVED_NAMES = (_RUN, MANIFEST, "model.npz", "report.json", "report.html", "excluded.log", *_PART_FOLDERS)
+RESERVED_NAMES = (
+    _RUN,
+    MANIFEST,
+    "model.npz",
+    "report.json",
+    "report.html",
+    "excluded.log",
+    "duplicates.log",
+    *_PART_FOLDERS,
+)
 
 
 class OutputFolder:

@@ -119,9 +119,10 @@ class PoolSample:
         known_novelty = {self.features: self.kept["novelty"]} if len(self.kept) else {}
         return replace(Documents.of(self.kept.texts), known_novelty=known_novelty)
 
-    def available_copies(self, dedupe: bool) -> Floats:
-        """Return how many times each kept text could be selected."""
-        return np.ones(len(self.kept)) if dedupe or not len(self.kept) else self.kept["copies"]
+    @property
+    def copies(self) -> Floats:
+        """How many times each kept text could be selected."""
+        return self.kept["copies"] if len(self.kept) else np.ones(0)
 
     def sizes(self, unit: str) -> Floats:
         """Return each kept document's size in documents, tokens or bytes."""
@@ -140,10 +141,9 @@ class FitData:
     target_counts: Integers  # of n-grams, as targets × buckets
     target_novelty: list[float]  # each target's share of n-grams that do not repeat an earlier one
     target_shares: list[float]  # of the budget; they add up to 1
-    pool: PoolSample  # of random documents; unless `depends_on_budget`, it is unfiltered and keeps only 1 MB
+    pool: PoolSample  # of random documents; unless `depends_on_budget`, only copies are taken out of it
     budget_share: float  # of the pool; 1 unless `depends_on_budget`
     budget_unit: str
-    dedupe: bool
     max_sample_bytes: int  # how much text a sample may keep in memory
     # `PoolSampler.sample_best`, which reads more of the pool and keeps the documents that a scorer ranks
     # highest. It takes the previous sample, the share of the pool to read, the scorer, and the bytes to keep

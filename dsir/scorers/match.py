@@ -192,7 +192,7 @@ def _fit_round(data: FitData, sample: PoolSample, usual: list[float], share: flo
     # A colder draw is nearly top-k, which has no fixed point to find. The table serves such a draw as well.
     temperature = max(data.temperature, TEMPERATURE)
     sizes = sample.sizes(data.budget_unit)
-    copies = sample.available_copies(data.dedupe)
+    copies = sample.copies
     tables = []
     for k, target_counts in enumerate(data.target_counts):
         candidates = _Candidates(ngrams.listed, ngrams.bounds, penalties[k], sizes, copies)

@@ -13,13 +13,16 @@ import numpy as np
 
 from dsir.errors import DsirError, check_format_version
 from dsir.features.ngrams import Features
+from dsir.filters.contamination import Contamination
+from dsir.filters.examples import ExampleIndex
+from dsir.filters.rarity import PoolCounts
 from dsir.runtime.ledger import JsonObject, sparse
 from dsir.scorers import SCORERS
 from dsir.scorers.base import Scorer, scorer_class
 from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 COMPAT = "compat"  # the array in which `dsir.compat` stores an object, with or without a model
 # The stored names of the fields of `TargetSummary` and of `Features`, in their order.
 _TARGET_KEYS = ("name", "share", "documents", "tokens", "skipped", "in_sample", "skipped_lines")
@@ -31,6 +34,8 @@ _RESERVED_NAMES = (
     "pool_counts",
     "heldout_counts",
     "target_digests",
+    "pool_words",
+    "pool_runs",
 )
 
 
@@ -94,13 +99,19 @@ class SelectionModel:
     chunk: int | None = None
     budget_share: float | None = None  # of the pool, if the scorer depends on the budget
     filter_flags: list[str] = field(default_factory=list)  # those in use, if the scorer depends on the budget
-    top_ngrams: list[JsonObject] = field(
-        default_factory=list
-    )  # for each target, as `Scorer.top_ngrams` gives
+    # For each target, as `Scorer.top_ngrams` gives.
+    top_ngrams: list[JsonObject] = field(default_factory=list)
+    examples: tuple[ExampleIndex, ...] = ()  # of the targets, --heldout and --exclude
+    # What the examples' words were weighed by. None if `examples` lacks the targets', as before format 3.
+    pool_words: PoolCounts | None = None
+
+    def contamination(self, decontaminate: bool) -> Contamination:
+        """Return the examples that a selection by this model is checked against."""
+        return Contamination(self.examples, decontaminate, None if self.pool_words else self.target_digests)
 
     def save(self, file: BinaryIO, **other_arrays: Any) -> None:
         """Write the model to an open file. The names here are the format's, and do not follow the fields'."""
-        header = {
+        header: JsonObject = {
             "method": self.scorer.name,
             "features": dict(zip(_FEATURES_KEYS, astuple(self.features), strict=True)),
             "min_tokens": self.min_tokens,
@@ -117,8 +128,9 @@ class SelectionModel:
             "ngrams": self.top_ngrams,
         }
         arrays: dict[str, Any] = {}
+        self._add_examples(header, arrays)
         for name, value in self.scorer.stored().items():
-            if name in _RESERVED_NAMES or (name in header and name != "usual_novelty"):
+            if name in _RESERVED_NAMES or name in arrays or (name in header and name != "usual_novelty"):
                 raise ValueError(f"the {self.scorer.name} scorer stores {name!r}, which the model file uses")
             destination = arrays if isinstance(value, np.ndarray) else header
             destination[name] = value
@@ -133,6 +145,16 @@ class SelectionModel:
         np.savez_compressed(
             file, format_version=FORMAT_VERSION, header=json.dumps(header), **arrays, **other_arrays
         )
+
+    def _add_examples(self, header: JsonObject, arrays: dict[str, Any]) -> None:
+        header["examples"] = []
+        for k, index in enumerate(self.examples):
+            index_header, index_arrays = index.stored()
+            header["examples"].append(index_header)
+            arrays |= {f"examples_{k}_{name}": array for name, array in index_arrays.items()}
+        header["sampled_words"] = self.pool_words and self.pool_words.total_words
+        if self.pool_words:
+            arrays |= {"pool_words": self.pool_words.words, "pool_runs": self.pool_words.common_runs}
 
     @classmethod
     def load(cls, path: AnyPath) -> "SelectionModel":
@@ -176,6 +198,9 @@ class SelectionModel:
             )
             for k, h in enumerate(values["yardsticks"])
         )
+        pool_words = None
+        if values.get("sampled_words") is not None:
+            pool_words = PoolCounts(values["sampled_words"], values["pool_words"], values["pool_runs"])
         return cls(
             scorer=scorer_class(values["method"]).from_stored(values),
             features=values["features"],
@@ -193,6 +218,8 @@ class SelectionModel:
             budget_share=values.get("budget_share"),
             filter_flags=values.get("filters", []),
             top_ngrams=values.get("ngrams", []),
+            examples=tuple(_stored_examples(values)),
+            pool_words=pool_words,
         )
 
 
@@ -210,6 +237,15 @@ def opened_model(path: AnyPath) -> Iterator[BinaryIO]:
             yield file
     except (EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise DsirError(f"{path} is not a dsir model, or is damaged. `dsir fit` writes one.") from error
+
+
+def _stored_examples(values: JsonObject) -> Iterator[ExampleIndex]:
+    for k, header in enumerate(values.get("examples", ())):
+        prefix = f"examples_{k}_"
+        arrays = {
+            name.removeprefix(prefix): array for name, array in values.items() if name.startswith(prefix)
+        }
+        yield ExampleIndex.from_stored(header, arrays)
 
 
 def _upgrade_version_1(values: JsonObject) -> None:

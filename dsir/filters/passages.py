@@ -1,0 +1,291 @@
+"""From the texts of examples to the passages of an index, with their words' weights and their seeds.
+
+A word's weight says how much it tells: more if it is rare in the pool, and nothing if it is *boilerplate*,
+which is text that several examples or many rows of the pool share. The other words are the passage's *own*.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dsir.batch import Batch
+from dsir.features.words import WORD_WIDTH, Words
+from dsir.filters.examples import (
+    ALIGNED,
+    GAP_COST,
+    MAX_ALIGNED_WORDS,
+    MAX_SAMPLED_SEEDS,
+    SAMPLED,
+    SEED_WORDS,
+    SHARED_RUN,
+    SHARED_RUN_WORDS,
+    SHORT_SEED_WORDS,
+    Passages,
+)
+from dsir.filters.rarity import PoolCounts, counts_of, run_keys, shared_runs
+from dsir.io.records import BETWEEN_STRINGS
+from dsir.simd.jit import Integers
+
+# The kinds of passage. A PART is a field or a first line, which may be a question or may be a heading.
+WHOLE, QUESTION, PART = range(3)
+
+# A passage under SHARED_RUN_WORDS words is a generic phrase, unless it weighs this much.
+_MIN_QUESTION_WEIGHT = 20
+_MIN_WHOLE_WEIGHT = 24
+_AMPLE_WEIGHT = 40  # what a part must weigh, and a question that several examples ask
+_ALIGNED_SHARE = 0.75  # of the weight of a passage's own words, that a row must have
+_SAMPLED_SHARE = 0.6  # of its own seeds; a replaced word spoils five runs
+_MIN_EXAMPLES = 3  # that share a run, for it to be boilerplate
+_MIN_OWN_SEEDS = 8  # with fewer, a long passage's boilerplate must match too
+_ALIGNED_SEEDS = 10
+_SHORT_SEEDS = 3  # at most two of them lie across a question and its answer
+_SHARED_RUN_STEP = SHARED_RUN_WORDS - SEED_WORDS - 1  # so that any shared run has a whole seed
+# A longer text is a document, whose start is no question.
+_MAX_QUESTION_CHARS = 4000
+_MAX_FIRST_LINE_CHARS = 2000
+_MIN_PART_SHARE = 0.15
+_MAX_RESPELLED_CHARS = 1000
+_LABEL = re.compile(r"\A\s*\w+:\s")  # such as "Question: "
+_INSIDE_WORD = re.compile(r"(?<=\w)[^\w\s'\u2019\u0300-\u1fff\u3000-\uffff]+(?=\w)")
+_QUESTION_MARK = re.compile(r"""\?(?=[\s"'”’)\]_*]|$)|[？؟]""")
+
+
+def _other_passages(example: str) -> Iterator[tuple[str, int]]:
+    """Yield the text and the kind of each passage of an example, but for the example as it is."""
+    parts = list(_parts_of(example))
+    yield from parts
+    # Punctuation divides words, so a row that has "x-ray" as "xray" needs a passage of its own.
+    for text, kind in [(example, WHOLE), *parts]:
+        if len(text) <= _MAX_RESPELLED_CHARS and _INSIDE_WORD.search(text):
+            yield _INSIDE_WORD.sub("", text), kind
+
+
+def _parts_of(example: str) -> Iterator[tuple[str, int]]:
+    fields = example.split(BETWEEN_STRINGS)
+    for field in fields:
+        if len(fields) > 1:
+            yield field, PART
+        if len(field) > _MAX_QUESTION_CHARS:
+            continue
+        marks = [mark.end() for mark in _QUESTION_MARK.finditer(field)]
+        for end in sorted({*marks[:1], *marks[-1:]}):
+            yield _LABEL.sub("", field[:end]), QUESTION
+        if len(field) <= _MAX_FIRST_LINE_CHARS:
+            first_line = field.partition("\n")[0]
+            stem = first_line.rpartition(": ")[0]
+            for part in (first_line, stem):
+                if _MIN_PART_SHARE * len(field) <= len(part) < len(field):
+                    yield part, PART
+
+
+class PassageTexts(NamedTuple):
+    """Some passages as words, each once."""
+
+    words: Words
+    kinds: Integers
+    examples: Integers
+
+    @classmethod
+    def of(cls, texts: Batch, kinds: Integers, examples: Integers) -> "PassageTexts":
+        """Of equal passages the first question stays, since it has the lowest bar, or else the first."""
+        words = Words.of(texts)
+        order = np.argsort(kinds != QUESTION, kind="stable")
+        distinct = np.sort(order[np.unique(words.whole_hashes[order], return_index=True)[1]])
+        distinct = distinct[words.counts[distinct] > 0]
+        return cls(Words.of(texts.take(distinct)), kinds[distinct], examples[distinct])
+
+
+def contained_passages(examples: Batch, numbers: Integers, pool: PoolCounts) -> tuple[Passages, set[int]]:
+    """Return the passages that show whether a row contains one of the examples, and their seeds' lengths."""
+    parts = [(*part, k) for k in range(len(examples)) for part in _other_passages(examples[k])]
+    texts = Batch.join([examples, Batch.of(text for text, _, _ in parts)])
+    kinds = np.array([WHOLE] * len(examples) + [kind for _, kind, _ in parts], np.int64)
+    owners = np.array([*range(len(examples)), *(k for _, _, k in parts)], np.int64)
+    del parts
+    in_examples = _runs_in_several(examples)
+    return _Weighing(PassageTexts.of(texts, kinds, numbers[owners]), in_examples, pool).passages()
+
+
+def shared_run_passages(words: Words, numbers: Integers) -> Passages:
+    """Return each example as one passage of the rule SHARED_RUN."""
+    steps = np.cumsum(words.widths, dtype=np.int64)
+    steps -= words.widths
+    steps //= _SHARED_RUN_STEP * WORD_WIDTH
+    runs = words.runs(SEED_WORDS)
+    positions = np.flatnonzero((np.diff(steps, prepend=-1) > 0) & (runs != 0))
+    return Passages(
+        bounds=words.bounds,
+        rules=np.full(len(numbers), SHARED_RUN, np.uint8),
+        needed=np.zeros(len(numbers), np.int64),
+        examples=numbers,
+        codes=words.codes.astype(np.uint16),
+        weights=np.zeros(len(words.codes), np.uint8),
+        seeds=_seeds(runs[positions], positions),
+    )
+
+
+def join_passages(groups: Sequence[Passages]) -> Passages:
+    """Return the passages of all groups as one, with the seeds sorted."""
+    starts = np.cumsum([0, *(len(group.codes) for group in groups)])
+    seeds = np.concatenate([group.seeds + start for group, start in zip(groups, starts, strict=False)])
+    seeds.sort()
+    bounds = [group.bounds[:-1] + start for group, start in zip(groups, starts, strict=False)]
+    return Passages(
+        bounds=np.concatenate([*bounds, starts[-1:]]),
+        rules=np.concatenate([group.rules for group in groups]),
+        needed=np.concatenate([group.needed for group in groups]),
+        examples=np.concatenate([group.examples for group in groups]),
+        codes=np.concatenate([group.codes for group in groups]),
+        weights=np.concatenate([group.weights for group in groups]),
+        seeds=seeds,
+    )
+
+
+def _seeds(runs: Integers, positions: Integers) -> Integers:
+    return runs >> 32 << 32 | positions
+
+
+def _runs_in_several(examples: Batch) -> Integers:
+    """Return the runs that make boilerplate, as `shared_runs` does. Equal examples count as one."""
+    words = Words.of(examples)
+    distinct = np.unique(words.whole_hashes, return_inverse=True)[1]
+    return shared_runs(words.runs(SEED_WORDS), np.repeat(distinct, words.counts), _MIN_EXAMPLES)
+
+
+class _Weighing:
+    """Works out the weights, the rule and the seeds of some passages."""
+
+    def __init__(self, texts: PassageTexts, in_examples: Integers, pool: PoolCounts) -> None:
+        self._texts = texts
+        self._words = words = texts.words
+        self._owners = np.repeat(np.arange(len(texts.kinds), dtype=np.int32), words.counts)  # of each word
+        widths = self._sums(words.widths)
+        self._is_short = widths < SHARED_RUN_WORDS * WORD_WIDTH
+        self._is_long = widths > MAX_ALIGNED_WORDS * WORD_WIDTH
+
+        self._runs = words.runs(SEED_WORDS)
+        pool_rows = counts_of(run_keys(self._runs), pool.common_runs)
+        in_several = counts_of(run_keys(self._runs), in_examples) > 0
+        self._is_own_run = (self._runs != 0) & (pool_rows == 0) & ~in_several
+        self._is_own_word = ~self._covered_by((self._runs != 0) & ~self._is_own_run)
+        self._is_all_shared = self._sums(~self._covered_by(in_several)) == 0
+
+        # Rows that hold a passage must not make its words seem common.
+        pool_rows[self._runs == 0] = np.iinfo(np.int32).max
+        copies = np.minimum.reduceat(pool_rows, words.bounds[:-1]) if len(pool_rows) else pool_rows
+        copies[copies == np.iinfo(np.int32).max] = 0
+        self._weights = pool.weights(words, copies[self._owners])
+
+    def passages(self) -> tuple[Passages, set[int]]:
+        words = self._words
+        weights, needed = self._aligned_weights()
+        is_useful = self._is_useful()
+        runs, positions = self._choose_seeds(is_useful)
+        seed_owners = self._owners[positions]
+        seed_counts = np.bincount(seed_owners, minlength=len(needed))
+        own_seeds = np.bincount(seed_owners[self._is_own_run[positions]], minlength=len(needed))
+        may_lack = ((1 - _SAMPLED_SHARE) * np.where(own_seeds > 0, own_seeds, seed_counts)).astype(np.int64)
+        needed = np.where(self._is_long, seed_counts - may_lack, needed)
+
+        # A long passage keeps a position for each seed, and no word.
+        is_kept = (seed_counts > 0)[self._owners] & ~self._is_long[self._owners]
+        is_aligned = is_kept.copy()
+        is_kept[positions] = True
+        indexed = seed_counts > 0
+        passages = Passages(
+            bounds=np.append(0, np.cumsum(self._sums(is_kept)[indexed])),
+            rules=np.where(self._is_long, SAMPLED, ALIGNED).astype(np.uint8)[indexed],
+            needed=needed[indexed],
+            examples=self._texts.examples[indexed],
+            codes=np.where(is_aligned, words.codes, 0)[is_kept].astype(np.uint16),
+            weights=np.where(is_aligned, weights, 0)[is_kept].astype(np.uint8),
+            seeds=_seeds(runs, np.cumsum(is_kept)[positions] - 1),
+        )
+        lengths = np.where(self._is_short, SHORT_SEED_WORDS, SEED_WORDS)[indexed]
+        return passages, set(np.unique(lengths).tolist())
+
+    def _aligned_weights(self) -> tuple[NDArray[np.uint8], Integers]:
+        """Return each word's weight, and the sum that each passage needs under the rule ALIGNED.
+
+        If its own words weigh enough, only they count. If not, the boilerplate around them must match too.
+        """
+        total = self._sums(self._weights)
+        own = self._sums(self._weights * self._is_own_word)
+        own_decides = (own >= _AMPLE_WEIGHT) & ~self._is_short
+        weights = np.where(own_decides[self._owners] & ~self._is_own_word, np.uint8(0), self._weights)
+        total = np.where(own_decides, own, total)
+        may_lack = np.maximum((1 - _ALIGNED_SHARE) * np.where(own > 0, own, total), GAP_COST)
+        needed = np.maximum(total - may_lack.astype(np.int64), _AMPLE_WEIGHT - GAP_COST)
+        # A light passage must match whole, with one gap at most. So each of its words must outweigh a gap.
+        is_light = total < _AMPLE_WEIGHT
+        weights[is_light[self._owners]] += GAP_COST
+        return weights, np.where(is_light, self._sums(weights) - GAP_COST, needed)
+
+    def _is_useful(self) -> NDArray[np.bool_]:
+        """Return which passages mean something when a row has them."""
+        kinds = self._texts.kinds
+        total = self._sums(self._weights)
+        own = self._sums(self._weights * self._is_own_word)
+        has_own = (own > 0) | (self._sums(self._is_own_run) > 0)
+        # An example that is common in the pool alone may be a leak with many copies.
+        whole = np.where(
+            self._is_short, has_own & (total >= _MIN_WHOLE_WEIGHT), has_own | ~self._is_all_shared
+        )
+        question = ~self._is_short | (
+            total >= np.where(self._is_all_shared, _AMPLE_WEIGHT, _MIN_QUESTION_WEIGHT)
+        )
+        part = own >= _AMPLE_WEIGHT
+        return np.select([kinds == WHOLE, kinds == QUESTION], [whole, question], part).astype(bool)
+
+    def _choose_seeds(self, is_useful: NDArray[np.bool_]) -> tuple[Integers, Integers]:
+        """Return the seeds' hashes and positions. A passage with enough own runs takes no others."""
+        runs = self._runs
+        if self._is_short.any():
+            runs = np.where(self._is_short[self._owners], self._words.runs(SHORT_SEED_WORDS), runs)
+        has_enough = self._sums(self._is_own_run) >= np.where(self._is_long, _MIN_OWN_SEEDS, 1)
+        takes_any = self._is_short | ~has_enough
+        is_allowed = (self._is_own_run | takes_any[self._owners]) & is_useful[self._owners]
+        positions = np.flatnonzero(is_allowed & (runs != 0))
+        owners = self._owners[positions].astype(np.int64)
+        positions = positions[np.argsort(owners << 32 | self._priorities(positions, runs), kind="stable")]
+
+        # A run that a passage repeats is one seed. Equal runs are neighbours by now.
+        is_new = (np.diff(runs[positions], prepend=0) != 0) | (np.diff(owners, prepend=-1) != 0)
+        positions = positions[is_new]
+        owners = owners[is_new]
+        ranks = np.arange(len(owners)) - np.searchsorted(owners, np.arange(len(is_useful)))[owners]
+        limits = np.select([self._is_long, self._is_short], [MAX_SAMPLED_SEEDS, _SHORT_SEEDS], _ALIGNED_SEEDS)
+        positions = np.sort(positions[ranks < limits[owners]])
+        return runs[positions], positions
+
+    def _priorities(self, positions: Integers, runs: Integers) -> Integers:
+        """Return a number under 2**32 for each run at `positions`, which is lowest for the best seeds.
+
+        The seeds of a long passage are a random sample. Those of the others only lead to the passage, so they
+        are the runs that begin with the heaviest words, which the fewest rows have by chance.
+        """
+        weights = np.append(self._weights, np.zeros(SHORT_SEED_WORDS, np.uint8))
+        first_words = sum(weights[positions + k] for k in range(SHORT_SEED_WORDS))
+        lightness = np.where(self._is_long[self._owners[positions]], 0, 127 - first_words).astype(np.int64)
+        priorities: Integers = np.where(self._is_own_run[positions], 0, 1 << 31) | lightness << 24
+        return priorities | runs[positions] >> 32 & (1 << 24) - 1
+
+    def _covered_by(self, is_start: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Return which words lie in one of the runs that begin where `is_start` is set."""
+        starts = np.flatnonzero(is_start)
+        widths = np.cumsum(self._words.widths, dtype=np.int64)
+        ends = np.searchsorted(widths, widths[starts] - self._words.widths[starts] + SEED_WORDS * WORD_WIDTH)
+        last_covered = np.full(len(is_start), -1)
+        last_covered[starts] = ends
+        covered: NDArray[np.bool_] = np.maximum.accumulate(last_covered) >= np.arange(len(is_start))
+        return covered
+
+    def _sums(self, values: NDArray[np.uint8] | NDArray[np.bool_]) -> Integers:
+        """Return the sum over each passage's words."""
+        if not len(values):
+            return np.zeros(0, np.int64)
+        sums: Integers = np.add.reduceat(values, self._words.bounds[:-1], dtype=np.int64)
+        return sums

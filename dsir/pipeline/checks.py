@@ -1,0 +1,201 @@
+"""Checking the candidates for leaks and copies. The candidates are the documents above some cut-offs.
+
+One pass reads their text, searches it for the examples, and stores its sketches. `dedupe.py` does the rest.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dsir.features.words import Words
+from dsir.filters.base import KEPT
+from dsir.filters.contamination import Contamination, matching_words
+from dsir.filters.copies import Ranking, Sketches
+from dsir.io.records import Reader
+from dsir.io.spills import SpillFolder
+from dsir.pipeline import spool
+from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
+from dsir.pipeline.dedupe import SketchBlock, SketchWriter, find_duplicates, remove_entries
+from dsir.pipeline.fetch import RowFetcher, pool_priorities
+from dsir.pipeline.findings import LEAK_COLUMNS, Findings
+from dsir.pipeline.report_samples import FetchedDocuments, sample_rate
+from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
+from dsir.pipeline.spool import Spool
+from dsir.runtime.config import cache_key
+from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers
+from dsir.runtime.ledger import Ledger, digest
+from dsir.sampling import RowSample
+
+
+@dataclass(frozen=True)
+class CheckJob:
+    """All that the checks depend on, besides the scores and the cut-offs."""
+
+    reader: Reader
+    chunk: int | None
+    contamination: Contamination
+    draw: Draw
+
+    @property
+    def drops_rows(self) -> bool:
+        """Whether the checks could drop a document, and do not only count."""
+        return self.draw.dedupe or self.contamination.drops_rows
+
+
+class CheckedPool(NamedTuple):
+    pool: ScoredPool  # whose segments have their findings
+    spool: Spool
+    key: str  # stands for the findings
+
+
+def check_candidates(
+    job: CheckJob, pool: ScoredPool, cutoffs: Sequence[Cutoff], spills: SpillFolder, executor: Executor
+) -> CheckedPool:
+    """Check the documents that `cutoffs` would select, unless the ledger has the result."""
+    ledger = spills.ledger
+    key = cache_key("checks", pool.segment_keys, job, cutoffs)
+    if entry := ledger.get(key):
+        checked = _with_findings(pool, entry[0]["findings"], ledger, job)
+        shards = [shard for shard in checked.shards if any(segment.findings for segment in shard.segments)]
+        if all(in_order(executor.map(_has_findings, shards, "Checking", brief=True))):
+            return CheckedPool(checked, Spool(spills, key), key)
+
+    share = sum(cutoff.size for cutoff in cutoffs) / pool.totals[job.draw.unit]
+    task = _CheckTask(
+        job=job,
+        cutoffs=cutoffs,
+        ranking=Ranking(pool.totals["documents"]),
+        ledger=ledger,
+        key=key,
+        spool=Spool(spills, key) if share <= spool.MAX_SHARE else None,
+        pool_rate=sample_rate(pool.totals["documents"], pool.totals["bytes"]),
+    )
+    results = [
+        result for shard in in_order(executor.map(task.run, pool.shards, "Checking")) for result in shard
+    ]
+    blocks = [block for result in results for block in result.blocks]
+    copies_keys = find_duplicates(blocks, task.ranking, ledger, key, executor)
+    findings = {}
+    for segment_key, result in zip(pool.segment_keys, results, strict=True):
+        keys = [copies_keys[block.key] for block in result.blocks if block.key in copies_keys]
+        if keys or result.leaks_key:
+            findings[segment_key] = [result.leaks_key, *keys]
+    ledger.put(key, {"findings": findings})
+    remove_entries([block.key for block in blocks], ledger, executor)
+    return CheckedPool(_with_findings(pool, findings, ledger, job), Spool(spills, key), key)
+
+
+def _with_findings(pool: ScoredPool, keys: dict[str, list[Any]], ledger: Ledger, job: CheckJob) -> ScoredPool:
+    """`keys` has, by a segment's ledger key, the key of its leaks or None, and then those of its copies."""
+
+    def checked(segment: Segment) -> Segment:
+        if segment.ledger_key not in keys:
+            return segment
+        leaks_key, *copies_keys = keys[segment.ledger_key]
+        return replace(segment, findings=Findings(ledger, leaks_key, tuple(copies_keys), job.draw.dedupe))
+
+    shards = [replace(shard, segments=list(map(checked, shard.segments))) for shard in pool.shards]
+    return replace(pool, shards=shards)
+
+
+def _has_findings(shard: ScoredShard, _: Progress) -> bool:
+    all_findings = [segment.findings for segment in shard.segments if segment.findings]
+    return all(findings.ledger.load(key) for findings in all_findings for key in findings.keys)
+
+
+class _SegmentResult(NamedTuple):
+    leaks_key: str | None  # None if it has no leak
+    blocks: list[SketchBlock]
+
+
+class _BatchResult(NamedTuple):
+    leaks: RowSample
+    sketches: Sketches
+    sketched: RowSample  # the columns that `SketchWriter.add` takes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CheckTask:
+    """What a worker does with one shard."""
+
+    job: CheckJob
+    cutoffs: Sequence[Cutoff]
+    ranking: Ranking
+    ledger: Ledger
+    key: str
+    spool: Spool | None
+    pool_rate: float  # of the report's sample of the pool, which the spool must hold too
+
+    def run(self, shard: ScoredShard, progress: Progress) -> list[_SegmentResult]:
+        results = []
+        with RowFetcher(self.job.reader, self.job.chunk, progress) as fetcher:
+            for segment in shard.segments:
+                key = digest(self.key, segment.ledger_key)
+                results.append(self._finished(key) or self._check_segment(shard, segment, fetcher, key))
+        return results
+
+    def _finished(self, key: str) -> _SegmentResult | None:
+        if not (entry := self.ledger.load(key)):
+            return None
+        blocks = [SketchBlock(*block) for block in entry[0]["blocks"]]
+        if not all(self.ledger.load(block.key) for block in blocks):
+            return None
+        return _SegmentResult(key if entry[1] else None, blocks)
+
+    def _check_segment(
+        self, shard: ScoredShard, segment: Segment, fetcher: RowFetcher, key: str
+    ) -> _SegmentResult:
+        writer = SketchWriter(self.ledger, key, self.ranking)
+        leaks = []
+        batches = self._candidates(shard, segment, fetcher)
+        for result in run_on_idle_workers(partial(self._check_batch, batch) for batch in batches):
+            writer.add(result.sketches, result.sketched)
+            leaks.append(result.leaks)
+        blocks = writer.finish()
+        all_leaks = RowSample.join(leaks)
+        self.ledger.put(key, {"blocks": blocks}, **all_leaks.arrays(""))
+        return _SegmentResult(key if len(all_leaks) else None, blocks)
+
+    def _candidates(
+        self, shard: ScoredShard, segment: Segment, fetcher: RowFetcher
+    ) -> Iterator[FetchedDocuments]:
+        draw = self.job.draw
+        scores = segment.scores(draw.dedupe)
+        targets = draw.selected_by(scores, self.cutoffs)
+        is_wanted = targets != NOT_SELECTED
+        to_spool = self.spool if any(spool.is_decoded(span.file) for span in shard.shard.spans) else None
+        if to_spool:
+            is_wanted |= pool_priorities(scores.numbers, draw.seed) < self.pool_rate
+        at = np.flatnonzero(is_wanted)
+        columns = RowSample(target=targets[at], order=draw.orders(scores, at, targets[at], len(self.cutoffs)))
+        return fetcher.documents(shard, segment, scores, at, columns, write_to=to_spool)
+
+    def _check_batch(self, fetched: FetchedDocuments) -> _BatchResult:
+        columns, texts, row_texts, rows = fetched.columns, fetched.texts, fetched.row_texts, fetched.rows
+        is_candidate = columns["target"] != NOT_SELECTED
+        if not is_candidate.all():
+            columns = columns.take(is_candidate)
+            texts = texts.take(is_candidate)
+            rows = rows[is_candidate]
+        words = row_words = Words.of(texts)
+        if self.job.chunk:  # whole rows are searched, since an example may lie across two chunks
+            row_words = Words.of(row_texts)
+        else:
+            row_texts = texts
+            rows = np.arange(len(texts))
+
+        leaked_rows = self.job.contamination.check(row_texts, row_words)
+        leaks = RowSample()
+        is_kept = np.ones(len(texts), bool)
+        at = np.flatnonzero(np.isin(rows, leaked_rows["text_index"]))
+        if len(at):
+            leaked_rows.columns["words"] = matching_words(row_texts, leaked_rows)
+            leaks = leaked_rows.take(np.searchsorted(leaked_rows["text_index"], rows[at]))
+            leaks.columns["number"] = columns["number"][at]
+            leaks = RowSample(**{name: leaks[name] for name in LEAK_COLUMNS})
+            is_kept[at] = leaks["reason"] == KEPT
+        sketched = RowSample(**{name: columns[name][is_kept] for name in ("number", "order", "file", "row")})
+        return _BatchResult(leaks, Sketches.of(texts, words).take(is_kept), sketched)
