@@ -47,10 +47,10 @@ def explain(as_json: bool, **given: Any) -> None:
 
 
 def _line(entry: dict[str, Any]) -> str:
+    note = ""
     if "count" in entry:
         note = f"{entry['count']:,} times" if entry["count"] > 1 else ""
-    else:
-        note = "{per_million:,.0f} per million in the target, {pool_per_million:,.0f} in the pool".format(
-            **entry
-        )
+    elif "occurrences" in entry:  # a model without these has the frequencies of buckets, not of n-grams
+        note = f"{entry['per_million']:,.0f} per million n-grams in the target"
+        note += f", {entry['pool_per_million']:,.0f} in the pool"
     return f"{entry['weight']:+9.3f}  {entry['ngram']:<24}  {note}".rstrip()

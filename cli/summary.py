@@ -10,20 +10,24 @@ if TYPE_CHECKING:
     from dsir.stores.url import AnyPath
 
 _INDENT = " " * 14
-_DOMAINS = 4
+_GROUPS = 4  # domains or hosts in a line
 
 
 def inputs(manifest: dict[str, Any]) -> list[str]:
-    targets = [
-        f"Target        {target['name']}"
-        + (f", less {bad:,} bad and skipped" if (bad := target.get("skipped")) else "")
-        for target in manifest["targets"]
-    ]
-    if len(targets) > 1 and manifest["command"] == "select":
-        taken = (counted(target["selected"]["documents"], "document") for target in manifest["targets"])
-        targets = [f"{line} ({documents})" for line, documents in zip(targets, taken, strict=True)]
+    """Return the lines on the pool and the targets, with what was selected for each of several."""
     split = " of the training split" if manifest.get("other_splits") else ""
-    return [f"Pool          {counted(len(manifest['inputs']['pool']), 'file')}{split}", *targets]
+    lines = [f"Pool          {counted(len(manifest['inputs']['pool']), 'file')}{split}"]
+    has_shares = manifest["command"] == "select" and len(manifest["targets"]) > 1
+    for k, target in enumerate(manifest["targets"]):
+        skipped = f", less {target['skipped']:,} bad and skipped" if target.get("skipped") else ""
+        lines.append(f"Target        {target['name']}{skipped}")
+        if has_shares:
+            share = text.target_shares(manifest)[k]
+            lines.append(
+                f"{_INDENT}selected for it: {counted(share['documents'], 'document')}, "
+                f"{share['got']:.0%} of the {manifest['budget']['unit']}"
+            )
+    return lines
 
 
 def amounts(counts: dict[str, int]) -> str:
@@ -41,15 +45,14 @@ def left_out(manifest: dict[str, Any]) -> list[str]:
 
 
 def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
-    """Return the lines on what was dropped, the domains, duplicates, and the KL reduction."""
+    """Return the lines on what was dropped, the domains and hosts, duplicates, and the KL reduction."""
     lines = left_out(manifest)
     if report["kl_reduction"] is None:
         return lines
-    if domains := [domain for domain in report.get("domains", ()) if domain["selected"] >= 0.005]:
-        shares = (
-            f"{d['name'] or '(none)'} {d['selected']:.0%} (was {d['pool']:.0%})" for d in domains[:_DOMAINS]
-        )
-        lines.append(f"Domains       {' '.join(', '.join(shares).split())}")
+    is_exact = all(text.is_whole(side, report, manifest) for side in ("selected", "pool"))
+    lines += _shares("Domains", report.get("domains", []), "(none)", is_exact)
+    hosts = [host for host in report.get("hosts", ()) if host["name"] and not host.get("other")]
+    lines += _shares("Hosts", hosts, "", is_exact)
     if report["duplicates"]["share"] >= 0.001:
         lines.append(
             f"Duplicates    {report['duplicates']['share']:.1%} of the selected rows; --dedupe drops them"
@@ -65,6 +68,23 @@ def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
         lines.append(f"{_INDENT}{_figure(part)} for {part['name']}{note}")
     verdict = report["verdict"]
     return lines if verdict == "closer" else [*lines, _INDENT + text.VERDICTS[verdict]]
+
+
+def _shares(title: str, groups: list[dict[str, Any]], unnamed: str, is_exact: bool) -> list[str]:
+    """Return a line with the first groups' shares of the tokens, or none if no group has a share to show."""
+    shares = [
+        f"{group['name'] or unnamed} {_percent(group['selected'])} (was {_percent(group['pool'])})"
+        for group in groups[:_GROUPS]
+        if group["selected"] >= 0.005
+    ]
+    if not shares:
+        return []
+    listed = " ".join(", ".join(shares).split())
+    return [f"{title:<14}by tokens{'' if is_exact else ', in samples'}: {listed}"]
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if 0.01 <= share <= 0.99 or share in (0, 1) else text.percent(share)
 
 
 def _figure(figures: dict[str, Any]) -> str:

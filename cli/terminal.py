@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import click
 
 from dsir import DsirError, UsageError
+from dsir.reporting.text import counted as counted
 from dsir.reporting.text import printable
 
 R = TypeVar("R")
@@ -81,10 +82,6 @@ def _ended_early(error: EOFError) -> str:
 def show(as_json: bool, result: dict[str, Any], lines: list[str]) -> None:
     text = "\n".join(printable(line).replace("\n", "\\n") for line in lines)
     click.echo(json.dumps(result, indent=2, default=str) if as_json else text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def table(rows: list[list[str]]) -> list[str]:

@@ -15,6 +15,7 @@ from contextvars import ContextVar
 
 # The lists of the recordings that are open, the innermost last.
 _RECORDINGS: ContextVar[tuple[list[str], ...]] = ContextVar("recordings", default=())
+_IS_SILENT = ContextVar("is_silent", default=False)
 
 
 class Log:
@@ -34,7 +35,7 @@ class Log:
         lacking = [recording for recording in recordings if text not in recording]
         for recording in lacking:
             recording.append(text)
-        if len(lacking) == len(recordings):
+        if len(lacking) == len(recordings) and not _IS_SILENT.get():
             self._logger.warning(text, stacklevel=2)
 
     def repeat(self, warnings: Iterable[str]) -> None:
@@ -44,13 +45,18 @@ class Log:
 
 
 @contextmanager
-def recording_warnings() -> Iterator[list[str]]:
-    """Yield a list that gets each distinct warning raised in the block. This also decorates a function."""
+def recording_warnings(silent: bool = False) -> Iterator[list[str]]:
+    """Yield a list that gets each distinct warning raised in the block. This also decorates a function.
+
+    A task is `silent`: its warnings are logged only when the run repeats them.
+    """
     recording: list[str] = []
     token = _RECORDINGS.set((*_RECORDINGS.get(), recording))
+    silent_token = _IS_SILENT.set(silent)
     try:
         yield recording
     finally:
+        _IS_SILENT.reset(silent_token)
         _RECORDINGS.reset(token)
 
 

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import pytest
 from helpers import CONTRACTS, POOL, ROOT, cli, run, table_in, texts_in, write_texts
@@ -25,11 +26,23 @@ def test_a_texts_parts_add_up_to_its_score(tmp_path, options):
     assert "sauté" in [part["ngram"] for part in found["lowering"]]
     stored = dsir.explain(model).targets[0]
     assert len(stored["raising"]) == len(stored["lowering"]) == 20
+    words = [twin.tokens(text, loaded.features.kind) for text in texts_in(CONTRACTS)]
+    sizes = range(1, loaded.features.ngrams + 1)
+    counts = Counter(
+        " ".join(row[k : k + n]) for row in words for n in sizes for k in range(len(row) - n + 1)
+    )
     for entry in stored["raising"]:
-        bucket = twin.buckets(entry["ngram"], loaded.features)[-1]
-        assert entry["per_million"] == pytest.approx(
-            1e6 * loaded.target_counts[0, bucket] / loaded.target_counts.sum()
-        )
+        assert entry["per_million"] == pytest.approx(1e6 * counts[entry["ngram"]] / counts.total())
+    listed = " ".join(entry["ngram"] for entry in stored["raising"] + stored["lowering"]).split()
+    assert all(map(str.isalnum, listed))
+    assert not {"the", "of", "and", "a", "to"}.intersection(listed)
+
+
+def test_a_stored_models_frequencies_of_buckets_are_not_shown_as_those_of_ngrams(model):
+    assert "per million" in cli("explain", model).stdout
+    printed = cli("explain", ROOT / "tests/stored/runs-format-1/select/model.npz").stdout
+    assert "Raises the score" in printed
+    assert "per million" not in printed
 
 
 def test_explain_tells_of_repetition_and_takes_any_text(tmp_path):

@@ -136,7 +136,12 @@ def test_storage_changes_no_row(tmp_path, request, monkeypatch, suffix, files, m
     request.getfixturevalue("tiny_units")
     for k, rows in enumerate(np.array_split(np.arange(len(LINES)), files)):
         write(tmp_path / f"pool/{k:03d}/part.jsonl{suffix}", b"".join(LINES[row] for row in rows))
-    assert select(tmp_path / "out", tmp_path / "pool", **options).report == wanted.report
+    found = select(tmp_path / "out", tmp_path / "pool", **options)
+    for report in (found.report, wanted.report):
+        for rows in report["targets"][0]["examples"].values():
+            for row in rows:
+                del row["source"], row["row"]
+    assert found.report == wanted.report
     assert lines_in(tmp_path / "out/data") == lines_in(tmp_path / "wanted/data")
 
 

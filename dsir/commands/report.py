@@ -8,7 +8,7 @@ import numpy as np
 from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, StepsResult, run_command
 from dsir.errors import plain_os_errors
 from dsir.features.documents import Documents
-from dsir.features.ngrams import Features
+from dsir.features.ngrams import Features, token_counts
 from dsir.io.records import Fields, Reader, domain_field_of
 from dsir.io.rows import SkippedRecords
 from dsir.io.sources import Data, PathLike, Source, TargetData
@@ -149,6 +149,7 @@ def _rank_samples(samples: ReportSamples, targets: TargetCounts, features: Featu
     for rows in (samples.selected.rows(), pool):
         log_weights = scorer.score(Documents.of(rows.texts))[0].T
         rows.columns |= {"log_weights": log_weights, "target": log_weights.argmax(axis=1)}
+        rows.columns["tokens"] = token_counts(rows.texts)
         rows.columns["drop_reason"] = np.zeros(len(rows), np.uint8)
     pool["target"][pool["unselected"]] = NOT_SELECTED
     return SelectionModel(

@@ -20,6 +20,7 @@ from dsir.pipeline.config import FilterConfig, FitConfig
 from dsir.pipeline.sample import PoolSampler, SamplingJob
 from dsir.pipeline.targets import TargetReader
 from dsir.reporting import kl
+from dsir.reporting.top_ngrams import thin_texts
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Ledger
@@ -103,7 +104,7 @@ def _fit(
     )
     scorer = method.fit(data)
     top_ngrams = [
-        scorer.top_ngrams(k, wanted, (pool.counts, pool.kept.texts), STORED_NGRAMS)
+        scorer.top_ngrams(k, wanted, (pool.counts, thin_texts(pool.kept.texts)), STORED_NGRAMS)
         for k, wanted in enumerate(zip(targets.counts, targets.texts, strict=True))
     ]
     return SelectionModel(

@@ -22,10 +22,12 @@ from dsir.io.sources import Source
 from dsir.logs import Log, recorded_warnings
 from dsir.pipeline import sample
 from dsir.pipeline.candidates import NOT_SELECTED
+from dsir.pipeline.row_origins import RowOrigins, spans_of
 from dsir.reporting import kl, samples
 from dsir.reporting.kl import Comparison, Measure
 from dsir.reporting.page import render
 from dsir.reporting.samples import SAMPLE_BYTES, ReportSamples
+from dsir.reporting.urls import URL_FIELDS, urls_of
 from dsir.runtime.atomic import atomic_write, write_json
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, Threads, in_order
@@ -58,12 +60,13 @@ def build_report(
     sources: Sequence[str],
     threads: Threads,
 ) -> JsonObject:
-    """Return the contents of report.json. The samples need `log_weights`, `target` and `drop_reason`."""
+    """Return the contents of report.json.
+
+    The samples need the columns `log_weights`, `target`, `drop_reason`, `tokens`, `url`, `row`, and `file`,
+    which is an index into the paths `sources`. The warnings are those of the open recording.
+    """
     selected, pool = threads.call_each(Reservoir.rows, (sampled.selected, sampled.pool))
     texts = [selected.texts, pool.texts]
-    for rows, tokens in zip((selected, pool), threads.call_each(token_counts, texts), strict=True):
-        if len(rows):
-            rows.columns["tokens"] = tokens
     equal_samples = kl.trim_long_rows(texts)
     ngrams = min(
         int(model.kl_features.ngram_count(t).sum()) for t in threads.call_each(token_counts, equal_samples)
@@ -95,6 +98,7 @@ def build_report(
         report, model, Comparison(*threads.call_each(count_groups, equal_samples)), texts, threads
     )
     report["lengths"] = samples.lengths(selected["tokens"], pool["tokens"])
+    report["hosts"] = samples.hosts(selected, pool)
     if "domain" in pool.columns:
         report["domains"] = samples.domains(selected, pool)
         if not any(domain["name"] for domain in report["domains"]):
@@ -102,13 +106,14 @@ def build_report(
     by_target = [selected.take(selected["target"] == k) for k in range(len(model.targets))]
     pool_counts, *counts = threads.call_each(partial(_count_ngrams, model), [pool, *by_target])
     rejected = pool.take((pool["target"] == NOT_SELECTED) & (pool["tokens"] > 0))
+    examples = samples.Examples(sources, reason_names())
     for k, (entry, rows) in enumerate(zip(report["targets"], by_target, strict=True)):
         if len(rows):
             entry["scores"] = samples.scores(rows["log_weights"][:, k], pool["log_weights"][:, k], cutoffs[k])
             entry["ngrams"] = model.scorer.top_ngrams(
                 k, (counts[k], rows.texts), (pool_counts, pool.texts), _NGRAMS_SHOWN
             )
-            entry["examples"] = samples.examples(rows, rejected, k, reason_names())
+            entry["examples"] = examples.of(rows, rejected, k, cutoffs[k])
     report["warnings"] = recorded_warnings()
     return report
 
@@ -185,7 +190,8 @@ def sample_files(
 ) -> tuple[ReportSamples, JsonObject]:
     """Read all of a selection, and a sample of its pool. Returns the samples, and the manifest's counts.
 
-    The pool's sample has the column `unselected`, for the rows whose text is not in the selection.
+    The pool's sample has the column `unselected`, for the rows whose text is not in the selection. The column
+    `file` counts the selection's files, and then the pool's.
     """
     sampled = ReportSamples()
     sampled.pool, skipped_in_pool = sample_pool(pool, domain_field, executor)
@@ -201,7 +207,9 @@ def sample_files(
     results = executor.map(
         partial(task.run, ledger, cache_key(task, selected)), items, "Reading the selection"
     )
-    for index, (shard_samples, shard_totals, found, skipped) in results:
+    origins = RowOrigins(selected.files, [item.shard for item in items])
+    for index, (shard_samples, shard_totals, found, skipped, span_rows) in results:
+        origins.add(index, shard_samples.selected.rows(), span_rows)
         sampled.add(shard_samples)
         limits.update(sampled.limits)
         totals += shard_totals
@@ -211,6 +219,8 @@ def sample_files(
     skipped = SkippedRecords.of(in_order(skipped_by_shard))
     if not tokens:
         raise selected.empty_error("selection", skipped)
+    origins.locate(sampled.selected.rows())
+    pool_rows.columns["file"] = pool_rows["file"] + len(selected.files)
     pool_rows.columns["unselected"] = ~np.isin(pool_digests, task.pool_digests[in_selection])
     skipped.lines.clear()  # a file may be in both the selection and the pool
     skipped.add(skipped_in_pool)
@@ -231,26 +241,32 @@ def sample_pool(
     has_text = False
     skipped_by_item = []
     task = partial(_sample_pool_item, pool.reader, domain_field)
-    for index, (rows, item_has_text, skipped) in executor.map(task, items, "Sampling the pool"):
+    origins = RowOrigins(pool.files, items)
+    for index, (rows, item_has_text, skipped, span_rows) in executor.map(task, items, "Sampling the pool"):
+        origins.add(index, rows, span_rows)
         reservoir.add(rows)
         has_text |= item_has_text
         skipped_by_item.append((index, skipped if items is shards else SkippedRecords(skipped.count)))
     skipped = SkippedRecords.of(in_order(skipped_by_item))
     if not has_text:
         raise pool.empty_error("pool", skipped)
+    origins.locate(reservoir.rows())
     return reservoir, skipped
 
 
 def _sample_pool_item(
     reader: Reader, domain_field: str | None, item: Shard | ShardSample, progress: Progress
-) -> tuple[RowSample, bool, SkippedRecords]:
-    """Return random rows of one item, whether any row has a token, and the bad records."""
+) -> tuple[RowSample, bool, SkippedRecords, Integers]:
+    """Return an item's random rows, whether any row has a token, its bad records, and its `span_rows`."""
     reservoir = Reservoir(SAMPLE_BYTES)
     skipped = SkippedRecords()
     has_text = False
-    for block in _read_and_sample("pool", reader, domain_field, item, progress, reservoir, skipped):
+    span_rows = np.zeros(len(spans_of(item)), np.int64)
+    for block in _read_and_sample(
+        "pool", reader, domain_field, item, progress, reservoir, skipped, span_rows
+    ):
         has_text = has_text or bool(token_counts(block.batch).any())
-    return reservoir.rows(), has_text, skipped
+    return reservoir.rows(), has_text, skipped, span_rows
 
 
 @dataclass(frozen=True)
@@ -264,9 +280,12 @@ class _SelectionTask:
 
     def run(
         self, ledger: Ledger, task_key: str, item: ShardWithLimits, progress: Progress
-    ) -> tuple[ReportSamples, Integers, Integers, SkippedRecords]:
-        """Return a shard's samples, tokens and bytes, which `pool_digests` it has, and its bad records."""
-        key = cache_key("selection", task_key, item.shard)
+    ) -> tuple[ReportSamples, Integers, Integers, SkippedRecords, Integers]:
+        """Return a shard's samples, totals, which `pool_digests` it has, bad records, and `span_rows`.
+
+        The totals are of tokens and of bytes.
+        """
+        key = cache_key("selected rows", task_key, item.shard)
         if entry := ledger.load(key):
             metadata, arrays = entry
             return (
@@ -274,20 +293,29 @@ class _SelectionTask:
                 arrays["totals"],
                 arrays["found"],
                 SkippedRecords(**metadata),
+                arrays["span_rows"],
             )
         sampled = ReportSamples(**item.limits)
         totals = np.zeros(2, np.int64)
         is_found = np.zeros(len(self.pool_digests), bool)
         skipped = SkippedRecords()
+        span_rows = np.zeros(len(item.shard.spans), np.int64)
         for block in _read_and_sample(
-            "selected", self.reader, self.domain_field, item.shard, progress, sampled.selected, skipped
+            "selected",
+            self.reader,
+            self.domain_field,
+            item.shard,
+            progress,
+            sampled.selected,
+            skipped,
+            span_rows,
         ):
             block_digests = sampled.count(block.batch, self.target_digests)
             is_found[indices_in(self.pool_digests, block_digests[:, 0])] = True
             totals += token_counts(block.batch).sum(), len(block.batch.joined)
         found = np.flatnonzero(is_found)
-        ledger.put(key, skipped.stored(), totals=totals, found=found, **sampled.arrays())
-        return sampled, totals, found, skipped
+        ledger.put(key, skipped.stored(), totals=totals, found=found, span_rows=span_rows, **sampled.arrays())
+        return sampled, totals, found, skipped, span_rows
 
 
 def _read_and_sample(
@@ -298,18 +326,25 @@ def _read_and_sample(
     progress: Progress,
     reservoir: Reservoir,
     skipped: SkippedRecords,
+    span_rows: Integers,
 ) -> Iterator[RowBlock]:
     """Yield an item's blocks, adding their rows to `reservoir` and their bad records to `skipped`.
 
-    `label` is hashed into the rows' random keys.
+    `label` is hashed into the rows' random keys. `span_rows` counts the rows of each of the item's spans.
     """
-    for span, blocks in read_blocks(item, reader, progress, [domain_field] if domain_field else []):
+    span_indices = {span: index for index, span in enumerate(spans_of(item))}
+    keep = [*URL_FIELDS, domain_field] if domain_field else URL_FIELDS
+    for span, blocks in read_blocks(item, reader, progress, keep):
+        index = span_indices[span]
         for block in blocks:
             keys = uniform(block.row_offsets, label, os.path.basename(span.file.path), span.file.size)
             at = np.flatnonzero(keys <= reservoir.limit)
-            rows = RowSample(text=block.batch.take(at), key=keys[at])
+            records = block.records(at)
+            rows = RowSample(text=block.batch.take(at), key=keys[at], url=urls_of(records))
+            rows.columns |= {"span": np.full(len(at), index), "row": span_rows[index] + at}
             if domain_field:
-                rows.columns["domain"] = block.records(at).labels(domain_field)
+                rows.columns["domain"] = records.labels(domain_field)
+            span_rows[index] += len(block.batch)
             skipped.note(span.file, block)
             reservoir.add(rows)
             yield block

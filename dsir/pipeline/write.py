@@ -102,7 +102,7 @@ class PartWriter:
                     shape = schemas.merge_shapes(shape, self.job.output.shape_of(batch["record"]))
                     yield batch
 
-        with recording_warnings() as warnings:
+        with recording_warnings(silent=True) as warnings:
             if group.direct:
                 self._write_in_order(self.job.output, group, batches())
             elif self.shuffled_parts:

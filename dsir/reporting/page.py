@@ -6,7 +6,7 @@ from functools import cache
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from dsir.reporting import text
+from dsir.reporting import settings, text
 from dsir.reporting.text import printable
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ _HEIGHT = 170
 def render(report: dict[str, Any], manifest: dict[str, Any], template: str) -> str:
     """Fill the named template with a report and its run's manifest."""
     tools = {"words": text, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
+    tools["settings"] = settings
     return _environment().get_template(template).render(report=report, manifest=manifest, **tools)
 
 
@@ -38,7 +39,7 @@ def _environment() -> "Environment":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"number": "{:,.0f}".format, "nats": "{:.3f}".format, "percent": _percent}
+    environment.filters |= {"number": "{:,.0f}".format, "nats": "{:.3f}".format, "percent": text.percent}
     return environment
 
 
@@ -46,10 +47,6 @@ def _shared_folder(names: list[str]) -> str:
     """Return the longest folder that all the paths begin with."""
     levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
     return "".join(f"{level[0]}/" for level in takewhile(lambda level: len(set(level)) == 1, levels))
-
-
-def _percent(share: float) -> str:
-    return f"{share:.1%}" if share >= 0.001 or not share else f"{100 * share:.2g}%"
 
 
 def _axis(values: Sequence[float]) -> dict[str, Any]:

@@ -1,7 +1,10 @@
-"""The samples that a pass gathers for the report, and their summaries: domains, lengths, scores, examples."""
+"""The samples that a pass gathers for the report, and their summaries: shares, lengths, scores, examples."""
 
+import heapq
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +12,16 @@ from numpy.typing import NDArray
 
 from dsir.batch import Batch
 from dsir.features.hashing import digest_to_uniform, digests, indices_in
-from dsir.reporting.text import excerpt
+from dsir.reporting.text import counted, excerpt
+from dsir.reporting.urls import host_of
 from dsir.sampling import Reservoir, RowSample
 from dsir.simd.jit import Floats, Integers
 
 SAMPLE_BYTES = 16 << 20
 DIGESTS = 1 << 18  # the most distinct texts whose copies are counted
+UNKNOWN_ROW = -1  # in the column `row`, for a row of a file that was read only in parts
 _MAX_DOMAINS = 20
+_HOSTS = 10  # the largest of each sample are listed
 _MAX_NAME_CHARS = 80
 _SCORE_BINS = 48
 _EXAMPLES = 5
@@ -111,25 +117,65 @@ class ReportSamples:
         return merged
 
 
+class _GroupShares:
+    """The shares of named groups of rows, such as domains, in both samples' tokens and documents."""
+
+    def __init__(
+        self, selected: RowSample, pool: RowSample, names_of: Callable[[RowSample], list[str]]
+    ) -> None:
+        self._counts: dict[str, Counter[str]] = {}
+        for side, sample in (("pool", pool), ("selected", selected)):
+            names = names_of(sample)
+            self._counts[side] = Counter()
+            self._counts[f"{side}_documents"] = Counter(names)
+            for name, tokens in zip(names, sample["tokens"].tolist(), strict=True):
+                self._counts[side][name] += tokens
+        self._totals = {key: max(counts.total(), 1) for key, counts in self._counts.items()}
+        self.names = sorted({*self._counts["pool"], *self._counts["selected"]})
+
+    def share(self, key: str, name: str) -> float:
+        """Return a group's share of the tokens in the `pool` or in the `selected`."""
+        return self._counts[key][name] / self._totals[key]
+
+    def rows(self, shown: Sequence[str]) -> list[dict[str, Any]]:
+        """List the `shown` groups, the most selected first, and then the sum of the others."""
+        ranked = sorted(shown, key=lambda name: (-self.share("selected", name), -self.share("pool", name)))
+        rows = [{"name": excerpt(name, _MAX_NAME_CHARS) or None, **self._sums([name])} for name in ranked]
+        if rest := set(self.names).difference(shown):
+            rows.append({"name": counted(len(rest), "other"), "other": True, **self._sums(rest)})
+        return rows
+
+    def _sums(self, names: Collection[str]) -> dict[str, float]:
+        return {
+            key: sum(counts[name] for name in names) / self._totals[key]
+            for key, counts in self._counts.items()
+        }
+
+
 def domains(selected: RowSample, pool: RowSample) -> list[dict[str, Any]]:
-    """List each domain's share of the tokens. No domain has the name null, and the smallest are summed."""
-    shares = []
-    for sample in (pool, selected):
-        tokens: Counter[str] = Counter()
-        for row, count in enumerate(sample["tokens"].tolist() if len(sample) else ()):
-            tokens[sample["domain"][row]] += count
-        shares.append({name: count / max(tokens.total(), 1) for name, count in tokens.items()})
-    before, after = shares
-    names = sorted(before | after, key=lambda name: (-max(after.get(name, 0), before.get(name, 0)), name))
-    shown = sorted(names[:_MAX_DOMAINS], key=lambda name: -after.get(name, 0))
-    rows = [
-        {"name": excerpt(n, _MAX_NAME_CHARS) or None, "pool": before.get(n, 0), "selected": after.get(n, 0)}
-        for n in shown
-    ]
-    if rest := names[_MAX_DOMAINS:]:
-        sums = [sum(side.get(name, 0) for name in rest) for side in shares]
-        rows.append({"name": f"{len(rest):,} others", "other": True, "pool": sums[0], "selected": sums[1]})
-    return rows
+    """List the largest domains' shares. Rows without a domain have the name null."""
+    groups = _GroupShares(selected, pool, lambda sample: _strings(sample["domain"]))
+    names = sorted(groups.names, key=lambda n: -max(groups.share("selected", n), groups.share("pool", n)))
+    return groups.rows(names[:_MAX_DOMAINS])
+
+
+def hosts(selected: RowSample, pool: RowSample) -> list[dict[str, Any]]:
+    """List the shares of the largest URL hosts of each sample, or nothing if no row has a URL.
+
+    Rows without a URL have the name null.
+    """
+    if not any(sample["url"].sizes.any() for sample in (selected, pool)):
+        return []
+    groups = _GroupShares(selected, pool, lambda sample: list(map(host_of, _strings(sample["url"]))))
+    shown = {""}.intersection(groups.names)
+    for side in ("selected", "pool"):
+        present = [name for name in groups.names if name and groups.share(side, name)]
+        shown.update(heapq.nlargest(_HOSTS, present, key=partial(groups.share, side)))
+    return groups.rows(sorted(shown))
+
+
+def _strings(batch: Batch) -> list[str]:
+    return [batch[row] for row in range(len(batch))]
 
 
 def lengths(selected: Integers, pool: Integers) -> dict[str, Any]:
@@ -156,36 +202,51 @@ def scores(selected: Floats, pool: Floats, cutoff: float | None) -> dict[str, An
     return {"cutoff": cutoff, "edges": edges.tolist(), **shares}
 
 
-def examples(selected: RowSample, rejected: RowSample, target: int, reasons: Sequence[str]) -> dict[str, Any]:
-    """Return the best and the worst selected rows for a target, and rejected ones from best to worst.
+@dataclass(frozen=True)
+class Examples:
+    """Chooses the rows to show. `sources` are the paths that the column `file` counts in."""
 
-    `reasons` names the drop reasons, whose codes count from 1.
-    """
+    sources: Sequence[str]
+    reasons: Sequence[str]  # the names of the drop reasons, whose codes count from 1
 
-    def rows_at(sample: RowSample, ranks: Integers) -> list[dict[str, Any]]:
-        entries = []
-        row_scores = sample["log_weights"][:, target]
-        for row in np.argsort(-row_scores, kind="stable")[np.unique(ranks)]:
-            entry: dict[str, Any] = {
-                "log_weight": float(row_scores[row]),
-                "tokens": int(sample["tokens"][row]),
-            }
-            entry["text"] = excerpt(sample.texts[row])
-            if "domain" in sample.columns:
-                entry["domain"] = excerpt(sample["domain"][row], _MAX_NAME_CHARS) or None
-            if drop_reason := sample["drop_reason"][row]:
-                entry["left_out"] = reasons[drop_reason - 1]
-            entries.append(entry)
-        return entries
+    def of(
+        self, selected: RowSample, rejected: RowSample, target: int, cutoff: float | None
+    ) -> dict[str, Any]:
+        """Return a target's best selected rows, those at the margin, and rejected ones from best to worst.
 
-    top = np.arange(min(_EXAMPLES, (len(selected) + 1) // 2))
-    bottom = np.arange(max(len(selected) - _EXAMPLES, len(top)), len(selected))
-    spread = (np.linspace(0, 1, _EXAMPLES) ** 2 * (len(rejected) - 1)).astype(np.int64)
-    return {
-        "top": rows_at(selected, top),
-        "margin": rows_at(selected, bottom),
-        "rejected": rows_at(rejected, spread) if len(rejected) else [],
-    }
+        The margin is the selected rows whose scores are nearest to `cutoff`, or the lowest if it is None.
+        """
+        row_scores = selected["log_weights"][:, target]
+        ranked = np.argsort(-row_scores, kind="stable")
+        top, others = np.split(ranked, [min(_EXAMPLES, (len(selected) + 1) // 2)])
+        distances = np.abs(row_scores[others] - (row_scores.min() if cutoff is None else cutoff))
+        margin = others[np.sort(np.argsort(distances, kind="stable")[:_EXAMPLES])]
+        spread = np.argsort(-rejected["log_weights"][:, target], kind="stable")
+        if len(spread):
+            spread = spread[np.unique((np.linspace(0, 1, _EXAMPLES) ** 2 * (len(spread) - 1)).astype(int))]
+        return {
+            "top": [self._entry(selected, row, target) for row in top],
+            "margin": [self._entry(selected, row, target) for row in margin],
+            "rejected": [self._entry(rejected, row, target) for row in spread],
+        }
+
+    def _entry(self, sample: RowSample, at: int, target: int) -> dict[str, Any]:
+        row = int(sample["row"][at])
+        entry: dict[str, Any] = {
+            "log_weight": float(sample["log_weights"][at, target]),
+            "tokens": int(sample["tokens"][at]),
+            "text": excerpt(sample.texts[at]),
+            "source": self.sources[sample["file"][at]],
+            "row": None if row == UNKNOWN_ROW else row,
+        }
+        entry |= {name: int(sample[name][at]) for name in ("start", "end") if name in sample.columns}
+        if url := sample["url"][at]:
+            entry["url"] = url
+        if "domain" in sample.columns:
+            entry["domain"] = excerpt(sample["domain"][at], _MAX_NAME_CHARS) or None
+        if drop_reason := sample["drop_reason"][at]:
+            entry["left_out"] = self.reasons[drop_reason - 1]
+        return entry
 
 
 def _shares(values: Floats | Integers, edges: Floats) -> list[float]:

@@ -37,6 +37,42 @@ def excerpt(text: str, max_chars: int = _EXCERPT_CHARS) -> str:
     return text if len(text) <= max_chars else text[: max_chars - 1] + "…"
 
 
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, as in "1 file" and "2 files"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(share: float) -> str:
+    """Return a share as a percentage with one decimal, or with more where that would show none or all."""
+    if 0 < share < 0.001:
+        return f"{100 * share:.2g}%"
+    return "over 99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
+
+
+def target_shares(manifest: dict[str, Any]) -> list[dict[str, Any]]:
+    """List each target's `name`, the share of the budget that it `asked` for, and the share that it `got`.
+
+    Both shares are in the budget's unit. Each entry also has its selected `documents`, `tokens` and `bytes`.
+    """
+    unit = manifest["budget"]["unit"]
+    total = sum(target["share"] for target in manifest["targets"])
+    return [
+        {
+            "name": target["name"],
+            "asked": target["share"] / total,
+            "got": target["selected"][unit] / manifest[unit]["selected"],
+            **target["selected"],
+        }
+        for target in manifest["targets"]
+    ]
+
+
+def is_whole(side: str, report: dict[str, Any], manifest: dict[str, Any]) -> bool:
+    """Return whether the report's sample of the `pool` or of the `selected` is known to be all of it."""
+    documents = manifest["documents"].get("read" if side == "pool" else "selected")
+    return bool(report["sample_documents"][side] == documents)
+
+
 def reason(name: str, manifest: dict[str, Any]) -> str:
     """Describe the rows that have a drop reason, given the reason's stored name."""
     return {
