@@ -60,6 +60,16 @@ def snapshot(folder):
     return {str(name): (folder / name).read_bytes() for name in names if not name.parts[0].startswith(".")}
 
 
+def without_sources(report):
+    """A report without the places that its example rows came from."""
+    report = json.loads(json.dumps(report))
+    for target in report["targets"]:
+        for row in (row for rows in target["examples"].values() for row in rows):
+            for key in ("source", "row", "start", "end"):
+                row.pop(key, None)
+    return report
+
+
 def texts_in(file_or_folder):
     return [record["text"] for record in records_in(file_or_folder)]
 

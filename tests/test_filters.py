@@ -17,6 +17,7 @@ from helpers import (
     run,
     table_in,
     texts_in,
+    without_sources,
     write,
     write_texts,
 )
@@ -89,7 +90,8 @@ def test_selecting_chunks_is_selecting_from_a_chunked_pool(tmp_path, tiny_units,
     pool = write(tmp_path / "pool.jsonl", chunked(POOL))
     wanted = run(tmp_path / "wanted", pool, model=model, fraction=0.2, chunk=1000, domain_field="meta.domain")
     assert records_in(ours.out / "data") == records_in(wanted.out / "data")
-    assert (ours.report, ours.manifest["documents"]) == (wanted.report, wanted.manifest["documents"])
+    assert without_sources(ours.report) == without_sources(wanted.report)
+    assert ours.manifest["documents"] == wanted.manifest["documents"]
     sources = {str(path.resolve()): texts_in(path) for path in POOL.iterdir()}
     dsir.score(POOL, model=model, out=tmp_path / "scored", quiet=True)
     for table, texts in ((ours.out / "index", ours.out / "data"), (tmp_path / "scored/scores", pool)):

@@ -10,7 +10,19 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from helpers import ASTRONOMY, CONTRACTS, PACKERS, POOL, cli, lines_in, records_in, snapshot, table_in, write
+from helpers import (
+    ASTRONOMY,
+    CONTRACTS,
+    PACKERS,
+    POOL,
+    cli,
+    lines_in,
+    records_in,
+    snapshot,
+    table_in,
+    without_sources,
+    write,
+)
 
 import dsir
 from dsir.features import twin
@@ -137,11 +149,7 @@ def test_storage_changes_no_row(tmp_path, request, monkeypatch, suffix, files, m
     for k, rows in enumerate(np.array_split(np.arange(len(LINES)), files)):
         write(tmp_path / f"pool/{k:03d}/part.jsonl{suffix}", b"".join(LINES[row] for row in rows))
     found = select(tmp_path / "out", tmp_path / "pool", **options)
-    for report in (found.report, wanted.report):
-        for rows in report["targets"][0]["examples"].values():
-            for row in rows:
-                del row["source"], row["row"]
-    assert found.report == wanted.report
+    assert without_sources(found.report) == without_sources(wanted.report)
     assert lines_in(tmp_path / "out/data") == lines_in(tmp_path / "wanted/data")
 
 
