@@ -1,6 +1,6 @@
 """excluded.log and duplicates.log, which list each dropped leak and copy. And the report's counts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from dsir.pipeline.threshold import Selection
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.executor import Executor, Progress, ordered
 from dsir.runtime.ledger import JsonObject
+from dsir.sampling import RowSample
 from dsir.stores.url import AnyPath
 
 log = Log(__name__)
@@ -73,13 +74,21 @@ def write_logs(
         for key in segment.findings.keys
     ]
     task = _LogTask(selection.draw, selection.cutoffs, contamination, list(map(without_surrogates, sources)))
+    pieces = ordered(executor.map(task.run, entries, "Listing drops", brief=True, unit="row"))
+    return write_log_pieces(out, log_names(contamination, selection.draw.dedupe), pieces)
+
+
+def write_log_pieces(
+    out: AnyPath, names: Sequence[str], pieces: Iterable[tuple[str, bytes, Tally]]
+) -> Mapping[str, Tally]:
+    """Write the logs `names` to `out`, from pieces that each have a log's name, some lines, and their tally.
+
+    Returns the total tally by each log's name.
+    """
     tallies = {LEAKS_LOG: Tally(), COPIES_LOG: Tally()}
     with ExitStack() as stack:
-        names = log_names(contamination, selection.draw.dedupe)
         files = {name: stack.enter_context(atomic_write(out / name)) for name in names}
-        for name, lines, tally in ordered(
-            executor.map(task.run, entries, "Listing drops", brief=True, unit="row")
-        ):
+        for name, lines, tally in pieces:
             tallies[name].add(tally)
             if lines:
                 files[name].write(lines)
@@ -87,6 +96,27 @@ def write_logs(
         first = '{source}, row {row}: "{words}"'.format(**rows[0])
         log.info("Rows that hold an example are listed in %s. The first is %s", out / LEAKS_LOG, first)
     return tallies
+
+
+def leak_details(contamination: Contamination, leaks: RowSample, k: int) -> JsonObject:
+    """Return what a log says of leak `k`, besides where it is. `leaks` has the columns LEAK_COLUMNS."""
+    index = int(leaks["index"][k])
+    return {
+        "reason": contamination.reason(index),
+        "words": " ".join(leaks["words"][k].split()),
+        "shared_with": contamination.origin(index, int(leaks["example"][k])),
+    }
+
+
+def copy_details(source: str, row: int) -> JsonObject:
+    """Return what a log says of a copy, besides where it is, given the file and the row of its original."""
+    return {"reason": "duplicate", "shared_with": {"source": source, "row": row}}
+
+
+def log_lines(drops: Iterable[JsonObject]) -> bytes:
+    """Return a log's line for each drop, which has its `source` and `row` and then its details."""
+    header = {"format_version": FORMAT_VERSION}
+    return b"".join(orjson.dumps(header | drop, option=orjson.OPT_APPEND_NEWLINE) for drop in drops)
 
 
 class _Entry(NamedTuple):
@@ -123,12 +153,7 @@ class _LogTask:
             is_of_this_log = leaks["reason"] != KEPT
 
             def details(k: int) -> JsonObject:
-                index = int(leaks["index"][k])
-                return {
-                    "reason": self.contamination.reason(index),
-                    "words": " ".join(leaks["words"][k].split()),
-                    "shared_with": self.contamination.origin(index, int(leaks["example"][k])),
-                }
+                return leak_details(self.contamination, leaks, k)
         else:
             name = COPIES_LOG
             found = BlockCopies.load(entry.findings.ledger, entry.key)
@@ -136,11 +161,7 @@ class _LogTask:
             is_of_this_log = np.full(len(indices), self.draw.dedupe)
 
             def details(k: int) -> JsonObject:
-                original = {
-                    "source": self.sources[found.original_files[k]],
-                    "row": int(found.original_rows[k]),
-                }
-                return {"reason": "duplicate", "shared_with": original}
+                return copy_details(self.sources[found.original_files[k]], int(found.original_rows[k]))
 
         scores = segment.scores(self.draw.dedupe)
         selected_by = self.draw.selected_by(scores, self.cutoffs)
@@ -159,6 +180,4 @@ class _LogTask:
         tally.remaining = len(remaining)
         tally.removed_rows = list(map(described, removed[:ROWS_SHOWN]))
         tally.remaining_rows = list(map(described, remaining[:ROWS_SHOWN]))
-        header = {"format_version": FORMAT_VERSION}
-        lines = [orjson.dumps(header | described(k), option=orjson.OPT_APPEND_NEWLINE) for k in removed]
-        return name, b"".join(lines), tally
+        return name, log_lines(map(described, removed)), tally
