@@ -123,19 +123,7 @@ scoring = topic(
     ),
     chunk,
 )
-checks = (
-    click.option(
-        "--dedupe/--no-dedupe",
-        default=None,
-        help="Drop documents that have most of their text in better ones.  "
-        "[default: on; off with --features reference]",
-    ),
-    click.option(
-        "--decontaminate/--no-decontaminate",
-        default=None,
-        help="Drop rows that contain an example of a target, of --heldout or of --exclude.  "
-        "[default: on; off with --features reference]",
-    ),
+exclusions = (
     option(
         "--exclude",
         "PATH",
@@ -149,6 +137,21 @@ checks = (
         "[default: a row's text field, or else all its strings]",
         multiple=True,
     ),
+)
+checks = (
+    click.option(
+        "--dedupe/--no-dedupe",
+        default=None,
+        help="Drop documents that have most of their text in better ones.  "
+        "[default: on; off with --features reference]",
+    ),
+    click.option(
+        "--decontaminate/--no-decontaminate",
+        default=None,
+        help="Drop rows that contain an example of a target, of --heldout or of --exclude.  "
+        "[default: on; off with --features reference]",
+    ),
+    *exclusions,
 )
 filters = (*_filter_options(), *checks)
 domains = (
