@@ -39,15 +39,18 @@ def read_through(path):
                 pass
 
 
-def run(command, cores):
-    """Wall seconds, peak resident bytes and standard output of one process, whose inputs are read first."""
+def run(command, cores, python=None):
+    """Wall seconds, peak resident bytes and standard output of one process, whose inputs are read first.
+
+    `command` has the arguments to Python. `python` is a list that starts another Python than this one.
+    """
     for argument in command:
         if isinstance(argument, Path):
             read_through(argument)
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
         start = time.perf_counter()
         process = subprocess.Popen(
-            [sys.executable, *map(str, command)],
+            [*(python or [sys.executable]), *map(str, command)],
             stdout=out,
             stderr=errors,
             preexec_fn=lambda: os.sched_setaffinity(0, cores),

@@ -25,7 +25,7 @@ SMALL_BYTES = 5_000_000  # of a pool that only gets the kernels compiled
 RATIOS = [
     ("select, the whole size", "select, a tenth of the size"),
     ("select, all the short rows", "select, a tenth of the short rows"),
-    ("select --dedupe, all the short rows", "select --dedupe, a tenth of the short rows"),
+    ("select --no-dedupe, all the short rows", "select --no-dedupe, a tenth of the short rows"),
     ("select, a tenth of the size, one worker", "select, a tenth of the size"),
     ("select, the whole size, one worker", "select, the whole size"),
     ("select, all the short rows, one worker", "select, all the short rows"),
@@ -66,9 +66,7 @@ def prepare(options, folder):
     for k in range(MODELS):
         (own := folder / f"target{k}.jsonl").write_bytes(b"".join(target[k::MODELS]))
         dsir.fit(folder / "tenth.jsonl", target=own, out=folder / f"{k}.npz", quiet=True)
-    dsir.select(
-        folder / "small.jsonl", target=own, fraction=0.1, dedupe=True, out=folder / "compiled", quiet=True
-    )
+    dsir.select(folder / "small.jsonl", target=own, fraction=0.1, out=folder / "compiled", quiet=True)
     os.sync()
 
 
@@ -97,7 +95,7 @@ def commands(folder):
         "score, the whole size, one worker": score("large.jsonl", workers=1),
         "select, all the short rows, one worker": select("short.jsonl", workers=1),
     }
-    for flags in ([], ["--dedupe"]):
+    for flags in ([], ["--no-dedupe"]):
         found[" ".join(["select", *flags]) + ", a tenth of the short rows"] = select(
             "short_tenth.jsonl", *flags
         )

@@ -53,9 +53,7 @@ def prepare(options, folder):
     # Compiling takes memory too, so it is done before anything is measured.
     small = folder / "small.jsonl"
     write_blocks(small, blocks, SMALL_BYTES)
-    dsir.select(
-        small, target=folder / "target.jsonl", fraction=0.5, dedupe=True, out=folder / "compiled", quiet=True
-    )
+    dsir.select(small, target=folder / "target.jsonl", fraction=0.5, out=folder / "compiled", quiet=True)
 
 
 def commands(folder):
@@ -70,9 +68,7 @@ def commands(folder):
         "select, Parquet": select("parquet"),
         "select --shuffle, JSON Lines": select("plain", "--shuffle"),
         "select --shuffle, Parquet": select("parquet", "--shuffle"),
-        "select --dedupe, rows of 12 words": select(
-            "short", "--dedupe", "--min-tokens", 0, "--fraction", 0.1
-        ),
+        "select, rows of 12 words": select("short", "--min-tokens", 0, "--fraction", 0.1),
         "blend, JSON Lines": [
             "blend",
             folder / "plain",
