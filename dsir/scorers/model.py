@@ -142,6 +142,8 @@ class SelectionModel:
             if heldout.target is not None:
                 indices, counts = heldout.grouped_counts
                 np.add.at(totals[heldout.target], indices % self.kl_features.buckets, counts)
+        # A file records each array's memory order, which must not depend on whether the model was loaded.
+        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         np.savez_compressed(
             file, format_version=FORMAT_VERSION, header=json.dumps(header), **arrays, **other_arrays
         )
