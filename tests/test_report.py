@@ -99,7 +99,8 @@ def test_the_cut_off_and_the_sample_rows_are_the_draws(tmp_path):
     weights = sorted((entry["log_weight"] for entry in table_in(tmp_path / "index")), reverse=True)
     shown = {kind: [row["log_weight"] for row in rows] for kind, rows in target["examples"].items()}
     assert (shown["top"], shown["margin"]) == (weights[:5], weights[-5:])
-    assert weights[-1] > target["scores"]["cutoff"] >= shown["rejected"][0] > shown["rejected"][-1]
+    passed = [row["log_weight"] for row in target["examples"]["rejected"] if "left_out" not in row]
+    assert weights[-1] > target["scores"]["cutoff"] >= passed[0] > passed[-1]
     contracts = " ".join(twin.tokens(" ".join(texts_in(CONTRACTS)), "fast"))
     assert np.mean([row["ngram"] in contracts for row in target["ngrams"]["raising"]]) == 1
     assert np.mean([f" {row['ngram']} " in contracts for row in target["ngrams"]["lowering"]]) < 0.3
@@ -117,7 +118,7 @@ def test_report_agrees_with_select(tmp_path):
 
 
 def test_heldout_text_is_the_judge_and_all_the_target_is_fitted(tmp_path):
-    found = run(tmp_path / "out", docs=80, heldout=ASTRONOMY, method="dsir").report
+    found = run(tmp_path / "out", docs=80, heldout=ASTRONOMY, method="dsir", dedupe=False).report
     p, s = (
         counts_of(texts_in(ASTRONOMY), kl.KL_FEATURES),
         counts_of(texts_in(tmp_path / "out/data"), kl.KL_FEATURES) + 0.5,
@@ -127,7 +128,10 @@ def test_heldout_text_is_the_judge_and_all_the_target_is_fitted(tmp_path):
     fitted = np.load(tmp_path / "out/model.npz")["target_counts"][0]
     assert fitted.tolist() == counts_of(texts_in(CONTRACTS), Features()).tolist()
     assert (
-        run(tmp_path / "again", model=tmp_path / "out/model.npz", docs=80, heldout=ASTRONOMY).report == found
+        run(
+            tmp_path / "again", model=tmp_path / "out/model.npz", docs=80, heldout=ASTRONOMY, dedupe=False
+        ).report
+        == found
     )
     with pytest.raises(dsir.DsirError, match="both --target and --heldout"):
         run(tmp_path / "both", docs=80, heldout=CONTRACTS)
@@ -215,13 +219,13 @@ def test_users_text_stays_text_in_the_page_and_the_terminal(tmp_path):
         cli("select", *flags, tmp_path / "a", "--docs", 9),
         cli("select", *flags, tmp_path / "a", "--docs", 9, "--json"),
         cli("select", *flags, tmp_path / "b", "--docs", 9, "--dry-run"),
-        cli("select", *flags, tmp_path / "c", "--docs", 9, "--exclude", target),
+        cli("select", POOL / "weather.jsonl", *flags, tmp_path / "c", "--docs", 9, "--exclude", target),
         cli("report", tmp_path / "a/data", "--pool", *flags, tmp_path / "d"),
         cli("explain", tmp_path / "a/model.npz"),
         cli("explain", tmp_path / "a/model.npz", markup + controls),
     ]
     for result in results:
-        assert result.exit_code == 0
+        assert result.exit_code == 0, result.stderr
         assert not set(result.output) & set("\x1b\x07\x9b\u202e")
     assert rf"{markup}\x1b]0;x\x07" in results[2].stdout
     assert json.loads(results[1].stdout)["domains"][0]["name"] == markup + controls

@@ -309,7 +309,7 @@ def test_each_row_is_shown_with_its_source(either):
             assert shown.all("div")[0].text.split()[:20] == row["text"].split()[:20]
             assert_says(shown.text, f"· # tokens · {row['meta']['domain']}", tokens([row]))
             assert (row["text"] in selected) != group.text.startswith("Rejected")
-            assert ("left out with" in shown.text) == (
+            assert ("· left out: under 60 tokens" in shown.text) == (
                 either.out.name == "selection" and tokens([row]) < MIN_TOKENS
             )
 

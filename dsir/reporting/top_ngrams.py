@@ -8,6 +8,8 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ _COMMON_WORD = 0.002  # as a share of the pool's tokens; about 50 words of Engli
 _COUNTING_BYTES = 20 << 20  # at most about this much text is counted, which is all of a report's sample
 _COUNTING_SEED = 0xC0_0417
 _SLICE_BYTES = 1 << 20
-_VOTES = 8  # occurrences of a bucket that vote for its n-gram
+_VOTES = 5  # occurrences of a bucket that vote for its n-gram
 _MAX_NGRAM_CHARS = 60
 
 
@@ -110,19 +112,20 @@ class _Occurrences:
         distinct = sorted(set(ngrams))
         spelled = features.extract(Batch.of(distinct), listing=True)
         buckets = spelled.listed[spelled.bounds[1:] - 1]  # a text's longest n-gram comes last
-        is_wanted = np.zeros(features.buckets, bool)
-        is_wanted[buckets] = True
+        # A table of the buckets' low 16 bits stays in the processor's cache, and lets few others through.
+        may_be_wanted = np.zeros(1 << 16, bool)
+        may_be_wanted[buckets.astype(np.uint16)] = True
         self._tokens = 0
         self._ngrams = 0
-        found: Counter[int] = Counter()
+        found = np.zeros(len(buckets), np.int64)
         rows = np.arange(0, len(texts), len(texts.joined) // _COUNTING_BYTES + 1)
         for part in np.array_split(rows, int(texts.sizes[rows].sum()) // _SLICE_BYTES + 1):
             counted = features.extract(texts.take(part), listing=True)
             self._tokens += int(counted.tokens.sum())
             self._ngrams += len(counted.listed)
-            hits, counts = np.unique(counted.listed[is_wanted.take(counted.listed)], return_counts=True)
-            found.update(dict(zip(hits.tolist(), counts.tolist(), strict=True)))
-        self.counts = {ngram: found[bucket] for ngram, bucket in zip(distinct, buckets.tolist(), strict=True)}
+            hits = np.sort(counted.listed.compress(may_be_wanted.take(counted.listed.astype(np.uint16))))
+            found += np.searchsorted(hits, buckets, "right") - np.searchsorted(hits, buckets, "left")
+        self.counts: dict[str, int] = dict(zip(distinct, found.tolist(), strict=True))
 
     def per_million(self, ngram: str, added: float = 0) -> float:
         """Return an n-gram's occurrences, with `added` more, for each million n-grams of all lengths."""
@@ -143,7 +146,7 @@ def names(buckets: Sequence[int], batch: Batch, features: Features) -> dict[int,
     ngrams = features.extract(batch, listing=True)
     is_wanted = np.zeros(features.buckets, bool)
     is_wanted[list(buckets)] = True
-    positions = np.flatnonzero(is_wanted[ngrams.listed])
+    positions = np.flatnonzero(is_wanted.take(ngrams.listed))
     bucket_at = ngrams.listed[positions]
     order = np.argsort(bucket_at, kind="stable")
     positions = positions[order]
@@ -155,11 +158,11 @@ def names(buckets: Sequence[int], batch: Batch, features: Features) -> dict[int,
     positions = np.sort(np.concatenate(sampled))
     rows = np.searchsorted(ngrams.bounds, positions, "right") - 1
     votes: Counter[tuple[int, str]] = Counter()
-    for row in np.unique(rows).tolist():
+    indices = positions - ngrams.bounds[rows]
+    voters = zip(rows.tolist(), indices.tolist(), ngrams.listed[positions].tolist(), strict=True)
+    for row, in_row in groupby(voters, itemgetter(0)):
         spelled = NgramStrings(batch[row], features)
-        votes.update(
-            (int(ngrams.listed[at]), spelled[at - ngrams.bounds[row]]) for at in positions[rows == row]
-        )
+        votes.update([(bucket, spelled[index]) for _, index, bucket in in_row])
     return dict(pair for pair, _ in reversed(votes.most_common()))
 
 
