@@ -13,7 +13,7 @@ from dsir.filters.base import KEPT, reason_names, with_length_reasons
 from dsir.io import in_memory
 from dsir.io.sources import PathLike
 from dsir.io.writer import weight_columns
-from dsir.model import LogWeights, Model
+from dsir.model import LogWeights, Model, contamination_of
 from dsir.options import whole_number
 from dsir.sampling import gumbel
 
@@ -27,6 +27,7 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
         model: A `dsir.Model`, or its path.
         cutoff: The lowest log-weight to keep. Targets with shares may each have their own.
         seed: If given, seeds Gumbel noise that is added to the log-weights first, as `dsir select` does.
+        decontaminate: Whether to drop the documents that contain one of the model's examples.
         batch_size: How many documents are scored at once.
         exclusion_writer: A datatrove writer for the documents that are dropped.
     """
@@ -39,12 +40,14 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
         cutoff: float | Sequence[float],
         *,
         seed: int | None = None,
+        decontaminate: bool = True,
         batch_size: int = 256,
         exclusion_writer: Any = None,
     ) -> None:
         super().__init__(exclusion_writer, whole_number("batch_size", batch_size, 1))
         loaded = model if isinstance(model, Model) else Model(model)
         self._log_weights = LogWeights.of(loaded)
+        self._contamination = contamination_of(loaded) if decontaminate else None
         self._min_tokens = loaded.settings["min_tokens"]
         self._seed = None if seed is None else whole_number("seed", seed)
         try:
@@ -73,8 +76,12 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
             numbers = digests(Batch.join(texts))[:, 0] ^ digests(ids)[:, 1]
             keys = keys + [gumbel(numbers, self._seed, target) for target in range(len(keys))]
         reaches_cutoff = np.any(keys >= self._cutoffs, axis=0)
+        reasons = with_length_reasons(None, tokens, self._min_tokens)
+        candidates = np.flatnonzero(reaches_cutoff & (reasons == KEPT))
+        if self._contamination and len(candidates):
+            reasons[candidates] = self._contamination.drop_reasons(Batch.join(texts).take(candidates))
         results: list[bool | tuple[bool, str]] = []
-        for k, reason in enumerate(with_length_reasons(None, tokens, self._min_tokens).tolist()):
+        for k, reason in enumerate(reasons.tolist()):
             if reason != KEPT:
                 results.append((False, reason_names()[reason - 1]))
             else:

@@ -12,6 +12,8 @@ from dsir.batch import Batch
 from dsir.errors import plain_os_errors
 from dsir.features.documents import Documents
 from dsir.features.ngrams import Features
+from dsir.filters.contamination import Contamination
+from dsir.filters.examples import ExampleIndex
 from dsir.io import in_memory
 from dsir.io.records import Fields, Reader
 from dsir.io.sources import PathLike
@@ -62,12 +64,15 @@ class Model:
         self._path = file.path
         self._features = file.model.features
         self._log_weights = LogWeights(file.model.scorer, len(file.model.targets), file.model.temperature)
+        self._contamination = file.model.contamination(decontaminate=True)
         self.settings: dict[str, Any] = file.settings
         self.targets: list[str] = [target.name for target in file.model.targets]
 
     def __getstate__(self) -> dict[str, Any]:
         """Return plain values under fixed names, so that a pickle names no internal class."""
-        state = {"path": self._path, "settings": self.settings, "targets": self.targets}
+        state: dict[str, Any] = {"path": self._path, "settings": self.settings, "targets": self.targets}
+        state["examples"] = [index.stored() for index in self._contamination.indexes]
+        state["target_digests"] = self._contamination.target_digests
         return state | {"features": astuple(self._features), "scorer": self._log_weights.scorer.stored()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -78,6 +83,8 @@ class Model:
         values = state["scorer"] | {"features": self._features, "targets": self.targets}
         scorer = scorer_class(self.settings["method"]).from_stored(values)
         self._log_weights = LogWeights(scorer, len(self.targets), self.settings.get("temperature", 1.0))
+        indexes = tuple(ExampleIndex.from_stored(*stored) for stored in state["examples"])
+        self._contamination = Contamination(indexes, True, state["target_digests"])
 
     def __fspath__(self) -> str:
         return self._path
@@ -109,6 +116,11 @@ class Model:
         """
         reader = Reader(Reader.of(text_field, "fail").fields, flag="text_field", may_skip=False)
         return partial(_with_scores, self._log_weights, reader, column)
+
+
+def contamination_of(model: Model) -> Contamination:
+    """Return the examples that a model keeps out of a selection."""
+    return model._contamination
 
 
 def _with_scores(compute: LogWeights, reader: Reader, column: str, batch: Any) -> Any:

@@ -108,3 +108,9 @@ def write_domains(folder, rows=100, words=100, **sizes):
 def mix(out, pool=POOL, **options):
     """A short `dsir mix`."""
     return dsir.mix(pool, out=out, quiet=True, **{"steps": 30, "repeats": 2} | options)
+
+
+def prose(rng, words):
+    """Text with a wide vocabulary, which shares no long run of words with another such text."""
+    ranks = (50_000 ** rng.random(words)).astype(int)
+    return " ".join(f"w{rank:x}" if rank < 100 else f"word{rank:x}" for rank in ranks)

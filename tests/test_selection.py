@@ -21,7 +21,10 @@ def draw_from(log_weights, budget, shares=(1.0,), tokens=None, **options):
     log_weights = np.atleast_2d(np.array(log_weights, float))
     count = log_weights.shape[1]
     tokens = np.ones(count, np.int64) if tokens is None else np.array(tokens)
-    scores, draw = DocumentScores(np.arange(count), log_weights, tokens, tokens), Draw("tokens", **options)
+    scores, draw = (
+        DocumentScores(np.arange(count), log_weights, tokens, tokens, np.arange(count)),
+        Draw("tokens", **options),
+    )
 
     def cutoff_after(known, quota):
         return find_cutoff(lambda prefix: draw.histogram(scores, known, prefix), quota)

@@ -28,7 +28,7 @@ from dsir.simd.vectors import get, put
 
 # In a large corpus, most runs of five words are in some other document by chance. Few runs of eight are.
 RUN_WORDS = 8
-COPY_SHARE = 0.65  # of a sketch; replacing one word in 50 leaves 85% of the runs
+COPY_SHARE = 0.6  # of a sketch; replacing one word in 50 leaves 85% of the runs
 HELD_SHARE = 0.25
 LEVELS = 5
 MAX_HOLDERS = 8  # a document that this many different ones hold is boilerplate, and makes none a copy
