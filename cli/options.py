@@ -123,6 +123,13 @@ scoring = topic(
     ),
     chunk,
 )
+exclude_field = option(
+    "--exclude-field",
+    "FIELD",
+    "The field that holds the text in --exclude. Repeat it to join several.  "
+    "[default: a row's text field, or else all its strings]",
+    multiple=True,
+)
 exclusions = (
     option(
         "--exclude",
@@ -130,13 +137,7 @@ exclusions = (
         "More examples to keep out. A row that shares 13 consecutive words with one is dropped too.",
         multiple=True,
     ),
-    option(
-        "--exclude-field",
-        "FIELD",
-        "The field that holds the text in --exclude. Repeat it to join several.  "
-        "[default: a row's text field, or else all its strings]",
-        multiple=True,
-    ),
+    exclude_field,
 )
 checks = (
     click.option(

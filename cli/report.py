@@ -27,6 +27,7 @@ from .terminal import counted, run, show
     ),
     options.target(required=True),
     options.heldout,
+    option("--exclude", "PATH", "More examples. Rows that hold one count as leaks.", multiple=True),
     options.features,
 )
 @topic("Output", options.out_folder)
@@ -40,6 +41,7 @@ from .terminal import counted, run, show
         multiple=True,
     ),
     options.target_field,
+    options.exclude_field,
     options.report_domains,
 )
 @options.running

@@ -45,7 +45,7 @@ def left_out(manifest: dict[str, Any]) -> list[str]:
 
 
 def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
-    """Return the lines on what was dropped, the domains and hosts, duplicates, and the KL reduction."""
+    """Return the lines on what was dropped, the domains and hosts, what remains, and the KL reduction."""
     lines = left_out(manifest)
     if report["kl_reduction"] is None:
         return lines
@@ -53,12 +53,11 @@ def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
     lines += _shares("Domains", report.get("domains", []), "(none)", is_exact)
     hosts = [host for host in report.get("hosts", ()) if host["name"] and not host.get("other")]
     lines += _shares("Hosts", hosts, "", is_exact)
-    if report["duplicates"]["share"] >= 0.001:
-        lines.append(
-            f"Duplicates    {report['duplicates']['share']:.1%} of the selected rows; --dedupe drops them"
-        )
-    if equal := report["equal_to_target"]:
-        lines.append(f"Target rows   {equal:,} in the selection; --exclude drops them")
+    # A stored report may have no `leaks`.
+    if leaks := report.get("leaks", {}).get("remaining"):
+        lines.append(f"Leaks         {counted(leaks, 'selected document')} with an example")
+    if share := report["duplicates"]["share"]:
+        lines.append(f"Duplicates    {text.percent(share)} of the selected documents")
     judged_on = text.JUDGED_ON[report["judged_on"]]
     lines.append(f"KL reduction  {_figure(report)}, {judged_on}")
     paper = f"; the paper's figure is {report['paper']:.3f}"

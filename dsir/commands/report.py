@@ -1,6 +1,6 @@
 """`dsir report`: measure how close any selection is to a target, whatever made the selection."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,12 +9,22 @@ from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, 
 from dsir.errors import plain_os_errors
 from dsir.features.documents import Documents
 from dsir.features.ngrams import Features, token_counts
+from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, read_examples
+from dsir.filters.rarity import PoolCounts
 from dsir.io.records import Fields, Reader, domain_field_of
 from dsir.io.rows import SkippedRecords
 from dsir.io.sources import Data, PathLike, Source, TargetData
 from dsir.logs import Log, recording_warnings
+from dsir.pipeline.audit import audit
 from dsir.pipeline.candidates import NOT_SELECTED
-from dsir.pipeline.config import fields_record, files_record, find_targets_and_heldout, shares_record
+from dsir.pipeline.config import (
+    exclusions_record,
+    fields_record,
+    files_record,
+    find_exclude,
+    find_targets_and_heldout,
+    shares_record,
+)
 from dsir.pipeline.report import PAGE, REPORT, build_report, sample_files, write_report
 from dsir.pipeline.targets import TargetCounts, TargetReader, warn_of_small_targets
 from dsir.reporting import kl
@@ -47,6 +57,7 @@ class ReportConfig(CommandConfig):
     pool: Source = input_files("pool", files_record)
     targets: list[Source] = input_files("target", shares_record)
     heldout: list[Source] = input_files("heldout", fields_record)
+    exclude: list[Source] = input_files("exclude", exclusions_record)
     features: Features = setting("features", encode=lambda features: features.kind)
     text_field: str | list[str] = setting("text_field")
     target_field: str | list[str] = setting("target_field")
@@ -69,6 +80,7 @@ class ReportConfig(CommandConfig):
             pool=Source.find_pool(options["pool"], reader),
             targets=targets,
             heldout=heldout,
+            exclude=find_exclude(options, reader, [*targets, *heldout]),
             features=features,
             text_field=reader.setting,
             target_field=target_reader.setting,
@@ -87,10 +99,12 @@ def report(
     target: TargetData,
     out: PathLike,
     heldout: Data | None = None,
+    exclude: Data | None = None,
     features: str = "fast",
     text_field: Fields = "text",
     selected_field: Fields | None = None,
     target_field: Fields | None = None,
+    exclude_field: Fields | None = None,
     domain_field: str | None = None,
     on_error: str = "fail",
     workers: int | None = None,
@@ -108,9 +122,10 @@ def report(
         target: Examples of the text that was wanted, or a dict from each input to its share.
         out: The folder to write.
         heldout: Text like the target's, to measure by. By default, a tenth of the target.
+        exclude: More examples. Rows that `select` would drop for them count as leaks.
         features: "fast", or "reference" for the DSIR paper's tokens and hash.
         selected_field: The field that holds the text in `selected`. By default, `text_field`.
-        text_field, target_field, domain_field, on_error: How to read the inputs, as for `select`.
+        text_field, target_field, exclude_field, domain_field, on_error: How to read the inputs, as for `select`.
         workers, executor, address, work_dir, overwrite, quiet: Where and how to run, as for `select`.
 
     Returns:
@@ -128,15 +143,24 @@ def _steps(config: ReportConfig, run: Run) -> StepsResult:
     samples, summary = sample_files(
         config.selected, config.pool, config.domain_field, targets.digests, run.ledger, run.executor
     )
-    model = _rank_samples(samples, targets, config.features)
+    pool_words = PoolCounts.of(samples.pool.rows().texts, samples.pool.rows()["key"])
+    tallies = audit(config.selected, _contamination(config, pool_words, run), run.ledger, run.executor)
+    model = replace(_rank_samples(samples, targets, config.features), pool_words=pool_words)
     warn_of_small_targets(model.targets)
     SkippedRecords.in_manifest(summary).warn("the selection and the pool")
     sources = [file.path for file in (*config.selected.files, *config.pool.files)]
-    figures = build_report(model, samples, [None] * len(model.targets), sources, run.executor.local)
+    figures = build_report(model, samples, tallies, [None] * len(model.targets), sources, run.executor.local)
     summary["targets"] = [target.for_manifest() for target in model.targets]
     run.folder.begin([REPORT, PAGE])
     write_report(run.folder.path, figures, summary | run.record)
     return StepsResult(summary | config.pool.for_manifest(), figures)
+
+
+def _contamination(config: ReportConfig, pool_words: PoolCounts, run: Run) -> Contamination:
+    """Index the examples as `select` would."""
+    of_targets = read_examples([*config.targets, *config.heldout], CONTAMINATED, pool_words, run.executor)
+    excluded = read_examples(config.exclude, EXCLUDED, pool_words, run.executor)
+    return Contamination((*of_targets, *excluded), decontaminate=True)
 
 
 def _rank_samples(samples: ReportSamples, targets: TargetCounts, features: Features) -> SelectionModel:

@@ -262,9 +262,14 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
 
     # 5. Report.
     cutoffs = [cutoff.key for cutoff in selection.cutoffs]
-    report = build_report(model, samples, cutoffs, [file.path for file in fit.pool.files], run.executor.local)
-    report["leaks"] = tallies[LEAKS_LOG].for_report()
-    report["duplicates"] |= tallies[COPIES_LOG].for_report()
+    report = build_report(
+        model,
+        samples,
+        (tallies[LEAKS_LOG], tallies[COPIES_LOG]),
+        cutoffs,
+        [file.path for file in fit.pool.files],
+        run.executor.local,
+    )
     write_report(run.folder.path, report, summary | run.record)
     return StepsResult(summary, report)
 

@@ -150,32 +150,18 @@ class FilterConfig:
         feature_kinds: Sequence[str] = (),
         targets: Sequence[Source] = (),
     ) -> "FilterConfig":
-        """Check the options, for scorers with the given kinds of features.
-
-        An input of --exclude that is also one of `targets` has that target's text field by default.
-        """
+        """Check the options, for scorers with the given kinds of features."""
         values = {}
         for name, option in FILTERS.items():
             value = options["filter_options"].get(name, options.get(name))
             if value is not None and (value or option.value_type is not bool):
                 values[name] = option.value_type(value)
-        field = options["exclude_field"]
-        example_reader = reader.on(field, "--exclude-field")
-        if not field:
-            example_reader = example_reader.or_all_strings()
-        exclude = find_each(options["exclude"], example_reader, which_splits="all")
-        if field and not exclude:
-            raise UsageError("--exclude-field needs --exclude.")
-        for k, source in enumerate(exclude):
-            for target in targets:
-                if not field and {file.real for file in source.files} & {file.real for file in target.files}:
-                    exclude[k] = replace(source, reader=replace(example_reader, fields=target.reader.fields))
         # `reference` exists to agree with the paper's package, which drops neither copies nor leaks.
         default = set(feature_kinds) != {"reference"}
         dedupe, decontaminate = (
             default if options[name] is None else bool(options[name]) for name in ("dedupe", "decontaminate")
         )
-        return cls(values, dedupe, decontaminate, exclude)
+        return cls(values, dedupe, decontaminate, find_exclude(options, reader, targets))
 
     @property
     def flags(self) -> list[str]:
@@ -360,3 +346,19 @@ def find_targets_and_heldout(options: Options, reader: Reader) -> tuple[list[Sou
     for file in (file for source in heldout for file in source.files if file.real in fitted):
         raise DsirError(f"{file.name} is in both --target and --heldout. Hold out text that is not fitted.")
     return targets, heldout
+
+
+def find_exclude(options: Options, reader: Reader, targets: Sequence[Source]) -> list[Source]:
+    """Find the files of --exclude. An input that is also one of `targets` has that target's field by default."""
+    field = options["exclude_field"]
+    example_reader = reader.on(field, "--exclude-field")
+    if not field:
+        example_reader = example_reader.or_all_strings()
+    exclude = find_each(options["exclude"], example_reader, which_splits="all")
+    if field and not exclude:
+        raise UsageError("--exclude-field needs --exclude.")
+    for k, source in enumerate(exclude):
+        for target in targets:
+            if not field and {file.real for file in source.files} & {file.real for file in target.files}:
+                exclude[k] = replace(source, reader=replace(example_reader, fields=target.reader.fields))
+    return exclude

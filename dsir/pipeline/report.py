@@ -22,6 +22,7 @@ from dsir.io.sources import Source
 from dsir.logs import Log, recorded_warnings
 from dsir.pipeline import sample
 from dsir.pipeline.candidates import NOT_SELECTED
+from dsir.pipeline.drop_logs import Tally
 from dsir.pipeline.row_origins import RowOrigins, spans_of
 from dsir.reporting import kl, samples
 from dsir.reporting.kl import Comparison, Measure
@@ -43,6 +44,7 @@ FORMAT_VERSION = 1
 REPORT = "report.json"
 PAGE = "report.html"
 _NGRAMS_SHOWN = 15
+_MANY_COPIES = 0.05  # of a selection
 _NO_FIGURES = dict.fromkeys(("kl_random", "kl_selected", "kl_reduction", "interval", "paper", "verdict"))
 
 
@@ -56,11 +58,12 @@ def write_report(folder: AnyPath, report: JsonObject, manifest: JsonObject, temp
 def build_report(
     model: SelectionModel,
     sampled: ReportSamples,
+    tallies: tuple[Tally, Tally],
     cutoffs: Sequence[float | None],
     sources: Sequence[str],
     threads: Threads,
 ) -> JsonObject:
-    """Return the contents of report.json.
+    """Return the contents of report.json. The `tallies` are of the leaks and of the copies.
 
     The samples need the columns `log_weights`, `target`, `drop_reason`, `tokens`, `url`, `row`, and `file`,
     which is an index into the paths `sources`. The warnings are those of the open recording.
@@ -76,7 +79,8 @@ def build_report(
         judged_on = "heldout"
     elif any(target.in_sample for target in model.targets):
         judged_on = "target"
-    duplicate_share, is_exact = sampled.duplicate_share()
+    leaks, copies = tallies
+    _warn_of_remaining(leaks.remaining, copies.remaining, sampled.documents)
     report: JsonObject = {
         "format_version": FORMAT_VERSION,
         **_NO_FIGURES,
@@ -85,7 +89,12 @@ def build_report(
         "judged_on": judged_on,
         "sample_ngrams": ngrams,
         "sample_documents": {"selected": len(selected), "pool": len(pool)},
-        "duplicates": {"share": duplicate_share, "exact": is_exact},
+        "leaks": {"complete": model.pool_words is not None, **leaks.for_report()},
+        "duplicates": {
+            "share": copies.remaining / max(sampled.documents, 1),
+            "exact": True,
+            **copies.for_report(),
+        },
         "equal_to_target": sampled.equal_to_target if len(model.target_digests) else None,
         "warnings": recorded_warnings(),
         "parts": [],
@@ -116,6 +125,19 @@ def build_report(
             entry["examples"] = examples.of(rows, rejected, k, cutoffs[k])
     report["warnings"] = recorded_warnings()
     return report
+
+
+def _warn_of_remaining(leaks: int, copies: int, documents: int) -> None:
+    if leaks:
+        log.warning(
+            f"Selected documents that contain an example: {leaks:,}. A model that is trained on them has seen its "
+            "test. `dsir select --decontaminate` drops them."
+        )
+    if copies >= max(_MANY_COPIES * documents, 1):
+        log.warning(
+            f"Selected documents that are copies of another: {copies:,} of {documents:,}. "
+            "`dsir select --dedupe` drops them."
+        )
 
 
 def _count_ngrams(model: SelectionModel, rows: RowSample) -> Integers:

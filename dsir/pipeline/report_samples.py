@@ -30,7 +30,6 @@ class SampleRates(NamedTuple):
 
     selected: float
     pool: float
-    digests: float  # of selected documents, to count their duplicates
 
     @classmethod
     def of(cls, pool: dict[str, int], selected: dict[str, int]) -> "SampleRates":
@@ -38,7 +37,6 @@ class SampleRates(NamedTuple):
         return cls(
             selected=sample_rate(selected["documents"], selected["bytes"]),
             pool=sample_rate(pool["documents"], pool["bytes"]),
-            digests=min(samples.DIGESTS / max(selected["documents"], 1), 1.0),
         )
 
 

@@ -51,7 +51,7 @@ class PartWriter:
 
     def write(self, groups: Sequence[PartGroup], executor: Executor) -> ReportSamples:
         """Write the groups' parts. Returns the samples for the report."""
-        samples = ReportSamples(self.job.sampling.rates.digests)
+        samples = ReportSamples()
         shapes = []
         for index, (task_samples, shape) in executor.map(self._fetch_groups, _plan_tasks(groups), "Writing"):
             samples.add(task_samples)
@@ -92,7 +92,7 @@ class PartWriter:
         paths = group.paths if group.direct else self._spill_paths(group)
         if entry := ledger.load_written(key, paths):
             return ReportSamples.from_arrays(entry[1]), entry[0]["shape"]
-        samples = ReportSamples(self.job.sampling.rates.digests)
+        samples = ReportSamples()
         shape: dict[str, JsonShape] = {}
 
         def batches() -> Iterator[pa.RecordBatch]:

@@ -11,14 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
-from dsir.features.hashing import digest_to_uniform, digests, indices_in
+from dsir.features.hashing import digests, indices_in
 from dsir.reporting.text import counted, excerpt
 from dsir.reporting.urls import host_of
 from dsir.sampling import Reservoir, RowSample
 from dsir.simd.jit import Floats, Integers
 
 SAMPLE_BYTES = 16 << 20
-DIGESTS = 1 << 18  # the most distinct texts whose copies are counted
 UNKNOWN_ROW = -1  # in the column `row`, for a row of a file that was read only in parts
 _MAX_DOMAINS = 20
 _HOSTS = 10  # the largest of each sample are listed
@@ -30,33 +29,27 @@ _EXAMPLES = 5
 class ReportSamples:
     """Samples of the selection and of the pool, and counts over all of the selection.
 
-    Parts add up to the same in any order, and stay small. Copies are counted for the texts whose digest, as a
-    key in [0, 1), is under `rate`, which falls as more texts come. `key` is the limit of `selected`.
+    Parts add up to the same in any order, and stay small. `key` is the limit of `selected`.
     """
 
-    def __init__(self, rate: float = 1.0, key: float = 1.0) -> None:
+    def __init__(self, key: float = 1.0) -> None:
         self.selected = Reservoir(SAMPLE_BYTES)
         self.selected.limit = key
         self.pool = Reservoir(SAMPLE_BYTES)
         self.documents = 0
         self.equal_to_target = 0
         self.warnings: set[str] = set()  # that the tasks raised
-        self._rate = rate
-        self._copy_counts = [np.empty((2, 0))]  # each has two rows: texts' keys, and how often each came
-        self._keys_held = 0
 
     @property
     def limits(self) -> dict[str, float]:
         """The constructor's arguments for a further part, so that it gathers nothing that cannot count."""
-        return {"rate": self._rate, "key": float(self.selected.limit)}
+        return {"key": float(self.selected.limit)}
 
     def count(self, selected: Batch, target_digests: Integers) -> Integers:
-        """Count selected texts, their copies, and those that equal a target text. Returns their digests."""
+        """Count selected texts, and those that equal a target text. Returns their digests."""
         text_digests = digests(selected)
         self.documents += len(selected)
         self.equal_to_target += len(indices_in(target_digests, text_digests[:, 0]))
-        keys = digest_to_uniform(text_digests[:, 1])
-        self._add_copy_counts(np.stack([keys, np.ones(len(keys))])[:, keys < self._rate])
         return text_digests
 
     def add(self, other: "ReportSamples") -> None:
@@ -66,24 +59,11 @@ class ReportSamples:
         self.warnings |= other.warnings
         self.documents += other.documents
         self.equal_to_target += other.equal_to_target
-        self._add_copy_counts(other._merge_copy_counts())
-        self._rate = min(self._rate, other._rate)
-
-    def duplicate_share(self) -> tuple[float, bool]:
-        """Return the share of the selection that repeats an earlier row of it, and whether that is exact."""
-        counts = self._merge_copy_counts()[1]
-        if not len(counts):
-            return 0.0, self._rate == 1
-        within = 1 - len(counts) / counts.sum()
-        # That misses a few texts with very many copies, which show in how many texts there are in all.
-        overall = 1 - len(counts) / self._rate / self.documents
-        return float(overall if abs(overall - within) > 4 / np.sqrt(len(counts)) else within), self._rate == 1
 
     def arrays(self) -> dict[str, NDArray[Any]]:
         """Return everything as plain arrays, for the ledger."""
         arrays = {
-            "texts": self._merge_copy_counts(),
-            "counts": np.array([self.documents, self.equal_to_target, self._rate]),
+            "counts": np.array([self.documents, self.equal_to_target]),
         }
         arrays["warnings"] = np.array(sorted(self.warnings), str)
         return arrays | self.selected.rows().arrays("selected.") | self.pool.rows().arrays("pool.")
@@ -91,30 +71,12 @@ class ReportSamples:
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "ReportSamples":
         """Rebuild the samples from the result of `arrays`."""
-        samples = cls(float(arrays["counts"][2]))
-        samples.documents, samples.equal_to_target = map(int, arrays["counts"][:2])
-        samples._add_copy_counts(arrays["texts"])
+        samples = cls()
+        samples.documents, samples.equal_to_target = arrays["counts"].tolist()
         samples.selected.add(RowSample.from_arrays("selected.", arrays))
         samples.pool.add(RowSample.from_arrays("pool.", arrays))
         samples.warnings.update(arrays["warnings"].tolist())
         return samples
-
-    def _add_copy_counts(self, copy_counts: Floats) -> None:
-        self._copy_counts.append(copy_counts)
-        self._keys_held += copy_counts.shape[1]
-        if self._keys_held > 4 * DIGESTS:
-            self._merge_copy_counts()
-
-    def _merge_copy_counts(self) -> Floats:
-        """Sum the counts of equal keys, and lower the rate until at most DIGESTS keys are left."""
-        keys, counts = np.concatenate(self._copy_counts, axis=1)
-        distinct, inverse = np.unique(keys, return_inverse=True)
-        if len(distinct) > DIGESTS:
-            self._rate = min(self._rate, float(distinct[DIGESTS]))
-        merged: Floats = np.stack([distinct, np.bincount(inverse, counts)])[:, distinct < self._rate]
-        self._copy_counts = [merged]
-        self._keys_held = merged.shape[1]
-        return merged
 
 
 class _GroupShares:
