@@ -175,7 +175,7 @@ def test_workers_and_units_do_not_change_the_result(tmp_path, request, model, cr
 
 @pytest.mark.parametrize("change", [lambda text, rng: text, edited], ids=["exact", "near"])
 def test_a_text_with_many_copies_has_the_chance_of_one_with_none(tmp_path, model, change):
-    """With equal weights and a tenth selected, 6 of the 60 copied texts are expected, and unfairly nearly all."""
+    """Six of the 60 copied texts are expected. A draw for each copy would take most."""
     rng = np.random.default_rng(0)
     texts = [prose(rng, 100) for _ in range(3000)]
     copies = [change(text, rng) for text in texts[:60] for _ in range(50)]

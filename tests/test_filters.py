@@ -228,7 +228,7 @@ def test_a_chunk_longer_than_any_row_is_the_row(tmp_path):
 
 
 def test_a_budget_left_empty_by_a_long_row_is_warned_of(tmp_path, caplog):
-    pool = write_texts(tmp_path / "pool.jsonl", [texts_in(CONTRACTS)[0], "other " * 5000])
+    pool = write_texts(tmp_path / "pool.jsonl", [texts_in(POOL / "contracts.jsonl")[0], "other " * 5000])
     run(tmp_path / "out", pool, tokens=4000)
     assert "of the budget is filled, because the next best document does not fit" in caplog.text
 

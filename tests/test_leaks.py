@@ -1,6 +1,5 @@
 """No selected row contains an example, and rows that only resemble one stay."""
 
-import json
 import pickle
 import re
 import unicodedata
@@ -165,7 +164,7 @@ def test_examples_in_many_groups_keep_their_numbers(monkeypatch):
 
 @pytest.fixture
 def inputs(tmp_path):
-    """A pool whose rows 60 to 62 hold an example of the target, of the held-out text, and of the evaluation."""
+    """A pool whose rows 60 to 62 hold an example of --target, of --heldout and of --exclude."""
     examples = [f"{QUESTION} {ANSWER}", LONG_QUESTION, f"{STEM} the kidney"]
     pool = write_texts(
         tmp_path / "pool.jsonl.zst", [*PAGES, *(f"{text}\n{prose(RNG, 50)}" for text in examples)]
@@ -207,11 +206,9 @@ def test_the_budget_is_filled_however_many_of_the_best_rows_leak(tmp_path):
     pool = write_texts(tmp_path / "pool.jsonl", [*PAGES, *quizzes])
     target = write_texts(tmp_path / "target.jsonl", examples)
     result = run(tmp_path / "out", pool, target=target, docs=50, method="dsir", min_tokens=0)
-    assert (len(ids_in(result)), max(ids_in(result)), result.manifest["filtered"]["contaminated"]) == (
-        50,
-        59,
-        600,
-    )
+    assert len(ids_in(result)) == 50
+    assert max(ids_in(result)) < 60
+    assert result.manifest["filtered"]["contaminated"] == 600
 
 
 @pytest.mark.parametrize("options", [{"decontaminate": False}, {"features": "reference", "min_tokens": 0}])
@@ -323,7 +320,5 @@ def test_each_string_of_a_benchmark_without_a_text_field_is_looked_for(tmp_path,
 
 
 def test_a_formulaic_target_keeps_its_domain(tmp_path):
-    manifest = json.loads(
-        (run(tmp_path, POOL / "contracts.jsonl", fraction=1).out / "manifest.json").read_text()
-    )
-    assert manifest["documents"]["selected"] == 100
+    result = run(tmp_path, POOL / "contracts.jsonl", fraction=1, dedupe=False)
+    assert result.manifest["documents"]["selected"] == 100

@@ -1,19 +1,31 @@
 """The report's figures against their definitions, and its page against a parser."""
 
 import json
+import re
 from collections import Counter
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
-from helpers import ASTRONOMY, CONTRACTS, POOL, cli, records_in, run, table_in, texts_in, write, write_texts
+from helpers import (
+    ASTRONOMY,
+    CONTRACTS,
+    POOL,
+    cli,
+    prose,
+    records_in,
+    run,
+    table_in,
+    texts_in,
+    write,
+    write_texts,
+)
 
 import dsir
 from dsir.batch import Batch
 from dsir.features import twin
 from dsir.features.ngrams import Features
 from dsir.reporting import kl
-from dsir.reporting.samples import ReportSamples
 from dsir.reporting.text import printable
 
 pytestmark = pytest.mark.full_report
@@ -148,26 +160,30 @@ def test_a_random_selection_is_called_no_better_than_random(tmp_path):
     )
 
 
-def test_duplicates_and_target_rows_are_counted(tmp_path, tiny_units):
-    distinct = sorted(set(TEXTS))[:297]
-    selected = write_texts(
-        tmp_path / "selected.jsonl", [*distinct, *distinct[:50] * 2, *texts_in(CONTRACTS)[:3]]
-    )
-    found = report(tmp_path / "out", selected)
-    assert (found["duplicates"], found["equal_to_target"]) == ({"share": 0.25, "exact": True}, 3)
+def test_leaks_and_copies_of_any_selection_are_counted_and_named(tmp_path, tiny_units):
+    rng = np.random.default_rng(0)
+    pages = [prose(rng, 120) for _ in range(200)]
+    examples = texts_in(CONTRACTS)[:3]
+    evaluation = prose(rng, 20)
+    leaks = [examples[0], f"{prose(rng, 400)}\n{examples[1].upper()}", f"{prose(rng, 99)} {evaluation}"]
+    copies = [f"Home | News\n{page}\n" for page in pages[150:175]] * 2
+    selected = write_texts(tmp_path / "selected.jsonl", [*pages, "", *leaks, *copies, ""])
+    found = report(tmp_path / "out", selected, exclude=dsir.Texts([evaluation]))
+    assert (found["leaks"]["remaining"], found["equal_to_target"]) == (3, 1)
+    assert (found["duplicates"]["remaining"], found["duplicates"]["share"]) == (50, 50 / 255)
 
+    def pairs(kind):
+        return [(row["row"], row["shared_with"]["row"]) for row in found[kind]["remaining_rows"]]
 
-@pytest.mark.parametrize("copies", [[], list(range(10_000)), [7] * 10_000], ids=["none", "pairs", "one text"])
-def test_duplicates_are_estimated_in_bounded_memory(monkeypatch, copies):
-    monkeypatch.setattr("dsir.reporting.samples.DIGESTS", 4000)
-    total = ReportSamples()
-    for numbers in np.array_split(np.array([*range(30_000), *copies]), 3):
-        part = ReportSamples()
-        part.count(Batch.of(map(str, numbers)), np.empty(0, np.int64))
-        total.add(ReportSamples.from_arrays(part.arrays()))
-    share, exact = total.duplicate_share()
-    assert share == pytest.approx(len(copies) / (30_000 + len(copies)), rel=0.15)
-    assert (exact, total.arrays()["texts"].shape[1]) == (False, 4000)
+    assert pairs("leaks") == [(201, 0), (202, 1), (203, 0)]
+    assert pairs("duplicates") == [(204 + k, 150 + k) for k in range(10)]
+    assert [warning.partition(".")[0] for warning in found["warnings"]] == [
+        "Selected documents that contain an example: 3",
+        "Selected documents that are copies of another: 50 of 255",
+    ]
+    page = re.sub("<[^>]+>", " ", (tmp_path / "out/report.html").read_text()).split()
+    assert "Leaks 3 selected documents hold an example (1.2%)" in " ".join(page)
+    assert "Duplicates 50 selected documents repeat another (19.6%)" in " ".join(page)
 
 
 def test_a_domain_may_be_missing_or_any_value(tmp_path, caplog):

@@ -125,7 +125,7 @@ def report(
         exclude: More examples. Rows that `select` would drop for them count as leaks.
         features: "fast", or "reference" for the DSIR paper's tokens and hash.
         selected_field: The field that holds the text in `selected`. By default, `text_field`.
-        text_field, target_field, exclude_field, domain_field, on_error: How to read the inputs, as for `select`.
+        text_field, target_field, exclude_field, domain_field, on_error: As for `select`.
         workers, executor, address, work_dir, overwrite, quiet: Where and how to run, as for `select`.
 
     Returns:

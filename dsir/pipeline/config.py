@@ -349,7 +349,7 @@ def find_targets_and_heldout(options: Options, reader: Reader) -> tuple[list[Sou
 
 
 def find_exclude(options: Options, reader: Reader, targets: Sequence[Source]) -> list[Source]:
-    """Find the files of --exclude. An input that is also one of `targets` has that target's field by default."""
+    """Find the files of --exclude. One that is also among `targets` has that target's field by default."""
     field = options["exclude_field"]
     example_reader = reader.on(field, "--exclude-field")
     if not field:

@@ -130,8 +130,8 @@ def build_report(
 def _warn_of_remaining(leaks: int, copies: int, documents: int) -> None:
     if leaks:
         log.warning(
-            f"Selected documents that contain an example: {leaks:,}. A model that is trained on them has seen its "
-            "test. `dsir select --decontaminate` drops them."
+            f"Selected documents that contain an example: {leaks:,}. A model trained on them would have "
+            "seen its test. `dsir select --decontaminate` drops them."
         )
     if copies >= max(_MANY_COPIES * documents, 1):
         log.warning(
