@@ -63,6 +63,8 @@ def snapshot(folder):
 def without_sources(report):
     """A report without the places that its example rows came from."""
     report = json.loads(json.dumps(report))
+    for tally in report["leaks"], report["duplicates"]:
+        del tally["removed_rows"], tally["remaining_rows"]
     for target in report["targets"]:
         for row in (row for rows in target["examples"].values() for row in rows):
             for key in ("source", "row", "start", "end"):
