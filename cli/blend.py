@@ -28,6 +28,21 @@ from .terminal import run, show, table
     option("--seed", "N", "The seed that picks the rows and their order.  [default: 0]", type=int),
 )
 @topic(
+    "Leaks and copies",
+    click.option(
+        "--dedupe/--no-dedupe",
+        default=None,
+        help="Drop rows that have most of their text in others, of any domain.  [default: on]",
+    ),
+    click.option(
+        "--decontaminate/--no-decontaminate",
+        default=None,
+        help="Drop rows that contain an example of --exclude, or of the target that WEIGHTS was made for.  "
+        "[default: on]",
+    ),
+    *options.exclusions,
+)
+@topic(
     "Output",
     options.out_folder,
     switch("--by-domain", "Write a folder for each domain, instead of mixing the domains."),
@@ -42,7 +57,8 @@ def blend(as_json: bool, **given: Any) -> None:
     """
     result = run(dsir.blend, given)
     manifest = result.manifest
-    rows = [["Domain", "Weight", "Share", "Epochs", "Documents", ""]]
+    is_checked = "filtered" in manifest
+    rows = [["Domain", "Weight", "Share", "Epochs", "Documents", *(["Dropped"] if is_checked else []), ""]]
     for name, domain in sorted(manifest["domains"].items(), key=lambda pair: -pair[1]["weight"]):
         figures = (
             f"{domain['weight']:.4f}",
@@ -50,7 +66,8 @@ def blend(as_json: bool, **given: Any) -> None:
             f"{domain['epochs']:.2f}",
             f"{domain['documents']:,}",
         )
-        rows.append([name, *figures, ""])
+        dropped = [f"{domain['filtered']:,}"] if is_checked else []
+        rows.append([name, *figures, *dropped, ""])
     counts = {unit: manifest[unit] for unit in ("documents", "tokens", "bytes")}
     amounts = summary.amounts({unit: count["selected"] for unit, count in counts.items()})
     lines = [

@@ -52,8 +52,8 @@ from .terminal import run, show, table
     option(
         "--target",
         "PATH[=SHARE]",
-        "Examples of the text that the mixture should resemble. SHARE is its weight among several targets.  "
-        "[default: by tokens]",
+        "Examples of the text that the mixture should resemble. SHARE is its weight among several targets, "
+        "by default its tokens. `dsir blend` keeps the examples out.",
         multiple=True,
     ),
     option(

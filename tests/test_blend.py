@@ -40,7 +40,7 @@ def wanted(tokens, shares=SHARES):
 
 @pytest.mark.parametrize("tokens", [20_000, 200_000])
 def test_each_domain_has_its_share_and_rows_repeat_evenly(blend, tokens):
-    result = blend("out", tokens=tokens)
+    result = blend("out", tokens=tokens, dedupe=False)
     found = tokens_by_domain(records_in(result.out / "data"))
     assert found == wanted(tokens)
     assert {name: domain["tokens"] for name, domain in result.manifest["domains"].items()} == found
@@ -89,7 +89,9 @@ def test_a_mixed_pool_is_parted_into_folders_that_export_knows(tmp_path, blend):
 
 
 def test_a_name_cannot_lead_out_of_the_folder(tmp_path, blend):
-    pool = write(tmp_path / "p.jsonl", [{"text": "a b", "d": name} for name in ("../../up", "UP")])
+    pool = write(
+        tmp_path / "p.jsonl", [{"text": f"a {name[-1]}{len(name)}", "d": name} for name in ("../../up", "UP")]
+    )
     weights = write(tmp_path / "w.json", [{"../../up": 0.5, "UP": 0.5}])
     out = blend("out", pool, weights=weights, domain_field="d", by_domain=True, tokens=4).out
     assert sorted(snapshot(out / "data")) == ["UP/part-00000.jsonl", "up_2/part-00000.jsonl"]
@@ -113,7 +115,7 @@ def test_files_in_none_of_the_weights_domains_are_warned_of(tmp_path, blend, cap
 def test_clusters_of_format_1_part_the_pool_as_they_did(blend):
     weights = ROOT / "tests/stored/mix-format-1/weights.json"
     stored = json.loads(weights.read_text("utf-8"))
-    for name, domain in blend("out", weights=weights).manifest["domains"].items():
+    for name, domain in blend("out", weights=weights, dedupe=False).manifest["domains"].items():
         assert domain["share"] == pytest.approx(stored["weights"][name], rel=0.01)
         assert domain["tokens"] / domain["epochs"] == pytest.approx(stored["domains"][name]["tokens"])
 

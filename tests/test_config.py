@@ -31,6 +31,8 @@ OTHER_VALUES = {
     "target": ASTRONOMY,
     "heldout": POOL / "weather.jsonl",
     "exclude": ASTRONOMY,
+    "dedupe": False,
+    "decontaminate": False,
     "features": "reference",
     "ngrams": 3,
     "buckets": 99,

@@ -38,7 +38,8 @@ def test_a_dataframe_serves_every_command(tmp_path, model):
     frame = pd.DataFrame(RECORDS).set_index("id")
     mixed = mix(tmp_path / "mix", frame, domain_field="domain", target=frame[:30], steps=1, repeats=1)
     assert set(mixed.weights) == set(frame["domain"])
-    dsir.blend(frame, weights=mixed.out / "weights.json", tokens=9000, out=tmp_path / "blend", quiet=True)
+    weights = mixed.out / "weights.json"
+    dsir.blend(frame, weights=weights, tokens=9000, decontaminate=False, out=tmp_path / "blend", quiet=True)
     assert all(row in RECORDS for row in records_in(tmp_path / "blend/data"))
     options = {"model": model, "fraction": 1, "heldout": frame[:30], "target_field": "text"}
     rest = records_in(run(tmp_path / "out", frame, exclude=frame[:1], **options).out / "data")

@@ -36,7 +36,7 @@ COMMANDS = {
     "score": f"{URL}/pool --model {MODEL} {FILTERS}",
     "report": f"{URL}/select/data --pool {URL}/pool {TARGETS}",
     "mix": f"--domain law={URL}/pool/contracts.jsonl --domain talk={URL}/pool/forum.jsonl --steps 30",
-    "blend": f"--weights {URL}/mix/weights.json --tokens 1000",
+    "blend": f"--weights {URL}/mix/weights.json --tokens 1000 --no-dedupe --no-decontaminate",
 }
 MODULES = {"dsir": "", "dsir.compat": "", "dsir.shift": "", "dsir.trees": "", "dsir.datatrove": "datatrove"}
 MODULES |= {"dsir.shift.torch": "torch", "dsir.trees.torch": "torch"}

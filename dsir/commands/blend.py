@@ -5,16 +5,24 @@ from typing import Any, ClassVar
 
 from dsir.commands.run import CommandConfig, Run, RunOptions, StepsResult, run_command
 from dsir.errors import DsirError, plain_os_errors
+from dsir.filters.examples import ExampleIndex
 from dsir.io.records import Fields, Reader
 from dsir.io.sources import Data, NamedData, PathLike, Source
 from dsir.mixture import blending
 from dsir.mixture.clusters import Clusters
+from dsir.mixture.counts import WORD_SAMPLE_BYTES, DomainCounts
 from dsir.mixture.domains import Domains, DomainsConfig
 from dsir.mixture.weights import WEIGHTS_FILE, WeightsFile, totals_of
 from dsir.options import Amount, amount_of, whole_number
+from dsir.pipeline.blend_checks import BlendCheckJob, CheckedRows, check_rows
+from dsir.pipeline.blend_examples import EXAMPLES_FILE, blend_contamination, load_examples
+from dsir.pipeline.blend_logs import write_blend_logs
+from dsir.pipeline.config import FilterConfig
+from dsir.pipeline.drop_logs import log_names
 from dsir.pipeline.layout import OutputConfig, with_schema
 from dsir.runtime.atomic import write_json
-from dsir.runtime.config import Options, input_files, section, setting, unrecorded
+from dsir.runtime.config import Options, cache_key, input_files, section, setting, unrecorded
+from dsir.runtime.ledger import JsonObject
 from dsir.stores.url import AnyPath, to_path
 
 
@@ -41,6 +49,8 @@ class BlendConfig(CommandConfig):
     weights_source: Source = unrecorded()
     weights: WeightsFile = input_files("weights", WeightsFile.record)
     clusters: Clusters | None = input_files("clusters", lambda clusters: clusters.identity)
+    filters: FilterConfig = section()
+    target_examples: ExampleIndex | None = input_files("examples", cache_key)  # of the weights' target
 
     @classmethod
     def from_options(cls, options: Options) -> "BlendConfig":
@@ -59,6 +69,10 @@ class BlendConfig(CommandConfig):
         if reader.skips and any(file.format == "parquet" for file in domains.pool.files):
             # Counting must meet the same damage as drawing, which reads every column.
             domains = replace(domains, all_columns=True)
+        filters = FilterConfig.from_options({**options, "filter_options": {}}, reader)
+        target_examples = None
+        if filters.decontaminate and weights.has_examples:
+            target_examples = load_examples(weights_path.with_name(EXAMPLES_FILE))
         return cls(
             run=run,
             tokens=tokens,
@@ -69,6 +83,8 @@ class BlendConfig(CommandConfig):
             weights_source=Source.of_file(options["weights"], reader),
             weights=weights,
             clusters=domains.clusters,
+            filters=filters,
+            target_examples=target_examples,
         )
 
 
@@ -82,10 +98,14 @@ def blend(
     by_domain: bool = False,
     domain: NamedData | None = None,
     domain_field: str | None = None,
+    dedupe: bool = True,
+    decontaminate: bool = True,
+    exclude: Data | None = None,
     seed: int = 0,
     format: str | None = None,
     compress: str | None = None,
     text_field: Fields | None = None,
+    exclude_field: Fields | None = None,
     on_error: str = "fail",
     workers: int | None = None,
     executor: str | None = None,
@@ -104,10 +124,14 @@ def blend(
         by_domain: Write a folder for each domain, and a weights.json that names those folders.
         domain: Each domain's data, as {name: data} or as "NAME=PATH" strings. By default, as for `weights`.
         domain_field: The field that names a row's domain. By default, as for `weights`.
+        dedupe: Drop rows that have most of their text in others, of any domain, and still meet the weights.
+        decontaminate: Drop rows that contain an example of `exclude`, or of the target of `weights`.
+        exclude: Examples to keep out. A row that shares 13 consecutive words with one is dropped too.
         seed: The seed that chooses and shuffles the rows.
         format: "jsonl" or "parquet". The default is "parquet" only for a pool that is all Parquet.
         compress: "none", "gzip" or "zstd". By default, JSON Lines is plain and Parquet uses Snappy.
         text_field: The field that holds a row's text, or several to join. By default, as for `weights`.
+        exclude_field: The same for `exclude`. By default a row's text field, or else all its strings.
         on_error: "fail" stops at a bad record or a damaged file; "skip" counts it and goes on.
         workers: How many cores to use. The default is all, within the CPU and memory limits.
         executor: Run on "local" threads, or on "ray".
@@ -127,19 +151,35 @@ def blend(
 def _steps(config: BlendConfig, run: Run) -> StepsResult:
     domains = config.pool.domains
     pool = domains.pool
+    filters = config.filters
     out = run.folder.path
 
     # 1. Count the domains.
     file = config.weights_source.name
-    counts = blending.count_weighted_domains(domains, config.weights, file, run.ledger, run.executor)
+    sample_bytes = WORD_SAMPLE_BYTES if filters.exclude else 0
+    counts = blending.count_weighted_domains(
+        domains, config.weights, file, sample_bytes, run.ledger, run.executor
+    )
+    wanted = blending.wanted_tokens(config.weights, config.tokens)
 
-    # 2. Give each domain its quota, and draw the rows.
+    # 2. Find the leaks and the copies among the rows that could be written.
+    pieces = counts.pieces(WORD_SAMPLE_BYTES)
+    contamination = blend_contamination(filters, config.target_examples, pieces, run.executor)
+    checked = None
+    sizes = counts.sizes
+    if filters.dedupe or contamination.drops_rows:
+        job = BlendCheckJob(contamination, filters.dedupe, config.seed)
+        checked = check_rows(job, domains, counts, wanted, run.ledger, run.executor)
+        sizes = {name: domain.usable for name, domain in checked.domains.items()}
+
+    # 3. Give each domain its quota, and draw the rows.
     plan = blending.BlendPlan(
         domains=domains,
         weights=config.weights,
-        quotas=blending.quotas_of(config.weights, counts, config.tokens, config.by_domain),
+        quotas=blending.quotas_of(wanted, sizes, config.by_domain),
         seed=config.seed,
         first_rows=blending.first_rows_of(domains, counts),
+        usable=checked.usable_rows(run.ledger) if checked else None,
         output=with_schema(
             config.output.for_reader(pool.reader), pool.files, pool.reader, False, run.executor
         ),
@@ -149,10 +189,30 @@ def _steps(config: BlendConfig, run: Run) -> StepsResult:
     if not totals_of(drawn.domains)["tokens"]:
         raise DsirError(f"--tokens {config.tokens:,} leaves no room for a whole row. Raise it.")
 
-    # 3. Shuffle and write them.
+    # 4. Shuffle and write them.
     parts = blending.part_paths(plan, drawn, config.by_domain)
-    run.folder.begin([*parts.values(), *([WEIGHTS_FILE] if config.by_domain else [])])
+    logs = log_names(contamination, filters.dedupe)
+    run.folder.begin([*parts.values(), *logs, *([WEIGHTS_FILE] if config.by_domain else [])])
     blending.write_parts(plan, drawn, out, parts, run.executor)
     if config.by_domain:
         write_json(out / WEIGHTS_FILE, blending.weights_of_folders(plan, drawn, out).to_json())
-    return StepsResult(blending.manifest_counts(plan, drawn, counts) | pool.for_manifest())
+
+    # 5. List the rows that were dropped.
+    if checked is None:
+        epoch_tokens = {name: float(size.tokens) for name, size in counts.sizes.items()}
+        return StepsResult(blending.manifest_counts(plan, drawn, counts, epoch_tokens) | pool.for_manifest())
+    write_blend_logs(out, logs, checked, contamination, run.ledger, run.executor)
+    return StepsResult(_checked_summary(plan, drawn, counts, checked) | pool.for_manifest())
+
+
+def _checked_summary(
+    plan: blending.BlendPlan, drawn: blending.DrawnRows, counts: DomainCounts, checked: CheckedRows
+) -> JsonObject:
+    """Return the manifest's counts for a blend whose rows were checked. Epochs are of what is left."""
+    epoch_tokens = {name: domain.tokens_left(counts.sizes[name]) for name, domain in checked.domains.items()}
+    summary = blending.manifest_counts(plan, drawn, counts, epoch_tokens)
+    for name, domain in checked.domains.items():
+        summary["domains"][name]["filtered"] = domain.dropped.documents
+    summary["filtered"] = checked.dropped_by_reason
+    summary["documents"]["filtered"] = sum(summary["filtered"].values())
+    return summary

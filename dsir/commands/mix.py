@@ -9,6 +9,7 @@ from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, 
 from dsir.errors import DsirError, UsageError, needs_extra, plain_os_errors
 from dsir.features.subwords import Tokenizer
 from dsir.io.records import Fields, Reader
+from dsir.io.shards import estimated_total_bytes
 from dsir.io.sources import (
     Data,
     NamedData,
@@ -29,6 +30,7 @@ from dsir.mixture.methods import ProxyData, SearchConfig, WeightSearch
 from dsir.mixture.samples import DomainSample, sample_domains, sample_targets
 from dsir.mixture.weights import CLUSTERS_FILE, WEIGHTS_FILE, WeightsFile
 from dsir.options import Amount, whole_number
+from dsir.pipeline.blend_examples import EXAMPLES_FILE, index_targets, write_examples
 from dsir.pipeline.config import shares_record
 from dsir.pipeline.report import PAGE, REPORT, sample_pool, write_report
 from dsir.proxies.ngram import new_ngram_proxy
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
     from dsir.proxies.transformer import TorchSession
 
 log = Log(__name__)
+
+MAX_INDEXED_BYTES = 512 << 20  # of the targets, whose index is built in memory
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,7 @@ class MixConfig(CommandConfig):
     command: ClassVar[str] = "mix"
     writes_report: ClassVar[bool] = True
     same_command_only: ClassVar[bool] = True
-    extra_outputs: ClassVar[tuple[str, ...]] = (WEIGHTS_FILE, CLUSTERS_FILE)
+    extra_outputs: ClassVar[tuple[str, ...]] = (WEIGHTS_FILE, CLUSTERS_FILE, EXAMPLES_FILE)
     search: SearchConfig = section()
     constraints: MixConstraints = section()
     pool: DomainsConfig = section()
@@ -160,6 +164,7 @@ def mix(
         clusters: Find this many domains by clustering the rows' words.
         method: "doremi", "group-dro", "cvar" or "target". The default is "doremi", or "target" with `target`.
         target: Example text that the mixture should resemble. Several may have shares, as {path: share}.
+            `blend` keeps its examples out.
         target_field: The field that holds the text in `target`. The default is `text_field`.
         proxy: The small model that finds and checks the weights: "ngram" or "transformer".
         size: The transformer's size: "tiny" (the default), "small" or "base".
@@ -239,17 +244,37 @@ def _steps(new_proxy: ProxyFactory, config: MixConfig, run: Run) -> StepsResult:
         weights = config.search.method.find(search)
         report = check_weights(search, weights, compared, config.constraints, config.keep_found)
 
-    # 5. Write the weights and the report.
-    run.folder.begin([WEIGHTS_FILE, REPORT, PAGE, *([CLUSTERS_FILE] if domains.clusters else [])])
+    # 5. Index the targets' examples, which `dsir blend` keeps out.
+    examples = None
+    if (
+        estimated_total_bytes([file for target in config.targets for file in target.files])
+        > MAX_INDEXED_BYTES
+    ):
+        report["warnings"].append(
+            "The target is too large to index, so `dsir blend` will not keep its examples out. "
+            "Give it any benchmarks as --exclude."
+        )
+    elif config.targets:
+        examples = index_targets(config.targets, sample.pieces, run.executor)
+
+    # 6. Write the weights and the report.
+    side_files = {CLUSTERS_FILE: domains.clusters, EXAMPLES_FILE: examples}
+    run.folder.begin([WEIGHTS_FILE, REPORT, PAGE, *(name for name in side_files if side_files[name])])
     if domains.clusters:
         with atomic_write(run.folder.path / CLUSTERS_FILE) as file:
             domains.clusters.write(file)
-    write_json(run.folder.path / WEIGHTS_FILE, _weights_file(config, sample, report).to_json())
+    if examples:
+        with atomic_write(run.folder.path / EXAMPLES_FILE) as file:
+            write_examples(examples, file)
+    weights_file = _weights_file(config, sample, report, has_examples=examples is not None)
+    write_json(run.folder.path / WEIGHTS_FILE, weights_file.to_json())
     write_report(run.folder.path, report, run.record, "mixture.html")
     return StepsResult(sample.manifest_counts() | domains.pool.for_manifest(), report)
 
 
-def _weights_file(config: MixConfig, sample: DomainSample, report: JsonObject) -> WeightsFile:
+def _weights_file(
+    config: MixConfig, sample: DomainSample, report: JsonObject, has_examples: bool
+) -> WeightsFile:
     return WeightsFile(
         weights=_by_domain(report, "weight"),
         natural=_by_domain(report, "natural"),
@@ -260,6 +285,7 @@ def _weights_file(config: MixConfig, sample: DomainSample, report: JsonObject) -
         domain_field=config.pool.domain_field,
         train_tokens=config.constraints.train_tokens if config.constraints.max_epochs else None,
         max_epochs=config.constraints.max_epochs,
+        has_examples=has_examples,
     )
 
 

@@ -1,8 +1,8 @@
 """Drawing the rows of a mixture in one pass over the pool, and writing them shuffled.
 
-Every row of a domain is taken a whole number of times, and once more if its random key is below a cut-off.
-The cut-off lies near the fraction of an epoch that is left. So copies well below that are certain, and only
-the marginal ones, whose keys are near it, wait for the end of the pass.
+Every usable row of a domain is taken a whole number of times, and once more if its random key is below a
+cut-off. The cut-off lies near the fraction of an epoch that is left. So copies well below that are certain,
+and only the marginal ones, whose keys are near it, wait for the end of the pass.
 
 Each copy also gets a shuffle key, whose whole part is the number of its output file.
 """
@@ -16,6 +16,7 @@ from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dsir.errors import DsirError, some_of
 from dsir.features.ngrams import token_counts
@@ -35,7 +36,7 @@ from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, LedgerEntry
 from dsir.sampling import RowSample, uniform
-from dsir.simd.jit import Floats, Integers
+from dsir.simd.jit import Bytes, Floats, Integers
 from dsir.stores.url import AnyPath
 
 log = logging.getLogger(__name__)
@@ -68,12 +69,36 @@ class Quota:
 
 
 @dataclass(frozen=True)
+class UsableRows:
+    """Which rows of the pool a blend may draw from. The ledger has a bit for each, a segment to an entry."""
+
+    ledger: Ledger
+    firsts: Integers  # the number in the pool of each entry's first row
+    keys: list[str]
+
+    @staticmethod
+    def arrays(is_usable: NDArray[np.bool_]) -> dict[str, Bytes]:
+        """Return what an entry stores, given whether each of its rows is usable."""
+        return {"usable": np.packbits(is_usable)}
+
+    def contains(self, numbers: Integers) -> NDArray[np.bool_]:
+        """Return whether each row is usable, given its number in the pool."""
+        entries = np.searchsorted(self.firsts, numbers, "right") - 1
+        is_usable = np.zeros(len(numbers), bool)
+        for k in np.unique(entries).tolist():
+            (bits,) = self.ledger.arrays(self.keys[k], "usable")
+            is_usable[entries == k] = np.unpackbits(bits)[numbers[entries == k] - self.firsts[k]]
+        return is_usable
+
+
+@dataclass(frozen=True)
 class BlendPlan:
     domains: Domains
     weights: WeightsFile
     quotas: dict[str, Quota]  # of the domains whose weight is above 0
     seed: int
     first_rows: dict[Shard, int]  # the number in the pool of each shard's first row
+    usable: UsableRows | None  # None if every row is
     output: OutputFormat
     spills: SpillFolder
 
@@ -95,14 +120,14 @@ class DrawnRows:
 
 
 def count_weighted_domains(
-    domains: Domains, weights: WeightsFile, file: str, ledger: Ledger, executor: Executor
+    domains: Domains, weights: WeightsFile, file: str, sample_bytes: int, ledger: Ledger, executor: Executor
 ) -> DomainCounts:
-    """Count the pool, and fail unless it has text for every domain that `file` gives weight to."""
+    """Count and sample the pool, and fail unless it has text for every domain that `file` gives weight to."""
     wanted = [name for name, share in weights.weights.items() if share]
     advice = " Say where the domains are with --domain-field or --domain NAME=PATH."
     if domains.names:  # before the pool is read
         refuse_unknown_domains(file, wanted, domains.names, advice)
-    counts = count_domains(domains, 0, ledger, executor)
+    counts = count_domains(domains, sample_bytes, ledger, executor)
     refuse_unknown_domains(file, wanted, sorted(counts.sizes), advice)
     if empty := [name for name in wanted if not counts.sizes[name].tokens]:
         raise DsirError(
@@ -114,20 +139,26 @@ def count_weighted_domains(
     return counts
 
 
-def quotas_of(weights: WeightsFile, counts: DomainCounts, tokens: int, by_domain: bool) -> dict[str, Quota]:
-    """Divide `tokens` among the domains. They share all output files, unless `by_domain`."""
-    wanted = {}
-    expected_bytes = {}
-    for name, share in sorted(weights.weights.items()):
-        if share:
-            wanted[name] = round(share * tokens / weights.domain(name).token_ratio)
-            expected_bytes[name] = wanted[name] / counts.sizes[name].tokens * counts.sizes[name].record_bytes
+def wanted_tokens(weights: WeightsFile, tokens: int) -> dict[str, int]:
+    """Divide `tokens` among the domains whose weight is above 0. The result is in dsir's own tokens."""
+    return {
+        name: round(share * tokens / weights.domain(name).token_ratio)
+        for name, share in sorted(weights.weights.items())
+        if share
+    }
+
+
+def quotas_of(
+    wanted: Mapping[str, int], sizes: Mapping[str, DomainSize], by_domain: bool
+) -> dict[str, Quota]:
+    """Return the quotas, given the `sizes` of the usable rows. They share all files, unless `by_domain`."""
+    expected_bytes = {name: wanted[name] / sizes[name].tokens * sizes[name].record_bytes for name in wanted}
     total_bytes = sum(expected_bytes.values())
     quotas = {}
     first_part = 0
     for name in wanted:
         parts = math.ceil((expected_bytes[name] if by_domain else total_bytes) / spills.PART_BYTES) or 1
-        quotas[name] = Quota.of(wanted[name], counts.sizes[name], first_part, parts)
+        quotas[name] = Quota.of(wanted[name], sizes[name], first_part, parts)
         if by_domain:
             first_part += parts
     return quotas
@@ -224,8 +255,13 @@ def weights_of_folders(plan: BlendPlan, drawn: DrawnRows, out: AnyPath) -> Weigh
     )
 
 
-def manifest_counts(plan: BlendPlan, drawn: DrawnRows, counts: DomainCounts) -> JsonObject:
-    """Return what the manifest says of the rows that were read, skipped and written."""
+def manifest_counts(
+    plan: BlendPlan, drawn: DrawnRows, counts: DomainCounts, epoch_tokens: Mapping[str, float]
+) -> JsonObject:
+    """Return what the manifest says of the rows that were read, skipped and written.
+
+    `epoch_tokens` has the tokens in one epoch of each domain.
+    """
     totals = totals_of(drawn.domains)
     manifest: JsonObject = {unit: {"selected": total} for unit, total in totals.items()}
     manifest["documents"]["read"] = sum(size.documents for size in counts.sizes.values())
@@ -236,7 +272,7 @@ def manifest_counts(plan: BlendPlan, drawn: DrawnRows, counts: DomainCounts) -> 
             "share": domain.tokens / totals["tokens"],
             "documents": domain.documents,
             "tokens": domain.tokens,
-            "epochs": domain.tokens / domain.token_ratio / counts.sizes[name].tokens,
+            "epochs": domain.tokens / domain.token_ratio / epoch_tokens[name],
         }
         for name, domain in drawn.domains.items()
     }
@@ -252,6 +288,12 @@ def warn_of_shares(manifest: JsonObject) -> None:
         )
     if heavy := [f"{name} {row['epochs']:,.1f} times" for name, row in rows if row["epochs"] > MANY_EPOCHS]:
         log.warning("Heavy repetition: %s. `dsir mix --train-tokens --max-epochs` caps that.", some_of(heavy))
+    if thinned := [name for name, row in rows if row["epochs"] > MANY_EPOCHS and row.get("filtered")]:
+        log.warning(
+            "Leaks and copies were dropped from %s, and what is left is repeated more often. "
+            "`dsir mix` counts those rows too, so lower the weight yourself if need be.",
+            some_of(thinned),
+        )
 
 
 def _spill_shard(plan: BlendPlan, shard: Shard, progress: Progress) -> list[LedgerEntry]:
@@ -309,6 +351,8 @@ def _copies(
     row_numbers = first_row + np.arange(len(domains))
     keys = uniform(row_numbers, "blend", plan.seed)
     copy_counts = np.where(keys < high, whole_epochs + 1, whole_epochs)
+    if plan.usable:
+        copy_counts[~plan.usable.contains(row_numbers)] = 0
     rows = np.flatnonzero(copy_counts)
     sizes = np.zeros((len(keys), 3), np.int64)
     sizes[:, _DOCUMENTS] = 1

@@ -28,10 +28,11 @@ from dsir.mixture.weights import LENGTH_BINS, length_histograms
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, LedgerEntry
-from dsir.sampling import Reservoir, RowSample, uniform
+from dsir.sampling import Reservoir, RowSample, lowest_keys, uniform
 from dsir.simd.jit import Floats, Integers
 
 PIECE_BYTES = 4096
+WORD_SAMPLE_BYTES = 8 << 20  # enough to tell which of an example's words are rare in the pool
 _KEY_LABEL = "census"  # hashed into the pieces' keys, so another label would give another sample
 
 
@@ -47,6 +48,17 @@ class DomainSize:
     def __add__(self, other: "DomainSize") -> "DomainSize":
         sums = DomainSize(*map(operator.add, astuple(self), astuple(other)))
         return replace(sums, longest=max(self.longest, other.longest))
+
+
+def sizes_by_domain(
+    domains: Integers, domain_count: int, tokens: Integers, text_bytes: Integers, record_bytes: Integers
+) -> list[DomainSize]:
+    """Return the size of each domain, given each row's domain and sizes."""
+    sizes = np.zeros((domain_count, 6), np.int64)  # the fields of DomainSize
+    summed = [np.ones_like(tokens), tokens, text_bytes, record_bytes, tokens**2]
+    np.add.at(sizes[:, :5], domains, np.stack(summed, 1))
+    np.maximum.at(sizes[:, 5], domains, tokens)
+    return [DomainSize(*size) for size in sizes.tolist()]
 
 
 class DomainCounts:
@@ -77,14 +89,11 @@ class DomainCounts:
         self._add_domains(names)
         self.rows += len(rows.batch)
         tokens = token_counts(rows.batch)
-        sizes = np.zeros((len(names), 6), np.int64)  # the fields of DomainSize
-        summed = [np.ones_like(tokens), tokens, rows.batch.sizes, rows.sizes, tokens**2]
-        np.add.at(sizes[:, :5], domains, np.stack(summed, 1))
-        np.maximum.at(sizes[:, 5], domains, tokens)
+        sizes = sizes_by_domain(domains, len(names), tokens, rows.batch.sizes, rows.sizes)
         lengths = length_histograms(tokens, domains, len(names))
         limits = np.zeros(len(names))
         for k, name in enumerate(names):
-            size = DomainSize(*sizes[k].tolist())
+            size = sizes[k]
             if name == NO_DOMAIN:
                 self.skipped.count += size.documents
             elif size.documents:
@@ -135,6 +144,16 @@ class DomainCounts:
         if not len(pieces):
             return pieces.texts
         return pieces.texts.take(np.lexsort([pieces["offset"], pieces["row_hash"]]))
+
+    def pieces(self, max_bytes: int) -> RowSample:
+        """Return about `max_bytes` of the sample, in equal parts for the domains, with `text` and `key`."""
+        parts = []
+        for name in sorted(self._samples):
+            pieces = self._samples[name].rows()
+            if len(pieces):
+                share = max_bytes / len(self._samples)
+                parts.append(pieces.take(lowest_keys(pieces["key"], pieces.texts.sizes, share)))
+        return RowSample.join(parts)
 
     def sample_row_hashes(self, name: str) -> Integers:
         """Return the hash of the row of each piece of `sample(name)`, which must not be empty."""

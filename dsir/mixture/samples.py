@@ -17,12 +17,13 @@ from dsir.io.sources import Source
 from dsir.mixture.alike import alike_groups
 from dsir.mixture.clusters import distinctive_words
 from dsir.mixture.constraints import MixConstraints, WeightLimits, refuse_unknown_domains
-from dsir.mixture.counts import DomainCounts, count_domains
+from dsir.mixture.counts import WORD_SAMPLE_BYTES, DomainCounts, count_domains
 from dsir.mixture.domains import NAMING_ADVICE, Domains
 from dsir.mixture.weights import DomainInfo, totals_of
 from dsir.proxies.windows import SplitText
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import JsonObject, Ledger
+from dsir.sampling import RowSample
 from dsir.simd.jit import Floats, Integers
 
 _MIN_BYTES = 2_000  # of distinct text, to learn a weight from
@@ -43,6 +44,7 @@ class DomainSample:
     texts: list[SplitText]  # of the trained domains
     groups: Integers  # of the trained domains; those that are alike have the same number
     skipped: SkippedRecords
+    pieces: RowSample  # a smaller sample of all domains, as `DomainCounts.pieces` gives it
 
     @property
     def names(self) -> list[str]:
@@ -105,7 +107,10 @@ def sample_domains(
         texts.append(_split_text(samples[name]))
         excerpts.append(_excerpts(samples[name], counts.sample_row_hashes(name), len(texts[-1].heldout)))
     groups = alike_groups(excerpts)
-    return DomainSample(infos, tokens, limits, list(too_small), trained, texts, groups, counts.skipped)
+    pieces = counts.pieces(WORD_SAMPLE_BYTES)
+    return DomainSample(
+        infos, tokens, limits, list(too_small), trained, texts, groups, counts.skipped, pieces
+    )
 
 
 def sample_targets(sources: Sequence[Source], ledger: Ledger, executor: Executor) -> list[MixTarget]:

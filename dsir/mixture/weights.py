@@ -79,6 +79,7 @@ class WeightsFile:
     # If repetition was capped: the length of the run that the weights are for, and the cap.
     train_tokens: int | None = None
     max_epochs: float | None = None
+    has_examples: bool = False  # whether the index of a target's examples lies beside the file
 
     def __post_init__(self) -> None:
         names = (*self.text_fields, self.domain_field or "")
@@ -117,6 +118,7 @@ class WeightsFile:
                 domain_field=stored.get("domain_field"),
                 train_tokens=stored.get("train_tokens"),
                 max_epochs=stored.get("max_epochs"),
+                has_examples=bool(stored.get("has_examples")),
             )
         except (AttributeError, TypeError) as error:
             raise DsirError(
@@ -125,6 +127,7 @@ class WeightsFile:
 
     def to_json(self) -> JsonObject:
         cap = {"train_tokens": self.train_tokens, "max_epochs": self.max_epochs} if self.max_epochs else {}
+        examples = {"has_examples": True} if self.has_examples else {}
         return {
             "format_version": FORMAT_VERSION,
             "unit": "tokens",
@@ -136,6 +139,7 @@ class WeightsFile:
             "split_by": self.split_by,
             "domain_field": self.domain_field,
             **cap,
+            **examples,
         }
 
     def record(self) -> dict[str, list[float]]:
