@@ -50,7 +50,8 @@ class BlendConfig(CommandConfig):
     weights: WeightsFile = input_files("weights", WeightsFile.record)
     clusters: Clusters | None = input_files("clusters", lambda clusters: clusters.identity)
     filters: FilterConfig = section()
-    target_examples: ExampleIndex | None = input_files("examples", cache_key)  # of the weights' target
+    # The index of the target that the weights were found for.
+    target_examples: ExampleIndex | None = input_files("examples", lambda index: cache_key(*index.stored()))
 
     @classmethod
     def from_options(cls, options: Options) -> "BlendConfig":
