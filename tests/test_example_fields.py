@@ -57,7 +57,8 @@ def stored_as(kind, folder, records):
 
 def filters_of(exclude, exclude_field=None, targets=()):
     options = {"exclude": exclude, "exclude_field": exclude_field, "filter_options": {}}
-    return FilterConfig.from_options(options | {"dedupe": False, "decontaminate": True}, Reader(), targets)
+    options |= {"dedupe": False, "decontaminate": True}
+    return FilterConfig.from_options(options, Reader(), targets=targets)
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "json", "parquet", "arrow", "table"])
