@@ -26,7 +26,13 @@ TEXTS = [row["text"] for row in ROWS]
 @pytest.fixture(scope="module")
 def selection(tmp_path_factory):
     """By `match`, for two targets."""
-    return run(tmp_path_factory.mktemp("selection"), target={CONTRACTS: 2, ASTRONOMY: 1}, docs=90, top_k=True)
+    return run(
+        tmp_path_factory.mktemp("selection"),
+        target={CONTRACTS: 2, ASTRONOMY: 1},
+        docs=90,
+        top_k=True,
+        dedupe=False,
+    )
 
 
 @pytest.fixture(scope="module")
@@ -181,7 +187,14 @@ def test_a_large_dataset_is_sampled_all_over(tmp_path, pool, tiny_units, monkeyp
     monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 4000)
     even = datasets.Dataset.from_dict({"text": [f"w{k // 500} " * 100 for k in range(2000)]})
     out = dsir.fit(
-        even, target=CONTRACTS, method="dsir", ngrams=1, buckets=99, out=tmp_path / "m", quiet=True
+        even,
+        target=CONTRACTS,
+        method="dsir",
+        ngrams=1,
+        buckets=99,
+        dedupe=False,
+        out=tmp_path / "m",
+        quiet=True,
     ).out
     counts = np.load(out)["pool_counts"]
     np.testing.assert_allclose(counts[counts > 0], [25_000] * 4, rtol=0.1)

@@ -205,8 +205,8 @@ def test_a_blend_counts_damage_beside_the_text(tmp_path):
 def test_a_damaged_row_group_costs_its_own_rows_alone(tmp_path, tiny_units, model):
     path = with_rows_251_to_300_damaged(tmp_path / "a.parquet", 1)
     with pytest.raises(DsirError, match=r"a\.parquet, row 251: the file is damaged"):
-        run(tmp_path / "out", path, model=model, docs=350)
-    manifest = run(tmp_path / "out", path, model=model, docs=350, on_error="skip").manifest
+        run(tmp_path / "out", path, model=model, docs=350, dedupe=False)
+    manifest = run(tmp_path / "out", path, model=model, docs=350, on_error="skip", dedupe=False).manifest
     assert table_in(tmp_path / "out/data") == RECORDS[:250] + RECORDS[300:]
     assert [(entry["line"], entry["records"]) for entry in manifest["damaged"]] == [(251, 50)]
 
@@ -229,7 +229,16 @@ LOST = [("a.jsonl", 51), ("b.jsonl.zst", 31), ("c.parquet", 1)]
 
 
 def test_every_loss_is_in_the_manifest_and_the_summary(tmp_path, tiny_units, broken):
-    flags = "--docs", 130, "--on-error", "skip", "--out", tmp_path / "out"
+    flags = (
+        "--docs",
+        130,
+        "--no-dedupe",
+        "--no-decontaminate",
+        "--on-error",
+        "skip",
+        "--out",
+        tmp_path / "out",
+    )
     result = cli("select", broken, "--target", broken, *flags)
     manifest = json.loads((tmp_path / "out/manifest.json").read_text())
     assert lines_in(tmp_path / "out/data") == LINES[:130]

@@ -54,7 +54,8 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(tmp_path, options):
     assert forecast["output_bytes"] == pytest.approx(
         size_of(result.out / "data", result.out / "index"), rel=0.35
     )
-    assert forecast["work_bytes"] == pytest.approx(size_of(result.out / ".work"), rel=0.35)
+    # The forecast is of the peak, when the work folder also holds the candidates' sketches.
+    assert 1 < forecast["work_bytes"] / size_of(result.out / ".work") < 2
     target, cutoff = forecast["targets"][0], result.report["targets"][0]["scores"]["cutoff"]
     weights = sorted(entry["log_weight"] for entry in table_in(result.out / "index"))
     assert target["cutoff"] == pytest.approx(cutoff, abs=0.05 * (weights[-1] - weights[0]))
@@ -120,7 +121,7 @@ def test_a_dry_run_says_why_nothing_would_be_selected(tmp_path, flags, causes):
 
 @pytest.mark.parametrize("budget", [{"tokens": 60_000}, {"fraction": 0.07}, {"fraction": 1}], ids=str)
 def test_a_budget_counts_the_tokenizers_tokens(tmp_path, letters, budget):
-    result = run(tmp_path / "out", tokenizer=letters.parent, **budget)
+    result = run(tmp_path / "out", tokenizer=letters.parent, dedupe=False, **budget)
     wanted = budget.get("tokens") or budget["fraction"] * letters_in(texts_in(POOL))
     found = letters_in(texts_in(tmp_path / "out/data"))
     assert found == pytest.approx(wanted, rel=0.03)

@@ -28,7 +28,13 @@ def sorted_pool(padding=""):
 
 def counted_rows(tmp_path):
     dsir.fit(
-        tmp_path / "pool", target=CONTRACTS, method="dsir", ngrams=1, out=tmp_path / "model.npz", quiet=True
+        tmp_path / "pool",
+        target=CONTRACTS,
+        method="dsir",
+        ngrams=1,
+        dedupe=False,
+        out=tmp_path / "model.npz",
+        quiet=True,
     )
     counts = np.load(tmp_path / "model.npz")["pool_counts"]
     return np.array([counts[twin.buckets(word, Features())[0]] for word in SHARES]) / WORDS

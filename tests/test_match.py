@@ -70,7 +70,7 @@ def dense():
 def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, dense, fraction):
     """Worked out again with dense matrices, from the stored model alone."""
     x, tokens, novelty = dense
-    run(tmp_path, target=[CONTRACTS, ASTRONOMY], fraction=fraction, buckets=4096)
+    run(tmp_path, target=[CONTRACTS, ASTRONOMY], fraction=fraction, buckets=4096, dedupe=False)
     model = np.load(tmp_path / "model.npz")
     usual = json.loads(str(model["header"]))["usual_novelty"][0]
 
@@ -177,7 +177,7 @@ def test_a_repetitive_target_lets_no_spam_in_for_another(tmp_path, topics, logs,
     spam = [f"{text}\n" * 10 for text in texts_in(topics / "target.jsonl")[:20]]
     pool = [topics / "pool.jsonl", write_texts(tmp_path / "more.jsonl", [*logs[:30], *spam])]
     targets = {topics / "target.jsonl": 9, write_texts(tmp_path / "logs.jsonl", logs[30:]): 1}
-    run(tmp_path / "out", pool, target=targets, docs=100, chunk=chunk)
+    run(tmp_path / "out", pool, target=targets, docs=100, chunk=chunk, dedupe=False, decontaminate=False)
     found = Counter(
         (e["target"], e["source"] == str(pool[1]), e["row"] < 30) for e in table_in(tmp_path / "out/index")
     )
@@ -186,7 +186,14 @@ def test_a_repetitive_target_lets_no_spam_in_for_another(tmp_path, topics, logs,
 
 def test_text_that_is_repetitive_by_nature_is_selected_for_a_target_like_it(tmp_path, logs):
     pool = write_texts(tmp_path / "pool.jsonl", [*TEXTS, *logs[:30]])
-    run(tmp_path / "out", pool, target=write_texts(tmp_path / "target.jsonl", logs[30:]), docs=30)
+    run(
+        tmp_path / "out",
+        pool,
+        target=write_texts(tmp_path / "target.jsonl", logs[30:]),
+        docs=30,
+        dedupe=False,
+        decontaminate=False,
+    )
     assert texts_in(tmp_path / "out/data") == logs[:30]
 
 
@@ -236,7 +243,7 @@ def test_a_target_without_spaces_selects_its_language(tmp_path, language):
 def test_temperature_divides_the_scores_and_a_high_one_is_random(tmp_path):
     model = dsir.fit(POOL, target=CONTRACTS, docs=80, out=tmp_path / "model.npz", quiet=True).out
     for name, temperature in {"usual": None, "twice": 0.06}.items():
-        run(tmp_path / name, model=model, docs=80, temperature=temperature, top_k=True)
+        run(tmp_path / name, model=model, docs=80, temperature=temperature, top_k=True, dedupe=False)
     usual, twice = (
         [entry["log_weight"] for entry in table_in(tmp_path / n / "index")] for n in ("usual", "twice")
     )
@@ -245,17 +252,17 @@ def test_temperature_divides_the_scores_and_a_high_one_is_random(tmp_path):
     assert sorted(entry["log_weight"] for entry in table_in(tmp_path / "scores/scores"))[-80:] == sorted(
         usual
     )
-    run(tmp_path / "hot", model=model, docs=80, temperature=1e6)
+    run(tmp_path / "hot", model=model, docs=80, temperature=1e6, dedupe=False)
     rows = np.sort(np.argsort(-gumbel(np.arange(len(TEXTS)), 0, 0))[:80])
     assert texts_in(tmp_path / "hot/data") == [TEXTS[row] for row in rows]
 
 
 def test_a_model_says_when_it_was_fitted_for_another_run(tmp_path, caplog):
     model = dsir.fit(
-        POOL, target=CONTRACTS, fraction=0.4, dedupe=True, out=tmp_path / "m.npz", quiet=True
+        POOL, target=CONTRACTS, fraction=0.4, quality_filter=True, out=tmp_path / "m.npz", quiet=True
     ).out
-    run(tmp_path / "like", model=model, fraction=0.2, dedupe=True)
+    run(tmp_path / "like", model=model, fraction=0.2, quality_filter=True)
     assert "was fitted" not in caplog.text
     run(tmp_path / "unlike", model=model, fraction=0.01)
     assert "fitted to select 40% of a pool" in caplog.text
-    assert "fitted with --dedupe" in caplog.text
+    assert "fitted with --quality-filter" in caplog.text

@@ -103,7 +103,7 @@ def test_categories_that_differ_between_files_outgrow_their_codes(tmp_path, sele
     schema = pa.schema({"text": pa.string(), "site": pa.dictionary(pa.int8(), pa.string(), ordered)})
     for k in range(0, 300, 100):
         store(tmp_path / f"in/{k}.parquet", pa.Table.from_pylist(rows[k : k + 100], schema))
-    found = table_in(select("out", tmp_path / "in", docs=300, shuffle=shuffle) / "data")
+    found = table_in(select("out", tmp_path / "in", docs=300, shuffle=shuffle, dedupe=False) / "data")
     assert sorted(found, key=lambda row: row["site"]) == rows
 
 

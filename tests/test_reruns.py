@@ -140,7 +140,9 @@ def test_a_damaged_work_file_is_never_trusted(tmp_path):
         ({"domain_field": "meta.domain"}, 0),
         ({"method": "match"}, FEW),
         ({"chunk": 50}, FEW),
-        ({"exclude": CONTRACTS}, FEW),
+        ({"exclude": CONTRACTS}, 0),
+        ({"decontaminate": False}, 0),
+        ({"dedupe": False}, FEW),
         ({"quality_filter": True}, FEW),
         ({"compress": "zstd"}, 0),
         ({"top_k": True}, 0),
@@ -177,8 +179,8 @@ def test_match_is_fitted_again_for_another_budget_only(tmp_path, scored, change,
 
 
 def test_dropping_a_flag_makes_another_run(tmp_path):
-    select(tmp_path, dedupe=True)
-    with pytest.raises(DsirError, match="--dedupe was true"):
+    select(tmp_path, shuffle=True)
+    with pytest.raises(DsirError, match="--shuffle was true"):
         select(tmp_path)
 
 
@@ -340,7 +342,7 @@ def test_a_resumed_run_keeps_its_cutoff_and_copies_and_clears_leftovers(tmp_path
     assert snapshot(tmp_path) == wanted
     assert not list(tmp_path.rglob("*.dsir-partial"))
     # These find their work in the ledger. The cut-off and the counts need no pass at all.
-    assert passes == ["Scoring", "Finding copies", "Writing", "Joining"]
+    assert passes == ["Scoring", "Checking", "Listing drops", "Writing", "Joining"]
 
 
 def test_a_fit_that_is_cut_short_keeps_its_work_until_it_is_done(tmp_path, monkeypatch, passes):

@@ -93,7 +93,7 @@ def test_the_target_domain_is_selected_and_the_summary_says_so(tmp_path):
 
 
 def test_selecting_everything_reduces_nothing(tmp_path):
-    result = select(tmp_path, fraction=1, min_tokens=0)
+    result = select(tmp_path, fraction=1, min_tokens=0, dedupe=False)
     assert lines_in(tmp_path / "data") == LINES
     assert result.report["kl_reduction"] == 0
 
@@ -170,7 +170,7 @@ def test_rows_are_copied_byte_for_byte_however_they_were_saved(tmp_path, tiny_un
     pool = write(tmp_path / "pool.jsonl", saved.removesuffix(b"\n"))
     select(tmp_path / "odd", pool, docs=400, buckets=4)
     assert lines_in(tmp_path / "odd/data") == [odd[line] for line in lines_in(tmp_path / "clean/data")]
-    select(tmp_path / "all", pool, docs=len(LINES), min_tokens=0)
+    select(tmp_path / "all", pool, docs=len(LINES), min_tokens=0, dedupe=False)
     assert lines_in(tmp_path / "all/data") == list(odd.values())
 
 
@@ -217,6 +217,7 @@ def test_filters_that_leave_too_few_rows_warn(tmp_path, caplog):
     assert manifest["filtered"] == {
         "empty": 3,
         "excluded": 0,
+        "contaminated": 0,
         "min_tokens": 1,
         "quality_filter": 0,
         "duplicate": 0,
@@ -289,7 +290,7 @@ def test_each_target_with_a_share_gets_its_own_scores(tmp_path):
 def test_every_stored_file_has_a_format_version(tmp_path):
     select(tmp_path, docs=10)
     versions = [json.loads(path.read_text())["format_version"] for path in tmp_path.glob("*.json")]
-    assert np.load(tmp_path / "model.npz")["format_version"] == 2
+    assert np.load(tmp_path / "model.npz")["format_version"] == 3
     versions.append(int(pq.read_metadata(tmp_path / "index/part-00000.parquet").metadata[b"format_version"]))
     assert versions == [1] * 4
     entries = [

@@ -204,7 +204,16 @@ def test_every_command_reads_and_writes_a_store(tmp_path, s3, bucket):
     assert dsir.explain(model).targets[0]["raising"][0]["ngram"].startswith("code")
     for part in ("1/2", "2/2"):
         dsir.score(pool, model=model, part=part, out=f"{bucket}/scores", quiet=True)
-    dsir.select(pool, model=model, scores=f"{bucket}/scores", docs=40, out=tmp_path / "out", quiet=True)
+    # The target is a part of the pool.
+    dsir.select(
+        pool,
+        model=model,
+        scores=f"{bucket}/scores",
+        docs=40,
+        decontaminate=False,
+        out=tmp_path / "out",
+        quiet=True,
+    )
     assert {row["meta"]["domain"] for row in records_in(tmp_path / "out/data")} == {"code"}
     result = dsir.report(
         tmp_path / "out/data", pool=pool, target=f"{target}=1", out=f"{bucket}/report", quiet=True

@@ -11,8 +11,8 @@ from dsir.batch import Batch
 from dsir.features.hashing import digests
 from dsir.features.words import Words, quote
 from dsir.filters.base import KEPT, reason_code
-from dsir.filters.examples import NO_MATCH, SEED_WORDS, ExampleIndex, Passages
-from dsir.filters.passages import contained_passages, join_passages, shared_run_passages
+from dsir.filters.examples import NO_MATCH, SEED_WORDS, ExampleIndex
+from dsir.filters.passages import PassageJoiner, contained_passages, shared_run_passages
 from dsir.filters.rarity import PoolCounts
 from dsir.io.reading import read_blocks
 from dsir.io.records import BETWEEN_STRINGS, without_surrogates
@@ -28,7 +28,7 @@ from dsir.simd.jit import Bytes, Integers
 CONTAMINATED = "contaminated"  # the drop reason for an example of a target or of --heldout
 EXCLUDED = "excluded"  # and for one of --exclude
 # Examples are indexed this much at a time, which bounds the memory. Boilerplate is found within a group.
-GROUP_BYTES = 4 << 20
+GROUP_BYTES = 2 << 20
 _MIN_QUESTION_LINES = 0.3  # a target's text file with this share of questions has one example a line
 _MAX_QUOTED_WORDS = 80
 
@@ -169,18 +169,18 @@ class _Reading:
 
 
 def _index(pool: PoolCounts, reading: _Reading, progress: Progress) -> tuple[ExampleIndex, ...]:
-    contained: list[Passages] = []
-    by_shared_run: list[Passages] = []
+    contained = PassageJoiner()
+    by_shared_run = PassageJoiner()
     seed_lengths: set[int] = set()
     wholes = []
     for group in _groups(reading.blocks(progress)):
         passages, lengths = contained_passages(group.texts, group["number"], pool)
-        contained.append(passages)
+        contained.add(passages)
         seed_lengths |= lengths
         words = Words.of(group.texts)
         wholes.append(np.stack([words.whole_hashes, group["number"]])[:, words.counts > 0])
         if reading.reason == EXCLUDED:
-            by_shared_run.append(shared_run_passages(words, group["number"]))
+            by_shared_run.add(shared_run_passages(words, group["number"]))
     all_wholes = np.concatenate(wholes, axis=1)
     index = partial(
         ExampleIndex,
@@ -190,14 +190,9 @@ def _index(pool: PoolCounts, reading: _Reading, progress: Progress) -> tuple[Exa
         firsts=np.array(reading.firsts),
         wholes=all_wholes[:, np.unique(all_wholes[0], return_index=True)[1]],
     )
-    indexes = [
-        index(by_shared_run=False, seed_lengths=sorted(seed_lengths), passages=join_passages(contained))
-    ]
-    contained.clear()
-    if by_shared_run:
-        indexes.append(
-            index(by_shared_run=True, seed_lengths=[SEED_WORDS], passages=join_passages(by_shared_run))
-        )
+    indexes = [index(by_shared_run=False, seed_lengths=sorted(seed_lengths), passages=contained.finish())]
+    if reading.reason == EXCLUDED:
+        indexes.append(index(by_shared_run=True, seed_lengths=[SEED_WORDS], passages=by_shared_run.finish()))
     return tuple(indexes)
 
 

@@ -127,7 +127,7 @@ class Owners:
     """A hash table of the best rank for each of at most `distinct` hashes, or by chance a few more."""
 
     def __init__(self, distinct: int) -> None:
-        self._slots = np.full((1 << (3 * distinct // 2 + 256).bit_length(), 2), NO_OWNER)
+        self._slots = np.full((1 << (2 * distinct + 256).bit_length(), 2), NO_OWNER)
 
     def add(self, records: Integers) -> None:
         _add_records(self._slots, records)

@@ -31,6 +31,8 @@ MAX_SAMPLED_SEEDS = 32
 GAP_COST = 3  # the weight that an alignment loses wherever words are inserted, left out or replaced
 NO_MATCH = -1
 _MAX_INSERTED = 100  # words, such as the other choices, that an alignment may pass on each side of a seed
+_REGION_WORDS = 1024
+_MAX_WINDOW = 2 * MAX_ALIGNED_WORDS * WORD_WIDTH + _MAX_INSERTED  # words on each side of a seed
 _POSITION_MASK = (1 << 32) - 1
 _CODE_MASK = (1 << 16) - 1
 
@@ -41,12 +43,12 @@ class Passages(NamedTuple):
     A position is one of its words, or under the rule SAMPLED one of its seeds.
     """
 
-    bounds: Integers
+    bounds: NDArray[np.int32]
     rules: Bytes
-    needed: Integers
-    examples: Integers  # the number of each one's example
+    needed: NDArray[np.int16]
+    examples: NDArray[np.int32]  # the number of each one's example
     codes: NDArray[np.uint16]  # the low 16 bits of each word's hash
-    weights: Bytes  # of each word, under the rule ALIGNED
+    weights: Bytes  # of each word, under the rule ALIGNED; empty under SHARED_RUN
     seeds: Integers  # sorted: the high 32 bits of a run's hash, and then the position at which it begins
 
 
@@ -61,7 +63,7 @@ class Matches(NamedTuple):
 class _Scratch(NamedTuple):
     runs: Integers  # of one text
     hits: Integers  # the indices of those that may be seeds
-    seen_codes: Integers  # for each code, the number of the last window that had it
+    seen_codes: UInt32s  # for each code, the last region that had it; and then the last region of all
     alignment: Integers  # two rows, for each word of a passage
     voting_text: UInt32s  # for each passage, 1 + the last text that had one of its seeds
     votes: UInt32s  # a bit for each seed that the text had
@@ -92,7 +94,7 @@ class ExampleIndex:
         scratch = _Scratch(
             runs=np.empty(counts.max(initial=0), np.int64),
             hits=np.empty(counts.max(initial=0), np.int64),
-            seen_codes=np.zeros(_CODE_MASK + 1, np.int64),
+            seen_codes=np.zeros(_CODE_MASK + 2, np.uint32),
             alignment=np.empty((2, MAX_ALIGNED_WORDS * WORD_WIDTH), np.int64),
             voting_text=np.zeros(len(self.passages.rules), np.uint32),
             votes=np.empty(len(self.passages.rules), np.uint32),
@@ -114,15 +116,13 @@ class ExampleIndex:
             "paths": self.paths,
             "seed_lengths": self.seed_lengths,
         }
-        arrays: dict[str, Any] = dict(zip(_PASSAGE_ARRAYS, self.passages, strict=True))
+        arrays: dict[str, Any] = dict(zip(PASSAGE_ARRAYS, self.passages, strict=True))
         return header, arrays | {"firsts": self.firsts, "wholes": self.wholes}
 
     @classmethod
     def from_stored(cls, header: JsonObject, arrays: Mapping[str, NDArray[Any]]) -> "ExampleIndex":
         """Rebuild an index from the result of `stored`. Raises ValueError if the arrays disagree."""
-        passages = Passages(
-            *(arrays[name].astype(kind, copy=False) for name, kind in _PASSAGE_ARRAYS.items())
-        )
+        passages = Passages(*(arrays[name].astype(kind, copy=False) for name, kind in PASSAGE_ARRAYS.items()))
         if not _is_consistent(passages) or not {SEED_WORDS, SHORT_SEED_WORDS} >= set(header["seed_lengths"]):
             raise ValueError("the arrays of the examples disagree")
         return cls(
@@ -145,11 +145,11 @@ class ExampleIndex:
 
 
 # The stored names of the fields of `Passages`, in their order, with their types.
-_PASSAGE_ARRAYS = {
-    "bounds": np.int64,
+PASSAGE_ARRAYS = {
+    "bounds": np.int32,
     "rules": np.uint8,
-    "needed": np.int64,
-    "examples": np.int64,
+    "needed": np.int16,
+    "examples": np.int32,
     "codes": np.uint16,
     "weights": np.uint8,
     "seeds": np.int64,
@@ -160,7 +160,9 @@ def _is_consistent(passages: Passages) -> bool:
     """Return whether the kernel, which checks no bounds, would stay inside the arrays."""
     bounds, rules, needed, examples, codes, weights, seeds = passages
     sizes = np.diff(bounds)
-    if not (len(sizes) == len(rules) == len(needed) == len(examples) and len(codes) == len(weights)):
+    if not len(sizes) == len(rules) == len(needed) == len(examples):
+        return False
+    if len(weights) != len(codes) and (rules == ALIGNED).any():
         return False
     if bounds[0] != 0 or bounds[-1] != len(codes) or (sizes < 0).any():
         return False
@@ -184,7 +186,6 @@ def _fill_bloom(seeds: Integers, bloom: Integers) -> None:
 def _search(
     words: Words, seed_lengths: Integers, passages: Passages, bloom: Integers, scratch: _Scratch, out: Matches
 ) -> None:
-    windows = 0
     for text in range(len(out.examples)):
         for length in seed_lengths:
             if out.examples[text] != NO_MATCH:
@@ -192,7 +193,7 @@ def _search(
             count = hash_runs(words, text, length, scratch.runs, 0)
             for k in range(_possible_seeds(scratch.runs, count, bloom, scratch.hits)):
                 at = get(scratch.hits, k)
-                windows = _check_hits(words, text, at, get(scratch.runs, at), passages, scratch, windows, out)
+                _check_hits(words, text, at, get(scratch.runs, at), passages, scratch, out)
                 if out.examples[text] != NO_MATCH:
                     break
 
@@ -205,8 +206,9 @@ def _possible_seeds(runs: Integers, count: int, bloom: Integers, hits: Integers)
     for at in range(count):
         run = get(runs, at)
         bits = _bloom_bits(run)
-        put(hits, passed, at)
-        passed += get(bloom, run >> 32 & mask) & bits == bits
+        if get(bloom, run >> 32 & mask) & bits == bits:
+            put(hits, passed, at)
+            passed += 1
     return passed
 
 
@@ -218,10 +220,9 @@ def _check_hits(
     run: int,
     passages: Passages,
     scratch: _Scratch,
-    windows: int,
     out: Matches,
-) -> int:
-    """Check each passage that has the seed `run`, which a text has at its word `at`. Returns `windows`."""
+) -> None:
+    """Check each passage that has the seed `run`, which a text has at its word `at`."""
     seeds = passages.seeds
     for k in range(_count_below(seeds, run & ~_POSITION_MASK), len(seeds)):
         if seeds[k] >> 32 != run >> 32:
@@ -229,8 +230,7 @@ def _check_hits(
         position = seeds[k] & _POSITION_MASK
         passage = _count_below(passages.bounds, position + 1) - 1
         if passages.rules[passage] == ALIGNED:
-            windows += 1
-            first, stop = _aligned(words, text, at, passages, passage, position, scratch, windows)
+            first, stop = _aligned(words, text, at, passages, passage, position, scratch)
         elif passages.rules[passage] == SAMPLED:
             first, stop = _sampled(words, text, at, passages, passage, position, scratch)
         else:
@@ -240,11 +240,10 @@ def _check_hits(
             out.firsts[text] = first
             out.stops[text] = stop
             break
-    return windows
 
 
 @helper
-def _count_below(values: Integers, limit: int) -> int:
+def _count_below(values: NDArray[Any], limit: int) -> int:
     """Return how many of the sorted `values` are below `limit`."""
     low = 0
     high = len(values)
@@ -262,14 +261,7 @@ def _count_below(values: Integers, limit: int) -> int:
 
 @helper
 def _aligned(
-    words: Words,
-    text: int,
-    at: int,
-    passages: Passages,
-    passage: int,
-    position: int,
-    scratch: _Scratch,
-    window: int,
+    words: Words, text: int, at: int, passages: Passages, passage: int, position: int, scratch: _Scratch
 ) -> tuple[int, int]:
     """Align the words around a seed with the passage, by Smith and Waterman's method with one cost a gap."""
     begin = passages.bounds[passage]
@@ -279,13 +271,11 @@ def _aligned(
     low = max(start - size - _MAX_INSERTED, 0)
     high = min(start + 2 * size + _MAX_INSERTED, words.bounds[text + 1] - base)
 
-    # Most windows lack the words in any order, which is quicker to see.
-    for k in range(low, high):
-        put(scratch.seen_codes, get(words.codes, base + k) & _CODE_MASK, window)
+    # Mostly the words are not near the seed in any order, which is quicker to see.
+    region = _note_codes(words, text, at, scratch.seen_codes)
     present = 0
     for k in range(begin, begin + size):
-        if get(scratch.seen_codes, get(passages.codes, k)) == window:
-            present += get(passages.weights, k)
+        present += get(passages.weights, k) * (get(scratch.seen_codes, get(passages.codes, k)) == region)
     if present < passages.needed[passage]:
         return 0, 0
 
@@ -313,6 +303,19 @@ def _aligned(
     if highest < passages.needed[passage]:
         return 0, 0
     return max(min(start, stop - size), 0), stop
+
+
+@helper
+def _note_codes(words: Words, text: int, at: int, seen_codes: UInt32s) -> int:
+    """Note the codes in the region of a text's word `at`, once for all seeds. Returns the region's number."""
+    base = get(words.bounds, text)
+    first = base + at - at % _REGION_WORDS
+    if get(seen_codes, _CODE_MASK + 1) != first + 1:
+        put(seen_codes, _CODE_MASK + 1, first + 1)
+        stop = min(first + _REGION_WORDS + _MAX_WINDOW, get(words.bounds, text + 1))
+        for k in range(max(first - _MAX_WINDOW, base), stop):
+            put(seen_codes, get(words.codes, k) & _CODE_MASK, first + 1)
+    return first + 1
 
 
 @helper

@@ -5,19 +5,21 @@ which is text that several examples or many rows of the pool share. The other wo
 """
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
+from dsir.errors import DsirError
 from dsir.features.words import WORD_WIDTH, Words
 from dsir.filters.examples import (
     ALIGNED,
     GAP_COST,
     MAX_ALIGNED_WORDS,
     MAX_SAMPLED_SEEDS,
+    PASSAGE_ARRAYS,
     SAMPLED,
     SEED_WORDS,
     SHARED_RUN,
@@ -40,7 +42,7 @@ _ALIGNED_SHARE = 0.75  # of the weight of a passage's own words, that a row must
 _SAMPLED_SHARE = 0.6  # of its own seeds; a replaced word spoils five runs
 _MIN_EXAMPLES = 3  # that share a run, for it to be boilerplate
 _MIN_OWN_SEEDS = 8  # with fewer, a long passage's boilerplate must match too
-_ALIGNED_SEEDS = 10
+_ALIGNED_SEEDS = 6
 _SHORT_SEEDS = 3  # at most two of them lie across a question and its answer
 _SHARED_RUN_STEP = SHARED_RUN_WORDS - SEED_WORDS - 1  # so that any shared run has a whole seed
 # A longer text is a document, whose start is no question.
@@ -48,9 +50,10 @@ _MAX_QUESTION_CHARS = 4000
 _MAX_FIRST_LINE_CHARS = 2000
 _MIN_PART_SHARE = 0.15
 _MAX_RESPELLED_CHARS = 1000
-_LABEL = re.compile(r"\A\s*\w+:\s")  # such as "Question: "
-_INSIDE_WORD = re.compile(r"(?<=\w)[^\w\s'\u2019\u0300-\u1fff\u3000-\uffff]+(?=\w)")
-_QUESTION_MARK = re.compile(r"""\?(?=[\s"'”’)\]_*]|$)|[？؟]""")
+_LABEL = re.compile(r"\s*\w+:\s")  # such as "Question: "
+# Each pattern begins with its rarest character, which lets a search skip the others.
+_INSIDE_WORD = re.compile(r"[!-&(-/:-@\[-^{-~\u00d7\u2010-\u2015\u2212](?<=\w.)[^\w\s]*(?=\w)")
+_QUESTION_MARK = re.compile(r"""[?\uff1f\u061f](?:(?<!\?)|(?=[\s"'\u201d\u2019)\]_*]|$))""")
 
 
 def _other_passages(example: str) -> Iterator[tuple[str, int]]:
@@ -59,8 +62,12 @@ def _other_passages(example: str) -> Iterator[tuple[str, int]]:
     yield from parts
     # Punctuation divides words, so a row that has "x-ray" as "xray" needs a passage of its own.
     for text, kind in [(example, WHOLE), *parts]:
-        if len(text) <= _MAX_RESPELLED_CHARS and _INSIDE_WORD.search(text):
-            yield _INSIDE_WORD.sub("", text), kind
+        if len(text) <= _MAX_RESPELLED_CHARS:
+            joined, count = _INSIDE_WORD.subn("", text)
+            if not count and kind == WHOLE:
+                return
+            if count:
+                yield joined, kind
 
 
 def _parts_of(example: str) -> Iterator[tuple[str, int]]:
@@ -70,9 +77,10 @@ def _parts_of(example: str) -> Iterator[tuple[str, int]]:
             yield field, PART
         if len(field) > _MAX_QUESTION_CHARS:
             continue
-        marks = [mark.end() for mark in _QUESTION_MARK.finditer(field)]
-        for end in sorted({*marks[:1], *marks[-1:]}):
-            yield _LABEL.sub("", field[:end]), QUESTION
+        if marks := list(_QUESTION_MARK.finditer(field)):
+            label = _LABEL.match(field)
+            for mark in marks[:1] + marks[1:][-1:]:
+                yield field[label.end() if label else 0 : mark.end()], QUESTION
         if len(field) <= _MAX_FIRST_LINE_CHARS:
             first_line = field.partition("\n")[0]
             stem = first_line.rpartition(": ")[0]
@@ -117,31 +125,43 @@ def shared_run_passages(words: Words, numbers: Integers) -> Passages:
     runs = words.runs(SEED_WORDS)
     positions = np.flatnonzero((np.diff(steps, prepend=-1) > 0) & (runs != 0))
     return Passages(
-        bounds=words.bounds,
+        bounds=words.bounds.astype(np.int32),
         rules=np.full(len(numbers), SHARED_RUN, np.uint8),
-        needed=np.zeros(len(numbers), np.int64),
-        examples=numbers,
+        needed=np.zeros(len(numbers), np.int16),
+        examples=numbers.astype(np.int32),
         codes=words.codes.astype(np.uint16),
-        weights=np.zeros(len(words.codes), np.uint8),
+        weights=np.empty(0, np.uint8),
         seeds=_seeds(runs[positions], positions),
     )
 
 
-def join_passages(groups: Sequence[Passages]) -> Passages:
-    """Return the passages of all groups as one, with the seeds sorted."""
-    starts = np.cumsum([0, *(len(group.codes) for group in groups)])
-    seeds = np.concatenate([group.seeds + start for group, start in zip(groups, starts, strict=False)])
-    seeds.sort()
-    bounds = [group.bounds[:-1] + start for group, start in zip(groups, starts, strict=False)]
-    return Passages(
-        bounds=np.concatenate([*bounds, starts[-1:]]),
-        rules=np.concatenate([group.rules for group in groups]),
-        needed=np.concatenate([group.needed for group in groups]),
-        examples=np.concatenate([group.examples for group in groups]),
-        codes=np.concatenate([group.codes for group in groups]),
-        weights=np.concatenate([group.weights for group in groups]),
-        seeds=seeds,
-    )
+class PassageJoiner:
+    """Joins groups of passages. The arrays grow in place, so that they are in memory only once."""
+
+    def __init__(self) -> None:
+        self._buffers = [bytearray() for _ in PASSAGE_ARRAYS]
+        self._positions = 0
+
+    def add(self, group: Passages) -> None:
+        if self._positions + len(group.codes) >= 1 << 31:
+            raise DsirError(
+                "The examples have over two billion words, which is the limit.\n"
+                "Give fewer, or for a large target add --no-decontaminate."
+            )
+        moved = group._replace(
+            bounds=group.bounds[:-1] + self._positions, seeds=group.seeds + self._positions
+        )
+        for buffer, array in zip(self._buffers, moved, strict=True):
+            buffer += np.asarray(array).data
+        self._positions += len(group.codes)
+
+    def finish(self) -> Passages:
+        """Return all the passages, with the seeds sorted."""
+        self._buffers[0] += np.int32(self._positions).tobytes()
+        arrays: list[Any] = list(map(np.frombuffer, self._buffers, PASSAGE_ARRAYS.values()))
+        passages = Passages(*arrays)
+        passages.seeds.sort()
+        return passages
 
 
 def _seeds(runs: Integers, positions: Integers) -> Integers:
@@ -196,10 +216,10 @@ class _Weighing:
         is_kept[positions] = True
         indexed = seed_counts > 0
         passages = Passages(
-            bounds=np.append(0, np.cumsum(self._sums(is_kept)[indexed])),
+            bounds=np.append(0, np.cumsum(self._sums(is_kept)[indexed])).astype(np.int32),
             rules=np.where(self._is_long, SAMPLED, ALIGNED).astype(np.uint8)[indexed],
-            needed=needed[indexed],
-            examples=self._texts.examples[indexed],
+            needed=needed[indexed].astype(np.int16),
+            examples=self._texts.examples[indexed].astype(np.int32),
             codes=np.where(is_aligned, words.codes, 0)[is_kept].astype(np.uint16),
             weights=np.where(is_aligned, weights, 0)[is_kept].astype(np.uint8),
             seeds=_seeds(runs, np.cumsum(is_kept)[positions] - 1),
@@ -238,7 +258,16 @@ class _Weighing:
             total >= np.where(self._is_all_shared, _AMPLE_WEIGHT, _MIN_QUESTION_WEIGHT)
         )
         part = own >= _AMPLE_WEIGHT
-        return np.select([kinds == WHOLE, kinds == QUESTION], [whole, question], part).astype(bool)
+        is_useful: NDArray[np.bool_] = np.select(
+            [kinds == WHOLE, kinds == QUESTION], [whole, question], part
+        ).astype(bool)
+        # A row that has most of an example has most of a question that is nearly all of it.
+        examples = np.unique(self._texts.examples, return_inverse=True)[1]
+        asks = is_useful & (kinds == QUESTION) & ~self._is_short
+        question_totals = np.zeros(len(kinds), np.int64)
+        np.maximum.at(question_totals, examples[asks], total[asks])
+        is_needed: NDArray[np.bool_] = (kinds != WHOLE) | (question_totals[examples] < _ALIGNED_SHARE * total)
+        return is_useful & is_needed
 
     def _choose_seeds(self, is_useful: NDArray[np.bool_]) -> tuple[Integers, Integers]:
         """Return the seeds' hashes and positions. A passage with enough own runs takes no others."""

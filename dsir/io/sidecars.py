@@ -40,7 +40,7 @@ _INDEX = re.compile(r".*(index|meta|stats|info).*\.json")
 # Where any field will do, only a name can tell a listing from a benchmark, such as metamath.json.
 _LISTING = re.compile(r"(index|meta(data)?|stat(istic)?s|info|config|state)\.json")
 _RUN_FILES = re.compile(
-    r"(manifest|run|report|weights)\.json|report\.html|(model|clusters)\.npz|excluded\.log"
+    r"(manifest|run|report|weights)\.json|report\.html|(model|clusters|examples)\.npz|(excluded|duplicates)\.log"
     r"|index|\.work|\.dsir\.lock(\.lease)?"
 )
 # Folders of unfinished work and of logs. Spark passes over every name that begins with _, but a domain's may.

@@ -30,17 +30,13 @@ from dsir.mixture.counts import DomainCounts, DomainSize, sizes_by_domain
 from dsir.mixture.domains import DomainBlock, Domains
 from dsir.pipeline.dedupe import BlockCopies, SketchBlock, SketchWriter, find_duplicates, remove_entries
 from dsir.pipeline.findings import LEAK_COLUMNS, Findings
+from dsir.pipeline.reach import first_reach, growth
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers
 from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.sampling import RowSample, uniform
 from dsir.simd.jit import Floats, Integers
 
-# The first checks reach this many times as far as a domain's quota, and so many of its rows further.
-_HEADROOM = 1.2
-_SPARE_ROWS = 200
-_MIN_GROWTH = 1.5  # of a rate, from one round of checks to the next
-_MAX_GROWTH = 16
 _CAUSES_AND_FIXES = {
     EXCLUDED: ("matches --exclude", "change --exclude"),
     CONTAMINATED: ("contains an example of the weights' target", "add --no-decontaminate"),
@@ -137,8 +133,10 @@ def check_rows(
     names = sorted(wanted, key=lambda name: (-wanted[name] / counts.sizes[name].tokens, name))
     sizes = [counts.sizes[name] for name in names]
     quotas = np.array([wanted[name] for name in names])
-    reaches = _HEADROOM * quotas + [_SPARE_ROWS * size.tokens / size.documents for size in sizes]
-    rates = np.minimum(reaches / [size.tokens for size in sizes], 1)
+    shares = quotas / [size.tokens for size in sizes]
+    rates = np.minimum(
+        [first_reach(share, size.documents, job.dedupe) for share, size in zip(shares, sizes, strict=True)], 1
+    )
     ranking = _DomainRanking(counts.rows, len(names).bit_length())
     while True:
         key = cache_key("blend checks", pool_key, names, rates)
@@ -149,8 +147,7 @@ def check_rows(
         if not is_short.any():
             _refuse_emptied_domains(checked)
             return checked
-        growth = np.clip(reaches / np.maximum(left, 1), _MIN_GROWTH, _MAX_GROWTH)
-        rates = np.where(is_short, np.minimum(rates * growth, 1), rates)
+        rates = np.where(is_short, np.minimum(rates * growth(quotas, left), 1), rates)
 
 
 def load_leaks(ledger: Ledger, key: str) -> RowSample:

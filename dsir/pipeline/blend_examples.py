@@ -48,7 +48,7 @@ def write_examples(index: ExampleIndex, file: BinaryIO) -> None:
     """Write the index of a mixture's targets to an open file."""
     header, arrays = index.stored()
     stored: dict[str, Any] = {"format_version": FORMAT_VERSION, "header": json.dumps(header), **arrays}
-    np.savez_compressed(file, **stored)
+    np.savez(file, **stored)
 
 
 def load_examples(path: AnyPath) -> ExampleIndex:

@@ -27,7 +27,7 @@ from dsir.sampling import RowSample
 from dsir.simd.jit import Integers
 
 BLOCK_HASHES = 1 << 18
-PARTITION_HASHES = 1 << 18  # in one table of owners, which then stays in the processor's cache
+PARTITION_HASHES = 1 << 15  # in one table of owners, which then stays in the processor's cache
 _BLOCK_DOCUMENTS = 1 << 16
 _TASK_HASHES = 1 << 23
 _MAX_TASKS = 256  # there is a file for each pair of a sender and a receiver
@@ -112,7 +112,7 @@ def find_duplicates(
     if not blocks:
         return {}
     hashes = sum(block.hashes for block in blocks)
-    wanted_tasks = max(hashes // _TASK_HASHES, min(executor.workers, hashes // PARTITION_HASHES), 1)
+    wanted_tasks = max(hashes // _TASK_HASHES, min(executor.workers, hashes // BLOCK_HASHES), 1)
     count = min(wanted_tasks, _MAX_TASKS, len(blocks))
     shares = [blocks[len(blocks) * k // count : len(blocks) * (k + 1) // count] for k in range(count)]
     exchanges = [

@@ -23,6 +23,7 @@ from dsir.pipeline.candidates import Draw
 from dsir.pipeline.cleaning import cleaned
 from dsir.pipeline.config import UNITS, Budget, FitConfig
 from dsir.pipeline.layout import may_spill
+from dsir.pipeline.reach import first_reach
 from dsir.pipeline.sample import PoolSampler, SamplingJob
 from dsir.reporting import samples
 from dsir.reporting.text import excerpt
@@ -46,7 +47,6 @@ _COMPRESSED_BYTES = 4 << 20
 # For each selected document: in the index, and in a spill file besides its record.
 _INDEX_BYTES = 16
 _SPILL_BYTES = 64
-_CHECKED = 1.2  # the candidates that are checked for leaks and copies, for each selected one
 _CHECKING_COST = 4  # the time to check a text, over the time to score it
 _SKETCH_SIZE = 24  # about how many hashes a sketch has, besides one for every 16 words
 _SKETCH_BYTES = 40  # for each hash, in its block and on its way between tasks
@@ -157,20 +157,18 @@ def forecast(
     # Checking decodes all files but plain JSON Lines again, and so does writing unless there is a spool.
     decoded = sum(file.size for file in files if spool.is_decoded(file)) / pool_bytes
     share = selected["bytes"] / pool["bytes"]
-    has_spool = _CHECKED * share <= spool.MAX_SHARE
+    checked = min(first_reach(share, pool["documents"], config.filters.dedupe), 1)
+    has_spool = checked <= spool.MAX_SHARE
     reads = max(decoded, min(4 * share, 1)) + max(0 if has_spool else decoded, min(4 * share, 1))
-    write_seconds = read_seconds * reads + score_seconds * share * (1 + _CHECKING_COST)
+    write_seconds = read_seconds * reads + score_seconds * (share + _CHECKING_COST * checked)
     write_seconds += record_bytes * seconds_per_byte
     workers = min(workers, len(plan_shards(files)))
     work_bytes = _ledger_bytes_per_document(config, model) * pool["documents"]
     work_bytes += sum(min(size, samples.SAMPLE_BYTES) for size in (pool["memory"], selected["bytes"]))
-    work_bytes += (
-        _CHECKED
-        * _SKETCH_BYTES
-        * min(selected["tokens"], _SKETCH_SIZE * selected["documents"] + selected["tokens"] / 16)
-    )
-    if has_spool:
-        work_bytes += _CHECKED * decoded * record_bytes
+    hashes = min(pool["tokens"], _SKETCH_SIZE * pool["documents"] + pool["tokens"] / 16)
+    work_bytes += checked * _SKETCH_BYTES * hashes
+    if has_spool and share:
+        work_bytes += checked / share * decoded * record_bytes
     converts = output.format == "parquet" and not all(file.is_table for file in files)
     if shuffle or converts or may_spill(record_bytes, pool_bytes, output, workers):
         work_bytes += record_bytes + _SPILL_BYTES * selected["documents"]

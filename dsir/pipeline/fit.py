@@ -1,6 +1,5 @@
 """Getting a run's model: fitting a scorer to the targets and a sample of the pool, or taking a stored one."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -41,16 +40,14 @@ def get_model(
         return _adapt(config.model_file.model, config, executor)
     # A model holds its inputs' names as they were typed, which the digest leaves out.
     names = [source.name for source in (*config.targets, *config.heldout)]
-    key = cache_key("fit", FORMAT_VERSION, config.digest(), names)
-    if entry := ledger.get(key, "file"):
+    key = cache_key("model arrays", FORMAT_VERSION, config.digest(), names)
+    if entry := ledger.load(key):
         log.info("The model that was fitted before still holds.")
         log.repeat(entry[0]["warnings"])
-        return SelectionModel.read(io.BytesIO(entry[1][0].tobytes()), key)
+        return SelectionModel.from_arrays(entry[1], key)
     with recording_warnings() as warnings:
         model = _fit(config, filters, ledger, executor)
-    file = io.BytesIO()
-    model.save(file)
-    ledger.put(key, {"warnings": warnings}, file=np.frombuffer(file.getbuffer(), np.uint8))
+    ledger.put(key, {"warnings": warnings}, **model.arrays())
     return model
 
 

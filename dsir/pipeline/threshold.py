@@ -16,6 +16,7 @@ from dsir.io.spills import SpillFolder
 from dsir.pipeline.candidates import BINS, NOT_SELECTED, Cutoff, Draw, Prefix, find_cutoff, find_cutoffs
 from dsir.pipeline.checks import CheckedPool, CheckJob, check_candidates
 from dsir.pipeline.config import UNITS
+from dsir.pipeline.reach import first_reach, growth
 from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
 from dsir.pipeline.spool import Spool
 from dsir.runtime.config import cache_key
@@ -26,11 +27,6 @@ from dsir.simd.jit import Integers
 GROUP_DOCUMENTS = 1 << 19  # of one task
 _MAX_GROUPS = 4096  # each sends the main process a histogram
 _STORED_BYTES_PER_DOCUMENT = 16
-# The first checks reach this many times as far as a quota, and so many documents of average size further.
-_HEADROOM = 1.2
-_SPARE_DOCUMENTS = 100
-_MIN_GROWTH = 1.5  # of the reach, from one round of checks to the next
-_MAX_GROWTH = 16
 
 
 @dataclass(frozen=True)
@@ -93,20 +89,21 @@ def find_selection(
         return Selection(checked.pool, checked.spool, job.draw, cutoffs, *search.count(cutoffs))
 
     unit = job.draw.unit
-    spare = _SPARE_DOCUMENTS * pool.totals[unit] / pool.totals["documents"]
-    wanted = _HEADROOM * budget * np.array(shares) / sum(shares) + spare
-    reaches = wanted
+    total = pool.totals[unit]
+    parts = np.array(shares) / sum(shares)
+    reach = first_reach(budget / total, pool.totals["documents"], job.draw.dedupe and not job.draw.top_k)
+    reaches = reach * total * parts
     while True:
         lower: list[Cutoff] = []
-        for reach in reaches:
-            lower.append(unchecked.cutoff(tuple(lower), int(reach)))
+        for size in reaches:
+            lower.append(unchecked.cutoff(tuple(lower), int(size) + 1))
         checked, search = check(lower)
         cutoffs = find_cutoffs(search.cutoff, budget, shares)
         is_checked = np.array([cutoff.is_within(low) for cutoff, low in zip(cutoffs, lower, strict=True)])
         if is_checked.all() or any(low.exhausted for low in lower):
             return Selection(checked.pool, checked.spool, job.draw, cutoffs, *search.count(cutoffs))
-        left = np.array([max(selected[unit], 1) for selected in search.count(lower)[0]])
-        reaches = reaches * np.where(is_checked, 1, np.clip(wanted / left, _MIN_GROWTH, _MAX_GROWTH))
+        left = np.array([selected[unit] for selected in search.count(lower)[0]])
+        reaches = reaches * np.where(is_checked, 1, growth(budget * parts, left))
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,9 @@ class Ledger:
         with atomic_write(self._path(key)) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
             for name, array in arrays.items():
-                archive.writestr(zipfile.ZipInfo(name), array.tobytes())
+                archive.writestr(
+                    zipfile.ZipInfo(name), np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+                )
 
     def load(self, key: str, names: Sequence[str] | None = None) -> LedgerEntry | None:
         """Return an entry with the named arrays, or with all, or None if the work is still to do."""

@@ -4,12 +4,13 @@ import json
 import pickle
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dsir.errors import DsirError, check_format_version
 from dsir.features.ngrams import Features
@@ -110,7 +111,19 @@ class SelectionModel:
         return Contamination(self.examples, decontaminate, None if self.pool_words else self.target_digests)
 
     def save(self, file: BinaryIO, **other_arrays: Any) -> None:
-        """Write the model to an open file. The names here are the format's, and do not follow the fields'."""
+        """Write the model to an open file, as an .npz."""
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in (self.arrays() | other_arrays).items():
+                member = zipfile.ZipInfo(f"{name}.npy")
+                # The examples may be large, and hashes do not compress.
+                member.compress_type = (
+                    zipfile.ZIP_STORED if name.startswith("examples_") else zipfile.ZIP_DEFLATED
+                )
+                with archive.open(member, "w", force_zip64=True) as opened:
+                    np.save(opened, array, allow_pickle=False)
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return the arrays of the model's file, under the format's names and not the fields'."""
         header: JsonObject = {
             "method": self.scorer.name,
             "features": dict(zip(_FEATURES_KEYS, astuple(self.features), strict=True)),
@@ -143,10 +156,8 @@ class SelectionModel:
                 indices, counts = heldout.grouped_counts
                 np.add.at(totals[heldout.target], indices % self.kl_features.buckets, counts)
         # A file records each array's memory order, which must not depend on whether the model was loaded.
-        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-        np.savez_compressed(
-            file, format_version=FORMAT_VERSION, header=json.dumps(header), **arrays, **other_arrays
-        )
+        arrays = {"format_version": FORMAT_VERSION, "header": json.dumps(header), **arrays}
+        return {name: np.asarray(array, order="C") for name, array in arrays.items()}
 
     def _add_examples(self, header: JsonObject, arrays: dict[str, Any]) -> None:
         header["examples"] = []
@@ -168,15 +179,20 @@ class SelectionModel:
     def read(cls, file: BinaryIO, name: str) -> "SelectionModel":
         """Read a model from a file that `opened_model` opened. `name` is for messages."""
         with np.load(file, allow_pickle=False) as stored:
-            version = int(stored["format_version"])
-            check_format_version(name, version, FORMAT_VERSION)
-            if "header" not in stored and COMPAT in stored:
-                raise DsirError(
-                    f"{name} has no table that dsir can score by: it was saved before a fit, or with a "
-                    "tokenizer or methods of a script's own. That script's class can load it."
-                )
-            values = {name: np.ascontiguousarray(array) for name, array in stored.items()}
-            values |= json.loads(str(stored["header"]))
+            return cls.from_arrays(stored, name)
+
+    @classmethod
+    def from_arrays(cls, stored: Mapping[str, NDArray[Any]], name: str) -> "SelectionModel":
+        """Rebuild a model from the arrays of its file, in any format version."""
+        version = int(stored["format_version"])
+        check_format_version(name, version, FORMAT_VERSION)
+        if "header" not in stored and COMPAT in stored:
+            raise DsirError(
+                f"{name} has no table that dsir can score by: it was saved before a fit, or with a "
+                "tokenizer or methods of a script's own. That script's class can load it."
+            )
+        values = {name: np.ascontiguousarray(array) for name, array in stored.items()}
+        values |= json.loads(str(stored["header"]))
         if version == 1:
             _upgrade_version_1(values)
         return cls._from_stored(values, name)
