@@ -164,6 +164,7 @@ def forecast(
     write_seconds += record_bytes * seconds_per_byte
     workers = min(workers, len(plan_shards(files)))
     work_bytes = _ledger_bytes_per_document(config, model) * pool["documents"]
+    work_bytes += sum(array.nbytes for array in model.arrays().values())
     work_bytes += sum(min(size, samples.SAMPLE_BYTES) for size in (pool["memory"], selected["bytes"]))
     hashes = min(pool["tokens"], _SKETCH_SIZE * pool["documents"] + pool["tokens"] / 16)
     work_bytes += checked * _SKETCH_BYTES * hashes
