@@ -86,7 +86,7 @@ def test_a_domain_of_weight_0_takes_no_text_from_another(blend):
 def test_only_a_part_of_a_large_domain_is_checked_and_it_is_widened_until_the_quota_is_met(
     blend, monkeypatch
 ):
-    monkeypatch.setattr(blend_checks, "_SPARE_ROWS", 10)
+    monkeypatch.setattr("dsir.pipeline.reach._SPARE_DOCUMENTS", 10)
     result = blend("out", {"a": 100, "b": 20}, {"a": texts("a", 400) * 5, "b": texts("b", 1000) * 2})
     written = ids_in(result.out / "data")
     assert Counter(name[0] for name in written) == {"a": 100, "b": 20}
@@ -98,7 +98,7 @@ def test_only_a_part_of_a_large_domain_is_checked_and_it_is_widened_until_the_qu
 
 @pytest.mark.parametrize("ending", ["", " v{}"])
 def test_a_text_with_many_copies_has_no_better_chance(blend, monkeypatch, ending):
-    monkeypatch.setattr(blend_checks, "_SPARE_ROWS", 10)
+    monkeypatch.setattr("dsir.pipeline.reach._SPARE_DOCUMENTS", 10)
     copies = [text + ending.format(k) for text in texts("c", 150) for k in range(20)]
     result = blend("out", {"a": 150}, {"a": copies + texts("u", 450)})
     written = ids_in(result.out / "data")
@@ -107,7 +107,7 @@ def test_a_text_with_many_copies_has_no_better_chance(blend, monkeypatch, ending
 
 
 def test_a_text_that_another_domain_has_too_has_no_worse_chance(blend, monkeypatch):
-    monkeypatch.setattr(blend_checks, "_SPARE_ROWS", 10)
+    monkeypatch.setattr("dsir.pipeline.reach._SPARE_DOCUMENTS", 10)
     shared = texts("s", 400)
     domains = {"a": shared + texts("a", 400), "b": shared + texts("b", 400)}
     out = blend("out", {"a": 160, "b": 150}, domains, by_domain=True).out

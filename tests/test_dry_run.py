@@ -86,6 +86,7 @@ def test_a_dry_run_scales_its_timing_to_the_whole_pool(tmp_path, tiny_units, mon
         return score(self, documents)
 
     monkeypatch.setattr(MatchScorer, "score", timed)
+    monkeypatch.setattr("dsir.pipeline.reach._SPARE_DOCUMENTS", 0)
     monkeypatch.setattr("dsir.pipeline.dry_run.perf_counter", lambda: now[0])
     monkeypatch.setattr("dsir.commands.select.perf_counter", lambda: 0.0)
     pool = store(tmp_path / name, records)
