@@ -139,6 +139,7 @@ def _table() -> _Table:
     for han in (entries[0x3400:0xA4D0], entries[0x20000:0x40000]):
         han[han < 0] = -2
 
+    @cache
     def spelled(character: str) -> str:
         entry = int(entries[ord(character)])
         if entry > 0:
