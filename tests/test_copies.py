@@ -24,6 +24,8 @@ from dsir.batch import Batch
 from dsir.features.hashing import digests
 from dsir.features.words import Words
 from dsir.filters.copies import NO_OWNER, Sketches, find_copies
+from dsir.pipeline import dedupe
+from dsir.runtime.ledger import Ledger
 from dsir.sampling import gumbel
 from dsir.scorers.model import SelectionModel
 
@@ -225,3 +227,26 @@ def test_a_packed_pool_is_written_from_the_spool_and_read_twice(tmp_path, monkey
         direct.report,
         table_in(direct.out / "index"),
     )
+
+
+def test_a_search_that_is_cut_short_resumes_even_if_a_work_file_is_lost(tmp_path, monkeypatch, model, crawl):
+    pool = write_texts(tmp_path / "pool.jsonl", crawl[0])
+    wanted = snapshot(run(tmp_path / "unbroken", pool, model=model, docs=50).out)
+
+    def interrupt(self, task, progress):
+        interrupt.inbox = task.inbox
+        raise KeyboardInterrupt
+
+    for name in "resumed", "lost":
+        with monkeypatch.context() as patch:
+            patch.setattr(dedupe._Passes, "send_pairs", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                run(tmp_path / name, pool, model=model, docs=50)
+        with monkeypatch.context() as patch:
+            if name == "lost":
+                Ledger(tmp_path / name / ".work").drop(interrupt.inbox.keys[0])
+                with pytest.raises(dsir.DsirError, match="Run again"):
+                    run(tmp_path / name, pool, model=model, docs=50)
+            else:
+                patch.setattr(dedupe._Passes, "send_hashes", interrupt)
+            assert snapshot(run(tmp_path / name, pool, model=model, docs=50).out) == wanted

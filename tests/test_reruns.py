@@ -290,7 +290,7 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 def test_a_disk_that_fills_at_any_write_loses_no_finished_work(
     tmp_path, tiny_units, tiny_parts, scored, monkeypatch, options
 ):
-    """Each attempt gets to write two more files, so the run is cut inside every pass and archive."""
+    """Each attempt gets to write eight more files, so the run is cut inside every pass and archive."""
     lines = lines_in(POOL)
     write(tmp_path / "pool/a.jsonl.zst", b"".join(lines[:400]))
     write(tmp_path / "pool/b.jsonl", b"".join(lines[400:550]))
@@ -310,7 +310,7 @@ def test_a_disk_that_fills_at_any_write_loses_no_finished_work(
 
     monkeypatch.setattr(os, "replace", replace)
     while not (tmp_path / "out/manifest.json").exists():
-        left = 2
+        left = 8
         try:
             select(tmp_path / "out", tmp_path / "pool", workers=1, **options)
         except DsirError as error:

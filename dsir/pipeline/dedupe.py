@@ -10,7 +10,7 @@ rows through the ledger. The result depends neither on the blocks nor on the num
 5. That task stores the results of each block.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dsir.errors import DsirError
 from dsir.filters import copies
 from dsir.filters.copies import OWNER, RANK, Owners, Ranking, Sketches
 from dsir.runtime.exchange import DiskPartitions, Exchange, Inbox, Sent
@@ -30,6 +31,7 @@ BLOCK_HASHES = 1 << 18
 PARTITION_HASHES = 1 << 15  # in one table of owners, which then stays in the processor's cache
 _BLOCK_DOCUMENTS = 1 << 16
 _TASK_HASHES = 1 << 23
+_SMALL_TASKS = 16  # up to this many may be smaller, to keep some workers busy
 _MAX_TASKS = 256  # there is a file for each pair of a sender and a receiver
 _HAS_VERSIONS = -1  # in a result, in place of the original's file
 
@@ -101,6 +103,22 @@ class SketchWriter:
         self._waiting = []
 
 
+class _Task(NamedTuple):
+    """One task's input in any pass: its share of the blocks, and the rows that it was sent."""
+
+    number: int
+    blocks: Sequence[SketchBlock]
+    inbox: Inbox
+
+    @property
+    def size(self) -> int:
+        return self.inbox.rows
+
+    @property
+    def name(self) -> str:
+        return f"part {self.number} of the search for copies"
+
+
 def find_duplicates(
     blocks: Sequence[SketchBlock], ranking: Ranking, ledger: Ledger, key: str, executor: Executor
 ) -> dict[str, str]:
@@ -112,7 +130,7 @@ def find_duplicates(
     if not blocks:
         return {}
     hashes = sum(block.hashes for block in blocks)
-    wanted_tasks = max(hashes // _TASK_HASHES, min(executor.workers, hashes // BLOCK_HASHES), 1)
+    wanted_tasks = max(hashes // _TASK_HASHES, min(hashes // (4 * BLOCK_HASHES), _SMALL_TASKS), 1)
     count = min(wanted_tasks, _MAX_TASKS, len(blocks))
     shares = [blocks[len(blocks) * k // count : len(blocks) * (k + 1) // count] for k in range(count)]
     exchanges = [
@@ -120,21 +138,49 @@ def find_duplicates(
     ]
     task_firsts = np.array([share[0].first for share in shares])
     passes = _Passes(ledger, key, ranking, task_firsts, PARTITION_HASHES, *exchanges)
-    run = partial(executor.map, label="Finding copies", brief=True, unit="row")
-
     tasks = [
         _Task(k, share, Inbox(sum(block.hashes for block in share), [])) for k, share in enumerate(shares)
     ]
-    senders = passes.send_hashes, passes.send_links, passes.send_pairs, passes.send_results
-    for exchange, send in zip(exchanges, senders, strict=True):
-        inboxes = exchange.inboxes(in_order(run(send, tasks)))
-        remove_entries([key for task in tasks for key in task.inbox.keys], ledger, executor)
+    # A resumed search skips the tasks that have a receipt. So those must go if what they stand for is gone.
+    receipts = [exchange.receipt_key(k) for exchange in exchanges for k in range(count)]
+    try:
+        tasks, results = _run_passes(passes, tasks, executor)
+    except DsirError:
+        remove_entries(receipts, ledger, executor)
+        raise
+    remove_entries(receipts, ledger, executor)
+    _remove_inboxes(tasks, ledger, executor)
+    return results
+
+
+def _run_passes(
+    passes: "_Passes", tasks: list[_Task], executor: Executor
+) -> tuple[list[_Task], dict[str, str]]:
+    """Return the tasks of the last pass, and the result of `find_duplicates`."""
+    run = partial(executor.map, label="Finding copies", brief=True, unit="row")
+    for exchange, send in (
+        (passes.hashes, passes.send_hashes),
+        (passes.links, passes.send_links),
+        (passes.pairs, passes.send_pairs),
+        (passes.results, passes.send_results),
+    ):
+        inboxes = exchange.inboxes(in_order(run(partial(_send_once, exchange, send), tasks)))
+        _remove_inboxes(tasks, passes.ledger, executor)
         tasks = [task._replace(inbox=inbox) for task, inbox in zip(tasks, inboxes, strict=True)]
         if not any(inbox.rows for inbox in inboxes):
-            return {}
+            return tasks, {}
     results = in_order(run(passes.store_results, tasks))
+    return tasks, {block_key: key for result in results for block_key, key in result.items()}
+
+
+def _send_once(
+    exchange: Exchange, send: Callable[[_Task, Progress], Sent], task: _Task, progress: Progress
+) -> Sent:
+    return exchange.sent_before(task.number) or send(task, progress)
+
+
+def _remove_inboxes(tasks: Sequence[_Task], ledger: Ledger, executor: Executor) -> None:
     remove_entries([key for task in tasks for key in task.inbox.keys], ledger, executor)
-    return {block_key: result_key for result in results for block_key, result_key in result.items()}
 
 
 def remove_entries(keys: Sequence[str], ledger: Ledger, executor: Executor) -> None:
@@ -156,22 +202,6 @@ def _remove(ledger: Ledger, group: _Keys, progress: Progress) -> None:
     for key in group.keys:
         ledger.drop(key)
         progress(1)
-
-
-class _Task(NamedTuple):
-    """One task's input in any pass: its share of the blocks, and the rows that it was sent."""
-
-    number: int
-    blocks: Sequence[SketchBlock]
-    inbox: Inbox
-
-    @property
-    def size(self) -> int:
-        return self.inbox.rows
-
-    @property
-    def name(self) -> str:
-        return f"part {self.number} of the search for copies"
 
 
 @dataclass(frozen=True)
@@ -251,6 +281,9 @@ class _Passes:
         keys = {}
         with self._by_block(self.results, 0, task, progress) as by_block:
             for k, block in _blocks_with_rows(task, by_block, progress):
+                keys[block.key] = digest("copies", self.key, block.key)
+                if self.ledger.load(keys[block.key]):
+                    continue
                 ranks, files, rows = by_block.rows(k).T
                 numbers = self.ranking.numbers(ranks)
                 is_flag = files == _HAS_VERSIONS
@@ -259,7 +292,6 @@ class _Passes:
                 order = order[~is_flag[order]]
                 firsts = order[np.unique(numbers[order], return_index=True)[1]]
                 result = BlockCopies(numbers[firsts], files[firsts], rows[firsts], np.sort(numbers[is_flag]))
-                keys[block.key] = digest("copies", self.key, block.key)
                 self.ledger.put(keys[block.key], {}, **result._asdict())
         return keys
 

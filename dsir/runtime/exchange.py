@@ -110,13 +110,23 @@ class Exchange:
         return DiskPartitions(self.ledger.folder, self.columns, count)
 
     def send(self, sender: int, outbox: DiskPartitions) -> Sent:
-        """Store the rows that a task has gathered."""
+        """Store the rows that a task has gathered, and then a receipt."""
         chunks = [0] * self.task_count
         for receiver in range(self.task_count):
             for rows in outbox.chunks(receiver):
                 self.ledger.put(digest(self.key, sender, receiver, chunks[receiver]), {}, rows=rows)
                 chunks[receiver] += 1
-        return Sent(outbox.sizes.tolist(), chunks)
+        sent = Sent(outbox.sizes.tolist(), chunks)
+        self.ledger.put(self.receipt_key(sender), sent._asdict())
+        return sent
+
+    def sent_before(self, sender: int) -> Sent | None:
+        """Return the result of a task's `send`, if that has ended and its receipt is still there."""
+        entry = self.ledger.get(self.receipt_key(sender))
+        return Sent(**entry[0]) if entry else None
+
+    def receipt_key(self, sender: int) -> str:
+        return digest(self.key, sender)
 
     def inboxes(self, sent: Sequence[Sent]) -> list[Inbox]:
         """Return each receiver's inbox, from the results of `send` in the order of the senders."""
