@@ -24,7 +24,7 @@ from dsir.batch import Batch
 from dsir.features.hashing import digests
 from dsir.features.words import Words
 from dsir.filters.copies import NO_OWNER, Sketches, find_copies
-from dsir.pipeline import dedupe
+from dsir.pipeline import copy_search
 from dsir.runtime.ledger import Ledger
 from dsir.sampling import gumbel
 from dsir.scorers.model import SelectionModel
@@ -103,6 +103,30 @@ def test_a_text_made_of_several_better_ones_is_a_copy():
 @pytest.mark.parametrize("text", ["buy now " * 500, "yes", "!!!", "雨" * 300])
 def test_repetitive_tiny_and_wordless_texts_are_copies_of_their_equals_only(text):
     assert originals_of([text, "no", "???", text]) == [NO_OWNER] * 3 + [0]
+
+
+def test_short_texts_that_differ_in_an_operator_or_a_vowel_sign_are_distinct():
+    texts = ["What is 12+5?", "What is 12-5?", "x > y", "x < y", "राम ने खाना खाया", "रमा ने खून खोया"]
+    assert originals_of([*texts, "what is 12 + 5\n"]) == [NO_OWNER] * 6 + [0]
+
+
+@pytest.mark.parametrize("copies", [1, 3])
+def test_a_dropped_page_takes_no_other_text_with_it(tmp_path, tiny_units, model, copies):
+    """Whichever of A, A+C and C ranks first, both texts are selected, and once each."""
+    rng = np.random.default_rng(0)
+    pairs = [(prose(rng, 200), prose(rng, 200)) for _ in range(40)]
+    texts = [text for a, c in pairs for text in (a, f"{a}\n{c}", c) * copies]
+    out = run(
+        tmp_path / "out",
+        write_texts(tmp_path / "pool.jsonl", texts),
+        model=model,
+        fraction=1,
+        temperature=1e9,
+    ).out
+    parts = [part for text in texts_in(out / "data") for part in text.split("\n")]
+    assert sorted(parts) == sorted(text for pair in pairs for text in pair)
+    selected = {record["id"] for record in records_in(out / "data")}
+    assert {entry["shared_with"]["row"] for entry in records_in(out / "duplicates.log")} <= selected
 
 
 @pytest.mark.parametrize("top_k", [False, True])
@@ -237,9 +261,13 @@ def test_a_search_that_is_cut_short_resumes_even_if_a_work_file_is_lost(tmp_path
         interrupt.inbox = task.inbox
         raise KeyboardInterrupt
 
+    def only_for_later_searches(self, task, progress, send=copy_search._Passes.send_hashes):
+        assert task.searched[0].first_found
+        return send(self, task, progress)
+
     for name in "resumed", "lost":
         with monkeypatch.context() as patch:
-            patch.setattr(dedupe._Passes, "send_pairs", interrupt)
+            patch.setattr(copy_search._Passes, "send_pairs", interrupt)
             with pytest.raises(KeyboardInterrupt):
                 run(tmp_path / name, pool, model=model, docs=50)
         with monkeypatch.context() as patch:
@@ -248,5 +276,5 @@ def test_a_search_that_is_cut_short_resumes_even_if_a_work_file_is_lost(tmp_path
                 with pytest.raises(dsir.DsirError, match="Run again"):
                     run(tmp_path / name, pool, model=model, docs=50)
             else:
-                patch.setattr(dedupe._Passes, "send_hashes", interrupt)
+                patch.setattr(copy_search._Passes, "send_hashes", only_for_later_searches)
             assert snapshot(run(tmp_path / name, pool, model=model, docs=50).out) == wanted

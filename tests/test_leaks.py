@@ -91,6 +91,11 @@ def test_an_example_is_found_however_it_is_spelled(spelling):
             "Question: Which resource is nonrenewable?\nAnswer: petroleum",
         ),
         (f"{STEM} the kidney", f"{STEM}\n(A) the spleen\n(B) the thymus gland\n(C) the kidney\n(D) neither"),
+        (f"{prose(RNG, 300)}\n{QUESTION} {ANSWER}", QUESTION),
+        (
+            "哪一种器官负责过滤哺乳动物血液中的废物?肾脏负责这项工作并且产生尿液排出体外",
+            "哪一种器官负责过滤哺乳动物血液中的废物?",
+        ),
         (LONG_QUESTION, LONG_QUESTION.replace("seven", "eight")),
         (LICENCE, " ".join("other" if k % 25 == 0 else word for k, word in enumerate(LICENCE.split()))),
     ],
@@ -104,6 +109,11 @@ def test_a_question_or_most_of_an_example_is_enough(example, text):
     [
         ("Which of the following statements is true?", "Which of the following statements is true?"),
         ("Which of the following is correct? All of the above.", "Which of the following is correct?"),
+        (
+            "Welche der folgenden Aussagen ist richtig? Eis schwimmt.",
+            "Welche der folgenden Aussagen ist richtig?",
+        ),
+        ("下列说法正确的是? 冰比水轻", "下列说法正确的是?"),
         ("Thank you very much.", "Thank you very much."),
         ("What is a Dutch oven? A kettle.", "Bake it in a Dutch oven."),
         (LICENCE, " ".join(LICENCE.split()[:30])),
@@ -122,7 +132,7 @@ def test_a_generic_phrase_or_a_small_part_is_not(example, text):
 def test_boilerplate_counts_for_nothing(header, own_words, common_in):
     files = [f"{header}\n{prose(RNG, own_words)}" for _ in range(20)]
     examples = [*files[:5], header] if common_in == "the examples" else files[:1]
-    pool = PAGES if common_in == "the examples" else PAGES + files[5:]
+    pool = PAGES if common_in == "the examples" else [f"{header}\n{prose(RNG, 300)}" for _ in range(15)]
     assert are_dropped(examples, [files[0], files[10], header], pool=pool) == [True, False, False]
 
 
@@ -130,6 +140,28 @@ def test_boilerplate_counts_for_nothing(header, own_words, common_in):
 def test_a_leak_with_many_copies_is_no_boilerplate(example):
     pool = [in_a_page(example, k) for k in range(50)]
     assert are_dropped([example], [example], pool=pool) == [True]
+
+
+PROBLEM = "Find all integers whose square exceeds seven times the integer itself by exactly eighteen."
+
+
+def test_a_problem_that_has_several_rows_or_is_on_several_pages_is_no_boilerplate(tmp_path):
+    others = [{"problem": prose(RNG, 20), "solution": prose(RNG, 60)} for _ in range(60)]
+    rows = [{"problem": f"Let n be whole.\n{PROBLEM}", "solution": prose(RNG, 60)} for _ in range(4)]
+    pages = [prose(RNG, 60) for _ in range(400)]
+    leaks = [f"{prose(RNG, 80)} Let n be whole. {PROBLEM} {prose(RNG, 40)}" for _ in range(10)]
+    pool = write_texts(tmp_path / "pool.jsonl", [*pages, *leaks, *leaks * 5])
+    options = {"target": write(tmp_path / "t.jsonl", others + rows), "target_field": ["problem", "solution"]}
+    assert ids_in(run(tmp_path / "out", pool, fraction=1, dedupe=False, **options)) == list(range(400))
+    assert (
+        dsir.report(pool, pool=pool, out=tmp_path / "r", quiet=True, **options).report["leaks"]["remaining"]
+        == 60
+    )
+
+
+def test_a_target_that_is_the_whole_pool_gets_an_error_with_the_fix(tmp_path):
+    with pytest.raises(dsir.DsirError, match="add --no-decontaminate"):
+        run(tmp_path, CONTRACTS, docs=5)
 
 
 def runs_in(text):
@@ -140,7 +172,7 @@ def runs_in(text):
 WORDY = st.lists(st.sampled_from(["a"] * 8 + ["A,", "(a)\n", "—", "b", "a'c"]), max_size=40).map(" ".join)
 
 
-@given(st.lists(WORDY.filter(bool), min_size=1, max_size=3), st.lists(WORDY, max_size=4))
+@given(st.lists(WORDY.filter(runs_in), min_size=1, max_size=3), st.lists(WORDY, max_size=4))
 def test_the_rule_of_13_words_is_that_of_sets(examples, texts):
     strict = [index for index in indexes_of(examples, EXCLUDED, []) if index.by_shared_run]
     batch = Batch.of(texts)

@@ -89,7 +89,7 @@ def test_a_model_is_written_again_as_it_was_stored(tmp_path):
     with open(tmp_path / "again.npz", "wb") as file:
         SelectionModel.load(RUNS / "select/model.npz").save(file)
     with np.load(RUNS / "select/model.npz") as stored, np.load(tmp_path / "again.npz") as again:
-        header = json.loads(str(stored["header"])) | {"examples": [], "sampled_words": None}
+        header = json.loads(str(stored["header"])) | {"examples": [], "sampled": None}
         assert json.loads(str(again["header"])) == header
         np.testing.assert_equal(dict(again) | {"format_version": 2, "header": stored["header"]}, dict(stored))
 

@@ -374,12 +374,13 @@ def _refuse_empty(manifest: JsonObject) -> None:
     if documents["selected"]:
         return
     if documents["filtered"] == documents["read"]:
-        options = {
-            "excluded": "exclude",
-            "contaminated": "target",
-            **{name: name for name in ("min_tokens", *FILTERS)},
-        }
+        options = {"excluded": "exclude", **{name: name for name in ("min_tokens", *FILTERS)}}
         flags = [flag_of(option) for reason, option in options.items() if manifest["filtered"].get(reason)]
+        if manifest["filtered"].get("contaminated"):
+            raise DsirError(
+                f"Nothing was selected. Left out: {left_out(manifest)}.\n"
+                "If the target is a part of the pool that you want selected, add --no-decontaminate."
+            )
         raise DsirError(
             f"Nothing was selected: no document passes the filters. Left out: {left_out(manifest)}.\n"
             f"Change {' or '.join(flags) or '--text-field'}, or check the pool."

@@ -1,7 +1,8 @@
 """Normalised words, and hashes of runs of them: which the searches for leaks and for copies compare.
 
-A text is decomposed (NFKD) and case-folded. Accents, other combining marks and apostrophes are removed. A
-word is then a run of letters and digits, or one character of a script that is written without spaces.
+A text is decomposed (NFKD) and case-folded. Apostrophes are removed, and so are accents and other combining
+marks, but for the vowel signs of Indic scripts. A word is then a run of letters and digits, or one character
+of a script that is written without spaces.
 
 Lengths are measured in *widths*, so that every script needs about as much text for a match. A word has the
 width 4, a Han character 2, and any other character of a script without spaces 1. A run of n words is the
@@ -48,6 +49,7 @@ _Scratch = tuple[Bytes, UInt32s, UInt32s]  # a normalised text, and its words' s
 # bytes.
 _MAX_GROWTH = 4
 _PLANES_WITH_LETTERS = 0x30000
+_INDIC = range(0x900, 0xE00)  # from Devanagari to Sinhala
 _SPACE = ord(" ")
 _APOSTROPHE, _BACKTICK = b"'`"
 _POWERS = np.array([pow(STIR, k, 2**64) for k in range(MAX_RUN_WORDS * WORD_WIDTH + 1)], np.uint64).view(
@@ -130,6 +132,7 @@ def _table() -> _Table:
     """
     kinds = tokenizer.frozen_table()[0] & (1 << tokenizer.KIND_BITS) - 1
     kinds[list(map(ord, APOSTROPHES))] = tokenizer.MARK
+    kinds[[point for point in _INDIC if _is_vowel_sign(chr(point))]] = tokenizer.WORD
     kinds[ord("_")] = tokenizer.PUNCTUATION
     # The replacements begin with a space, of which a mark takes no bytes and punctuation takes one.
     entries = np.full(len(kinds), 1 << 8 | 1, np.int32)
@@ -158,6 +161,10 @@ def _table() -> _Table:
             replacements += replacement
     entries[list(changed)] = list(changed.values())
     return entries, np.frombuffer(replacements + bytes(PAD), np.uint8)
+
+
+def _is_vowel_sign(character: str) -> bool:
+    return unicodedata.category(character) in ("Mn", "Mc") and not unicodedata.combining(character)
 
 
 def _folded(points: UInt32s) -> list[tuple[int, str]]:

@@ -1,7 +1,7 @@
 """Leaks: reading the examples that no selected row may contain, and checking rows against all of them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
@@ -142,9 +142,10 @@ class _Reading:
         count = 0
         for source in self.sources:
             self.skipped.append(SkippedRecords())
+            reader = replace(source.reader, between_fields=BETWEEN_STRINGS)
             has_text = False
             for shard in plan_shards(source.files, split=False):
-                for span, blocks in read_blocks(shard, source.reader, progress):
+                for span, blocks in read_blocks(shard, reader, progress):
                     self.paths.append(without_surrogates(span.file.path))
                     self.firsts.append(count)
                     for block in blocks:
@@ -153,7 +154,7 @@ class _Reading:
                         numbers = np.arange(len(texts))
                         if span.file.format == "text" and len(texts) == 1:
                             texts, numbers = self._with_lines(texts[0])
-                        has_text |= bool(texts.sizes.any())
+                        has_text = has_text or bool(Words.of(texts).counts.any())
                         yield RowSample(text=texts, number=count + numbers)
                         count += int(numbers.max(initial=-1)) + 1
             if not has_text and self.reason == EXCLUDED:

@@ -10,8 +10,8 @@ A sketch of level n has the runs whose hashes begin with n zero bits. Short docu
 their sketches are not too small. Two documents are compared on the runs that the higher of their levels
 keeps.
 
-`find_copies` has all the steps. `pipeline/dedupe.py` takes the same steps on more documents than fit in
-memory.
+`find_copies` has all the steps of one search. `pipeline/dedupe.py` takes them on more documents than fit in
+memory, and searches again where a copy is what owns another document's text.
 """
 
 from dataclasses import dataclass
@@ -21,10 +21,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
-from dsir.features.hashing import digests
+from dsir.features.hashing import STIR, digests
 from dsir.features.words import Words, hash_runs
-from dsir.simd.jit import Floats, Integers, helper, kernel
-from dsir.simd.vectors import get, put
+from dsir.simd.jit import Bytes, Floats, Integers, helper, kernel
+from dsir.simd.vectors import get, multiply, put
 
 # In a large corpus, most runs of five words are in some other document by chance. Few runs of eight are.
 RUN_WORDS = 8
@@ -35,13 +35,16 @@ MAX_HOLDERS = 8  # a document that this many different ones hold is boilerplate,
 NO_OWNER = -1
 _WANTED_HASHES = 32  # in a sketch, on average at least
 _MIN_COMPARED = 8  # hashes; fewer count as this many, so that one shared phrase decides nothing
+_IS_OPERATOR = np.isin(np.arange(256), list(b"+-*/=<>%^&|#"))
 _LEVEL_BITS = 3
 _LEVEL_MASK = (1 << _LEVEL_BITS) - 1
 
 # The columns of an array of pairs, which each are a document and a better one that owns some of its sketch.
 RANK, OWNER, SHARED, RELATION = range(4)
-# How much of the document's sketch the owner has: a quarter, or half. Or its owners together have most of it.
-_QUARTER, _HALF, _COVERED = 0, 1, 2
+# The bits of RELATION.
+_HALF = 1  # this owner has half of the document's sketch
+_COVERED = 2  # all its owners together have most of it
+_LARGEST = 4  # no other owner has more of it
 
 
 class Sketches(NamedTuple):
@@ -55,6 +58,7 @@ class Sketches(NamedTuple):
     def of(cls, texts: Batch, words: Words) -> "Sketches":
         """Sketch some texts, given their words. One too short for a run has one hash, of the whole."""
         wholes = words.whole_hashes
+        _add_operators(texts.data, texts.offsets, words.bounds, _IS_OPERATOR, wholes)
         wordless = words.counts == 0
         if wordless.any():
             wholes[wordless] = digests(texts.take(wordless))[:, 0]
@@ -119,7 +123,10 @@ def find_copies(sketches: Sketches, positions: Integers) -> Integers:
 
 
 def records_of(hashes: Integers, counts: Integers, ranks: Integers) -> Integers:
-    """Return a row for each hash of some sketches: the hash, and its document's rank."""
+    """Return a row for each hash of some sketches: the hash, and its document's rank.
+
+    A document that may own nothing is given as `~rank`, which is negative.
+    """
     return np.column_stack([hashes, np.repeat(ranks, counts[:, 0])])
 
 
@@ -153,20 +160,25 @@ def pairs_of(links: Integers, indices: Integers, counts: Integers) -> Integers:
     is_covered = (np.bincount(documents, shares, len(counts)) >= COPY_SHARE)[documents]
     largest = np.zeros(len(counts))
     np.maximum.at(largest, documents, shares)
-    relations = np.where(shares >= 0.5, _HALF, _QUARTER) | np.where(is_covered, _COVERED, 0)
-    pairs = np.column_stack([ranks[documents], pair_owners, shared, relations])
-    return pairs[np.where(is_covered, shares == largest[documents], shares >= HELD_SHARE)]
+    relations = _HALF * (shares >= 0.5) | _COVERED * is_covered | _LARGEST * (shares == largest[documents])
+    pairs: Integers = np.column_stack([ranks[documents], pair_owners, shared, relations])
+    return pairs[is_covered | (shares >= HELD_SHARE)]
+
+
+def are_covered(pairs: Integers) -> NDArray[np.bool_]:
+    """Return whether better documents own most of each pair's document."""
+    is_covered: NDArray[np.bool_] = pairs[:, RELATION] & _COVERED != 0
+    return is_covered
 
 
 def are_holders(pairs: Integers, owner_counts: Integers) -> NDArray[np.bool_]:
     """Return whether each pair's document has most of its owner, and much text of its own besides."""
-    holds: NDArray[np.bool_] = _have_most_of_owner(pairs, owner_counts) & (pairs[:, RELATION] & _COVERED == 0)
-    return holds
+    return _have_most_of_owner(pairs, owner_counts) & ~are_covered(pairs)
 
 
 def are_copies(pairs: Integers, owner_counts: Integers, holders: Integers) -> NDArray[np.bool_]:
     """Return whether each pair makes its document a copy. `holders` counts each owner's among all pairs."""
-    is_copy: NDArray[np.bool_] = pairs[:, RELATION] & _COVERED != 0
+    is_copy: NDArray[np.bool_] = are_covered(pairs) & (pairs[:, RELATION] & _LARGEST != 0)
     return is_copy | (are_holders(pairs, owner_counts) & (holders < MAX_HOLDERS))
 
 
@@ -187,6 +199,18 @@ def _shares(shared: Integers, counts: Integers, other_ranks: Integers) -> Floats
     compared = counts[np.arange(len(counts)), other_ranks & _LEVEL_MASK]
     shares: Floats = shared / np.minimum(np.maximum(compared, _MIN_COMPARED), counts[:, 0])
     return shares
+
+
+@kernel
+def _add_operators(
+    data: Bytes, offsets: Integers, bounds: Integers, is_operator: NDArray[np.bool_], wholes: Integers
+) -> None:
+    """Mix each short text's operators into its hash, since they are all that tells "12+5" from "12-5"."""
+    for text in range(len(wholes)):
+        if bounds[text + 1] - bounds[text] < RUN_WORDS:
+            for at in range(offsets[text], offsets[text + 1]):
+                if is_operator[data[at]]:
+                    wholes[text] = multiply(wholes[text] ^ get(data, at), STIR)
 
 
 @kernel
@@ -259,7 +283,7 @@ def _slot_of(slots: Integers, run: int) -> int:
 def _add_records(slots: Integers, records: Integers) -> None:
     for k in range(len(records)):
         slot = _slot_of(slots, records[k, 0])
-        if slots[slot, 1] == NO_OWNER or records[k, 1] < slots[slot, 1]:
+        if records[k, 1] >= 0 and (slots[slot, 1] == NO_OWNER or records[k, 1] < slots[slot, 1]):
             slots[slot, 0] = records[k, 0]
             slots[slot, 1] = records[k, 1]
 
@@ -268,7 +292,10 @@ def _add_records(slots: Integers, records: Integers) -> None:
 def _list_links(slots: Integers, records: Integers, links: Integers) -> int:
     count = 0
     for k in range(len(records)):
-        links[count, 0] = records[k, 1]
-        links[count, 1] = slots[_slot_of(slots, records[k, 0]), 1]
-        count += links[count, 1] != records[k, 1]
+        rank = max(records[k, 1], ~records[k, 1])
+        owner = slots[_slot_of(slots, records[k, 0]), 1]
+        if owner != NO_OWNER and owner < rank:
+            links[count, 0] = rank
+            links[count, 1] = owner
+            count += 1
     return count

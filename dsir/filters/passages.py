@@ -1,11 +1,19 @@
 """From the texts of examples to the passages of an index, with their words' weights and their seeds.
 
-A word's weight says how much it tells: more if it is rare in the pool, and nothing if it is *boilerplate*,
-which is text that several examples or many rows of the pool share. The other words are the passage's *own*.
+A word's weight says how much it tells. A run is *boilerplate* if many of the examples have it, or many rows
+of the pool. The words outside such runs are a passage's *own*. A passage is *short* under SHARED_RUN_WORDS
+words.
+
+    A passage that is   is looked for, if it is short, when         and otherwise when
+    a whole example     it has own words, and _MIN_WHOLE_WEIGHT     it is not all the examples' boilerplate
+    a question          it has _MIN_QUESTION_WEIGHT (*)             always
+    a part              its own words have _MIN_PART_WEIGHT         the same
+
+    (*) or _AMPLE_WEIGHT, if it is all the examples' boilerplate
+
+So what is common in the pool alone is mostly still looked for, since it may be a leak with many copies.
 """
 
-import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,66 +35,20 @@ from dsir.filters.examples import (
     SHORT_SEED_WORDS,
     Passages,
 )
+from dsir.filters.parts import PART, QUESTION, WHOLE, other_passages
 from dsir.filters.rarity import PoolCounts, counts_of, run_keys, shared_runs
-from dsir.io.records import BETWEEN_STRINGS
 from dsir.simd.jit import Integers
 
-# The kinds of passage. A PART is a field or a first line, which may be a question or may be a heading.
-WHOLE, QUESTION, PART = range(3)
-
-# A passage under SHARED_RUN_WORDS words is a generic phrase, unless it weighs this much.
 _MIN_QUESTION_WEIGHT = 20
 _MIN_WHOLE_WEIGHT = 24
-_AMPLE_WEIGHT = 40  # what a part must weigh, and a question that several examples ask
+_MIN_PART_WEIGHT = 30
+_AMPLE_WEIGHT = 40  # words that weigh this much identify a passage, even with some missing
 _ALIGNED_SHARE = 0.75  # of the weight of a passage's own words, that a row must have
 _SAMPLED_SHARE = 0.6  # of its own seeds; a replaced word spoils five runs
-_MIN_EXAMPLES = 3  # that share a run, for it to be boilerplate
 _MIN_OWN_SEEDS = 8  # with fewer, a long passage's boilerplate must match too
 _ALIGNED_SEEDS = 6
 _SHORT_SEEDS = 3  # at most two of them lie across a question and its answer
 _SHARED_RUN_STEP = SHARED_RUN_WORDS - SEED_WORDS - 1  # so that any shared run has a whole seed
-# A longer text is a document, whose start is no question.
-_MAX_QUESTION_CHARS = 4000
-_MAX_FIRST_LINE_CHARS = 2000
-_MIN_PART_SHARE = 0.15
-_MAX_RESPELLED_CHARS = 1000
-_LABEL = re.compile(r"\s*\w+:\s")  # such as "Question: "
-# Each pattern begins with its rarest character, which lets a search skip the others.
-_INSIDE_WORD = re.compile(r"[!-&(-/:-@\[-^{-~\u00d7\u2010-\u2015\u2212](?<=\w.)[^\w\s]*(?=\w)")
-_QUESTION_MARK = re.compile(r"""[?\uff1f\u061f](?:(?<!\?)|(?=[\s"'\u201d\u2019)\]_*]|$))""")
-
-
-def _other_passages(example: str) -> Iterator[tuple[str, int]]:
-    """Yield the text and the kind of each passage of an example, but for the example as it is."""
-    parts = list(_parts_of(example))
-    yield from parts
-    # Punctuation divides words, so a row that has "x-ray" as "xray" needs a passage of its own.
-    for text, kind in [(example, WHOLE), *parts]:
-        if len(text) <= _MAX_RESPELLED_CHARS:
-            joined, count = _INSIDE_WORD.subn("", text)
-            if not count and kind == WHOLE:
-                return
-            if count:
-                yield joined, kind
-
-
-def _parts_of(example: str) -> Iterator[tuple[str, int]]:
-    fields = example.split(BETWEEN_STRINGS)
-    for field in fields:
-        if len(fields) > 1:
-            yield field, PART
-        if len(field) > _MAX_QUESTION_CHARS:
-            continue
-        if marks := list(_QUESTION_MARK.finditer(field)):
-            label = _LABEL.match(field)
-            for mark in marks[:1] + marks[1:][-1:]:
-                yield field[label.end() if label else 0 : mark.end()], QUESTION
-        if len(field) <= _MAX_FIRST_LINE_CHARS:
-            first_line = field.partition("\n")[0]
-            stem = first_line.rpartition(": ")[0]
-            for part in (first_line, stem):
-                if _MIN_PART_SHARE * len(field) <= len(part) < len(field):
-                    yield part, PART
 
 
 class PassageTexts(NamedTuple):
@@ -108,7 +70,7 @@ class PassageTexts(NamedTuple):
 
 def contained_passages(examples: Batch, numbers: Integers, pool: PoolCounts) -> tuple[Passages, set[int]]:
     """Return the passages that show whether a row contains one of the examples, and their seeds' lengths."""
-    parts = [(*part, k) for k in range(len(examples)) for part in _other_passages(examples[k])]
+    parts = [(*part, k) for k in range(len(examples)) for part in other_passages(examples[k])]
     texts = Batch.join([examples, Batch.of(text for text, _, _ in parts)])
     kinds = np.array([WHOLE] * len(examples) + [kind for _, kind, _ in parts], np.int64)
     owners = np.array([*range(len(examples)), *(k for _, _, k in parts)], np.int64)
@@ -172,7 +134,11 @@ def _runs_in_several(examples: Batch) -> Integers:
     """Return the runs that make boilerplate, as `shared_runs` does. Equal examples count as one."""
     words = Words.of(examples)
     distinct = np.unique(words.whole_hashes, return_inverse=True)[1]
-    return shared_runs(words.runs(SEED_WORDS), np.repeat(distinct, words.counts), _MIN_EXAMPLES)
+    count = int(distinct.max(initial=0)) + 1
+    # A question may have a row for each of its choices or solutions. So it takes more than that, where there
+    # are more.
+    least = max(min(count, 5), 3, min(count // 10, 12), count // 200)
+    return shared_runs(words.runs(SEED_WORDS), np.repeat(distinct, words.counts), least)
 
 
 class _Weighing:
@@ -189,9 +155,9 @@ class _Weighing:
         self._runs = words.runs(SEED_WORDS)
         pool_rows = counts_of(run_keys(self._runs), pool.common_runs)
         in_several = counts_of(run_keys(self._runs), in_examples) > 0
-        self._is_own_run = (self._runs != 0) & (pool_rows == 0) & ~in_several
+        self._is_own_run = (self._runs != 0) & (pool_rows < pool.boilerplate_rows) & ~in_several
         self._is_own_word = ~self._covered_by((self._runs != 0) & ~self._is_own_run)
-        self._is_all_shared = self._sums(~self._covered_by(in_several)) == 0
+        self._is_all_in_examples = self._sums(~self._covered_by(in_several)) == 0
 
         # Rows that hold a passage must not make its words seem common.
         pool_rows[self._runs == 0] = np.iinfo(np.int32).max
@@ -245,22 +211,17 @@ class _Weighing:
         return weights, np.where(is_light, self._sums(weights) - GAP_COST, needed)
 
     def _is_useful(self) -> NDArray[np.bool_]:
-        """Return which passages mean something when a row has them."""
+        """Return which passages are looked for, by the table at the top of this file."""
         kinds = self._texts.kinds
         total = self._sums(self._weights)
         own = self._sums(self._weights * self._is_own_word)
         has_own = (own > 0) | (self._sums(self._is_own_run) > 0)
-        # An example that is common in the pool alone may be a leak with many copies.
-        whole = np.where(
-            self._is_short, has_own & (total >= _MIN_WHOLE_WEIGHT), has_own | ~self._is_all_shared
-        )
-        question = ~self._is_short | (
-            total >= np.where(self._is_all_shared, _AMPLE_WEIGHT, _MIN_QUESTION_WEIGHT)
-        )
-        part = own >= _AMPLE_WEIGHT
+        least_question = np.where(self._is_all_in_examples, _AMPLE_WEIGHT, _MIN_QUESTION_WEIGHT)
         is_useful: NDArray[np.bool_] = np.select(
-            [kinds == WHOLE, kinds == QUESTION], [whole, question], part
-        ).astype(bool)
+            [kinds == PART, (kinds == QUESTION) & self._is_short, kinds == QUESTION, self._is_short],
+            [own >= _MIN_PART_WEIGHT, total >= least_question, True, has_own & (total >= _MIN_WHOLE_WEIGHT)],
+            default=has_own | ~self._is_all_in_examples,
+        )
         # A row that has most of an example has most of a question that is nearly all of it.
         examples = np.unique(self._texts.examples, return_inverse=True)[1]
         asks = is_useful & (kinds == QUESTION) & ~self._is_short

@@ -19,7 +19,7 @@ from dsir.batch import Batch
 from dsir.errors import DsirError, UsageError
 from dsir.io import stream
 from dsir.io.files import IN_MEMORY, File
-from dsir.io.records import BETWEEN_FIELDS, BadRecord, Reader, text_in, without_surrogates
+from dsir.io.records import BadRecord, Reader, text_in, without_surrogates
 from dsir.io.shards import group_by_size
 from dsir.io.tables import TableRecords, as_strings, column_of, with_plain_types
 
@@ -221,7 +221,9 @@ def _table_batches(table: pa.Table, reader: Reader | None) -> Iterator[Batch]:
 def _record_text(index: int, record: dict[str, Any], reader: Reader | None) -> str:
     settings = reader or Reader()
     try:
-        return BETWEEN_FIELDS.join(text_in(record, field, settings.flag) for field in settings.fields)
+        return settings.between_fields.join(
+            text_in(record, field, settings.flag) for field in settings.fields
+        )
     except BadRecord as bad:
         raise _bad_row_error(index, bad, reader) from None
 

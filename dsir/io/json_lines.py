@@ -110,7 +110,7 @@ def parse(reader: Reader, block: Bytes, size: int) -> ParsedLines:
         parsed.batch.take(np.isin(parsed.row_offsets, starts)) if bad else parsed.batch for parsed in by_field
     ]
     sizes = first.sizes[np.searchsorted(first.row_offsets, starts)]
-    joined = Batch.side_by_side(texts, BETWEEN_FIELDS)
+    joined = Batch.side_by_side(texts, reader.between_fields)
     return ParsedLines(joined, starts, sizes, first.lines, [bad[line] for line in sorted(bad)])
 
 

@@ -50,6 +50,7 @@ class Reader:
     flag: str = "--text-field"  # the flag that a message names if the fields are wrong
     may_skip: bool = True  # whether a message may suggest --on-error skip
     all_strings: bool = False  # whether a record without text in `fields` gives all its strings
+    between_fields: str = BETWEEN_FIELDS  # examples are read with BETWEEN_STRINGS, to tell their fields apart
 
     def __post_init__(self) -> None:
         if self.on_error not in ("fail", "skip"):

@@ -18,7 +18,6 @@ from dsir.io.all_strings import blank_rows, text_or_strings
 from dsir.io.files import Partition
 from dsir.io.json_lines import LineRecords
 from dsir.io.records import (
-    BETWEEN_FIELDS,
     BETWEEN_ITEMS,
     CONTENT_KEYS,
     BadRecord,
@@ -57,7 +56,7 @@ class TableRecords:
         """Raises BadRecord if a column is missing, which makes every row bad."""
         with suppress(_NeedsPython):
             batches = [_as_batch(_text(*self._column(field))) for field in self.reader.fields]
-            texts = Batch.side_by_side(batches, BETWEEN_FIELDS)
+            texts = Batch.side_by_side(batches, self.reader.between_fields)
             if self.reader.all_strings and blank_rows(texts):
                 raise _NeedsPython
             too_long = texts.sizes > stream.LONGEST_ROW
@@ -178,7 +177,9 @@ class TableRecords:
             raise BadRecord(f"a value cannot be read ({error}).", "Mend it") from None
         if self.reader.all_strings:
             return text_or_strings(record, self.reader.fields)
-        return BETWEEN_FIELDS.join(text_in(record, field, self.reader.flag) for field in self.reader.fields)
+        return self.reader.between_fields.join(
+            text_in(record, field, self.reader.flag) for field in self.reader.fields
+        )
 
 
 def column_of(field: str, names: Sequence[str]) -> str | None:

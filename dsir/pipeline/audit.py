@@ -16,8 +16,9 @@ from dsir.io.reading import read_blocks
 from dsir.io.records import Reader, without_surrogates
 from dsir.io.shards import ShardTask, plan_shards
 from dsir.io.sources import Source
-from dsir.pipeline.dedupe import BlockCopies, SketchBlock, SketchWriter, find_duplicates, remove_entries
+from dsir.pipeline.dedupe import find_duplicates
 from dsir.pipeline.drop_logs import ROWS_SHOWN, Tally, copy_details, leak_details
+from dsir.pipeline.sketch_blocks import BlockCopies, SketchBlock, SketchWriter, remove_entries
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, digest

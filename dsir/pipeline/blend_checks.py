@@ -28,9 +28,10 @@ from dsir.io.shards import Shard
 from dsir.mixture.blending import UsableRows, first_rows_of
 from dsir.mixture.counts import DomainCounts, DomainSize, sizes_by_domain
 from dsir.mixture.domains import DomainBlock, Domains
-from dsir.pipeline.dedupe import BlockCopies, SketchBlock, SketchWriter, find_duplicates, remove_entries
+from dsir.pipeline.dedupe import find_duplicates
 from dsir.pipeline.findings import LEAK_COLUMNS, Findings
 from dsir.pipeline.reach import first_reach, growth
+from dsir.pipeline.sketch_blocks import BlockCopies, SketchBlock, SketchWriter, remove_entries
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers
 from dsir.runtime.ledger import JsonObject, Ledger

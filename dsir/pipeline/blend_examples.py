@@ -12,9 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from dsir.errors import DsirError, check_format_version
-from dsir.features.words import Words
 from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, read_examples
-from dsir.filters.copies import NO_OWNER, Sketches, find_copies
 from dsir.filters.examples import ExampleIndex
 from dsir.filters.rarity import PoolCounts
 from dsir.io.sources import Source
@@ -67,10 +65,4 @@ def load_examples(path: AnyPath) -> ExampleIndex:
 
 
 def _pool_counts(pieces: RowSample) -> PoolCounts:
-    """Count the words of a sample without its near-copies, which would make a leaked example seem common."""
-    if not len(pieces):
-        return PoolCounts.unknown()
-    sketches = Sketches.of(pieces.texts, Words.of(pieces.texts))
-    positions = np.argsort(np.argsort(pieces["key"], kind="stable"))
-    distinct = pieces.take(find_copies(sketches, positions) == NO_OWNER)
-    return PoolCounts.of(distinct.texts, distinct["key"])
+    return PoolCounts.of(pieces.texts, pieces["key"]) if len(pieces) else PoolCounts.unknown()

@@ -18,11 +18,12 @@ from dsir.io.records import Reader
 from dsir.io.spills import SpillFolder
 from dsir.pipeline import spool
 from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
-from dsir.pipeline.dedupe import SketchBlock, SketchWriter, find_duplicates, remove_entries
+from dsir.pipeline.dedupe import find_duplicates
 from dsir.pipeline.fetch import RowFetcher, pool_priorities
 from dsir.pipeline.findings import LEAK_COLUMNS, Findings
 from dsir.pipeline.report_samples import FetchedDocuments, sample_rate
 from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
+from dsir.pipeline.sketch_blocks import SketchBlock, SketchWriter, remove_entries
 from dsir.pipeline.spool import Spool
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers

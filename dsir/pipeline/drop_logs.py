@@ -13,9 +13,9 @@ from dsir.filters.contamination import Contamination
 from dsir.io.records import without_surrogates
 from dsir.logs import Log
 from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
-from dsir.pipeline.dedupe import BlockCopies
 from dsir.pipeline.findings import Findings
 from dsir.pipeline.score import ScoredShard, Segment
+from dsir.pipeline.sketch_blocks import BlockCopies
 from dsir.pipeline.threshold import Selection
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.executor import Executor, Progress, ordered

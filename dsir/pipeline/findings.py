@@ -6,7 +6,7 @@ import numpy as np
 
 from dsir.filters.base import KEPT, reason_code
 from dsir.pipeline.candidates import DocumentScores
-from dsir.pipeline.dedupe import BlockCopies
+from dsir.pipeline.sketch_blocks import BlockCopies
 from dsir.runtime.ledger import Ledger
 from dsir.sampling import RowSample
 

@@ -165,8 +165,9 @@ class SelectionModel:
             index_header, index_arrays = index.stored()
             header["examples"].append(index_header)
             arrays |= {f"examples_{k}_{name}": array for name, array in index_arrays.items()}
-        header["sampled_words"] = self.pool_words and self.pool_words.total_words
+        header["sampled"] = None
         if self.pool_words:
+            header["sampled"] = {"rows": self.pool_words.rows, "words": self.pool_words.total_words}
             arrays |= {"pool_words": self.pool_words.words, "pool_runs": self.pool_words.common_runs}
 
     @classmethod
@@ -217,8 +218,10 @@ class SelectionModel:
             for k, h in enumerate(values["yardsticks"])
         )
         pool_words = None
-        if values.get("sampled_words") is not None:
-            pool_words = PoolCounts(values["sampled_words"], values["pool_words"], values["pool_runs"])
+        if sampled := values.get("sampled"):
+            pool_words = PoolCounts(
+                sampled["rows"], sampled["words"], values["pool_words"], values["pool_runs"]
+            )
         return cls(
             scorer=scorer_class(values["method"]).from_stored(values),
             features=values["features"],
