@@ -21,7 +21,11 @@ from dsir_cli.main import main
 from helpers import ROOT, cli, lines_in, table_in, texts_in
 
 import dsir
+from dsir.batch import Batch
 from dsir.compat import HashedNgramDSIR
+from dsir.features.words import Words
+from dsir.filters.base import reason_code
+from dsir.pipeline.blend_examples import load_examples
 from dsir.scorers.model import SelectionModel
 
 STORED = ROOT / "tests/stored"
@@ -100,6 +104,25 @@ def test_a_model_of_format_2_scores_as_it_did():
     wanted = [[row["log_weight_0"], row["log_weight_1"]] for row in table_in(scores)]
     assert dsir.Model(RUNS / "select/model.npz").score(texts_in(RUNS / "pool")).tolist() == wanted
     assert all(target["raising"] for target in dsir.explain(RUNS / "select/model.npz").targets)
+
+
+EXAMPLES = [
+    "Why doesn't the café's naïve thermostat stop at twenty degrees? Its sensor's wire is loose.",
+    "哪一种器官负责过滤哺乳动物血液中的废物? 肾脏",
+    "भारत की सबसे लंबी नदी किस पर्वत श्रृंखला से निकलती है? हिमालय",
+    " ".join(f"long{k}" for k in range(200)),
+]
+EXCLUDED = " ".join(f"kept{k}" for k in range(100))
+
+
+def test_stored_hashes_find_their_examples():
+    """The model's target was EXAMPLES, with `exclude` EXCLUDED. So was the mixture's."""
+    pages = [f"A page. {text} The end." for text in [*EXAMPLES, EXCLUDED[:120], "Nothing of note."]]
+    contamination = SelectionModel.load(STORED / "model-format-3.npz").contamination(decontaminate=True)
+    reasons = [reason_code("contaminated")] * 4 + [reason_code("excluded"), 0]
+    assert contamination.drop_reasons(Batch.of(pages)).tolist() == reasons
+    index = load_examples(STORED / "examples-format-1.npz")
+    assert index.find(Words.of(Batch.of(pages))).examples.tolist() == [0, 1, 2, 3, -1, -1]
 
 
 def test_a_saved_selector_weighs_as_its_cache_says(tmp_path, monkeypatch, no_processes, caplog):
