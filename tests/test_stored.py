@@ -116,7 +116,7 @@ EXCLUDED = " ".join(f"kept{k}" for k in range(100))
 
 
 def test_stored_hashes_find_their_examples():
-    """The model's target was EXAMPLES, with `exclude` EXCLUDED. So was the mixture's."""
+    """Both targets began with EXAMPLES, and the model's `exclude` was EXCLUDED."""
     pages = [f"A page. {text} The end." for text in [*EXAMPLES, EXCLUDED[:120], "Nothing of note."]]
     contamination = SelectionModel.load(STORED / "model-format-3.npz").contamination(decontaminate=True)
     reasons = [reason_code("contaminated")] * 4 + [reason_code("excluded"), 0]
