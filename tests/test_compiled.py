@@ -65,3 +65,11 @@ def test_help_does_not_wait_for_heavy_imports():
     done = python("-X", "importtime", "-m", "dsir_cli", "select", "--help")
     assert "--target" in done.stdout
     assert not {"numpy", "numba", "pyarrow"} & set(done.stderr.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["this", "generic"])
+def test_the_kernels_of_leaks_and_copies_pass_their_tests_with_bounds_checks(processor):
+    files = "tests/test_words.py", "tests/test_leaks.py", "tests/test_copies.py"
+    done = python("-m", "pytest", "-qx", *files, **CHECKED, **processor)
+    assert done.returncode == 0, done.stdout[-3000:]

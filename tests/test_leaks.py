@@ -229,7 +229,8 @@ def test_leaks_are_dropped_logged_and_counted(tmp_path, tiny_units, inputs, opti
     assert (
         filtered["contaminated"] + filtered["excluded"] == result.report["leaks"]["removed"] == len(entries)
     )
-    assert result.report["leaks"]["remaining"] == 0
+    page = " ".join(re.sub("<[^>]+>", " ", (result.out / "report.html").read_text()).split())
+    assert f"Leaks 0 in the selection {len(entries)} removed" in page
 
 
 def test_the_budget_is_filled_however_many_of_the_best_rows_leak(tmp_path):

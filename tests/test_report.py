@@ -182,8 +182,8 @@ def test_leaks_and_copies_of_any_selection_are_counted_and_named(tmp_path, tiny_
         "Selected documents that are copies of another: 50 of 255",
     ]
     page = re.sub("<[^>]+>", " ", (tmp_path / "out/report.html").read_text()).split()
-    assert "Leaks 3 selected documents hold an example (1.2%)" in " ".join(page)
-    assert "Duplicates 50 selected documents repeat another (19.6%)" in " ".join(page)
+    assert "Leaks 3 1.2% of the selection" in " ".join(page)
+    assert "Duplicates 50 19.6% of the selection" in " ".join(page)
 
 
 def test_a_domain_may_be_missing_or_any_value(tmp_path, caplog):
