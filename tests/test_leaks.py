@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import dsir
 from dsir.batch import Batch
 from dsir.features.words import Words
-from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, matching_words, read_examples
+from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, matching_words
+from dsir.filters.indexing import read_examples
 from dsir.filters.rarity import PoolCounts
 from dsir.io.records import Reader
 from dsir.io.sources import Source
@@ -159,6 +160,13 @@ def test_a_problem_that_has_several_rows_or_is_on_several_pages_is_no_boilerplat
     )
 
 
+def test_a_small_targets_boilerplate_is_seen_beside_a_large_target(tmp_path):
+    files = [f"{LICENCE}\n{prose(RNG, 20)}" for _ in range(7)]
+    targets = [dsir.Texts(prose(RNG, 10) for _ in range(300)), dsir.Texts(files[:6])]
+    pool = write_texts(tmp_path / "pool.jsonl", [*PAGES, files[6], files[0]])
+    assert ids_in(run(tmp_path / "out", pool, target=targets, fraction=1)) == list(range(61))
+
+
 def test_a_target_that_is_the_whole_pool_gets_an_error_with_the_fix(tmp_path):
     with pytest.raises(dsir.DsirError, match="add --no-decontaminate"):
         run(tmp_path, CONTRACTS, docs=5)
@@ -186,7 +194,7 @@ def test_the_rule_of_13_words_is_that_of_sets(examples, texts):
 
 
 def test_examples_in_many_groups_keep_their_numbers(monkeypatch):
-    monkeypatch.setattr("dsir.filters.contamination.GROUP_BYTES", 500)
+    monkeypatch.setattr("dsir.filters.indexing.GROUP_BYTES", 500)
     examples = [prose(RNG, size) for size in (10, 40, 200) * 10]
     texts = Batch.of(map(in_a_page, examples))
     for index in indexes_of(examples, EXCLUDED):

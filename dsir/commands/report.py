@@ -9,7 +9,8 @@ from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, 
 from dsir.errors import plain_os_errors
 from dsir.features.documents import Documents
 from dsir.features.ngrams import Features, token_counts
-from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, read_examples
+from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination
+from dsir.filters.indexing import read_examples
 from dsir.filters.rarity import PoolCounts
 from dsir.io.records import Fields, Reader, domain_field_of
 from dsir.io.rows import SkippedRecords

@@ -135,9 +135,9 @@ def _runs_in_several(examples: Batch) -> Integers:
     words = Words.of(examples)
     distinct = np.unique(words.whole_hashes, return_inverse=True)[1]
     count = int(distinct.max(initial=0)) + 1
-    # A question may have a row for each of its choices or solutions. So it takes more than that, where there
-    # are more.
-    least = max(min(count, 5), 3, min(count // 10, 12), count // 200)
+    # A question may have a row for each of its choices or solutions, so boilerplate must be in more than
+    # that.
+    least = max(3, min(count, 5), min(count // 10, 12), count // 200)
     return shared_runs(words.runs(SEED_WORDS), np.repeat(distinct, words.counts), least)
 
 

@@ -12,8 +12,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from dsir.errors import DsirError, check_format_version
-from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, read_examples
+from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination
 from dsir.filters.examples import ExampleIndex
+from dsir.filters.indexing import read_examples
 from dsir.filters.rarity import PoolCounts
 from dsir.io.sources import Source
 from dsir.pipeline.config import FilterConfig

@@ -7,8 +7,9 @@ import numpy as np
 
 from dsir.filters import rarity
 from dsir.filters.base import Filter
-from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, digest_of, read_examples
+from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination
 from dsir.filters.examples import ExampleIndex
+from dsir.filters.indexing import digest_of, read_examples
 from dsir.filters.rarity import PoolCounts
 from dsir.io.shards import estimated_total_bytes
 from dsir.io.sources import Source
@@ -63,9 +64,8 @@ def _fit(
     if method.depends_on_budget:
         sampling = replace(sampling, filters=filters, min_tokens=options.min_tokens)
     sampler = PoolSampler(config.pool, sampling, ledger, executor, "Fitting")
-    kept_bytes = (
-        sample.KEPT_BYTES if method.depends_on_budget or config.filters.dedupe else rarity.SAMPLE_BYTES
-    )
+    uses_texts = method.depends_on_budget or config.filters.dedupe
+    kept_bytes = sample.KEPT_BYTES if uses_texts else rarity.SAMPLE_BYTES
     if features.kind == "reference" and not method.depends_on_budget:
         drawn = sampler.sample_heads(kept_bytes)
     else:
@@ -149,16 +149,11 @@ def with_examples(
     if not filters.decontaminate:  # only the run's own --exclude drops rows then
         examples = tuple(index for index in examples if not index.by_shared_run)
     for sources, reason in ((heldout, CONTAMINATED), (filters.exclude, EXCLUDED)):
-        stored = [
-            index
-            for index in model.examples
-            if (index.reason, index.inputs_digest) == (reason, digest_of(sources))
-        ]
-        if len(stored) < (2 if reason == EXCLUDED else 1):
+        inputs = reason, digest_of(sources)
+        stored = [index for index in model.examples if (index.reason, index.inputs_digest) == inputs]
+        others = [index for index in examples if (index.reason, index.inputs_digest) != inputs]
+        if len(stored) < (2 if reason == EXCLUDED else 1):  # --exclude has a second index, for its 13 words
             stored = list(read_examples(sources, reason, model.pool_words or PoolCounts.unknown(), executor))
-        others = [
-            index for index in examples if (index.reason, index.inputs_digest) != (reason, digest_of(sources))
-        ]
         examples = (*others, *stored)
     if filters.decontaminate and model.pool_words is None:
         log.warning(
@@ -171,7 +166,9 @@ def with_examples(
 def _adapt(model: SelectionModel, config: FitConfig, executor: Executor) -> SelectionModel:
     """Return a stored model with this run's examples, and any --heldout in place of the model's own."""
     model = with_examples(model, config.filters, config.heldout, executor)
-    in_use = ["--dedupe", *config.filters.flags]  # leaving that one out takes a flag, so it is no oversight
+    # Models of format 2 list --dedupe and --exclude too. Turning the first off takes a flag, so is no
+    # oversight.
+    in_use = ["--dedupe", *config.filters.flags]
     if any(index.by_shared_run for index in model.examples):
         in_use.append("--exclude")
     if missing := [flag for flag in model.filter_flags if flag not in in_use]:
