@@ -35,12 +35,14 @@ TASKS = [
     "no:biomedical",
 ]
 TRAINED_ON_A_CPU = ["biomedical+law+reviews", "no:python_docs", "no:news"]
+UNCHECKED = {"dedupe": False, "decontaminate": False}  # as the other rules are
 RULES = {
     "random": rivals.random,
-    "dsir": {"method": "dsir"},
-    "dsir, chunks": {"method": "dsir", "chunk": 128},
+    "dsir": {"method": "dsir", **UNCHECKED},
+    "dsir, chunks": {"method": "dsir", "chunk": 128, **UNCHECKED},
     "logistic": rivals.logistic,
     "fastText": rivals.fasttext,
+    "match, unchecked": {"method": "match", **UNCHECKED},
     "match": {"method": "match"},
 }
 KL_FEATURES = Features(buckets=1 << 17, seed=2)  # neither a selector's hash nor the report's
