@@ -160,7 +160,7 @@ def test_the_mapper_streams_and_is_cached_by_its_model(model, selection, pool):
 @pytest.mark.full_report
 def test_datasets_select_what_their_files_do(tmp_path, selection, pool):
     first, second = (datasets.Dataset.from_list(records_in(path)) for path in (CONTRACTS, ASTRONOMY))
-    result = run(tmp_path, pool, target={first: 2, second: 1}, docs=90, top_k=True)
+    result = run(tmp_path, pool, target={first: 2, second: 1}, docs=90, top_k=True, dedupe=False)
     assert records_in(result.out / "data") == records_in(selection.out / "data")
     assert result.report["kl_reduction"] == selection.report["kl_reduction"]
 

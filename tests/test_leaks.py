@@ -6,7 +6,19 @@ import unicodedata
 
 import numpy as np
 import pytest
-from helpers import CONTRACTS, POOL, ROOT, cli, prose, records_in, run, table_in, texts_in, write, write_texts
+from helpers import (
+    ASTRONOMY,
+    CONTRACTS,
+    ROOT,
+    cli,
+    prose,
+    records_in,
+    run,
+    table_in,
+    texts_in,
+    write,
+    write_texts,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -360,6 +372,6 @@ def test_each_string_of_a_benchmark_without_a_text_field_is_looked_for(tmp_path,
     assert ids_in(run(tmp_path / "out", inputs[0], exclude=evals, fraction=1)) == list(range(62))
 
 
-def test_a_formulaic_target_keeps_its_domain(tmp_path):
-    result = run(tmp_path, POOL / "contracts.jsonl", fraction=1, dedupe=False)
-    assert result.manifest["documents"]["selected"] == 100
+def test_formulaic_targets_keep_their_domains(tmp_path):
+    result = run(tmp_path, target=[CONTRACTS, ASTRONOMY], fraction=1, dedupe=False)
+    assert result.manifest["documents"]["filtered"] == 0

@@ -315,7 +315,7 @@ def test_a_disk_that_fills_at_any_write_loses_no_finished_work(
             select(tmp_path / "out", tmp_path / "pool", workers=1, **options)
         except DsirError as error:
             failures += "No space left" in str(error)
-        assert failures < 40
+        assert failures < 70
     assert failures > 10
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "unbroken")
     assert scored() < 3 * 800

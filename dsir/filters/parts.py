@@ -11,7 +11,10 @@ WHOLE, QUESTION, PART = range(3)
 # A longer field is a document, which does not begin with a question.
 _MAX_QUESTION_CHARS = 4000
 _MAX_FIRST_LINE_CHARS = 2000
-_MIN_FIRST_LINE_SHARE = 0.15
+# A first line may be a question if it is this much of the text. A long line need be less of it.
+_MIN_FIRST_LINE_SHARE = 1 / 3
+_MIN_LONG_LINE_SHARE = 0.15
+_LONG_LINE_CHARS = 70
 _MAX_CHARS_AFTER_QUESTION = 600  # of its choices and its answer, if it comes after a text to read
 _MAX_RESPELLED_CHARS = 1000
 _LABEL = re.compile(r"\s*\w+:\s")  # as in "Question: "
@@ -47,11 +50,13 @@ def _parts_of(example: str) -> Iterator[tuple[str, int]]:
             _, newline, question_line = field[: ends[-1]].rpartition("\n")
             if newline:
                 yield _without_label(question_line), PART
-        if len(field) <= _MAX_FIRST_LINE_CHARS:
-            first_line = field.partition("\n")[0]
+        first_line, _, rest = field.partition("\n")
+        is_prose = rest.startswith("\n") and "\n\n" in rest.strip()  # three paragraphs or more
+        if len(field) <= _MAX_FIRST_LINE_CHARS and not is_prose:
             before_colon = first_line.rpartition(": ")[0]
             for part in (first_line, before_colon):
-                if _MIN_FIRST_LINE_SHARE * len(field) <= len(part) < len(field):
+                share = _MIN_LONG_LINE_SHARE if len(part) >= _LONG_LINE_CHARS else _MIN_FIRST_LINE_SHARE
+                if share * len(field) <= len(part) < len(field):
                     yield _without_label(part), PART
 
 
