@@ -1,6 +1,6 @@
 """Leaks: checking rows against all the examples that no selected row may contain."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -31,6 +31,10 @@ class Contamination:
     def drops_rows(self) -> bool:
         """Whether any row could be dropped."""
         return any(map(self._drops, self.indexes)) or (self.decontaminate and self.target_digests is not None)
+
+    def only_dropping(self) -> "Contamination":
+        """Return these examples without the indexes whose matches would only be counted."""
+        return replace(self, indexes=tuple(filter(self._drops, self.indexes)))
 
     def check(self, texts: Batch, words: Words) -> RowSample:
         """Return the texts that contain an example, given their words.

@@ -105,10 +105,10 @@ def _index(pool: PoolCounts, reading: _Reading, progress: Progress) -> tuple[Exa
     seed_lengths: set[int] = set()
     wholes = []
     for group in reading.groups(progress):
-        passages, lengths = contained_passages(group.texts, group["number"], pool)
+        words = Words.of(group.texts)
+        passages, lengths = contained_passages(group.texts, words, group["number"], pool)
         contained.add(passages)
         seed_lengths |= lengths
-        words = Words.of(group.texts)
         wholes.append(np.stack([words.whole_hashes, group["number"]])[:, words.counts > 0])
         if reading.reason == EXCLUDED:
             by_shared_run.add(shared_run_passages(words, group["number"]))

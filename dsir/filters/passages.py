@@ -68,14 +68,19 @@ class PassageTexts(NamedTuple):
         return cls(Words.of(texts.take(distinct)), kinds[distinct], examples[distinct])
 
 
-def contained_passages(examples: Batch, numbers: Integers, pool: PoolCounts) -> tuple[Passages, set[int]]:
-    """Return the passages that show whether a row contains one of the examples, and their seeds' lengths."""
+def contained_passages(
+    examples: Batch, words: Words, numbers: Integers, pool: PoolCounts
+) -> tuple[Passages, set[int]]:
+    """Return the passages that show whether a row contains one of the examples, and their seeds' lengths.
+
+    `words` are those of the examples.
+    """
     parts = [(*part, k) for k in range(len(examples)) for part in other_passages(examples[k])]
     texts = Batch.join([examples, Batch.of(text for text, _, _ in parts)])
     kinds = np.array([WHOLE] * len(examples) + [kind for _, kind, _ in parts], np.int64)
     owners = np.array([*range(len(examples)), *(k for _, _, k in parts)], np.int64)
     del parts
-    in_examples = _runs_in_several(examples)
+    in_examples = _runs_in_several(words)
     return _Weighing(PassageTexts.of(texts, kinds, numbers[owners]), in_examples, pool).passages()
 
 
@@ -130,13 +135,11 @@ def _seeds(runs: Integers, positions: Integers) -> Integers:
     return runs >> 32 << 32 | positions
 
 
-def _runs_in_several(examples: Batch) -> Integers:
+def _runs_in_several(words: Words) -> Integers:
     """Return the runs that make boilerplate, as `shared_runs` does. Equal examples count as one."""
-    words = Words.of(examples)
     distinct = np.unique(words.whole_hashes, return_inverse=True)[1]
     count = int(distinct.max(initial=0)) + 1
-    # A question may have a row for each of its choices or solutions, so boilerplate must be in more than
-    # that.
+    # A question may have a row for each of its choices or solutions, so boilerplate must be in more rows.
     least = max(3, min(count, 5), min(count // 10, 12), count // 200)
     return shared_runs(words.runs(SEED_WORDS), np.repeat(distinct, words.counts), least)
 
@@ -153,8 +156,9 @@ class _Weighing:
         self._is_long = widths > MAX_ALIGNED_WORDS * WORD_WIDTH
 
         self._runs = words.runs(SEED_WORDS)
-        pool_rows = counts_of(run_keys(self._runs), pool.common_runs)
-        in_several = counts_of(run_keys(self._runs), in_examples) > 0
+        keys = run_keys(self._runs)
+        pool_rows = counts_of(keys, pool.common_runs)
+        in_several = counts_of(keys, in_examples) > 0
         self._is_own_run = (self._runs != 0) & (pool_rows < pool.boilerplate_rows) & ~in_several
         self._is_own_word = ~self._covered_by((self._runs != 0) & ~self._is_own_run)
         self._is_all_in_examples = self._sums(~self._covered_by(in_several)) == 0
@@ -164,6 +168,8 @@ class _Weighing:
         copies = np.minimum.reduceat(pool_rows, words.bounds[:-1]) if len(pool_rows) else pool_rows
         copies[copies == np.iinfo(np.int32).max] = 0
         self._weights = pool.weights(words, copies[self._owners])
+        self._total_weights = self._sums(self._weights)  # of each passage
+        self._own_weights = self._sums(self._weights * self._is_own_word)
 
     def passages(self) -> tuple[Passages, set[int]]:
         words = self._words
@@ -198,11 +204,10 @@ class _Weighing:
 
         If its own words weigh enough, only they count. If not, the boilerplate around them must match too.
         """
-        total = self._sums(self._weights)
-        own = self._sums(self._weights * self._is_own_word)
+        own = self._own_weights
         own_decides = (own >= _AMPLE_WEIGHT) & ~self._is_short
         weights = np.where(own_decides[self._owners] & ~self._is_own_word, np.uint8(0), self._weights)
-        total = np.where(own_decides, own, total)
+        total = np.where(own_decides, own, self._total_weights)
         may_lack = np.maximum((1 - _ALIGNED_SHARE) * np.where(own > 0, own, total), GAP_COST)
         needed = np.maximum(total - may_lack.astype(np.int64), _AMPLE_WEIGHT - GAP_COST)
         # A light passage must match whole, with one gap at most. So each of its words must outweigh a gap.
@@ -213,8 +218,8 @@ class _Weighing:
     def _is_useful(self) -> NDArray[np.bool_]:
         """Return which passages are looked for, by the table at the top of this file."""
         kinds = self._texts.kinds
-        total = self._sums(self._weights)
-        own = self._sums(self._weights * self._is_own_word)
+        total = self._total_weights
+        own = self._own_weights
         has_own = (own > 0) | (self._sums(self._is_own_run) > 0)
         least_question = np.where(self._is_all_in_examples, _AMPLE_WEIGHT, _MIN_QUESTION_WEIGHT)
         is_useful: NDArray[np.bool_] = np.select(

@@ -18,6 +18,7 @@ from dsir.io.shards import ShardTask, plan_shards
 from dsir.io.sources import Source
 from dsir.pipeline.dedupe import find_duplicates
 from dsir.pipeline.drop_logs import ROWS_SHOWN, Tally, copy_details, leak_details
+from dsir.pipeline.row_origins import RowOrigins
 from dsir.pipeline.sketch_blocks import BlockCopies, SketchBlock, SketchWriter, remove_entries
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
@@ -50,10 +51,10 @@ def audit(
     task = _AuditTask(selected.reader, contamination, Ranking(len(spans) << _ROW_BITS), ledger, key)
     results = in_order(executor.map(task.run, list(map(_ShardToAudit, shards, first_spans)), "Checking"))
 
-    span_rows = [count for result in results for count in result.span_rows]
-    first_rows = [0]  # of each span, in its file
-    for before, span, count in zip(spans, spans[1:], span_rows, strict=False):
-        first_rows.append(first_rows[-1] + count if span.file == before.file else 0)
+    origins = RowOrigins(selected.files, shards)
+    for index, result in enumerate(results):
+        origins.add(index, RowSample(), np.array(result.span_rows))
+    first_rows = origins.first_rows().tolist()
 
     def origin(span: int, row: int) -> JsonObject:
         return {"source": without_surrogates(spans[span].file.path), "row": first_rows[span] + row}

@@ -29,7 +29,7 @@ from dsir.mixture.blending import UsableRows, first_rows_of
 from dsir.mixture.counts import DomainCounts, DomainSize, sizes_by_domain
 from dsir.mixture.domains import DomainBlock, Domains
 from dsir.pipeline.dedupe import find_duplicates
-from dsir.pipeline.findings import LEAK_COLUMNS, Findings
+from dsir.pipeline.findings import LEAK_COLUMNS, load_leaks
 from dsir.pipeline.reach import first_reach, growth
 from dsir.pipeline.sketch_blocks import BlockCopies, SketchBlock, SketchWriter, remove_entries
 from dsir.runtime.config import cache_key
@@ -149,11 +149,6 @@ def check_rows(
             _refuse_emptied_domains(checked)
             return checked
         rates = np.where(is_short, np.minimum(rates * growth(quotas, left), 1), rates)
-
-
-def load_leaks(ledger: Ledger, key: str) -> RowSample:
-    """Return the leaks in the entry of a segment that has some. They have the columns LEAK_COLUMNS."""
-    return Findings(ledger, key, (), dedupe=False).leaks()
 
 
 def _refuse_emptied_domains(checked: CheckedRows) -> None:

@@ -39,8 +39,7 @@ def blend_contamination(
     indexes = [] if of_targets is None else [of_targets]
     if filters.exclude:
         indexes += read_examples(filters.exclude, EXCLUDED, _pool_counts(pool_pieces), executor)
-    dropping = [index for index in indexes if filters.decontaminate or index.by_shared_run]
-    return Contamination(tuple(dropping), filters.decontaminate)
+    return Contamination(tuple(indexes), filters.decontaminate).only_dropping()
 
 
 def write_examples(index: ExampleIndex, file: BinaryIO) -> None:

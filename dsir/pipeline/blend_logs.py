@@ -9,8 +9,9 @@ import numpy as np
 from dsir.filters.contamination import Contamination
 from dsir.io.records import without_surrogates
 from dsir.pipeline import drop_logs
-from dsir.pipeline.blend_checks import CheckedRows, load_leaks
+from dsir.pipeline.blend_checks import CheckedRows
 from dsir.pipeline.drop_logs import COPIES_LOG, LEAKS_LOG, ROWS_SHOWN, Tally
+from dsir.pipeline.findings import load_leaks
 from dsir.pipeline.sketch_blocks import BlockCopies
 from dsir.runtime.executor import Executor, Progress, ordered
 from dsir.runtime.ledger import JsonObject, Ledger

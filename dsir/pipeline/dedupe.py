@@ -1,8 +1,7 @@
 """Finding the copies to drop, so that dropping them loses no text.
 
 In one search, a document may be a copy of another that is itself dropped. Take the pages A, A+C and C, from
-the
-best down: the second holds the first and owns all of the third, so C would be lost. If that can have
+the best down: the second holds the first and owns all of the third, so C would be lost. If that can have
 happened, the copies and their owners are searched twice more:
 
 - in the second search, the first one's copies own nothing. That frees C, and any copies of C;

@@ -13,7 +13,7 @@ from dsir.filters.contamination import Contamination
 from dsir.io.records import without_surrogates
 from dsir.logs import Log
 from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
-from dsir.pipeline.findings import Findings
+from dsir.pipeline.findings import Findings, load_leaks
 from dsir.pipeline.score import ScoredShard, Segment
 from dsir.pipeline.sketch_blocks import BlockCopies
 from dsir.pipeline.threshold import Selection
@@ -148,7 +148,7 @@ class _LogTask:
         segment = entry.segment
         if entry.key == entry.findings.leaks_key:
             name = LEAKS_LOG
-            leaks = entry.findings.leaks()
+            leaks = load_leaks(entry.findings.ledger, entry.key)
             indices = leaks["number"] - segment.first
             is_of_this_log = leaks["reason"] != KEPT
 

@@ -13,6 +13,12 @@ from dsir.sampling import RowSample
 LEAK_COLUMNS = ("number", "reason", "index", "example", "words")
 
 
+def load_leaks(ledger: Ledger, key: str) -> RowSample:
+    """Return an entry's leaks: their `number` and matching `words`, with columns of `Contamination.check`."""
+    names = [*LEAK_COLUMNS, "words.sizes"]
+    return RowSample.from_arrays("", dict(zip(names, ledger.arrays(key, *names), strict=True)))
+
+
 @dataclass(frozen=True, slots=True)
 class Findings:
     """The keys of a segment's entries. Without `dedupe`, its copies are only counted."""
@@ -25,13 +31,6 @@ class Findings:
     @property
     def keys(self) -> list[str]:
         return [key for key in (self.leaks_key, *self.copies_keys) if key]
-
-    def leaks(self) -> RowSample:
-        """Return the leaks' `number` and matching `words`, with columns of `Contamination.check`."""
-        names = [*LEAK_COLUMNS, "words.sizes"]
-        return RowSample.from_arrays(
-            "", dict(zip(names, self.ledger.arrays(self.leaks_key or "", *names), strict=True))
-        )
 
     def applied_to(self, scores: DocumentScores) -> DocumentScores:
         """Return the segment's scores with the documents to drop, and with new noise where it is due.

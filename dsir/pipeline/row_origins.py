@@ -37,12 +37,16 @@ class RowOrigins:
             # Files of one name and size have equal keys, whose order must not depend on the tasks' order.
             rows.columns["key"] = rows["key"] + rows["span"] * _KEY_STEP
 
-    def locate(self, rows: RowSample) -> None:
-        """Set the columns `file` and `row`, once every item has been added."""
+    def first_rows(self) -> Integers:
+        """Return the number in its file of each span's first row, once every item has been added."""
         rows_before = np.cumsum(self._span_rows) - self._span_rows
         _, first_spans, file_of_span = np.unique(self._files, return_index=True, return_inverse=True)
-        first_rows = rows_before - rows_before[first_spans][file_of_span]
+        first_rows: Integers = rows_before - rows_before[first_spans][file_of_span]
+        return first_rows
+
+    def locate(self, rows: RowSample) -> None:
+        """Set the columns `file` and `row`, once every item has been added."""
         rows.columns["file"] = self._files[rows["span"]]
-        rows.columns["row"] = rows["row"] + first_rows[rows["span"]]
+        rows.columns["row"] = rows["row"] + self.first_rows()[rows["span"]]
         if not self._is_whole:
             rows.columns["row"] = np.full(len(rows), UNKNOWN_ROW)
