@@ -161,7 +161,7 @@ def test_an_object_reads_as_a_file_does(reads, stop):
     url = Url("memory://ranges/object")
     url.write_bytes(data)
     with pytest.MonkeyPatch.context() as patch, paths.find([url.text]).files[0].open(stop) as file:
-        patch.setattr("dsir.stores.client._MIN_READ_AHEAD", 100)
+        patch.setattr("dsir.stores.ranges._MIN_RANGE", 100)
         for start, size in reads:
             assert (file.seek(start), file.read(size)) == (start, data[start : start + size])
 

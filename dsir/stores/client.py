@@ -9,13 +9,15 @@ import logging
 import os
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from datetime import datetime
 from io import RawIOBase
-from threading import Event
+from threading import Event, Thread, current_thread
 from typing import Any, NamedTuple, TypeVar
 
 from dsir.errors import DsirError
+from dsir.stores.ranges import MAX_RANGE, ByteRange, RangePlanner
 
 log = logging.getLogger(__name__)
 R = TypeVar("R")
@@ -36,10 +38,6 @@ _NEVER_RETRIED = (*_PASSED_THROUGH, PermissionError, ValueError, TypeError, NotI
 _MISSING = (404, 410)
 _DENIED = (401, 403)
 _BUSY = (408, 429, 500, 502, 503, 504)
-
-_MIN_READ_AHEAD = 128 << 10
-_MAX_READ_AHEAD = 16 << 20
-_SHORT_GAP = 1 << 20  # a request takes about as long as this many bytes, so a shorter gap is read through
 
 
 class ObjectInfo(NamedTuple):
@@ -176,21 +174,31 @@ def _advice(url: str, error: Exception) -> str:
 class RemoteFile(RawIOBase):
     """A seekable file that reads an object by ranges, each of which is retried on its own.
 
-    The read-ahead grows while reading moves forward, but goes little past the offset `stop`. Reading fails
-    if the object no longer has the `known` size and version. `name` is for messages.
+    While reading moves forward, a thread fetches the next range. It tries once, and leaves a range that
+    fails to the reader, so that only the reader's thread waits out an outage or raises an error.
+
+    Args:
+        url: The object.
+        name: What messages call it.
+        known: Reading fails if the object no longer has this size and version.
+        stop: An offset past which little will be read.
+        whole_from: If reading begins at or before this offset, it will take every byte from there to `stop`.
     """
 
-    def __init__(self, url: str, name: str, known: ObjectInfo | None = None, stop: int | None = None) -> None:
-        self._url = url
+    def __init__(
+        self,
+        url: str,
+        name: str,
+        known: ObjectInfo | None = None,
+        stop: int | None = None,
+        whole_from: int | None = None,
+    ) -> None:
         self._name = name
-        self._known = known
-        self._file: Any = None
         self._position = 0
-        self._range = memoryview(b"")  # the bytes that were fetched last
-        self._range_start = 0
-        self._read_ahead = _MIN_READ_AHEAD
-        self._size = known.size if known else with_retries(name, "fetched", self._open).size
-        self._stop = self._size if stop is None else stop
+        self._background: Thread | None = None
+        self._fetcher = _RangeFetcher(url, name, known)
+        self._size = known.size if known else with_retries(name, "fetched", self._fetcher.open).size
+        self._planner = RangePlanner(self._size, self._size if stop is None else stop, whole_from)
 
     def readable(self) -> bool:
         return True
@@ -203,23 +211,57 @@ class RemoteFile(RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size:
-            return 0
-        gap = self._position - self._range_start - len(self._range)
-        if gap >= 0 or self._position < self._range_start:
-            is_sequential = self._range and 0 <= gap < _SHORT_GAP
-            grown = min(8 * self._read_ahead, _MAX_READ_AHEAD)
-            self._read_ahead = grown if is_sequential else _MIN_READ_AHEAD
-            ahead = min(self._read_ahead, max(self._stop - self._position, 0) + _MIN_READ_AHEAD)
-            size = min(max(len(buffer), ahead), self._size - self._position)
-            self._range = memoryview(with_retries(self._name, "fetched", lambda: self._fetch(size)))
-            self._range_start = self._position
-        data = self._range[self._position - self._range_start :][: len(buffer)]
+        data = self._take(len(buffer))
         buffer[: len(data)] = data
-        self._position += len(data)
         return len(data)
 
-    def _open(self) -> ObjectInfo:
+    def readall(self) -> bytes:
+        pieces = []
+        while piece := self._take(MAX_RANGE):
+            pieces.append(piece)
+        return b"".join(pieces)
+
+    def close(self) -> None:
+        # The garbage collector may close a file on any thread, even one that the request needs.
+        if self._background and self._background is not current_thread() and not _in_event_loop():
+            self._background.join()
+        with suppress(AttributeError):  # there is none if the object could not be opened
+            self._planner.clear()
+        super().close()
+
+    def _take(self, wanted: int) -> memoryview:
+        """Return the next bytes: at most `wanted`, and none only at the object's end."""
+        if self._position >= self._size or not wanted:
+            return memoryview(b"")
+        current = self._planner.range_for(self._position, wanted)
+        if current.data is None and self._background:
+            self._background.join()
+        if current.data is None:
+            current.data = with_retries(self._name, "fetched", lambda: self._fetcher.fetch(current))
+        data = memoryview(current.data)[self._position - current.start :][:wanted]
+        self._position += len(data)
+        self._fetch_ahead(current)
+        return data
+
+    def _fetch_ahead(self, current: ByteRange) -> None:
+        stopped = STOPPED.get()
+        if (self._background and self._background.is_alive()) or (stopped and stopped.is_set()):
+            return
+        if ahead := self._planner.range_ahead(current, self._position):
+            self._background = Thread(target=self._fetcher.try_once, args=[ahead], name="dsir-read-ahead")
+            self._background.start()
+
+
+class _RangeFetcher:
+    """Makes the requests for one object, one at a time."""
+
+    def __init__(self, url: str, name: str, known: ObjectInfo | None) -> None:
+        self._url = url
+        self._name = name
+        self._known = known
+        self._file: Any = None
+
+    def open(self) -> ObjectInfo:
         system, path = resolve_url(self._url)
         current = ObjectInfo.from_info(system.info(path))
         self._known = self._known or current
@@ -229,14 +271,29 @@ class RemoteFile(RawIOBase):
         self._file = system.open(path, "rb", cache_type="none")
         return current
 
-    def _fetch(self, size: int) -> bytes:
+    def fetch(self, wanted: ByteRange) -> bytes:
         if self._file is None:
-            self._open()
+            self.open()
         file = self._file
         self._file = None  # so that after a failure the object is opened, and its version checked, again
-        file.seek(self._position)
-        data: bytes = file.read(size)
-        if len(data) != size:
-            raise ConnectionError(f"only {len(data):,} of {size:,} bytes arrived")
+        file.seek(wanted.start)
+        data: bytes = file.read(wanted.size)
+        if len(data) != wanted.size:
+            raise ConnectionError(f"only {len(data):,} of {wanted.size:,} bytes arrived")
         self._file = file
         return data
+
+    def try_once(self, wanted: ByteRange) -> None:
+        """Give the range its data, unless the request fails."""
+        with suppress(Exception):
+            wanted.data = self.fetch(wanted)
+
+
+def _in_event_loop() -> bool:
+    import asyncio  # fsspec has loaded it; a local run need not
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -69,7 +69,8 @@ class Url:
         return {name: entry for name, entry in entries.items() if entry}
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
-        return BufferedReader(RemoteFile(self.text, self.text))
+        """Open one of dsir's own files. Those that are read from their start are read to their end."""
+        return BufferedReader(RemoteFile(self.text, self.text, whole_from=0))
 
     def read_bytes(self) -> bytes:
         return bytes(self._request("read", lambda system, path: system.cat_file(path)))
