@@ -12,11 +12,11 @@ import os
 import resource
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from harness import in_another_process
 
 from dsir.commands.run import writable_path
 from dsir.io import shards
@@ -127,8 +127,7 @@ def main():
     scores, count = (int(amount_of("docs", given, "--docs")) for given in (options.scores, options.shards))
     print("Two workers\n\n| Work | CPU seconds | Peak memory, MB |\n|---|--:|--:|")
     for work in ((plan, count // 100), (plan, count), (cutoff, scores, False), (cutoff, scores, True)):
-        with ProcessPoolExecutor(1) as process:
-            name, seconds, memory = process.submit(*work).result()
+        name, seconds, memory = in_another_process(*work)
         print(f"| {name} | {seconds:.1f} | {memory / 1e6:,.0f} |", flush=True)
 
 

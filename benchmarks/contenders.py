@@ -2,29 +2,42 @@
 
     python contenders.py NAME POOL TARGET SCRATCH
 
-Imports and any training are not timed, which favours them: dsir's figures include both.
+POOL is a file, or a folder of files. Imports and any training are not timed, which favours them: dsir's
+figures include both.
 """
 
 import json
+import os
 import sys
 import time
+from collections import deque
 from itertools import islice
 from pathlib import Path
 
 PIECE_BYTES = 8 << 20
+BUFFER_BYTES = 1 << 20
+THRESHOLD_ROWS = 2_000  # that are scored to find the classifier's threshold
 
 
-def texts(path):
-    with open(path, encoding="utf-8") as file:
-        for line in file:
-            yield json.loads(line)["text"]
+def files_in(pool):
+    return sorted(pool.iterdir()) if pool.is_dir() else [pool]
+
+
+def texts(pool):
+    from xopen import xopen
+
+    for path in files_in(pool):
+        with xopen(path, encoding="utf-8", threads=0) as file:
+            for line in file:
+                yield json.loads(line)["text"]
 
 
 def data_selection(pool, target, scratch):
     from data_selection import HashedNgramDSIR
 
     rows = sum(1 for _ in texts(pool))
-    selector = HashedNgramDSIR([str(pool)], [str(target)], str(scratch / "cache"), num_proc=1)
+    files = list(map(str, files_in(pool)))
+    selector = HashedNgramDSIR(files, [str(target)], str(scratch / "cache"), num_proc=1)
 
     def work():
         selector.fit_importance_estimator("auto")
@@ -41,7 +54,7 @@ def hashing_vectorizer(pool, target, scratch):
     return lambda: vectorizer.transform(texts(pool))
 
 
-def fasttext_classifier(pool, target, scratch):
+def trained_fasttext(pool, target, scratch):
     import fasttext
 
     examples = [("target", text) for text in texts(target)]
@@ -50,8 +63,65 @@ def fasttext_classifier(pool, target, scratch):
     training.write_text(
         "".join(f"__label__{label} {' '.join(text.split())}\n" for label, text in examples), "utf-8"
     )
-    model = fasttext.train_supervised(str(training), wordNgrams=2, thread=1, verbose=0)
+    return fasttext.train_supervised(str(training), wordNgrams=2, thread=1, verbose=0)
+
+
+def fasttext_classifier(pool, target, scratch):
+    model = trained_fasttext(pool, target, scratch)
     return lambda: [model.predict(text.replace("\n", " ")) for text in texts(pool)]
+
+
+def datatrove_pipeline(pool, target, scratch):
+    """Keep the tenth of the text that fastText rates highest, and drop the copies in it by MinHash.
+
+    The steps are chained as an executor chains them, without its fixed costs. Loading the classifier is not
+    timed, and nothing looks for leaks.
+    """
+    os.environ["HF_ASSETS_CACHE"] = str(scratch / "assets")  # the filter copies its model there
+    import numpy as np
+    from datatrove.pipeline.filters import FastTextClassifierFilter
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.writers import JsonlWriter
+    from hygiene_peers import MinHash
+
+    minhash = MinHash(scratch)
+    model_file = str(scratch / "model.bin")
+    trained_fasttext(pool, target, scratch).save_model(model_file)
+    classifier = FastTextClassifierFilter(model_file, keep_labels=("target", 0), newline_replacement=" ")
+    scores = []
+    lengths = []
+    for text in islice(texts(pool), THRESHOLD_ROWS):
+        labels, chances = classifier.model.predict(text.strip().replace("\n", " "), k=-1)
+        scores.append(chances[labels.index("__label__target")])
+        lengths.append(len(text))
+    threshold = np.quantile(scores, 0.9, weights=lengths, method="inverted_cdf")
+    classifier.keep_labels = [("target", threshold)]
+
+    def written(documents, folder):
+        return JsonlWriter(str(scratch / folder), compression=None).run(documents)
+
+    def work():
+        kept = classifier.run(JsonlReader(str(pool)).run())
+        minhash.find_copies(written(kept, "kept"))
+        distinct = minhash.without_copies(JsonlReader(str(scratch / "kept")).run())
+        deque(written(distinct, "selected"), maxlen=0)
+
+    return work
+
+
+def polars_text(pool, target, scratch):
+    """Only read the text column, on one thread. A file at a time, so that memory is bounded."""
+    os.environ["POLARS_MAX_THREADS"] = "1"
+    import polars
+
+    def work():
+        for path in files_in(pool):
+            if path.suffix == ".parquet":
+                polars.read_parquet(path, columns=["text"])
+            else:
+                polars.read_ndjson(path, schema={"text": polars.String})
+
+    return work
 
 
 def gigatoken_bpe(pool, target, scratch, installed):
@@ -60,22 +130,31 @@ def gigatoken_bpe(pool, target, scratch, installed):
     import gigatoken
     from huggingface_hub import hf_hub_download
 
-    tokenizer, pieces = gigatoken.Tokenizer(hf_hub_download("openai-community/gpt2", "tokenizer.json")), []
-    with open(pool, "rb") as file:
-        while lines := file.readlines(PIECE_BYTES):
-            pieces.append(scratch / f"{len(pieces)}.jsonl")
-            pieces[-1].write_bytes(b"".join(lines))
+    tokenizer = gigatoken.Tokenizer(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+    pieces = []
+    for path in files_in(pool):
+        with open(path, "rb") as file:
+            while lines := file.readlines(PIECE_BYTES):
+                pieces.append(scratch / f"{len(pieces)}.jsonl")
+                pieces[-1].write_bytes(b"".join(lines))
     return lambda: [len(tokenizer.encode_files(gigatoken.JsonlFileSource([piece]))) for piece in pieces]
 
 
 def decompression(pool, target, scratch):
-    from xopen import xopen
+    """Only unpack, into one buffer, with the fastest of the libraries that dsir depends on."""
+    import lzma
+
+    import zstandard
+    from isal import igzip
+
+    openers = {".zst": zstandard.open, ".gz": igzip.open, ".xz": lzma.open}
+    buffer = bytearray(BUFFER_BYTES)
 
     def work():
-        with xopen(pool, "rb", threads=0) as file:
-            block = bytearray(2 << 20)
-            while file.readinto(block):
-                pass
+        for path in files_in(pool):
+            with openers[path.suffix](path, "rb") as file:
+                while file.readinto(buffer):
+                    pass
 
     return work
 

@@ -64,9 +64,9 @@ class DistinctRows:
             size = np.frombuffer(offsets, np.int64)[len(block)]
             yield data[:size].to_pybytes()
 
-    def blocks(self):
-        """Yield blocks of whole lines without end, from copy 0 on."""
-        for number in count():
+    def blocks(self, first_copy=0):
+        """Yield blocks of whole lines without end."""
+        for number in count(first_copy):
             yield from self.copy(number)
 
     def lines(self):

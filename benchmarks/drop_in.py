@@ -14,9 +14,7 @@ from pathlib import Path
 
 import numpy as np
 from distinct import DistinctRows, write_blocks
-from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, rounded, run
-
-from dsir.options import amount_of
+from harness import MOST_LOADED, bytes_in, corpus_parser, lines_of, pool_in, rounded, run
 
 SCRIPT = """
 import sys
@@ -65,7 +63,7 @@ def main():
         target = Path(name, "target.jsonl")
         target.write_bytes(b"".join(lines_of(options.target, MOST_LOADED) if options.target else lines[:100]))
         random.Random(0).shuffle(lines)
-        write_blocks(pool, DistinctRows(lines).blocks(), int(amount_of("bytes", options.size, "--bytes")))
+        write_blocks(pool, DistinctRows(lines).blocks(), bytes_in(options.size))
         size = pool.stat().st_size
         rows = pool.read_bytes().count(b"\n") // 10
         outs = {variant: Path(name, str(k)) for k, variant in enumerate(VARIANTS)}

@@ -15,10 +15,9 @@ import shutil
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from harness import MOST_LOADED, lines_of, rounded, run
+from harness import MOST_LOADED, bytes_in, in_another_process, lines_of, rounded, run
 
 PLAIN = "JSON Lines"
 FORMATS = {
@@ -45,11 +44,9 @@ def prepare(pool, size, folder):
     import zstandard
     from distinct import DistinctRows
 
-    from dsir.options import amount_of
-
     lines = lines_of(pool, MOST_LOADED)
     random.Random(0).shuffle(lines)
-    bytes_left = amount_of("bytes", size, "--bytes")
+    bytes_left = bytes_in(size)
     rows = []
     for line in DistinctRows(lines).lines():
         rows.append({"id": len(rows), "text": json.loads(line)["text"]})
@@ -100,8 +97,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="dsir-formats-") as name:
         folder, core = Path(name), sorted(os.sched_getaffinity(0))[:1]
-        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
-            helper.submit(prepare, options.pool, options.size, folder).result()
+        in_another_process(prepare, options.pool, options.size, folder)
 
         def dsir(job, pool, *flags, out="out"):
             shutil.rmtree(folder / "out", ignore_errors=True)

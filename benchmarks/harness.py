@@ -1,12 +1,14 @@
-"""What the speed benchmarks share: reading a corpus, and timing a process."""
+"""What the speed benchmarks share: reading a corpus, timing a process, and printing figures."""
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).parent
@@ -28,6 +30,18 @@ def lines_of(name, most):
 
 def pool_in(corpus):
     return next((path for path in (corpus / "raw", corpus / "pool") if path.is_dir()), corpus)
+
+
+def bytes_in(size):
+    from dsir.options import amount_of
+
+    return int(amount_of("bytes", size, "--size"))
+
+
+def in_another_process(function, *arguments):
+    """Return the result of a call made elsewhere, since a child's peak memory starts from its parent's."""
+    with ProcessPoolExecutor(1) as helper:
+        return helper.submit(function, *arguments).result()
 
 
 def read_through(path):
@@ -67,6 +81,20 @@ def run(command, cores, python=None):
 def rounded(figure):
     """Three significant digits, without an exponent."""
     return f"{float(f'{figure:.3g}'):,g}"
+
+
+def with_range(figures):
+    return f"{rounded(statistics.median(figures))} ({rounded(min(figures))}–{rounded(max(figures))})"
+
+
+def print_table(title, header, rows):
+    """Print a title and a Markdown table, whose first column has names and the others figures."""
+    print(f"{title}\n")
+    print(f"| {' | '.join(header)} |")
+    print("|---|" + "--:|" * (len(header) - 1))
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)
 
 
 def corpus_parser(description):

@@ -7,12 +7,11 @@ import time
 import unicodedata
 from collections import Counter, defaultdict
 
-from harness import rounded
+from harness import print_table, rounded
 from hygiene_files import (
     UNRELATED_TARGET,
     allowed_rows,
     percent,
-    print_table,
     records_in,
     texts_in,
     write_texts,

@@ -7,31 +7,16 @@ import json
 import os
 import random
 import shutil
-import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from itertools import chain, count
 
-from harness import MOST_LOADED, lines_of, rounded, run
-from hygiene_files import benchmark_files, print_table
+from harness import MOST_LOADED, bytes_in, in_another_process, lines_of, print_table, run, with_range
+from hygiene_files import benchmark_files
 
 BOTH_OFF = ("--no-dedupe", "--no-decontaminate")
 COPIES = 20  # of each row, in a pool that is 95% copies
 SMALL_BYTES = 5_000_000  # of a pool that only gets the kernels compiled
 QUESTION_WORDS = 30  # the most in a short question, with its answer
 UNUSED_COPY = 1_000_000  # no pool is so large as to reach this copy of the corpus
-
-
-def in_another_process(function, *arguments):
-    """Call a function elsewhere, since a child's peak memory starts from its parent's."""
-    with ProcessPoolExecutor(1) as helper:
-        helper.submit(function, *arguments).result()
-
-
-def bytes_in(size):
-    from dsir.options import amount_of
-
-    return int(amount_of("bytes", size, "--size"))
 
 
 def write_pools(options, folder, pools):
@@ -66,7 +51,7 @@ def write_examples(options, folder):
         "questions": [line for line in examples if len(json.loads(line)["text"].split()) <= QUESTION_WORDS],
     }
     for kind, lines in kinds.items():
-        blocks = chain.from_iterable(map(DistinctRows(lines).copy, count(UNUSED_COPY)))
+        blocks = DistinctRows(lines).blocks(UNUSED_COPY)
         write_blocks(folder / f"{kind}.jsonl", blocks, bytes_in(options.exclude_size))
 
 
@@ -79,10 +64,6 @@ def select(options, pool, *flags, python=None):
     shutil.rmtree(out)
     print(pool.name, *flags, f"{seconds:.1f} s, {memory / 1e6:.0f} MB", file=sys.stderr)
     return seconds, memory
-
-
-def with_range(figures):
-    return f"{rounded(statistics.median(figures))} ({rounded(min(figures))}–{rounded(max(figures))})"
 
 
 def show_speed(options, folder):

@@ -1,4 +1,4 @@
-"""What the sections of hygiene.py share: the corpus's files, pools of texts, and Markdown tables."""
+"""What the sections of hygiene.py share: the corpus's files, and pools of texts."""
 
 import json
 from pathlib import Path
@@ -48,13 +48,3 @@ def allowed_rows(pool, out, **options):
 
 def percent(part, whole, digits=1):
     return f"{100 * part / whole:.{digits}f}%" if whole else ""
-
-
-def print_table(title, header, rows):
-    """Print a title and a Markdown table, whose first column has names and the others figures."""
-    print(f"{title}\n")
-    print(f"| {' | '.join(header)} |")
-    print("|---|" + "--:|" * (len(header) - 1))
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |")
-    print(flush=True)

@@ -5,13 +5,13 @@ import re
 import unicodedata
 from typing import NamedTuple
 
+from harness import print_table
 from hygiene_files import (
     BENCHMARKS,
     UNRELATED_TARGET,
     allowed_rows,
     benchmark_files,
     percent,
-    print_table,
     texts_in,
     write_records,
     write_texts,

@@ -38,33 +38,52 @@ def rows_that_decon_flags(python, pool, records, settings, folder):
 
 
 def rows_that_minhash_keeps(pool, work):
-    """Return the numbers of the rows that datatrove keeps, with FineWeb's 14 bands of 8 hashes of 5 words.
-
-    Words are split at white space, which is faster than its usual tokenizer and needs no spaCy.
-    """
+    """Return the numbers of the rows that datatrove keeps."""
     from datatrove.data import Document
-    from datatrove.pipeline.dedup import minhash
-    from datatrove.utils.hashing import HashConfig
-    from datatrove.utils.logging import logger
-    from datatrove.utils.word_tokenizers import WordTokenizer
-
-    class AtWhiteSpace(WordTokenizer):
-        word_tokenize = staticmethod(str.split)
-        sent_tokenize = None
-        span_tokenize = None
 
     def documents():
         with open(pool, "rb") as lines:
             for row, line in enumerate(lines):
                 yield Document(json.loads(line)["text"], str(row))
 
-    logger.disable("datatrove")
-    # Its default hash fails with version 4 of xxhash, which takes no strings.
-    config = minhash.MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))
-    signatures, buckets, clusters = (str(work / name) for name in ("signatures", "buckets", "clusters"))
-    minhash.MinhashDedupSignature(signatures, config, language=AtWhiteSpace()).run(documents())
-    bands = config.num_buckets
-    for band in range(bands):
-        minhash.MinhashDedupBuckets(signatures, buckets, config=config).run(rank=band, world_size=bands)
-    minhash.MinhashDedupCluster(buckets, clusters, config).run()
-    return {int(document.id) for document in minhash.MinhashDedupFilter(clusters).run(documents())}
+    minhash = MinHash(work)
+    minhash.find_copies(documents())
+    return {int(document.id) for document in minhash.without_copies(documents())}
+
+
+class MinHash:
+    """datatrove's four MinHash stages, with FineWeb's 14 bands of 8 hashes of 5 words.
+
+    Words are split at white space, which is faster than its usual tokenizer and needs no spaCy.
+    """
+
+    def __init__(self, work):
+        from datatrove.pipeline.dedup import minhash
+        from datatrove.utils.hashing import HashConfig
+        from datatrove.utils.logging import logger
+        from datatrove.utils.word_tokenizers import WordTokenizer
+
+        class AtWhiteSpace(WordTokenizer):
+            word_tokenize = staticmethod(str.split)
+            sent_tokenize = None
+            span_tokenize = None
+
+        logger.disable("datatrove")
+        # Its default hash fails with version 4 of xxhash, which takes no strings.
+        config = minhash.MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))
+        signatures, buckets, clusters = (str(work / name) for name in ("signatures", "buckets", "clusters"))
+        self._bands = config.num_buckets
+        self._signatures = minhash.MinhashDedupSignature(signatures, config, language=AtWhiteSpace())
+        self._buckets = minhash.MinhashDedupBuckets(signatures, buckets, config=config)
+        self._clusters = minhash.MinhashDedupCluster(buckets, clusters, config)
+        self._filter = minhash.MinhashDedupFilter(clusters)
+
+    def find_copies(self, documents):
+        self._signatures.run(documents)
+        for band in range(self._bands):
+            self._buckets.run(rank=band, world_size=self._bands)
+        self._clusters.run()
+
+    def without_copies(self, documents):
+        """Yield the documents to keep, given the same ones as `find_copies` was."""
+        return self._filter.run(documents)

@@ -13,11 +13,10 @@ import os
 import shutil
 import statistics
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import zstandard
-from harness import MOST_LOADED, lines_of, run
+from harness import MOST_LOADED, in_another_process, lines_of, run
 
 
 def write_pools(corpus, small, large, times):
@@ -64,8 +63,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="dsir-mixture-speed-") as name:
         pools = Path(name, "small"), Path(name, "large")
         out = Path(name, "out")
-        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
-            helper.submit(write_pools, options.pool, *pools, options.times).result()
+        in_another_process(write_pools, options.pool, *pools, options.times)
         one_round(pools[0], out, 0)  # compiles
         rounds = [[one_round(pool, out, k) for pool in pools] for k in range(options.repeats)]
     print(f"| Command | Seconds | At {options.times} times the size | Ratio | Peak memory, MB |")

@@ -13,11 +13,10 @@ import shutil
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from pathlib import Path
 
-from harness import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, run
+from harness import HERE, MOST_LOADED, bytes_in, corpus_parser, in_another_process, lines_of, pool_in, run
 
 SHORT_WORDS = 12
 MODELS = 5
@@ -45,10 +44,8 @@ def prepare(options, folder):
     import dsir
     from dsir.options import amount_of
 
-    size, rows = (
-        int(amount_of("bytes", options.size, "--bytes")),
-        int(amount_of("docs", options.rows, "--docs")),
-    )
+    size = bytes_in(options.size)
+    rows = int(amount_of("docs", options.rows, "--docs"))
     lines = lines_of(pool_in(options.corpus), MOST_LOADED)
     target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
     (folder / "target.jsonl").write_bytes(b"".join(target))
@@ -130,8 +127,7 @@ def main():
     options, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
     with tempfile.TemporaryDirectory(prefix="dsir-scaling-") as name:
         folder = Path(name)
-        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
-            helper.submit(prepare, options, folder).result()
+        in_another_process(prepare, options, folder)
         wanted = {name: its for name, its in commands(folder).items() if options.only in name}
         results = {name: [] for name in wanted}
         for _ in range(options.repeats):

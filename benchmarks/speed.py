@@ -1,198 +1,200 @@
 """dsir's speed and memory beside other tools', on any corpus. Needs Linux and the `peers` extra.
 
-    python benchmarks/speed.py CORPUS [--target PATH] [--size 10GB] [--peer-size 20MB] [--repeats 3]
+    python benchmarks/speed.py CORPUS [--target PATH] [--size 10GB] [--data FOLDER] [--only REGEX]
 
 CORPUS is a folder of JSON Lines with a `text` field; if it has a `raw` or `pool` folder, that is used.
-The rows are shuffled, and copied with other words (distinct.py) up to --size, in several forms that take five
+The rows are shuffled, and copied with other words up to --size, in several forms (pools.py) that take three
 times as much disk. Slow tools get the first --peer-size of them, and all are compared per byte of plain JSON
-Lines. Each round runs every tool once, so that they share the machine's good and bad moments; the tables show
-medians.
+Lines. Each round runs every tool once, so that they share the machine's good and bad moments. Ratios are
+taken within a round, and the tables show medians and ranges.
 
-gigatoken takes part if --gigatoken names the folder of `pip install --target FOLDER gigatoken`. Beside dsir,
-a package that it needs would be imported by Numba at every start.
+--secondary runs other rows in place of those, on a tenth of --size: scripts, methods, fitting and tokenizers.
+gigatoken is among them if --gigatoken names the folder of `pip install --target FOLDER gigatoken`. Beside
+dsir, a package that it needs would be imported by Numba at every start.
 """
 
-import json
 import os
-import random
+import re
 import shutil
 import statistics
 import sys
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
-from harness import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in, rounded, run
+from harness import HERE, bytes_in, corpus_parser, print_table, rounded, run, with_range
+from pools import WARM_UP_BYTES, Pool, add_pool_options, pools_and_scratch
 
-PEER, SELECT = "data-selection: fit, score, resample", "dsir select"
-UNPACKING, ON_ZSTD = "zstd decompression alone", "dsir score, zstd in one file"
-GIGATOKEN = "gigatoken, GPT-2: tokens only, a tenth the size"
-SCRIPTS = {
-    "english.jsonl": "dsir score, English",
-    "others.jsonl": "dsir score, non-Latin",
-    "escaped.jsonl": "dsir score, non-Latin in \\u escapes",
-}
-ZSTD_FILE_BYTES = 20_000_000
-LAST_LATIN = "\u024f"
-SAMPLE = HERE.parent / "sample_data"
+PEER = "data-selection"
+DATATROVE = "datatrove, zstd"
+PACKED = {"zstd": "zstd", "gzip": "gzip", "Parquet": "parquet"}
+SCRIPTS = {"English": "english", "non-Latin": "non-latin", "non-Latin in \\u escapes": "escaped"}
+BOTH_OFF = ("--no-dedupe", "--no-decontaminate")
 
-
-def by_script(lines):
-    """The English lines, and the non-Latin ones. Text that is all but wholly ASCII passes for English."""
-    english, others = [], []
-    for line in lines:
-        letters = [char for char in json.loads(line)["text"][:2000] if char.isalpha()]
-        if sum(not char.isascii() for char in letters) <= len(letters) / 1000:
-            english.append(line)
-        elif sum(char > LAST_LATIN for char in letters) > len(letters) / 2:
-            others.append(line)
-    return english, others
+SPEED_RATIOS = [
+    *((f"dsir select, {form}", PEER) for form in ("plain", *PACKED, "zstd in one frame")),
+    *((f"dsir select{flags}", PEER) for flags in ("", " --method dsir", " --features reference")),
+    ("dsir select, zstd", DATATROVE),
+    *((f"dsir select, {form}", f"polars, {form}") for form in ("zstd", "Parquet")),
+    *((f"dsir score, {form}", f"polars, {form}") for form in ("zstd", "Parquet")),
+    *((f"dsir select, {form}, 2 workers", f"dsir select, {form}") for form in ("plain", "zstd")),
+    *((f"dsir score, {script}", "dsir score, English") for script in list(SCRIPTS)[1:]),
+]
+TIME_RATIOS = [
+    *((f"dsir select, {form}", f"dsir score, {form}") for form in PACKED),
+    *((f"dsir score, {form}", f"unpacking, {form}") for form in ("zstd", "gzip")),
+    ("dsir select, zstd in one frame", "dsir select, zstd"),
+]
 
 
-def prepare(options, folder):
-    import zstandard
-    from distinct import DistinctRows, write_blocks
+class Ours(NamedTuple):
+    """A dsir command, timed from start to end."""
 
-    from dsir.options import amount_of
-
-    size, peer_size = (
-        int(amount_of("bytes", given, "--bytes")) for given in (options.size, options.peer_size)
-    )
-    lines = lines_of(pool_in(options.corpus), MOST_LOADED)
-    target = lines_of(options.target, MOST_LOADED) if options.target else lines[:100]
-    (folder / "target.jsonl").write_bytes(b"".join(target))
-    random.Random(0).shuffle(lines)
-    rows = DistinctRows(lines)
-    write_blocks(folder / "large.jsonl", rows.blocks(), size)
-    write_blocks(folder / "tenth.jsonl", rows.blocks(), size // 10)
-    write_blocks(folder / "small.jsonl", rows.blocks(), peer_size)
-    english, others = by_script(lines)
-    for name, script_lines in zip(SCRIPTS, (english, others, others), strict=True):
-        if script_lines:
-            rows = DistinctRows(script_lines, escaped=name == "escaped.jsonl")
-            write_blocks(folder / name, rows.blocks(), size)
-    (folder / "zstd").mkdir()
-    with open(folder / "large.jsonl", "rb") as plain, open(folder / "large.jsonl.zst", "wb") as joined:
-        while block := b"".join(plain.readlines(ZSTD_FILE_BYTES)):
-            packed = zstandard.compress(block)
-            (folder / "zstd" / f"{plain.tell():015d}.jsonl.zst").write_bytes(packed)
-            joined.write(packed)
-    os.sync()
+    pool: Pool
+    command: str
+    flags: tuple = ()
+    workers: int = 1
 
 
-def start_up(folder):
-    """The seconds that a new user waits. It leaves the kernels compiled, and a model to score by."""
-    core = [min(os.sched_getaffinity(0))]
+class Theirs(NamedTuple):
+    """A function of contenders.py, which times itself."""
 
-    def seconds(*command):
-        return run(["-m", "dsir_cli", *command], core)[0]
-
-    def demo(out, *flags):
-        flags = ["--target", SAMPLE / "target/contracts.jsonl", "--fraction", 0.05, *flags]
-        return seconds("select", SAMPLE / "pool", *flags, "--out", folder / out)
-
-    demo("imported")
-    os.environ["NUMBA_CACHE_DIR"] = str(folder / "kernels")
-    waits = {
-        "The demo, compiling": demo("first"),
-        "The demo, into a new folder": statistics.median(demo(f"again-{k}") for k in range(5)),
-        "The demo, finding its run finished": statistics.median(demo("first") for _ in range(5)),
-        "dsir --help": statistics.median(seconds("--help") for _ in range(5)),
-    }
-    demo("reference", "--features", "reference")
-    seconds("fit", folder / "large.jsonl", "--target", folder / "target.jsonl", "--out", folder / "model.npz")
-    return waits
+    pool: Pool
+    function: str
+    arguments: tuple = ()
 
 
-def contests(folder, gigatoken):
-    """Name → a function that runs it once and gives its bytes per second and peak memory."""
-    cores = sorted(os.sched_getaffinity(0))
-    target, scratch = folder / "target.jsonl", folder / "scratch"
-
-    def size(pool):
-        return (folder / (pool if pool.endswith(".jsonl") else "large.jsonl")).stat().st_size
-
-    def other(name, pool, *more):
-        def once():
-            command = [HERE / "contenders.py", name, folder / pool, target, scratch, *more]
-            _, memory, out = run(command, cores[:1])
-            return size(pool) / float(out.split()[-1]), memory
-
-        return once
-
-    def ours(job, pool, *flags, workers=1):
-        def once():
-            command = ["-m", "dsir_cli", job, folder / pool, *flags, "--out", scratch / "out"]
-            seconds, memory, _ = run(command, cores[:workers])
-            return size(pool) / seconds, memory
-
-        return once
-
-    tenth, model = ("--target", target, "--fraction", 0.1), ("--model", folder / "model.npz")
+def main_rows(options):
+    """Rows that read the same pool are neighbours, so that it stays in the page cache."""
+    plain = Pool(options.size)
+    zstd = Pool(options.size, "zstd")
+    gzip = Pool(options.size, "gzip")
+    parquet = Pool(options.size, "parquet")
     return {
-        PEER: other("data_selection", "small.jsonl"),
-        SELECT: ours("select", "large.jsonl", *tenth),
-        f"dsir select, {len(cores)} cores": ours("select", "large.jsonl", *tenth, workers=len(cores)),
-        "dsir select --method dsir": ours("select", "large.jsonl", *tenth, "--method", "dsir"),
-        "dsir select --features reference, a tenth the size": ours(
-            "select", "tenth.jsonl", *tenth, "--features", "reference"
-        ),
-        "dsir select, zstd in 20 MB files": ours("select", "zstd", *tenth),
-        "dsir select, zstd in one file": ours("select", "large.jsonl.zst", *tenth),
-        UNPACKING: other("decompression", "large.jsonl.zst"),
-        ON_ZSTD: ours("score", "large.jsonl.zst", *model),
-        **{name: ours("score", pool, *model) for pool, name in SCRIPTS.items() if (folder / pool).exists()},
-        "dsir fit, for a tenth": ours("fit", "large.jsonl", *tenth),
-        "dsir fit, for a hundred-thousandth": ours("fit", "large.jsonl", *tenth[:-1], 0.00001),
-        **({GIGATOKEN: other("gigatoken_bpe", "tenth.jsonl", gigatoken)} if gigatoken else {}),
-        "fastText classifier: prediction only": other("fasttext_classifier", "small.jsonl"),
-        "scikit-learn HashingVectorizer: features only": other("hashing_vectorizer", "small.jsonl"),
+        PEER: Theirs(Pool(options.peer_size), "data_selection"),
+        "dsir select, plain": Ours(plain, "select"),
+        "dsir select, plain, 2 workers": Ours(plain, "select", workers=2),
+        DATATROVE: Theirs(Pool(options.peer_size, "zstd"), "datatrove_pipeline"),
+        "dsir select, zstd, 2 workers": Ours(zstd, "select", workers=2),
+        "dsir select, zstd": Ours(zstd, "select"),
+        "dsir score, zstd": Ours(zstd, "score", BOTH_OFF),
+        "unpacking, zstd": Theirs(zstd, "decompression"),
+        "polars, zstd": Theirs(zstd, "polars_text"),
+        "dsir select, zstd in one frame": Ours(Pool(options.size, "one-frame"), "select"),
+        "dsir select, gzip": Ours(gzip, "select"),
+        "dsir score, gzip": Ours(gzip, "score", BOTH_OFF),
+        "unpacking, gzip": Theirs(gzip, "decompression"),
+        "dsir select, Parquet": Ours(parquet, "select"),
+        "dsir score, Parquet": Ours(parquet, "score", BOTH_OFF),
+        "polars, Parquet": Theirs(parquet, "polars_text"),
     }
 
 
-def spread(figures):
-    return f"{rounded(statistics.median(figures))} | {rounded(min(figures))}–{rounded(max(figures))}"
+def secondary_rows(options):
+    tenth = Pool(options.size // 10)
+    small = Pool(options.peer_size)
+    rows = {
+        PEER: Theirs(small, "data_selection"),
+        "dsir select": Ours(tenth, "select"),
+        "dsir select --method dsir": Ours(tenth, "select", ("--method", "dsir")),
+        "dsir select --features reference": Ours(tenth, "select", ("--features", "reference")),
+        "dsir fit, for a tenth": Ours(tenth, "fit", ("--fraction", 0.1)),
+        "dsir fit, for a hundred-thousandth": Ours(tenth, "fit", ("--fraction", 0.00001)),
+    }
+    for name, script in SCRIPTS.items():
+        rows[f"dsir score, {name}"] = Ours(Pool(tenth.size, script=script), "score", BOTH_OFF)
+    if options.gigatoken:
+        rows["gigatoken, GPT-2: tokens only"] = Theirs(tenth, "gigatoken_bpe", (options.gigatoken,))
+    rows["fastText classifier: prediction only"] = Theirs(small, "fasttext_classifier")
+    rows["scikit-learn HashingVectorizer: features only"] = Theirs(small, "hashing_vectorizer")
+    return rows
 
 
-def show(results, waits):
-    speeds = {name: [speed / 1e6 for speed, _ in runs] for name, runs in results.items()}
-    print("| Tool | MB/s | Range | Peak memory, MB |\n|---|--:|--:|--:|")
-    for name, runs in results.items():
-        print(f"| {name} | {spread(speeds[name])} | {max(memory for _, memory in runs) / 1e6:,.0f} |")
-    english, *others = SCRIPTS.values()
-    pairs = [(name, PEER) for name in speeds if name.startswith(SELECT)]
-    print("\n| Speed of | Over that of | Ratio | Range |\n|---|---|--:|--:|")
-    for one, other in [*pairs, (UNPACKING, ON_ZSTD), *((name, english) for name in others)]:
-        if {one, other} <= speeds.keys():
-            ratios = [ours / theirs for ours, theirs in zip(speeds[one], speeds[other], strict=True)]
-            print(f"| {one} | {other.split(':')[0]} | {spread(ratios)} |")
-    print("\n| Start-up | Seconds |\n|---|--:|")
-    for name, seconds in waits.items():
-        print(f"| {name} | {seconds:.2g} |")
+def measure(row, pools, scratch):
+    """Run a row once. Return its MB of plain JSON Lines per second, and its peak memory in MB."""
+    cores = sorted(os.sched_getaffinity(0))
+    pool = pools.path(row.pool)
+    work = scratch / "work"
+    work.mkdir()
+    if isinstance(row, Ours):
+        inputs = {
+            "select": ["--target", pools.target, "--fraction", 0.1],
+            "fit": ["--target", pools.target],
+            "score": ["--model", scratch / "model.npz"],
+        }
+        command = ["-m", "dsir_cli", row.command, pool, *inputs[row.command], *row.flags]
+        seconds, memory, _ = run([*command, "--out", work / "out"], cores[: row.workers])
+    else:
+        command = [HERE / "contenders.py", row.function, pool, pools.target, work, *row.arguments]
+        _, memory, printed = run(command, cores[:1])
+        seconds = float(printed.split()[-1])
+    shutil.rmtree(work)
+    os.sync()
+    return pools.stored_bytes(row.pool.plain) / seconds / 1e6, memory / 1e6
+
+
+def prepare(rows, fit_size, pools, scratch):
+    """Make the pools, fit the model that `score` uses, and compile the kernels by a run on small pools."""
+    ours = [row for row in rows.values() if isinstance(row, Ours)]
+    warm_ups = {row._replace(pool=Pool(WARM_UP_BYTES, row.pool.form), workers=1) for row in ours}
+    pools.make([row.pool for row in [*rows.values(), *warm_ups]])
+    if ours:
+        pools.make([Pool(fit_size)])
+        # Not as a Path, which `run` would read whole.
+        fit = ["fit", str(pools.path(Pool(fit_size))), "--target", pools.target]
+        run(["-m", "dsir_cli", *fit, "--out", scratch / "model.npz"], os.sched_getaffinity(0))
+    for row in warm_ups:
+        measure(row, pools, scratch)
+
+
+def show(rows, speeds, memory):
+    table = []
+    for name, row in rows.items():
+        megabytes = row.pool.size / 1e6
+        seconds = megabytes / statistics.median(speeds[name])
+        peak = f"{max(memory[name]):,.0f}"
+        table.append([name, rounded(megabytes), rounded(seconds), with_range(speeds[name]), peak])
+    header = ["Tool", "Pool, MB", "Seconds", "MB/s", "Peak memory, MB"]
+    print_table("On one core unless stated", header, table)
+
+    def ratios(top, bottom):
+        return with_range([one / other for one, other in zip(speeds[top], speeds[bottom], strict=True)])
+
+    faster = [[one, other, ratios(one, other)] for one, other in SPEED_RATIOS if {one, other} <= set(rows)]
+    slower = [[one, other, ratios(other, one)] for one, other in TIME_RATIOS if {one, other} <= set(rows)]
+    if faster:
+        print_table("Ratios of speeds", ["Speed of", "Over that of", "Ratio"], faster)
+    if slower:
+        print_table("Ratios of times", ["Time of", "Over that of", "Ratio"], slower)
 
 
 def main():
     parser = corpus_parser(__doc__)
-    parser.add_argument("--size", default="10GB")
-    parser.add_argument("--peer-size", default="20MB")
-    parser.add_argument("--repeats", type=int, default=3)
+    add_pool_options(parser, "10GB")
+    parser.add_argument("--peer-size", type=bytes_in, default="20MB")
+    parser.add_argument("--repeats", type=int, default=3, help="0 only makes the pools and compiles")
+    parser.add_argument("--secondary", action="store_true")
     parser.add_argument("--gigatoken", metavar="FOLDER")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory(prefix="dsir-speed-") as name:
-        folder = Path(name)
-        # A child's peak memory starts from its parent's, so this process must stay small.
-        with ProcessPoolExecutor(1) as helper:
-            helper.submit(prepare, options, folder).result()
-        waits, entries = start_up(folder), contests(folder, options.gigatoken)
-        results = {name: [] for name in entries}
+
+    rows = secondary_rows(options) if options.secondary else main_rows(options)
+    rows = {name: row for name, row in rows.items() if re.search(options.only, name)}
+    if len(os.sched_getaffinity(0)) == 1:
+        rows = {name: row for name, row in rows.items() if isinstance(row, Theirs) or row.workers == 1}
+    if not rows:
+        parser.error("--only matches no row that can run on these cores")
+
+    with pools_and_scratch(options) as (pools, scratch):
+        prepare(rows, options.size // 10 if options.secondary else options.size, pools, scratch)
+        rows = {name: row for name, row in rows.items() if pools.files(row.pool)}
+        speeds = {name: [] for name in rows}
+        memory = {name: [] for name in rows}
         for _ in range(options.repeats):
-            for name, once in entries.items():
-                (folder / "scratch").mkdir()
-                results[name].append(once())
-                shutil.rmtree(folder / "scratch")
-                print(f"{name}: {results[name][-1][0] / 1e6:.2f} MB/s", file=sys.stderr)
-    print(f"{options.size} (slow tools: {options.peer_size}), one core unless stated\n")
-    show(results, waits)
+            for name, row in rows.items():
+                speed, peak = measure(row, pools, scratch)
+                speeds[name].append(speed)
+                memory[name].append(peak)
+                print(f"{name}: {rounded(speed)} MB/s, {peak:.0f} MB", file=sys.stderr)
+    if options.repeats:
+        show(rows, speeds, memory)
 
 
 if __name__ == "__main__":

@@ -11,10 +11,9 @@ import json
 import os
 import shutil
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from harness import MOST_LOADED, corpus_parser, lines_of, pool_in, run
+from harness import MOST_LOADED, corpus_parser, in_another_process, lines_of, pool_in, run
 
 SHARD_BYTES = 250_000_000
 SHORT_SHARD_BYTES = 100_000_000
@@ -87,8 +86,7 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="dsir-memory-") as name:
         folder = Path(name)
-        with ProcessPoolExecutor(1) as helper:  # a child's peak memory starts from its parent's
-            helper.submit(prepare, options, folder).result()
+        in_another_process(prepare, options, folder)
         print(f"| Command | One worker, MB | {options.workers} workers, MB | Each further worker, MB |")
         print("|---|--:|--:|--:|")
         for name, arguments in commands(folder).items():
