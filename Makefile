@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ARM ?= build/arm
 # Compiling every installed module doubles the install's time. Python compiles and keeps those that are used.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test slow lint extras trainers store
+.PHONY: demo test slow lint extras trainers store arm
 
 demo: .venv/.base
 	$(BIN)/dsir select sample_data/pool --target sample_data/target/contracts.jsonl --fraction 0.05 --out demo_output --overwrite
@@ -33,6 +34,10 @@ trainers: .venv-trainers/.installed .venv-levanter/.installed
 # Object stores and Ray against a real S3 server, which the tests start, kill and start again on loopback.
 store: .venv/.extras .seaweedfs/bin/weed
 	WEED=$(CURDIR)/.seaweedfs/bin/weed $(BIN)/python -m pytest tests/real_store.py
+
+# The kernels' tests as 64-bit Arm code, under emulation. TESTS may give other arguments to pytest.
+arm:
+	scripts/arm_tests.sh $(ARM) $(TESTS)
 
 .venv-trainers/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-trainers
