@@ -19,8 +19,7 @@ TABLE = 'id,text\n1,"a, ""b""; c"\n2,"two\nlines é"\n'
 @pytest.fixture(autouse=True)
 def tiny_reads(monkeypatch):
     monkeypatch.setattr("dsir.io.stream.BLOCK_BYTES", 7)
-    monkeypatch.setattr("dsir.io.formats.json_array._FIRST_READ", 1)
-    monkeypatch.setattr("dsir.io.formats.csv._FIRST_READ", 1)
+    monkeypatch.setattr("dsir.io.formats.converting._FIRST_READ", 1)
     monkeypatch.setattr("dsir.io.formats.csv._HEAD_LINES", 4)
 
 

@@ -245,41 +245,60 @@ class ConvertedFormat(BlockFormat):
     header: Sequence[str] = ()  # column names, which a field may give in any letter case
 
     @abstractmethod
-    def json_lines(self) -> Iterator[NumberedLine]:
-        """Yield each record as JSON with a final newline, with the number of the line where it begins."""
+    def json_lines(self) -> Iterator[NumberedLine | tuple[Integers, Batch]]:
+        """Yield each record as JSON with a final newline, with the number of the line where it begins.
+
+        Many records may come at once, as their numbers and a batch. Both may be reused for the next item.
+        """
 
     def blocks(self) -> Iterator[DecodedBlock]:
-        numbered_lines = self.json_lines()
-        offset = line_number = 0
+        items = self.json_lines()
+        item = None  # what the last block had no room for
+        offset = 0
+        last_line = 0
         has_more = True
         while has_more:
-            lines: list[bytes] = []
-            row_offsets: list[int] = []
+            data = bytearray()
+            bounds = [0]  # of the records in `data`
             line_numbers: list[int] = []
             bad: list[BadRows] = []
-            first_line = line_number + 1
+            after_bad: list[int] = []  # for each bad record, the row that follows it
+            start = offset
+            first_line = last_line + 1
             full_at = offset + min(max(offset, _FIRST_BLOCK), stream.BLOCK_BYTES)
-            for line_number, line in numbered_lines:
-                if isinstance(line, bytes):
-                    lines.append(line)
-                    row_offsets.append(offset)
-                    line_numbers.append(line_number)
-                    offset += len(line)
-                else:
-                    bad.append(BadRows(line_number, line))
-                    offset += _BAD_RECORD_BYTES
-                if offset >= full_at or (bad and not self.reader.skips):
-                    break
-            else:
-                has_more = False
+            while offset < full_at and (self.reader.skips or not bad):
+                match item or next(items, None):
+                    case None:
+                        has_more = False
+                        break
+                    case (np.ndarray() as numbers, Batch() as lines):
+                        ends = lines.offsets[1:] - lines.offsets[0]
+                        rows = min(int(ends.searchsorted(full_at - offset)) + 1, len(lines))
+                        bounds += (len(data) + ends[:rows]).tolist()
+                        data += lines.joined[: ends[rows - 1]]
+                        line_numbers += numbers[:rows].tolist()
+                        last_line = line_numbers[-1]
+                        rest = Batch(lines.data, lines.offsets[rows:])
+                        item = (numbers[rows:], rest) if len(rest) else None
+                    case (last_line, bytes() as line):
+                        data += line
+                        bounds.append(len(data))
+                        line_numbers.append(last_line)
+                    case (last_line, why):
+                        bad.append(BadRows(last_line, why))
+                        after_bad.append(len(line_numbers))
+                offset = start + len(data) + _BAD_RECORD_BYTES * len(bad)
             self.opened.report_progress()
-            if lines or bad:
+            if line_numbers or bad:
+                data += Batch.of([]).data.data  # the padding
+                batch = Batch(np.frombuffer(data, np.uint8), np.array(bounds, np.int64))
+                bad_before = np.searchsorted(after_bad, np.arange(len(batch)), "right")
                 yield DecodedBlock(
-                    records=LineRecords(Batch.of_bytes(lines), self.reader, self.header),
-                    row_offsets=np.array(row_offsets, np.int64),
+                    records=LineRecords(batch, self.reader, self.header),
+                    row_offsets=start + batch.offsets[:-1] + _BAD_RECORD_BYTES * bad_before,
                     line_numbers=np.array(line_numbers, np.int64),
                     stop=offset,
-                    lines=range(first_line, line_number + 1),
+                    lines=range(first_line, last_line + 1),
                     bad=bad,
                 )
 

@@ -1,29 +1,38 @@
 """CSV and TSV. Every cell is a string, and the header names the fields.
 
 The header, and with it the separator, is looked for in the first lines, since a title may come before it.
+A kernel converts the ordinary rows, and the rules here read all others.
 """
 
 import csv
 import re
+from codecs import BOM_UTF8
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import orjson
 
+from dsir.batch import Batch
 from dsir.errors import some_of
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.formats.base import ConvertedFormat, NumberedLine
+from dsir.io.formats.converting import InputBuffer, Kernel
+from dsir.io.formats.csv_kernel import CsvColumns, convert_rows
 from dsir.io.formats.csv_layout import NO_SEPARATOR, guess_layout
 from dsir.io.json_lines import columns_named
 from dsir.io.records import BadRecord, Reader, not_a_download, not_utf8
+from dsir.simd.jit import Integers
 
 _SEPARATORS = ",;\t|"
 _EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE | re.DOTALL)
 _HEAD_LINES = 20
 _LONGEST_HEADER = 1 << 20
-_FIRST_READ = 32 << 10
+_MOST_BLANK_LINES = 32 << 10  # a file that begins with as many counts as empty
+_LINE = re.compile(rb"([^\r\n]*+)(\r?\n|\r|)")
 _QUOTE_IT = 'Put "quotes" around a cell that has the separator, a line break or a quote, and double its own'
 
 
@@ -40,22 +49,23 @@ class _CsvHeader(NamedTuple):
 
 
 class Csv(ConvertedFormat):
-    def json_lines(self) -> Iterator[NumberedLine]:
+    def json_lines(self) -> Iterator[NumberedLine | tuple[Integers, Batch]]:
         csv.field_size_limit(max(csv.field_size_limit(), stream.LONGEST_ROW))
         buffer = _LineBuffer(self.opened)
         try:
-            while len(buffer.lines) < _HEAD_LINES and buffer.read_more(0):
-                pass
-            if any(map(str.strip, buffer.lines)):
-                header = _find_header(buffer.lines[:_HEAD_LINES], self.reader)
+            if buffer.take_head():
+                header = _find_header(buffer.taken[:_HEAD_LINES], self.reader)
                 self.header = _json_keys(header.names, self.reader)
+                buffer.finish(header.lines.stop)
                 yield from self._convert_rows(buffer, header)
             if buffer.failure:
                 raise buffer.failure
         except BadRecord as bad:
-            yield buffer.dropped + 1, Damaged(bad.problem, bad.fix)
+            yield buffer.row_line, Damaged(bad.problem, bad.fix)
 
-    def _convert_rows(self, buffer: "_LineBuffer", header: _CsvHeader) -> Iterator[NumberedLine]:
+    def _convert_rows(
+        self, buffer: "_LineBuffer", header: _CsvHeader
+    ) -> Iterator[NumberedLine | tuple[Integers, Batch]]:
         """Yield the rows as JSON, less blank ones and repeats of the header. Only the text is not trimmed."""
         keys = self.header
         width = header.named_columns
@@ -64,7 +74,14 @@ class Csv(ConvertedFormat):
         first_text_column = min(text_columns, default=0)
         names = [name.casefold() for name in header.names[:width]]
         longest_name = max(map(len, header.names))
-        for number, source, cells in self._split_rows(buffer, header, checker):
+        kernel = self._kernel_for(header, checker)
+        while True:
+            if kernel and not (buffer.waiting or buffer.failure):
+                yield from buffer.convert(kernel)
+            number = buffer.row_line
+            source, cells = self._split_row(buffer, header, checker)
+            if not source:
+                return
             if isinstance(cells, BadRecord):
                 yield number, cells
                 continue
@@ -91,82 +108,110 @@ class Csv(ConvertedFormat):
             else:
                 yield number, line
 
-    def _split_rows(
+    def _kernel_for(self, header: _CsvHeader, checker: "_RowChecker") -> Kernel | None:
+        """Return the kernel for the rows under `header`, if it can convert them."""
+        keys = self.header[: header.named_columns]
+        if header.separator not in _SEPARATORS + NO_SEPARATOR or len(set(keys)) < len(keys):
+            return None
+        columns = CsvColumns.of(header.names, keys, self.reader.fields, header.separator, header.spaced)
+        return partial(convert_rows, columns, checker.all_padded)
+
+    def _split_row(
         self, buffer: "_LineBuffer", header: _CsvHeader, checker: "_RowChecker"
-    ) -> Iterator[tuple[int, list[str], list[str] | BadRecord]]:
-        """Yield each row's line number, lines and cells. Wrong quotes cost only the row's first line."""
-        lines = buffer.lines
-        index = header.lines.stop
+    ) -> tuple[list[str], list[str] | BadRecord]:
+        """Return the next row's lines, if there is one, and cells. Wrong quotes cost only its first line."""
         format = self.opened.file.format
         is_tabbed = header.separator == "\t"
+        source = buffer.taken
+        lines = iter(buffer.take_line, "")
+        rows = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+        problem: str | None
+        bad_lines = 1
+        try:
+            cells = next(rows, [])
+        except csv.Error as error:
+            problem = f"not valid {format.upper()} ({str(error).replace(NO_SEPARATOR, ',')})."
+            if buffer.failure and "end of data" in problem:
+                return [], []
+        else:
+            if not source:
+                return [], []
+            if is_tabbed and len(source) > 1 and checker.are_separate_rows(source):
+                problem = "a quote that opens one row is closed in another."
+            elif problem := checker.problem_with(cells, source[-1]):
+                bad_lines = len(source)
+            else:
+                return buffer.finish(len(source)), cells
         # Many TSV files know no quoting, and a quote in them is an ordinary character.
         may_be_unquoted = is_tabbed or (format == "tsv" and checker.columns == 1)
-        while True:
-            start = index
-            rest = islice(lines, index, None)
-            rows = csv.reader(rest, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
-            problem = None
-            bad_lines = 1
-            try:
-                for cells in rows:
-                    source = lines[index : start + rows.line_num]
-                    if is_tabbed and len(source) > 1 and checker.are_separate_rows(source):
-                        problem = "a quote that opens one row is closed in another."
-                        break
-                    if problem := checker.problem_with(cells, source[-1]):
-                        bad_lines = len(source)
-                        break
-                    yield buffer.dropped + index + 1, source, cells
-                    index += len(source)
-            except csv.Error as error:
-                problem = f"not valid {format.upper()} ({str(error).replace(NO_SEPARATOR, ',')})."
-            if problem is None or "end of data" in problem:
-                has_more = buffer.read_more(index)
-                index = 0
-                if has_more:
-                    continue
-                if problem is None or buffer.failure:
-                    return
-            cells = lines[index].removesuffix("\n").split("\t")
-            fits = may_be_unquoted and len(cells) == checker.columns
-            yield buffer.dropped + index + 1, [lines[index]], cells if fits else BadRecord(problem, _QUOTE_IT)
-            index += 1 if fits else bad_lines
+        cells = source[0].removesuffix("\n").split("\t")
+        if may_be_unquoted and len(cells) == checker.columns:
+            return buffer.finish(1), cells
+        return buffer.finish(bad_lines), BadRecord(problem, _QUOTE_IT)
 
 
-class _LineBuffer:
-    """Some of a file's lines in a list, which the CSV parser goes through without calling into Python."""
+class _LineBuffer(InputBuffer):
+    """Gives Python's parser the lines of one row at a time, and takes back those that prove not to be its."""
 
     def __init__(self, opened: OpenFile) -> None:
-        self._opened = opened
-        self._text = opened.text()
-        self._read_size = _FIRST_READ
-        self.lines: list[str] = []
-        self.dropped = 0  # how many of the file's lines come before `lines`
+        super().__init__(opened)
+        self.taken: list[str] = []  # the lines of the row that is being read
+        self.waiting: deque[str] = deque()  # lines that were taken back, and come before `position`
         self.failure: BadRecord | None = None  # why the file can be read no further
+        self._taken_size = 0
 
-    def read_more(self, done: int) -> bool:
-        """Drop the first `done` lines, read on, and return whether that added any."""
-        del self.lines[:done]
-        self.dropped += done
+    @property
+    def row_line(self) -> int:
+        """The number of the line where the row that is being read begins."""
+        return self.line - len(self.waiting) - len(self.taken)
+
+    def take_head(self) -> bool:
+        """Take the file's first lines, and return whether any of them is not blank."""
+        has_text = False
+        while len(self.taken) < (_HEAD_LINES if has_text else _MOST_BLANK_LINES) and (
+            line := self.take_line()
+        ):
+            has_text = has_text or not line.isspace()
+        return has_text
+
+    def take_line(self) -> str:
+        """Add the next line to `taken` and return it, with LF as its end. After the last, return ""."""
+        line = self.waiting.popleft() if self.waiting else self._read_line()
+        if line:
+            self.taken.append(line)
+            self._taken_size += len(line)
+        return line
+
+    def finish(self, count: int) -> list[str]:
+        """End the row after `count` of the lines taken, and return those."""
+        lines = self.taken[:count]
+        self.waiting.extendleft(reversed(self.taken[count:]))
+        self.taken = []
+        self._taken_size = 0
+        return lines
+
+    def _read_line(self) -> str:
+        """Return the line at `position`, or "" if there is none or `failure` says why it cannot be read."""
         if self.failure:
-            return False
-        held = sum(map(len, self.lines))
-        self._read_size = min(2 * self._read_size, stream.BLOCK_BYTES)
-        limit = stream.LONGEST_ROW + 2 - held
-        text = self._text.read(min(max(self._read_size, held), limit))
-        if not text.endswith("\n"):
-            text += self._text.readline(limit)
-        # Files that were joined have byte-order marks inside.
-        *whole, unended = text.removeprefix("\ufeff").replace("\n\ufeff", "\n").split("\n")
-        if limit < 2 or len(unended) + (0 if whole else held) > stream.LONGEST_ROW:
+            return ""
+        while True:
+            match = _LINE.match(self.data, self.position)
+            assert match  # it may be empty
+            is_whole = match.end() < len(self.data) or match[2].endswith(b"\n")
+            if is_whole or not self.read_more():
+                break
+        if self._taken_size + match.end(1) - self.position > stream.LONGEST_ROW:
             self.failure = stream.TooLong("Split it, or close its quotes")
-        elif not text.endswith("\n"):
-            self.failure = self._opened.damage
-        added = [line + "\n" for line in whole] if limit >= 2 else []
-        if unended and not self.failure:
-            added.append(unended)
-        self.lines += added
-        return bool(added)
+        elif not match[2]:
+            self.failure = self.opened.damage
+        if self.failure:
+            return ""
+        content = match[1].removeprefix(BOM_UTF8) if self.line == 1 else match[1]
+        # Files that were joined have byte-order marks inside. A byte that is not UTF-8 fails only its row.
+        line = content.removeprefix(BOM_UTF8).decode(errors="surrogateescape") + ("\n" if match[2] else "")
+        self.position = match.end()
+        self.line += bool(line)
+        return line
 
 
 class _RowChecker:
@@ -177,20 +222,23 @@ class _RowChecker:
         self._named_columns = header.named_columns
         self._spaced = header.spaced
         self._text_column = text_column
-        self._all_padded = True  # so far, every row has ended in surplus empty cells
+        # Whether every row so far has ended in surplus empty cells. It is an array so that the kernel can set
+        # it.
+        self.all_padded = np.ones(1, np.uint8)
 
     def problem_with(self, cells: Sequence[str], last_line: str) -> str | None:
         """Return what is wrong with the number of `cells`, or None if the text cannot have been cut."""
         count = len(cells)
         if count in (self.columns, self._named_columns):
-            self._all_padded = self._all_padded and not any(cells)
+            if any(cells):
+                self.all_padded[0] = False
             return None
         after_text = self._text_column + 1
         if not "".join(cells).strip() or (after_text < count < self.columns and last_line.endswith("\n")):
             return None
         if count > self.columns and not "".join(cells[self.columns :]).strip():
             looks_cut = cells[after_text].startswith(" ") and not self._spaced
-            if after_text == self.columns or (self._all_padded and not looks_cut):
+            if after_text == self.columns or (self.all_padded[0] and not looks_cut):
                 return None
         return f"this row has {count} {'cells' if count > 1 else 'cell'}, and the header has {self.columns}."
 
