@@ -12,7 +12,8 @@ folder=$(cd "$1" && pwd)
 shift
 cd "$(dirname "$0")/.."
 if [ $# -eq 0 ]; then
-    set -- tests/test_features.py tests/test_scanner.py tests/test_words.py tests/test_stable_hashes.py
+    set -- tests/test_features.py tests/test_scanner.py tests/test_words.py tests/test_stable_hashes.py \
+        tests/test_converting.py
 fi
 
 create() {
