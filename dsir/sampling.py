@@ -1,7 +1,8 @@
 """Random samples that do not depend on the order of work.
 
-A document's random number is a function of its number in the pool. A sample is the rows with the lowest such
-keys, so samples of parts can be gathered in any order, and merge into the sample of the whole.
+A document's random number is a function of its digest, or of its number in the pool. A sample is the rows
+with the lowest such keys, so samples of parts can be gathered in any order, and merge into the sample of the
+whole.
 """
 
 import hashlib
@@ -36,6 +37,22 @@ def uniform(numbers: Integers, *labels: int | str) -> Floats:
 def gumbel(numbers: Integers, seed: int, target: int) -> Floats:
     """Return standard Gumbel noise for each of `numbers`, independent between seeds and between targets."""
     noise: Floats = -np.log(-np.log(uniform(numbers, "gumbel", seed, target)))
+    return noise
+
+
+def gumbel_of_copies(
+    digests: Integers, indices: Integers, counts: Integers, seed: int, target: int
+) -> Floats:
+    """Return independent Gumbel noise for copies, given each one's index among the `counts` of its text.
+
+    Gumbel noise is minus the log of an exponential variable. The least of c such variables is one of them
+    divided by c, and each of the others is that plus a new one. The first is the one that `gumbel` gives the
+    text, so no copy's noise is more than log c above it, and a text without copies keeps its noise.
+    """
+    least = -np.log(uniform(digests, "gumbel", seed, target)) / counts
+    is_least = indices == (uniform(digests, "least copy", seed, target) * counts).astype(np.int64)
+    excess = -np.log(uniform(digests + indices, "other copies", seed, target))
+    noise: Floats = -np.log(np.where(is_least, least, least + excess))
     return noise
 
 

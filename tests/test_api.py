@@ -184,7 +184,7 @@ def test_a_view_of_files_is_read_in_its_order_and_indexed_by_its_rows(
 def test_a_large_dataset_is_sampled_all_over(tmp_path, pool, tiny_units, monkeypatch):
     monkeypatch.setattr("dsir.pipeline.sample.WHOLE_BYTES", 1000)
     monkeypatch.setattr("dsir.pipeline.sample.SAMPLE_BYTES", 300_000)
-    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 4000)
+    monkeypatch.setattr("dsir.io.sample_plan.WINDOW_BYTES", 4000)
     even = datasets.Dataset.from_dict({"text": [f"w{k // 500} " * 100 for k in range(2000)]})
     out = dsir.fit(
         even,

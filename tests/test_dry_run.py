@@ -33,7 +33,7 @@ def sampled(monkeypatch):
         "_SAMPLE_BYTES_PER_BUCKET": 0,
     }.items():
         monkeypatch.setattr(f"dsir.pipeline.sample.{name}", value)
-    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 3_000)
+    monkeypatch.setattr("dsir.io.sample_plan.WINDOW_BYTES", 3_000)
     monkeypatch.setattr("dsir.scorers.base.ENOUGH_BYTES", 20_000)
 
 

@@ -14,7 +14,7 @@ ROWS, WORDS = 20_000, 20
 
 @pytest.fixture
 def small_limits(monkeypatch, tiny_units):
-    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 1_000)
+    monkeypatch.setattr("dsir.io.sample_plan.WINDOW_BYTES", 1_000)
     monkeypatch.setattr("dsir.pipeline.sample.WHOLE_BYTES", 200_000)
     monkeypatch.setattr("dsir.pipeline.sample.SAMPLE_BYTES", 300_000)
     monkeypatch.setattr("dsir.pipeline.sample._SAMPLE_BYTES_PER_BUCKET", 0)

@@ -196,7 +196,7 @@ def test_scores_reports_mixtures_and_blends_read_alike(tmp_path, model, plain):
 @pytest.mark.parametrize("files", [1, 100])
 @pytest.mark.parametrize("name", ["jsonl", "parquet", "arrow", "csv", "pretty.json.gz"])
 def test_a_sample_is_spread_over_a_sorted_pool_in_any_format(tmp_path, tiny_units, monkeypatch, name, files):
-    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 300)
+    monkeypatch.setattr("dsir.io.sample_plan.WINDOW_BYTES", 300)
     rng = np.random.default_rng(0)
     rows = [{"text": f"{k} {rng.bytes(50).hex()}"} for k in range(10_000)]
     for k, part in enumerate(np.array_split(rows, files)):

@@ -130,7 +130,7 @@ def test_rounds_in_little_memory_do_as_well_as_the_whole_pool(
     for name, value in {"KEPT_BYTES": 300_000, "SAMPLE_BYTES": 400_000, "WHOLE_BYTES": whole_bytes}.items():
         monkeypatch.setattr(f"dsir.pipeline.sample.{name}", value)
     monkeypatch.setattr("dsir.pipeline.sample._SAMPLE_BYTES_PER_BUCKET", 0)
-    monkeypatch.setattr("dsir.io.shards.WINDOW_BYTES", 4_000)
+    monkeypatch.setattr("dsir.io.sample_plan.WINDOW_BYTES", 4_000)
     monkeypatch.setattr("dsir.scorers.base.ENOUGH_BYTES", 20_000)
     monkeypatch.setattr("dsir.scorers.match._GROWTH", 4)
     samples = []

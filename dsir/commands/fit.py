@@ -11,7 +11,7 @@ from dsir.io.sources import Data, PathLike, TargetData
 from dsir.logs import Log
 from dsir.options import Amount
 from dsir.pipeline.config import BUDGET_UNITS, FitConfig, refuse_unknown_keywords
-from dsir.pipeline.fit import get_model
+from dsir.pipeline.fair_fit import fit_fairly
 from dsir.pipeline.targets import warn_of_small_targets
 from dsir.runtime.atomic import atomic_write, remove_folder
 from dsir.runtime.config import record_of
@@ -102,7 +102,7 @@ def fit(
         if isinstance(path, Path):
             path.parent.mkdir(parents=True, exist_ok=True)
         with run.executor.sharing(work):
-            model = get_model(config, config.filters.build(), Ledger(work), run.executor)
+            model = fit_fairly(config, config.filters.build(), Ledger(work), run.executor).model
             with atomic_write(path) as file:
                 model.save(file)
     remove_folder(default_work)

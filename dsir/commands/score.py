@@ -20,7 +20,7 @@ from dsir.io.writer import part_name, row_table, weight_columns
 from dsir.mixture.weights import folder_names
 from dsir.pipeline.config import FilterConfig, ModelFile, files_record, refuse_unknown_keywords
 from dsir.pipeline.fit import with_examples
-from dsir.pipeline.score import ScoredPool, ScoringJob, Segment, score_pool
+from dsir.pipeline.score import ScoredPool, ScoringJob, Segment, log_reuse, score_pool
 from dsir.pipeline.score_cache import ArrayPart
 from dsir.runtime.config import Options, input_files, section, setting
 from dsir.runtime.executor import Progress, in_order
@@ -114,9 +114,9 @@ def score(
         part: "I/N" scores one of N parts of the pool, for an array job. I may count from 0 or from 1.
         chunk: Cut rows into chunks of this many words. By default, as the model was fitted.
         quality_filter, **filter_options: The filters that the selection will have.
-        dedupe: Keep the digests that a selection with `dedupe` needs. Copies are found only then.
+        dedupe: Only recorded. Copies are found by the selection, and the scores serve one with or without it.
         decontaminate, exclude: Mark the rows that contain an example of the model, or of `exclude`, in the
-            column `filtered`. `dedupe` and `decontaminate` are on by default, as for `select`.
+            column `filtered`. `decontaminate` is on by default, as for `select`.
         text_field, exclude_field, on_error: How to read the inputs, as for `select`.
         workers, executor, address, work_dir, overwrite, quiet: Where and how to run, as for `select`.
 
@@ -140,9 +140,10 @@ def _steps(config: ScoreConfig, run: Run) -> StepsResult:
     for file in config.models:
         model = with_examples(file.model, config.filters, (), run.executor)
         contamination = model.contamination(config.filters.decontaminate)
-        job = ScoringJob(model.scorer, len(model.targets), model.chunk, filters, config.filters.dedupe)
+        job = ScoringJob.of(model, filters)
         scorings.append(replace(job, contamination=contamination) if contamination.drops_rows else job)
-    scored = score_pool(config.pool, scorings, run.ledger, run.executor, expects_reuse=run.folder.was_used)
+    scored = score_pool(config.pool, scorings, run.ledger, run.executor)
+    log_reuse(scored, run.folder.was_used)
     if not (config.part or scored[0].totals["tokens"]):
         raise config.pool.empty_error("pool", scored[0].skipped)
     by_model = _write_tables(run, config.models, scorings, scored)

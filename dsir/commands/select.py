@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -29,13 +30,16 @@ from dsir.pipeline.checks import CheckJob
 from dsir.pipeline.config import UNITS, FitConfig, refuse_unknown_keywords
 from dsir.pipeline.drop_logs import COPIES_LOG, LEAKS_LOG, Tally, log_names, write_logs
 from dsir.pipeline.dry_run import forecast, try_draw
+from dsir.pipeline.fair_fit import fit_fairly
 from dsir.pipeline.fetch import FetchJob
-from dsir.pipeline.fit import get_model
 from dsir.pipeline.layout import OutputConfig, plan_parts, with_schema
+from dsir.pipeline.provisional import plan_spooling
 from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
 from dsir.pipeline.report_samples import ReportSampling, SampleRates
-from dsir.pipeline.score import ScoredPool, ScoringJob, score_pool
+from dsir.pipeline.score import ScoredPool, ScoringJob, log_reuse, score_pool
 from dsir.pipeline.score_cache import find_score_caches
+from dsir.pipeline.sorted_files import heads_are_typical
+from dsir.pipeline.spool import Spool
 from dsir.pipeline.targets import warn_of_small_targets
 from dsir.pipeline.threshold import Selection, find_selection
 from dsir.pipeline.write import PartWriter
@@ -230,15 +234,19 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     if config.score_folders and fit.model_file:
         caches = find_score_caches(config.score_folders, fit.pool, run.record, fit.model_file.fitted_chunk)
 
-    # 1. Fit a model, or load one.
+    # 1. Fit a model, or load one. Guess from a sample which rows could be selected.
     filters = fit.filters.build()
-    model = get_model(fit, filters, run.ledger, run.executor)
+    spool = Spool(run.spill_folder.folder)
+    planner = partial(plan_spooling, fit, filters, config.draw, spool, run.ledger, run.executor)
+    fitted = fit_fairly(fit, filters, run.ledger, run.executor, None if caches else planner)
+    model = fitted.model
     warn_of_small_targets(model.targets)
 
-    # 2. Score and filter every document.
-    scoring = ScoringJob(model.scorer, len(model.targets), model.chunk, filters, fit.filters.dedupe)
-    expects_reuse = run.folder.was_used or bool(caches)
-    (scored,) = score_pool(fit.pool, [scoring], run.ledger, run.executor, caches, expects_reuse)
+    # 2. Score and filter every document, and keep those rows in the spool.
+    scoring = ScoringJob.of(model, filters)
+    (scored,) = score_pool(fit.pool, [scoring], run.ledger, run.executor, caches, fitted.spooling)
+    scored.reused -= fitted.probed_documents
+    log_reuse([scored], run.folder.was_used or bool(caches))
     if not scored.totals["tokens"]:
         raise fit.pool.empty_error("pool", scored.skipped)
 
@@ -248,14 +256,14 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
         _warn_of_other_budget(model, budget / scored.totals[fit.budget.unit])
     contamination = model.contamination(fit.filters.decontaminate)
     checking = CheckJob(fit.pool.reader, model.chunk, contamination, config.draw)
-    selection = find_selection(scored, checking, budget, shares, run.spill_folder, run.executor)
+    selection = find_selection(scored, checking, budget, shares, run.ledger, spool, run.executor)
     summary = _summary(scored, model, selection, budget) | fit.pool.for_manifest()
     _refuse_empty(summary | run.record)
     scored.skipped.warn("the pool")
     _warn_of_shortfall(summary | run.record)
 
     # 4. Write the selected rows.
-    samples, tallies = _write(config, run, model, contamination, selection)
+    samples, tallies = _write(config, run, model, contamination, selection, spool)
     if tokenizer := fit.budget.tokenizer:
         ratio = tokenizer.ratio(samples.selected.rows().texts, model.features)
         summary["tokenizer"] = {"name": tokenizer.name, "selected": round(ratio * selection.total("tokens"))}
@@ -282,12 +290,14 @@ def _dry_run(config: SelectConfig) -> SelectResult:
         ledger = Ledger(Path(temporary) if config.run.work_dir is None else work)
         start = perf_counter()
         filters = fit.filters.build()
-        model = get_model(fit, filters, ledger, executor.local)
+        model, _, from_heads, _ = fit_fairly(fit, filters, ledger, executor.local)
         warn_of_small_targets(model.targets)
         fit_seconds = perf_counter() - start
-        trial = try_draw(fit, model, filters, config.draw, ledger, executor.local)
+        trial = try_draw(fit, model, filters, config.draw, ledger, executor.local, from_heads)
         output = config.output.for_reader(fit.pool.reader)
-        estimates = forecast(fit, model, filters, trial, output, config.shuffle, executor.workers)
+        estimates = forecast(
+            fit, model, filters, config.draw, trial, output, config.shuffle, executor.workers
+        )
     estimates["seconds"] += fit_seconds
     return SelectResult(out, {}, {}, estimates | {"warnings": recorded_warnings()})
 
@@ -299,12 +309,18 @@ def _exact_budget(
     budget = config.fit.budget
     if budget.counting_tokenizer is None:
         return budget.exact_amount(scored.totals), [target.share for target in model.targets]
-    trial = try_draw(config.fit, model, filters, config.draw, run.ledger, run.executor)
+    from_heads = heads_are_typical(config.fit.pool.files, scored, 0, run.executor)
+    trial = try_draw(config.fit, model, filters, config.draw, run.ledger, run.executor, from_heads)
     return trial.converted_budget(budget, scored.totals["tokens"], budget_shares(model.targets))
 
 
 def _write(
-    config: SelectConfig, run: Run, model: SelectionModel, contamination: Contamination, selection: Selection
+    config: SelectConfig,
+    run: Run,
+    model: SelectionModel,
+    contamination: Contamination,
+    selection: Selection,
+    spool: Spool,
 ) -> tuple[ReportSamples, Mapping[str, Tally]]:
     """Write the model, the logs, and the data with its index. Returns the report's samples and tallies."""
     pool = config.fit.pool
@@ -327,7 +343,7 @@ def _write(
         output=output,
         draw=selection.draw,
         cutoffs=selection.cutoffs,
-        spool=selection.spool,
+        spool=spool,
         sampling=ReportSampling(rates, config.domain_field, model.target_digests),
     )
     shuffled_parts = len(groups[0].parts) if config.shuffle else 0

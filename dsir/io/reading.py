@@ -18,7 +18,8 @@ from dsir.io.files import File
 from dsir.io.formats import open_span
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock
-from dsir.io.shards import Shard, ShardSample, ShardTask, Span
+from dsir.io.sample_plan import ShardSample, has_heads
+from dsir.io.shards import Shard, ShardTask, Span
 from dsir.runtime.executor import Progress, read_ahead
 from dsir.runtime.ledger import JsonObject
 from dsir.simd.jit import Integers
@@ -45,10 +46,10 @@ def read_blocks(
     A shard is read from the position `start`. `keep` names the fields to keep, as for `open_span`.
     """
     if isinstance(item, ShardSample):
-        for span, windows in item.windows_by_span():
-            head_only = item.is_head_only(span) and item.rate < 1
-            with open_span(span, reader, progress, keep, verify=not head_only) as cursor:
-                yield span, cursor.sample(iter(windows), item.head_only_bytes)
+        for part in item.parts:
+            head_only = part.size_is_guess and item.rate < 1
+            with open_span(part.span, reader, progress, keep, verify=not head_only) as cursor:
+                yield part.span, cursor.sample(iter(part.windows()), part.from_heads)
         return
     first_span, offset = start or start_of(item)
     for index, span in enumerate(item.spans[first_span:], first_span):
@@ -146,12 +147,12 @@ class ShardWithLimits(ShardTask):
 
 
 def size_correction(files: Sequence[File], reader: Reader) -> float:
-    """Return true over estimated unpacked size for the `files` that cannot seek, by probing a few."""
-    spans = [Span(file) for file in files if shards.is_sequential(file) and file.size]
+    """Return true over estimated unpacked size for the `files` that have heads, by trying a few."""
+    spans = [Span(file) for file in files if shards.is_sequential(file) and has_heads(Span(file))]
     estimated = unpacked = 0.0
     for span in spans[:: math.ceil(len(spans) / _PROBED_FILES)]:
         bytes_read: list[int] = []
         with open_span(span, reader, bytes_read.append, verify=False) as cursor:
-            unpacked += max((block.stop for block in cursor.sample([(0, _PROBE_BYTES)], 0)), default=0)
+            unpacked += max((block.stop for block in cursor.sample([(0, _PROBE_BYTES)], True)), default=0)
         estimated += sum(bytes_read) * shards.estimated_bytes(span) / span.size
     return unpacked / estimated if estimated and unpacked else 1.0

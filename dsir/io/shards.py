@@ -1,11 +1,7 @@
-"""Cut files into shards, the units of work, and plan which parts of the shards a sample of the pool reads.
-
-Both plans depend on the files alone, never on the number of workers.
-"""
+"""Cut files into shards, the units of work. They depend on the files alone, not on the number of workers."""
 
 import itertools
 import math
-import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,13 +19,9 @@ SMALL_BYTES = 256 << 10
 BUNDLE_BYTES = 16 << 20
 BUNDLE_FILES = 2_000
 
-WINDOW_BYTES = 64 << 10  # a sample reads the pool in windows of this size
 # Compressed data unpacks to about this many times its size. A wrong guess changes the sample's size.
 _COMPRESSION_RATIO = 4
 _PARQUET_RATIO = 2
-# Some files and row groups can be read only from their start. A sample reads just their head. But one
-# that is over one part in this many of the pool may be sorted by domain, and is read through.
-_HEAD_ONLY_PARTS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,75 +127,6 @@ def group_by_size(
             total = 0
     if group:
         yield group
-
-
-@dataclass(frozen=True)
-class ShardSample(ShardTask):
-    """A shard's part of a sample. The pool is laid end to end, with one random window in each `stride`.
-
-    All offsets and sizes here are estimates of unpacked bytes.
-    """
-
-    offset: int  # of the shard in the pool
-    stride: int
-    pool_bytes: int
-
-    @property
-    def identity(self) -> list[object]:
-        return [self.shard.identity, self.offset, self.stride, self.pool_bytes, WINDOW_BYTES]
-
-    @property
-    def rate(self) -> float:
-        """A row's chance to be in the sample, if files unpack as estimated."""
-        return WINDOW_BYTES / self.stride
-
-    @property
-    def head_only_bytes(self) -> float:
-        """The size up to which a file or row group that cannot seek is sampled from its head alone."""
-        return self.pool_bytes / _HEAD_ONLY_PARTS
-
-    def is_head_only(self, span: Span) -> bool:
-        """Return whether only the head of `span` is read, so that its unpacked size stays an estimate."""
-        return is_sequential(span.file) and estimated_bytes(span) <= self.head_only_bytes
-
-    def windows_by_span(self) -> Iterator[tuple[Span, Iterable[tuple[int, int | None]]]]:
-        """Yield each span in the sample with its windows, which count from its start and may pass its end."""
-        offset = self.offset
-        for span in self.shard.spans:
-            size = estimated_bytes(span)
-            if is_sequential(span.file) and not self.is_head_only(span):
-                yield span, self._windows(offset, None)
-            elif windows := list(self._windows(offset, size)):
-                if is_sequential(span.file):
-                    head = sum(stop - start for start, stop in windows)
-                    yield span, [(0, head if head < size else None)]
-                elif span.file.can_seek or windows[0][0] == 0:  # a text file is one row, at its first byte
-                    yield span, windows
-            offset += size
-
-    def _windows(self, offset: int, size: int | None) -> Iterator[tuple[int, int]]:
-        """The windows that overlap the `size` bytes at `offset` in the pool; endless without a size."""
-        for stratum in itertools.count(offset // self.stride):
-            jitter = int(random.Random(stratum).random() * (self.stride - WINDOW_BYTES))
-            start = stratum * self.stride + jitter - offset
-            stop = start + WINDOW_BYTES
-            if size is not None and start >= size:
-                return
-            if stop > 0:
-                yield max(start, 0), stop if size is None else min(stop, size)
-
-
-def plan_sample(shards: Sequence[Shard], wanted_bytes: int) -> tuple[list[ShardSample], float]:
-    """Plan to read about `wanted_bytes` from all over `shards`. Also returns a bound on the share read."""
-    sizes = [sum(map(estimated_bytes, shard.spans)) for shard in shards]
-    total = sum(sizes)
-    stride = max(WINDOW_BYTES * total // wanted_bytes, WINDOW_BYTES)
-    with_offsets = zip(shards, itertools.accumulate(sizes, initial=0), strict=False)
-    samples = [ShardSample(shard, offset, stride, total) for shard, offset in with_offsets]
-    max_share = WINDOW_BYTES / stride
-    if any(sample.is_head_only(span) for sample in samples for span in sample.shard.spans):
-        max_share *= _COMPRESSION_RATIO  # these files may hardly be compressed, which their heads do not show
-    return [sample for sample in samples if any(sample.windows_by_span())], max_share
 
 
 def estimated_bytes(span: Span) -> int:

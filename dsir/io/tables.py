@@ -45,6 +45,7 @@ class TableRecords:
     reader: Reader
     source: str  # the file's name, for messages
     unread_bytes: int = 0  # a row's mean size in the columns that were left in the file
+    is_partial: bool = False  # whether there are such columns
 
     def __len__(self) -> int:
         return int(self.batch.num_rows)

@@ -64,14 +64,16 @@ class OutputFormat:
         return reduce(schemas.merge_shapes, map(schemas.shape_of, records), {})
 
     @contextmanager
-    def writing(self, file: BinaryIO) -> Iterator[Callable[[pa.Array], object]]:
-        """Give a function that appends a column of records to `file`."""
-        if self.format == "jsonl":
-            with compressing(file, self.compression) as data:
-                yield lambda column: data.write(_joined_lines(column))
-        else:
+    def writing(self, file: BinaryIO) -> Iterator[Callable[[Sequence[pa.Array]], object]]:
+        """Give a function that appends columns of records to `file`. How they are cut changes no byte."""
+        if self.format == "parquet":
             with parquet_writer(file, compression=self.compression, write_page_checksum=True) as add:
-                yield lambda column: add(self._as_table(column))
+                yield lambda columns: add(self._as_table(pa.concat_arrays(columns)))
+        elif self.compression == "none":
+            yield lambda columns: file.writelines(map(_joined_lines, columns))
+        else:
+            with compressing(file, self.compression) as data:
+                yield lambda columns: data.write(b"".join(map(_joined_lines, columns)))
 
     def _parse(self, column: pa.Array) -> list[dict[str, Any]]:
         records = (json.loads(line.decode()) for line in column.to_pylist())

@@ -376,4 +376,4 @@ def _write_part(taken_keys: Floats, output: OutputFormat, part: Part, batches: B
         for batch in batches:
             keys = batch["key"].to_numpy()
             taken = taken_keys[np.searchsorted(taken_keys, keys) % len(taken_keys)] == keys
-            write(batch["record"].filter(taken))
+            write([batch["record"].filter(taken)])

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.filters.base import KEPT, with_length_reasons
-from dsir.sampling import gumbel
+from dsir.sampling import gumbel, gumbel_of_copies
 from dsir.simd.jit import Bytes, Floats, Integers
 
 NOT_SELECTED = -1
@@ -37,9 +37,11 @@ class DocumentScores:
     scores: Floats  # targets × documents; a log-weight is a score divided by the temperature
     tokens: Integers
     bytes: Integers
-    noise_ids: Integers  # what each one's noise follows from: its number, or under --dedupe its text's digest
+    digests: Integers  # of the texts; the noise follows from them
     drop_reasons: Bytes | None = None  # from the filters
     check_reasons: Bytes | None = None  # from the checks for leaks and copies
+    # Under --no-dedupe, two rows: each document's index among the exact copies of its text, and their count.
+    copies: Integers | None = None
 
     def sizes(self, unit: str) -> Integers:
         """Return each document's size in documents, tokens or bytes."""
@@ -49,11 +51,8 @@ class DocumentScores:
         """Yield small slices of the documents, each with its position among them."""
         for first in range(0, len(self.numbers) or 1, _SLICE_DOCUMENTS):
             at = slice(first, first + _SLICE_DOCUMENTS)
-            reasons = [
-                None if column is None else column[at] for column in (self.drop_reasons, self.check_reasons)
-            ]
-            columns = self.tokens[at], self.bytes[at], self.noise_ids[at]
-            yield at, DocumentScores(self.numbers[at], self.scores[:, at], *columns, *reasons)
+            columns = {name: column[..., at] for name, column in vars(self).items() if column is not None}
+            yield at, DocumentScores(**columns)
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class Draw:
     top_k: bool = False
     min_tokens: int = 0
     temperature: float = 1.0
-    dedupe: bool = False  # whether copies are dropped, and equal texts have equal noise
+    dedupe: bool = False  # whether copies are dropped
 
     def candidates(
         self, scores: DocumentScores, selected_by: Integers, target: int
@@ -115,6 +114,14 @@ class Draw:
             free &= scores.check_reasons == KEPT
         indices = np.flatnonzero(free)
         return indices, self._keys(scores, indices, target)
+
+    def is_above(self, scores: DocumentScores, keys: Sequence[float]) -> NDArray[np.bool_]:
+        """Return whether each document passes the filters, and reaches any target's value in `keys`."""
+        above = np.zeros(len(scores.numbers), bool)
+        for target, lowest in enumerate(keys):
+            indices, found = self.candidates(scores, np.full(len(above), NOT_SELECTED), target)
+            above[indices[found >= lowest]] = True
+        return above
 
     def selected_by(self, scores: DocumentScores, cutoffs: Sequence[Cutoff]) -> Integers:
         """Return the target that selects each document, or NOT_SELECTED."""
@@ -160,7 +167,13 @@ class Draw:
         log_weights: Floats = scores.scores[target][indices] / self.temperature
         if self.top_k:
             return log_weights
-        return log_weights + gumbel(scores.noise_ids[indices], self.seed, target)
+        digests = scores.digests[indices]
+        noise = gumbel(digests, self.seed, target)
+        if scores.copies is not None:
+            at = np.flatnonzero(scores.copies[1, indices] > 1)
+            copy_indices, counts = scores.copies[:, indices[at]]
+            noise[at] = gumbel_of_copies(digests[at], copy_indices, counts, self.seed, target)
+        return log_weights + noise
 
 
 def next_digits(

@@ -15,16 +15,16 @@ from dsir.filters.base import KEPT
 from dsir.filters.contamination import Contamination, matching_words
 from dsir.filters.copies import Ranking, Sketches
 from dsir.io.records import Reader
-from dsir.io.spills import SpillFolder
-from dsir.pipeline import spool
+from dsir.io.shards import estimated_bytes
 from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
 from dsir.pipeline.dedupe import find_duplicates
-from dsir.pipeline.fetch import RowFetcher, pool_priorities
+from dsir.pipeline.fetch import RowFetcher
 from dsir.pipeline.findings import LEAK_COLUMNS, Findings
 from dsir.pipeline.report_samples import FetchedDocuments, sample_rate
 from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
 from dsir.pipeline.sketch_blocks import SketchBlock, SketchWriter, remove_entries
-from dsir.pipeline.spool import Spool
+from dsir.pipeline.spool import Spool, needs_spool
+from dsir.pipeline.spooling import pool_priorities
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers
 from dsir.runtime.ledger import Ledger, digest
@@ -48,30 +48,36 @@ class CheckJob:
 
 class CheckedPool(NamedTuple):
     pool: ScoredPool  # whose segments have their findings
-    spool: Spool
     key: str  # stands for the findings
 
 
 def check_candidates(
-    job: CheckJob, pool: ScoredPool, cutoffs: Sequence[Cutoff], spills: SpillFolder, executor: Executor
+    job: CheckJob,
+    pool: ScoredPool,
+    cutoffs: Sequence[Cutoff],
+    ledger: Ledger,
+    spool: Spool,
+    executor: Executor,
 ) -> CheckedPool:
     """Check the documents that `cutoffs` would select, unless the ledger has the result."""
-    ledger = spills.ledger
     key = cache_key("checks", pool.segment_keys, job, cutoffs)
     if entry := ledger.get(key):
         checked = _with_findings(pool, entry[0]["findings"], ledger, job)
         shards = [shard for shard in checked.shards if any(segment.findings for segment in shard.segments)]
         if all(in_order(executor.map(_has_findings, shards, "Checking", brief=True))):
-            return CheckedPool(checked, Spool(spills, key), key)
+            return CheckedPool(checked, key)
 
     share = sum(cutoff.size for cutoff in cutoffs) / pool.totals[job.draw.unit]
+    to_read = [shard for shard in pool.shards if any(needs_spool(span.file) for span in shard.shard.spans)]
+    to_spool = share * sum(estimated_bytes(span) for shard in to_read for span in shard.shard.spans)
     task = _CheckTask(
         job=job,
         cutoffs=cutoffs,
         ranking=Ranking(pool.totals["documents"]),
         ledger=ledger,
         key=key,
-        spool=Spool(spills, key) if share <= spool.MAX_SHARE else None,
+        spool=spool,
+        fills_spool=spool.has_room(to_spool),
         pool_rate=sample_rate(pool.totals["documents"], pool.totals["bytes"]),
     )
     results = [
@@ -86,7 +92,7 @@ def check_candidates(
             findings[segment_key] = [result.leaks_key, *keys]
     ledger.put(key, {"findings": findings})
     remove_entries([block.key for block in blocks], ledger, executor)
-    return CheckedPool(_with_findings(pool, findings, ledger, job), Spool(spills, key), key)
+    return CheckedPool(_with_findings(pool, findings, ledger, job), key)
 
 
 def _with_findings(pool: ScoredPool, keys: dict[str, list[Any]], ledger: Ledger, job: CheckJob) -> ScoredPool:
@@ -127,12 +133,13 @@ class _CheckTask:
     ranking: Ranking
     ledger: Ledger
     key: str
-    spool: Spool | None
+    spool: Spool
+    fills_spool: bool  # whether the rows that it lacks are added, once they have been read again
     pool_rate: float  # of the report's sample of the pool, which the spool must hold too
 
     def run(self, shard: ScoredShard, progress: Progress) -> list[_SegmentResult]:
         results = []
-        with RowFetcher(self.job.reader, self.job.chunk, progress) as fetcher:
+        with RowFetcher(self.job.reader, self.job.chunk, self.spool, progress) as fetcher:
             for segment in shard.segments:
                 key = digest(self.key, segment.ledger_key)
                 results.append(self._finished(key) or self._check_segment(shard, segment, fetcher, key))
@@ -164,15 +171,15 @@ class _CheckTask:
         self, shard: ScoredShard, segment: Segment, fetcher: RowFetcher
     ) -> Iterator[FetchedDocuments]:
         draw = self.job.draw
-        scores = segment.scores(draw.dedupe)
+        scores = segment.scores()
         targets = draw.selected_by(scores, self.cutoffs)
         is_wanted = targets != NOT_SELECTED
-        to_spool = self.spool if any(spool.is_decoded(span.file) for span in shard.shard.spans) else None
+        to_spool = self.fills_spool and any(needs_spool(span.file) for span in shard.shard.spans)
         if to_spool:
-            is_wanted |= pool_priorities(scores.numbers, draw.seed) < self.pool_rate
+            is_wanted |= pool_priorities(scores, segment.row_locations()[0], draw.seed) < self.pool_rate
         at = np.flatnonzero(is_wanted)
         columns = RowSample(target=targets[at], order=draw.orders(scores, at, targets[at], len(self.cutoffs)))
-        return fetcher.documents(shard, segment, scores, at, columns, write_to=to_spool)
+        return fetcher.documents(shard, segment, scores, at, columns, whole_records=False, to_spool=to_spool)
 
     def _check_batch(self, fetched: FetchedDocuments) -> _BatchResult:
         columns, texts, row_texts, rows = fetched.columns, fetched.texts, fetched.row_texts, fetched.rows

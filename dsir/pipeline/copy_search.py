@@ -22,7 +22,7 @@ from dsir.filters import copies
 from dsir.filters.copies import OWNER, RANK, Owners, Ranking
 from dsir.pipeline import sketch_blocks
 from dsir.pipeline.sketch_blocks import BlockCopies, SketchBlock, remove_entries
-from dsir.runtime.exchange import DiskPartitions, Exchange, Inbox, Sent
+from dsir.runtime.exchange import DiskPartitions, Exchange, Inbox, Sent, spread
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import Ledger, digest
 from dsir.simd.jit import Integers
@@ -151,7 +151,7 @@ class _Passes:
                     found = BlockCopies.load(self.ledger, first_found)
                     takes_part = np.isin(numbers, found.numbers) | np.isin(numbers, found.owners)
                     records = records[np.repeat(takes_part, counts[:, 0])]
-                outbox.add(records, _spread(records[:, 0], 0, len(self.task_firsts)))
+                outbox.add(records, spread(records[:, 0], 0, len(self.task_firsts)))
                 progress(block.hashes)
             return self.hashes.send(task.number, outbox)
 
@@ -159,7 +159,7 @@ class _Passes:
         count = task.size // self.partition_hashes + 1
         with self.hashes.partitions(count) as by_hash, self.links.outbox() as outbox:
             for records in self.hashes.receive(task.inbox, progress):
-                by_hash.add(records, _spread(records[:, 0], 16, count))
+                by_hash.add(records, spread(records[:, 0], 16, count))
             for k, size in enumerate(by_hash.sizes.tolist()):
                 # One text with many copies can make a partition large, but adds few distinct hashes to it.
                 owners = Owners(min(size, self.partition_hashes))
@@ -252,8 +252,3 @@ def _blocks_with_rows(
     for k in np.flatnonzero(by_block.sizes).tolist():
         yield k, task.searched[k].block
         progress(0)
-
-
-def _spread(hashes: Integers, lowest_bit: int, count: int) -> Integers:
-    """Return a number under `count` for each hash, from 16 of its bits."""
-    return (hashes >> lowest_bit & 0xFFFF) * count >> 16

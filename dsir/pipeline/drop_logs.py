@@ -163,7 +163,7 @@ class _LogTask:
             def details(k: int) -> JsonObject:
                 return copy_details(self.sources[found.original_files[k]], int(found.original_rows[k]))
 
-        scores = segment.scores(self.draw.dedupe)
+        scores = segment.scores()
         selected_by = self.draw.selected_by(scores, self.cutoffs)
         was_dropped = self.draw.drop_reasons(scores, self.cutoffs)[indices] != KEPT
         removed = np.flatnonzero(is_of_this_log & was_dropped).tolist()

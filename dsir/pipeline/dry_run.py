@@ -18,13 +18,14 @@ from dsir.io.tables import as_strings
 from dsir.io.writer import OutputFormat, compressing, parquet_writer
 from dsir.logs import Log
 from dsir.pipeline import sample as sampling
-from dsir.pipeline import spool
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.cleaning import cleaned
 from dsir.pipeline.config import UNITS, Budget, FitConfig
 from dsir.pipeline.layout import may_spill
+from dsir.pipeline.provisional import TOP_K_SCALE, provisional_cutoffs
 from dsir.pipeline.reach import first_reach
 from dsir.pipeline.sample import PoolSampler, SamplingJob
+from dsir.pipeline.spool import needs_spool
 from dsir.reporting import samples
 from dsir.reporting.text import excerpt
 from dsir.runtime.executor import Executor
@@ -39,7 +40,6 @@ log = Log(__name__)
 
 FORMAT_VERSION = 1
 MAX_READ_BYTES = 2 << 30
-_TOP_K_SCALE = 1e3  # log-weights that are multiplied by this leave the noise no say
 _ROWS_SHOWN = 5
 _TIMED_SHARDS = 8
 _TIMED_BYTES = 16 << 20
@@ -89,12 +89,13 @@ def try_draw(
     draw: Draw,
     ledger: Ledger,
     executor: Executor,
+    from_heads: bool,
 ) -> TrialDraw:
     """Sample the pool, and work out what `draw` is expected to take from the sample."""
     reading = SamplingJob(
         model.features, model.scorer.counts_fresh_ngrams, model.chunk, filters, draw.min_tokens
     )
-    sampler = PoolSampler(config.pool, reading, ledger, executor, "Sampling")
+    sampler = PoolSampler(config.pool, reading, ledger, executor, "Sampling", from_heads)
     target_shares = budget_shares(model.targets)
     sample = random_sample = sampler.sample_random(sampling.KEPT_BYTES)
     share = config.budget.share_of(sample)
@@ -111,7 +112,7 @@ def try_draw(
     budget = min(share, 1) * sample.read_totals[draw.unit] * sample.kept_share * pool_ratio
     sizes = sample.sizes(draw.unit)
     copies = sample.copies
-    scale = _TOP_K_SCALE if draw.top_k else 1
+    scale = TOP_K_SCALE if draw.top_k else 1
     tokenizer = config.budget.counting_tokenizer
     chances, cutoffs, ratios = [], [], []
     for logits, part in zip(log_weights * scale, target_shares, strict=True):
@@ -134,6 +135,7 @@ def forecast(
     config: FitConfig,
     model: SelectionModel,
     filters: tuple[Filter, ...],
+    draw: Draw,
     trial: TrialDraw,
     output: OutputFormat,
     shuffle: bool,
@@ -154,13 +156,12 @@ def forecast(
     files = config.pool.files
     pool_bytes = sum(file.size for file in files)
     read_seconds, score_seconds = _time_scoring(config.pool, model, filters)
-    # Checking decodes all files but plain JSON Lines again, and so does writing unless there is a spool.
-    decoded = sum(file.size for file in files if spool.is_decoded(file)) / pool_bytes
     share = selected["bytes"] / pool["bytes"]
     checked = min(first_reach(share, pool["documents"], config.filters.dedupe), 1)
-    has_spool = checked <= spool.MAX_SHARE
-    reads = max(decoded, min(4 * share, 1)) + max(0 if has_spool else decoded, min(4 * share, 1))
-    write_seconds = read_seconds * reads + score_seconds * (share + _CHECKING_COST * checked)
+    # Checking and writing each read their rows again: from the spool, or by their offsets.
+    by_offset = sum(file.size for file in files if not needs_spool(file)) / pool_bytes
+    write_seconds = 2 * read_seconds * by_offset * min(4 * share, 1)
+    write_seconds += score_seconds * (share + _CHECKING_COST * checked)
     write_seconds += record_bytes * seconds_per_byte
     workers = min(workers, len(plan_shards(files)))
     work_bytes = _ledger_bytes_per_document(config, model) * pool["documents"]
@@ -168,8 +169,8 @@ def forecast(
     work_bytes += sum(min(size, samples.SAMPLE_BYTES) for size in (pool["memory"], selected["bytes"]))
     hashes = min(pool["tokens"], _SKETCH_SIZE * pool["documents"] + pool["tokens"] / 16)
     work_bytes += checked * _SKETCH_BYTES * hashes
-    if has_spool and share:
-        work_bytes += checked / share * decoded * record_bytes
+    spool_bytes = provisional_cutoffs(config, model, filters, draw, trial.random_sample).spool_bytes
+    work_bytes += spool_bytes
     converts = output.format == "parquet" and not all(file.is_table for file in files)
     if shuffle or converts or may_spill(record_bytes, pool_bytes, output, workers):
         work_bytes += record_bytes + _SPILL_BYTES * selected["documents"]
@@ -181,6 +182,7 @@ def forecast(
         "selected": selected,
         "output_bytes": round(record_bytes * compressed_share + _INDEX_BYTES * selected["documents"]),
         "work_bytes": round(work_bytes),
+        "spool_bytes": round(spool_bytes),
         "seconds": (read_seconds + score_seconds + write_seconds) / workers,
         "workers": workers,
         "targets": [
@@ -200,9 +202,9 @@ def _warn_of_failure(config: FitConfig, trial: TrialDraw, selected_documents: in
 
 
 def _ledger_bytes_per_document(config: FitConfig, model: SelectionModel) -> int:
-    """Its sizes and offset, a score for each target, a chunk's range, a digest, and a drop reason."""
-    optional = ((8, model.chunk), (8, config.filters.dedupe), (1, config.filters.flags))
-    return 20 + 8 * len(model.targets) + sum(size for size, is_stored in optional if is_stored)
+    """Its sizes and offset and digest, a score for each target, a chunk's range, and a drop reason."""
+    optional = ((8, model.chunk), (1, config.filters.flags))
+    return 28 + 8 * len(model.targets) + sum(size for size, is_stored in optional if is_stored)
 
 
 def _rows_near_cutoff(trial: TrialDraw, target: int) -> list[JsonObject]:

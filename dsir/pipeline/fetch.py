@@ -18,19 +18,20 @@ from dsir.io.reading import group_small
 from dsir.io.records import Reader
 from dsir.io.rows import Records
 from dsir.io.shards import Span
+from dsir.io.tables import TableRecords
 from dsir.io.writer import OutputFormat
 from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, DocumentScores, Draw
 from dsir.pipeline.report_samples import FetchedDocuments, ReportSampling
 from dsir.pipeline.score import ScoredShard, Segment
 from dsir.pipeline.spool import Spool, SpooledBlock
+from dsir.pipeline.spooling import pool_priorities
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.executor import Progress, read_ahead
 from dsir.sampling import RowSample, uniform
-from dsir.simd.jit import Floats, Integers
+from dsir.simd.jit import Integers
 
 # The stored columns of a selection's index, after `source` and `row`. Only chunks have the first two.
 INDEX_COLUMNS = ("start", "end", "log_weight", "target", "tokens", "bytes")
-_ROW_BITS = 40  # of a row's id; the others are the index of its span
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +53,7 @@ class _RowsToFetch:
 
     documents: RowSample
     rows: Integers  # for each document, its row's index in the arrays below
-    ids: Integers  # which rise through the segment
+    ids: Integers  # the rows' indices in the segment
     spans: Integers
     offsets: Integers
     sizes: Integers
@@ -76,13 +77,14 @@ class _FetchedBlock(NamedTuple):
 class RowFetcher:
     """Fetches documents. Its file stays open, so a call may go on where the last one ended."""
 
-    def __init__(self, reader: Reader, chunk: int | None, progress: Progress) -> None:
+    def __init__(self, reader: Reader, chunk: int | None, spool: Spool, progress: Progress) -> None:
         self._reader = reader
         self._chunk = chunk
+        self._spool = spool
         self._progress = progress
         self._file_stack = ExitStack()
         self._reader_stack = ExitStack()
-        self._open: tuple[Span, Format] | None = None
+        self._open: tuple[tuple[Span, bool], Format] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -98,23 +100,26 @@ class RowFetcher:
         scores: DocumentScores,
         at: Integers,
         columns: RowSample,
-        read_from: Spool | None = None,
-        write_to: Spool | None = None,
+        whole_records: bool = True,
+        to_spool: bool = False,
     ) -> Iterator[FetchedDocuments]:
         """Yield the documents of a segment that have the rising indices `at`.
 
         Each has its `columns`, its `number` in the pool, `file`, `row` and `bytes`, and a chunk its range.
-        The spool `read_from` must hold all of them if it holds the segment.
+        Unless the spool has all of them, they are read from the shard, and with `to_spool` replace what it
+        has. Without `whole_records`, a record may have only its text.
         """
         if not len(at):
             return
         wanted = _rows_to_fetch(shard, segment, scores, at, columns)
-        if read_from and read_from.has(segment.ledger_key):
-            fetched = read_from.read(segment.ledger_key, wanted.ids, self._reader)
-        else:
+        if not self._spool.holds(segment.ledger_key, wanted.ids):
             fetched = self._read(shard, wanted)
-        if write_to:
-            fetched = write_to.write(segment.ledger_key, fetched)
+            if to_spool:
+                fetched = self._spooled(segment, fetched)
+        elif whole_records:
+            fetched = self._read_spool_and_other_fields(shard, segment, wanted)
+        else:
+            fetched = self._spool.read(segment.ledger_key, wanted.ids, self._reader)
         self._reader_stack.enter_context(closing(fetched))
         blocks = (_FetchedBlock.of(wanted, ids, records) for ids, records in fetched)
         # In smaller groups, threads spend their time handing each other the GIL.
@@ -132,18 +137,36 @@ class RowFetcher:
             for fetched, records in file.fetch(wanted.offsets[rows], wanted.sizes[rows]):
                 yield wanted.ids[rows][fetched], records
 
-    def _opened(self, span: Span) -> Format:
-        if self._open is None or self._open[0] != span:
+    def _spooled(
+        self, segment: Segment, blocks: Iterator[SpooledBlock]
+    ) -> Generator[SpooledBlock, None, None]:
+        with self._spool.writing(segment.ledger_key) as add:
+            for block in blocks:
+                add(*block)
+                yield block
+
+    def _read_spool_and_other_fields(
+        self, shard: ScoredShard, segment: Segment, wanted: _RowsToFetch
+    ) -> Generator[SpooledBlock, None, None]:
+        """Scoring reads only the text of a table. Its other columns are read now, for the wanted rows."""
+        with closing(self._spool.read(segment.ledger_key, wanted.ids, self._reader)) as blocks:
+            for ids, records in blocks:
+                if not (isinstance(records, TableRecords) and records.is_partial):
+                    yield ids, records
+                    continue
+                rows = _FetchedBlock.of(wanted, ids, records).rows
+                file = self._opened(shard.shard.spans[wanted.spans[rows.start]], to_complete=True)
+                for whole in file.complete(records, wanted.offsets[rows], wanted.sizes[rows]):
+                    yield ids[: len(whole)], whole
+                    ids = ids[len(whole) :]
+
+    def _opened(self, span: Span, to_complete: bool = False) -> Format:
+        if self._open is None or self._open[0] != (span, to_complete):
             self._file_stack.close()
             # `keep=None` asks for every field of a record.
             opening = open_span(span, self._reader, self._progress, keep=None, verify=False)
-            self._open = span, self._file_stack.enter_context(opening)
+            self._open = (span, to_complete), self._file_stack.enter_context(opening)
         return self._open[1]
-
-
-def pool_priorities(numbers: Integers, seed: int) -> Floats:
-    """Return a random number for each document. The report's sample of the pool has those with the lowest."""
-    return uniform(numbers, "sample", seed, 1)
 
 
 def selected_rows(
@@ -155,10 +178,12 @@ def selected_rows(
     """
     draw = job.draw
     for segment in shard.segments:
-        scores = segment.scores(draw.dedupe)
+        scores = segment.scores()
         selected_by = draw.selected_by(scores, job.cutoffs)
-        priorities = pool_priorities(scores.numbers, draw.seed)
-        at = np.flatnonzero((selected_by != NOT_SELECTED) | (priorities < job.sampling.rates.pool))
+        in_pool_sample = (
+            pool_priorities(scores, segment.row_locations()[0], draw.seed) < job.sampling.rates.pool
+        )
+        at = np.flatnonzero((selected_by != NOT_SELECTED) | in_pool_sample)
         log_weights = scores.scores.T[at] / draw.temperature
         columns = RowSample(
             target=selected_by[at],
@@ -168,9 +193,10 @@ def selected_rows(
             tokens=scores.tokens[at],
             size=segment.output_sizes()[at],
             selected_priority=uniform(scores.numbers[at], "sample", draw.seed, 0),
-            pool_priority=priorities[at],
+            pool_priority=uniform(scores.numbers[at], "sample", draw.seed, 1),
+            in_pool_sample=in_pool_sample[at],
         )
-        for documents in fetcher.documents(shard, segment, scores, at, columns, read_from=job.spool):
+        for documents in fetcher.documents(shard, segment, scores, at, columns):
             job.sampling.add(documents, report_samples)
             selected = np.flatnonzero(documents.columns["target"] != NOT_SELECTED)
             if len(selected):
@@ -191,7 +217,7 @@ def _rows_to_fetch(
         **{name: column[at] for name, column in segment.char_ranges().items()},
         **columns.columns,
     )
-    ids, firsts, row_indices = np.unique(spans << _ROW_BITS | rows, return_index=True, return_inverse=True)
+    ids, firsts, row_indices = np.unique(segment.row_indices()[at], return_index=True, return_inverse=True)
     return _RowsToFetch(documents, row_indices, ids, spans[firsts], offsets[firsts], sizes[firsts])
 
 

@@ -40,13 +40,13 @@ class Findings:
         """
         first = scores.numbers[0]
         reasons = np.full(len(scores.numbers), KEPT, np.uint8)
-        noise_ids = scores.noise_ids.copy()
+        digests = scores.digests.copy()
         for key in self.copies_keys if self.dedupe else ():
             found = BlockCopies.load(self.ledger, key)
             reasons[found.numbers - first] = reason_code("duplicate")
-            noise_ids[found.with_versions - first] ^= -1
+            digests[found.with_versions - first] ^= -1
         if self.leaks_key:
             numbers, leak_reasons = self.ledger.arrays(self.leaks_key, "number", "reason")
             is_dropped = leak_reasons != KEPT
             reasons[numbers[is_dropped] - first] = leak_reasons[is_dropped]
-        return replace(scores, noise_ids=noise_ids, check_reasons=reasons)
+        return replace(scores, digests=digests, check_reasons=reasons)

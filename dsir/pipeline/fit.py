@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,28 +34,38 @@ STORED_NGRAMS = 50  # for `dsir explain`
 MAX_COUNTED_BYTES = 256 << 20  # under --no-decontaminate, larger targets are not indexed just for the report
 
 
+class Fitted(NamedTuple):
+    """A run's model, and how it was fitted."""
+
+    model: SelectionModel
+    from_heads: bool  # as `sample_plan` explains it
+    head_share: float = 0.0  # of the pool, if a sample from heads is to stand for all of it
+    sample: PoolSample | None = None  # the random sample, cleaned, if the model was fitted just now
+
+
 def get_model(
-    config: FitConfig, filters: tuple[Filter, ...], ledger: Ledger, executor: Executor
-) -> SelectionModel:
+    config: FitConfig, filters: tuple[Filter, ...], ledger: Ledger, executor: Executor, from_heads: bool
+) -> Fitted:
     """Return the model of --model, or the one that the ledger has for this config, or fit one."""
     if config.model_file:
-        return _adapt(config.model_file.model, config, executor)
+        return Fitted(_adapt(config.model_file.model, config, executor), from_heads)
     # A model holds its inputs' names as they were typed, which the digest leaves out.
     names = [source.name for source in (*config.targets, *config.heldout)]
-    key = cache_key("model arrays", FORMAT_VERSION, config.digest(), names)
+    key = cache_key("model arrays", FORMAT_VERSION, config.digest(), names, from_heads)
     if entry := ledger.load(key):
-        log.info("The model that was fitted before still holds.")
+        if from_heads:
+            log.info("The model that was fitted before still holds.")
         log.repeat(entry[0]["warnings"])
-        return SelectionModel.from_arrays(entry[1], key)
+        return Fitted(SelectionModel.from_arrays(entry[1], key), from_heads, entry[0]["head_share"])
     with recording_warnings() as warnings:
-        model = _fit(config, filters, ledger, executor)
-    ledger.put(key, {"warnings": warnings}, **model.arrays())
-    return model
+        fitted = _fit(config, filters, ledger, executor, from_heads)
+    ledger.put(key, {"warnings": warnings, "head_share": fitted.head_share}, **fitted.model.arrays())
+    return fitted
 
 
 def _fit(
-    config: FitConfig, filters: tuple[Filter, ...], ledger: Ledger, executor: Executor
-) -> SelectionModel:
+    config: FitConfig, filters: tuple[Filter, ...], ledger: Ledger, executor: Executor, from_heads: bool
+) -> Fitted:
     options = config.scorer
     features = options.features
     method = scorer_class(options.method)
@@ -63,13 +74,12 @@ def _fit(
     sampling = SamplingJob(features, method.counts_fresh_ngrams, options.chunk)
     if method.depends_on_budget:
         sampling = replace(sampling, filters=filters, min_tokens=options.min_tokens)
-    sampler = PoolSampler(config.pool, sampling, ledger, executor, "Fitting")
+    sampler = PoolSampler(config.pool, sampling, ledger, executor, "Fitting", from_heads)
     uses_texts = method.depends_on_budget or config.filters.dedupe
     kept_bytes = sample.KEPT_BYTES if uses_texts else rarity.SAMPLE_BYTES
-    if features.kind == "reference" and not method.depends_on_budget:
-        drawn = sampler.sample_heads(kept_bytes)
-    else:
-        drawn = sampler.sample_random(kept_bytes)
+    as_in_paper = features.kind == "reference" and not method.depends_on_budget
+    draw_sample = sampler.sample_heads if as_in_paper else sampler.sample_random
+    drawn = draw_sample(kept_bytes)
     budget_share = min(config.budget.share_of(drawn), 1) if method.depends_on_budget else None
 
     # The fit must not see what cannot be selected.
@@ -104,7 +114,7 @@ def _fit(
         scorer.top_ngrams(k, wanted, (pool.counts, thin_texts(pool.kept.texts)), STORED_NGRAMS)
         for k, wanted in enumerate(zip(targets.counts, targets.texts, strict=True))
     ]
-    return SelectionModel(
+    model = SelectionModel(
         scorer=scorer,
         features=features,
         targets=targets.summaries,
@@ -124,6 +134,12 @@ def _fit(
         examples=examples,
         pool_words=pool_words,
     )
+    if as_in_paper:  # that sample is not a random one
+        return Fitted(model, from_heads)
+    head_share = 0.0
+    if from_heads and not drawn.is_whole_pool:
+        head_share = drawn.read_totals["documents"] / drawn.pool_totals["documents"]
+    return Fitted(model, from_heads, head_share, pool)
 
 
 def _index_examples(

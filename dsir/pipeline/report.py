@@ -17,7 +17,8 @@ from dsir.filters.base import reason_names
 from dsir.io.reading import ShardWithLimits, read_blocks
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock, SkippedRecords
-from dsir.io.shards import Shard, ShardSample, estimated_total_bytes, plan_sample, plan_shards
+from dsir.io.sample_plan import ShardSample, plan_sample
+from dsir.io.shards import Shard, estimated_total_bytes, plan_shards
 from dsir.io.sources import Source
 from dsir.logs import Log, recorded_warnings
 from dsir.pipeline import sample
@@ -258,7 +259,7 @@ def sample_pool(
     shards = plan_shards(pool.files)
     items: Sequence[Shard | ShardSample] = shards
     if estimated_total_bytes(pool.files) > sample.WHOLE_BYTES:
-        items = plan_sample(shards, sample.SAMPLE_BYTES)[0]
+        items = plan_sample(shards, sample.SAMPLE_BYTES, from_heads=False)
     reservoir = Reservoir(SAMPLE_BYTES)
     has_text = False
     skipped_by_item = []

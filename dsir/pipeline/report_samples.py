@@ -67,7 +67,7 @@ class ReportSampling:
         in_selected_sample = is_selected & (columns["selected_priority"] < self.rates.selected)
         for reservoir, keys, in_sample in (
             (report_samples.selected, columns["selected_priority"], in_selected_sample),
-            (report_samples.pool, columns["pool_priority"], columns["pool_priority"] < self.rates.pool),
+            (report_samples.pool, columns["pool_priority"], columns["in_pool_sample"]),
         ):
             at = np.flatnonzero(in_sample)
             if not len(at):

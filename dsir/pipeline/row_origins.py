@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from dsir.io.files import File
-from dsir.io.shards import Shard, ShardSample, Span
+from dsir.io.sample_plan import ShardSample
+from dsir.io.shards import Shard, Span
 from dsir.reporting.samples import UNKNOWN_ROW
 from dsir.sampling import RowSample
 from dsir.simd.jit import Integers

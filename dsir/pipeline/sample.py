@@ -14,7 +14,8 @@ from dsir.filters.base import KEPT, Filter, apply_filters, with_length_reasons
 from dsir.io.reading import JoinedRows, group_small, read_blocks, size_correction
 from dsir.io.records import Reader
 from dsir.io.rows import RowBlock, SkippedRecords
-from dsir.io.shards import Shard, ShardSample, Span, estimated_total_bytes, plan_sample, plan_shards
+from dsir.io.sample_plan import ShardSample, plan_sample
+from dsir.io.shards import Shard, Span, estimated_total_bytes, plan_shards
 from dsir.io.sources import Source
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress
@@ -29,6 +30,7 @@ SAMPLE_BYTES = 64 << 20  # read of a larger pool
 KEPT_BYTES = 32 << 20  # of documents in memory
 REFERENCE_NGRAMS_PER_BUCKET = 100_000  # where the paper's package stops counting
 _SAMPLE_BYTES_PER_BUCKET = 256
+_SIZE_ERROR = 1.5  # the factor by which a sample may overstate the pool's size
 _WORTH_STORING = 64  # a result that is this many times smaller than its shard goes in the ledger
 _TOTALS = ("documents", "tokens", "bytes", "memory", "passed_memory", "skipped")
 
@@ -82,27 +84,28 @@ class _KeepRule:
 
 @dataclass(frozen=True)
 class PoolSampler:
-    """Draws samples of one pool. `label` names the progress bar."""
+    """Draws samples of one pool. `label` names the progress bar, and `sample_plan` explains `from_heads`."""
 
     pool: Source
     job: SamplingJob
     ledger: Ledger
     executor: Executor
     label: str
+    from_heads: bool
 
     def sample_random(self, max_bytes: int) -> PoolSample:
         """Count a fair sample, which is all of a small pool, and keep `max_bytes` of random documents."""
-        shards = plan_shards(self.pool.files)
-        keep = _KeepRule([max_bytes])
         if estimated_total_bytes(self.pool.files) > WHOLE_BYTES:
             wanted_bytes = max(SAMPLE_BYTES, _SAMPLE_BYTES_PER_BUCKET * self.job.features.buckets)
-            parts, share = plan_sample(shards, wanted_bytes)
-            sample = self._read(parts, keep)
-            if (
-                sample.read_totals["bytes"] / share > 1.25 * WHOLE_BYTES
-            ):  # the margin is for the estimate's error
+            sample = self.sample_part(wanted_bytes, max_bytes)
+            if sample.pool_totals["bytes"] > _SIZE_ERROR * WHOLE_BYTES:
                 return self._with_text(sample)
-        return self._with_text(self._read(shards, keep))
+        return self._with_text(self._read(plan_shards(self.pool.files), _KeepRule([max_bytes])))
+
+    def sample_part(self, wanted_bytes: int, max_bytes: int) -> PoolSample:
+        """Count about `wanted_bytes` from all over the pool, and keep `max_bytes` of random documents."""
+        parts = plan_sample(plan_shards(self.pool.files), wanted_bytes, self.from_heads)
+        return self._read(parts, _KeepRule([max_bytes]))
 
     def sample_heads(self, max_bytes: int) -> PoolSample:
         """Count the start of each file, as the paper's package does, and keep `max_bytes` of it at random."""
@@ -129,7 +132,7 @@ class PoolSampler:
         if share == 1:
             return self._read(shards, keep)
         wanted_bytes = max(int(share * estimated_total_bytes(self.pool.files)), 1)
-        return self._read(plan_sample(shards, wanted_bytes)[0], keep)
+        return self._read(plan_sample(shards, wanted_bytes, self.from_heads), keep)
 
     def _with_text(self, sample: PoolSample) -> PoolSample:
         if not sample.read_totals["tokens"]:
@@ -215,10 +218,11 @@ class _SampleTask:
         self, item: Shard | ShardSample, progress: Progress
     ) -> Iterator[tuple[bool, Iterator[RowBlock]]]:
         """Yield the blocks of files that can be counted together, and whether their size is a guess."""
+        parts = item.parts if isinstance(item, ShardSample) else ()
+        guessed = {part.span for part in parts if part.size_is_guess}
 
         def group_of(pair: tuple[Span, Iterator[RowBlock]]) -> tuple[bool, Span | None]:
-            size_is_guess = isinstance(item, ShardSample) and item.is_head_only(pair[0])
-            return size_is_guess, None if self.max_ngrams is None else pair[0]
+            return pair[0] in guessed, None if self.max_ngrams is None else pair[0]
 
         for (size_is_guess, _), files in groupby(read_blocks(item, self.reader, progress), group_of):
             yield size_is_guess, (block for _, blocks in files for block in blocks)

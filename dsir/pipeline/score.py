@@ -1,10 +1,12 @@
 """Scoring, the one pass over the whole pool: every document's scores, sizes and offset go into the ledger.
 
-Each segment of a shard is one ledger entry. Later stages read the entries through `ScoredPool`.
+Each segment of a shard is one ledger entry. Later stages read the entries through `ScoredPool`. The rows
+that could still be selected go into the spool, so that those stages need not read the pool.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -23,17 +25,20 @@ from dsir.io.formats import open_span
 from dsir.io.formats.base import UnparsedBlock
 from dsir.io.reading import JoinedRows, Position, SegmentBlock, finished_segments, group_small, read_segments
 from dsir.io.records import Reader
-from dsir.io.rows import RowBlock, SkippedRecords
+from dsir.io.rows import Records, RowBlock, SkippedRecords
 from dsir.io.shards import Shard, ShardTask, plan_shards
 from dsir.io.sources import Source
 from dsir.logs import Log
 from dsir.pipeline.candidates import DocumentScores
 from dsir.pipeline.config import UNITS
 from dsir.pipeline.findings import Findings
+from dsir.pipeline.spool import SpooledBlock, needs_spool
+from dsir.pipeline.spooling import Spooling
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, ordered, run_on_idle_workers
 from dsir.runtime.ledger import JsonObject, Ledger, digest
 from dsir.scorers.base import Scorer
+from dsir.scorers.model import SelectionModel
 from dsir.simd.jit import Bytes, Floats, Integers
 
 log = Log(__name__)
@@ -47,17 +52,13 @@ class ScoringJob:
     target_count: int
     chunk: int | None = None
     filters: tuple[Filter, ...] = ()
-    with_digests: bool = False  # of the texts, for --dedupe
     # For `dsir score`, which has no candidates, and so searches every row. A selection can use such scores
     # too.
     contamination: Contamination | None = None
 
-
-class ScoreCache(NamedTuple):
-    """The ledger of a finished `dsir score`. Scores that have digests also serve a run that needs none."""
-
-    ledger: Ledger
-    with_digests: bool
+    @classmethod
+    def of(cls, model: SelectionModel, filters: tuple[Filter, ...]) -> "ScoringJob":
+        return cls(model.scorer, len(model.targets), model.chunk, filters)
 
 
 class SegmentEntry(NamedTuple):
@@ -80,25 +81,27 @@ class Segment:
     row_ranges: list[tuple[int, int, int]]
     array_names: frozenset[str]
     findings: Findings | None = None  # of the checks for leaks and copies
+    exact_copies: tuple[Ledger, str] | None = None  # the entry that `number_copies` made
 
-    def scores(self, dedupe: bool = False) -> DocumentScores:
-        """Return its documents' scores, with the findings. Under `dedupe`, noise follows from the text."""
-        names = [
-            "scores",
-            "tokens",
-            "bytes",
-            *self.array_names & {"drop_reasons"},
-            *(["digests"] if dedupe else []),
-        ]
+    def scores(self) -> DocumentScores:
+        """Return its documents' scores, with the findings."""
+        names = ["scores", "tokens", "bytes", "digests", *self.array_names & {"drop_reasons"}]
         arrays = dict(zip(names, self.ledger.arrays(self.ledger_key, *names), strict=True))
         numbers = np.arange(self.first, self.first + self.documents)
+        copies = None
+        if self.exact_copies:
+            ledger, key = self.exact_copies
+            (found,) = ledger.arrays(key, "copies")
+            copies = np.zeros((2, self.documents), np.int64)
+            copies[:, found[:, 0] - self.first] = found[:, 1:].T
         scores = DocumentScores(
             numbers=numbers,
             scores=arrays["scores"],
             tokens=arrays["tokens"].astype(np.int64),
             bytes=arrays["bytes"].astype(np.int64),
-            noise_ids=arrays.get("digests", numbers),
+            digests=arrays["digests"],
             drop_reasons=arrays.get("drop_reasons"),
+            copies=copies,
         )
         return self.findings.applied_to(scores) if self.findings else scores
 
@@ -110,7 +113,7 @@ class Segment:
         """Return the index of each document's span, and the number of its row in that span's file."""
         spans = np.concatenate([np.full(count, span) for span, _, count in self.row_ranges])
         rows = np.concatenate([np.arange(first, first + count) for _, first, count in self.row_ranges])
-        at = self._row_indices() if "start" in self.array_names else slice(None)
+        at = self.row_indices()
         return spans[at], rows[at]
 
     def char_ranges(self) -> dict[str, Integers]:
@@ -129,11 +132,14 @@ class Segment:
         row_sizes, text_sizes = self._integers("row_sizes", "bytes")
         if "start" not in self.array_names:
             return row_sizes
-        rows = self._row_indices()
+        rows = self.row_indices()
         other_fields: Integers = row_sizes - np.bincount(rows, text_sizes).astype(np.int64)[rows]
         return text_sizes + np.maximum(other_fields, 1)
 
-    def _row_indices(self) -> Integers:
+    def row_indices(self) -> Integers:
+        """Return the index of each document's row among the segment's rows."""
+        if "start" not in self.array_names:
+            return np.arange(self.documents)
         rows: Integers = np.cumsum(self._integers("start")[0] == 0) - 1
         return rows
 
@@ -166,6 +172,7 @@ class ScoredPool:
     shards: list[ScoredShard] = field(default_factory=list)  # those that have documents
     totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(UNITS, 0))
     skipped: SkippedRecords = field(default_factory=SkippedRecords)
+    reused: int = 0  # documents whose scores were in a ledger already
     _rows_so_far: Counter[str] = field(default_factory=Counter)  # of the last file
 
     def add(self, shard: Shard, files: list[int], ledger: Ledger, entries: list[SegmentEntry]) -> None:
@@ -212,51 +219,57 @@ def score_pool(
     jobs: Sequence[ScoringJob],
     ledger: Ledger,
     executor: Executor,
-    caches: Mapping[File, ScoreCache] | None = None,
-    expects_reuse: bool = False,
+    caches: Mapping[File, Ledger] | None = None,
+    spooling: Spooling | None = None,
+    only: Sequence[Shard] = (),
 ) -> list[ScoredPool]:
     """Score the pool under each job, reading it once, and skipping what `ledger` or a file's cache has.
 
-    Logs how many scores were reused, if any were or if the caller `expects_reuse`.
+    `spooling` goes by the first job's scores. `only` names some shards to score ahead of the others; the
+    result does not number their rows as the whole pool's does.
     """
     caches = caches or {}
-    items = [_ShardToScore(shard, caches.get(shard.spans[0].file)) for shard in plan_shards(pool.files)]
-    file_indices = {file: k for k, file in enumerate(pool.files)}
-    # `with_digests` joins each key later, since a cache may have the other value.
-    keys = [
-        cache_key(pool.reader, replace(job, with_digests=False, contamination=None), reason_names())
-        for job in jobs
+    items = [
+        _ShardToScore(shard, caches.get(shard.spans[0].file)) for shard in only or plan_shards(pool.files)
     ]
+    file_indices = {file: k for k, file in enumerate(pool.files)}
+    keys = [cache_key(pool.reader, replace(job, contamination=None), reason_names()) for job in jobs]
     leak_keys = [cache_key(job.contamination) if job.contamination else None for job in jobs]
-    results = executor.map(_ScoreTask(pool.reader, jobs, keys, leak_keys, ledger).run, items, "Scoring")
+    task = _ScoreTask(pool.reader, jobs, keys, leak_keys, ledger, spooling)
+    results = executor.map(task.run, items, "Scoring a few files" if only else "Scoring")
     scored_pools = [ScoredPool() for _ in jobs]
-    reused = 0
     stale_caches = set()
-    for item, (shard_scores, shard_reused) in zip(items, ordered(results), strict=True):
+    for item, shard_scores in zip(items, ordered(results), strict=True):
         files = [file_indices[span.file] for span in item.shard.spans]
-        for scored, (from_cache, entries) in zip(scored_pools, shard_scores, strict=True):
-            scored.add(item.shard, files, item.cache.ledger if item.cache and from_cache else ledger, entries)
-            if item.cache and not from_cache and item.cache.ledger not in stale_caches:
-                stale_caches.add(item.cache.ledger)
+        for scored, (from_cache, entries, reused) in zip(scored_pools, shard_scores, strict=True):
+            scored.add(item.shard, files, item.cache if item.cache and from_cache else ledger, entries)
+            scored.reused += reused
+            if item.cache and not from_cache and item.cache not in stale_caches:
+                stale_caches.add(item.cache)
                 log.warning(
-                    f"{item.cache.ledger.folder} has no entry that this version of dsir can use for "
+                    f"{item.cache.folder} has no entry that this version of dsir can use for "
                     f"{item.name}. Every such shard is scored again."
                 )
-        reused += shard_reused
-    if reused or expects_reuse:
-        scored_now = sum(scored.totals["documents"] for scored in scored_pools) - reused
-        log.info(f"Scores reused: {reused:,}. Scored now: {scored_now:,}.")
     return scored_pools
+
+
+def log_reuse(pools: Sequence[ScoredPool], expected: bool) -> None:
+    """Log how many scores were reused, if any were or if that was `expected`."""
+    reused = sum(scored.reused for scored in pools)
+    if reused or expected:
+        scored_now = sum(scored.totals["documents"] for scored in pools) - reused
+        log.info(f"Scores reused: {reused:,}. Scored now: {scored_now:,}.")
 
 
 @dataclass(frozen=True)
 class _ShardToScore(ShardTask):
-    cache: ScoreCache | None
+    cache: Ledger | None  # of a finished `dsir score`
 
 
 class _ShardScores(NamedTuple):
     from_cache: bool  # or else the entries are in the run's own ledger
     entries: list[SegmentEntry]
+    reused: int  # documents
 
 
 class _BatchScores(NamedTuple):
@@ -272,6 +285,7 @@ class _ScoredBlocks(NamedTuple):
     blocks: list[tuple[int, RowBlock]]  # each with the index of its span
     rows: JoinedRows
     results: list[_BatchScores]  # for each job
+    spooled: list[SpooledBlock]  # with indices into `rows`
 
 
 @dataclass(frozen=True)
@@ -283,38 +297,49 @@ class _ScoreTask:
     keys: Sequence[str]  # of each job
     leak_keys: Sequence[str | None]  # of each job's contamination, which an entry must have been made with
     ledger: Ledger
+    spooling: Spooling | None
 
-    def run(self, item: _ShardToScore, progress: Progress) -> tuple[list[_ShardScores], int]:
-        """Return the shard's scores under each job, and how many documents had their scores already."""
+    def run(self, item: _ShardToScore, progress: Progress) -> list[_ShardScores]:
+        """Return the shard's scores under each job."""
         shard = item.shard
         results = []
-        shard_keys = []
+        shard_keys = [cache_key("score", key, shard) for key in self.keys]
         unfinished: dict[tuple[int, ...], list[int]] = {}  # a crash may leave some jobs a segment behind
-        for k, job in enumerate(self.jobs):
-            shard_keys.append(cache_key("score", self.keys[k], job.with_digests, shard))
+        for k, shard_key in enumerate(shard_keys):
+            from_cache = False
             if item.cache:
-                cached_key = cache_key("score", self.keys[k], item.cache.with_digests, shard)
-                entries, position = _finished_entries(item.cache.ledger, cached_key, None, shard)
-                if position is None:
-                    results.append(_ShardScores(True, entries))
-                    continue
-            entries, position = _finished_entries(self.ledger, shard_keys[k], self.leak_keys[k], shard)
-            results.append(_ShardScores(False, entries))
+                entries, position = _finished_entries(item.cache, shard_key, None, shard)
+                from_cache = position is None
+            if not from_cache:
+                entries, position = _finished_entries(self.ledger, shard_key, self.leak_keys[k], shard)
+            reused = sum(entry.metadata["documents"] for entry in entries)
+            results.append(_ShardScores(from_cache, entries, reused))
             if position is not None:
                 unfinished.setdefault(tuple(position), []).append(k)
-        reused = sum(entry.metadata["documents"] for _, entries in results for entry in entries)
         for start, indices in unfinished.items():
             jobs = [self.jobs[k] for k in indices]
             for segment in read_segments(list(start), partial(self._score_blocks, shard, jobs, progress)):
                 builders = [_SegmentBuilder(shard, self.leak_keys[k]) for k in indices]
-                for scored in segment:
-                    for builder, result in zip(builders, scored.results, strict=True):
-                        builder.add(scored, result)
-                for k, builder in zip(indices, builders, strict=True):
-                    results[k].entries.append(
-                        builder.store(self.ledger, digest(shard_keys[k], segment.start), segment.next)
-                    )
-        return results, reused
+                keys = [digest(shard_keys[k], segment.start) for k in indices]
+                with self._spool_writer(shard, keys[0]) as add_to_spool:
+                    for scored in segment:
+                        for rows, records in scored.spooled:
+                            add_to_spool(builders[0].rows + rows, records)
+                        for builder, result in zip(builders, scored.results, strict=True):
+                            builder.add(scored, result)
+                for k, key, builder in zip(indices, keys, builders, strict=True):
+                    results[k].entries.append(builder.store(self.ledger, key, segment.next))
+        return results
+
+    def _spooling_of(self, shard: Shard) -> Spooling | None:
+        return self.spooling if any(needs_spool(span.file) for span in shard.spans) else None
+
+    def _spool_writer(
+        self, shard: Shard, segment_key: str
+    ) -> AbstractContextManager[Callable[[Integers, Records], None]]:
+        if spooling := self._spooling_of(shard):
+            return spooling.spool.writing(segment_key)
+        return nullcontext(lambda rows, records: None)
 
     def _score_blocks(
         self, shard: Shard, jobs: Sequence[ScoringJob], progress: Progress, start: Position
@@ -322,6 +347,7 @@ class _ScoreTask:
         """Score a shard from `start` on. This thread reads and unpacks, and any idle ones parse and score."""
         first_span, first_offset = start
         groups = _combine(jobs)
+        spooling = self._spooling_of(shard)
 
         def read() -> Iterator[tuple[int, UnparsedBlock]]:
             for index, span in enumerate(shard.spans[first_span:], first_span):
@@ -334,7 +360,10 @@ class _ScoreTask:
             rows = JoinedRows.of([block for _, block in blocks])
             results = {k: result for group in groups for k, result in _score_batch(group, rows.batch).items()}
             _add_leak_reasons(jobs, results, rows.batch)
-            scored = _ScoredBlocks(blocks, rows, [results[k] for k in range(len(jobs))])
+            spooled = (
+                _rows_to_spool(spooling, [block for _, block in blocks], rows, results[0]) if spooling else []
+            )
+            scored = _ScoredBlocks(blocks, rows, [results[k] for k in range(len(jobs))], spooled)
             last_span, last_block = blocks[-1]
             documents = max(len(result.rows) for result in scored.results)
             return SegmentBlock(scored, [last_span, last_block.stop], int(rows.sizes.sum()), documents)
@@ -342,6 +371,24 @@ class _ScoreTask:
         return run_on_idle_workers(
             partial(score, group) for group in group_small(read(), lambda pair: pair[1].size)
         )
+
+
+def _rows_to_spool(
+    spooling: Spooling, blocks: Sequence[RowBlock], rows: JoinedRows, result: _BatchScores
+) -> list[SpooledBlock]:
+    """Return the records that `spooling` keeps of each block, with their indices in the joined `rows`."""
+    arrays = result.arrays
+    names = ("scores", "tokens", "bytes", "digests", "drop_reasons")
+    scores = DocumentScores(result.rows, **{name: arrays[name] for name in names if name in arrays})
+    kept = np.unique(result.rows[spooling.keeps(scores, rows.row_offsets[result.rows])])
+    spooled = []
+    first = 0
+    for block in blocks:
+        in_block = kept[slice(*np.searchsorted(kept, [first, first + len(block.batch)]))]
+        if len(in_block):
+            spooled.append((in_block, block.records(in_block - first)))
+        first += len(block.batch)
+    return spooled
 
 
 def _finished_entries(
@@ -372,8 +419,8 @@ def _combine(jobs: Sequence[ScoringJob]) -> list[_JobGroup]:
     groups: list[_JobGroup] = []
     for k, job in enumerate(jobs):
         for at, (combined, targets) in enumerate(groups):
-            alike = combined.chunk == job.chunk and combined.with_digests == job.with_digests
-            if alike and combined.filters is job.filters and (scorer := combined.scorer.combined(job.scorer)):
+            alike = combined.chunk == job.chunk and combined.filters is job.filters
+            if alike and (scorer := combined.scorer.combined(job.scorer)):
                 count = combined.target_count + job.target_count
                 targets[k] = slice(combined.target_count, count)
                 groups[at] = _JobGroup(replace(combined, scorer=scorer, target_count=count), targets)
@@ -392,8 +439,7 @@ def _score_batch(group: _JobGroup, rows: Batch) -> dict[int, _BatchScores]:
     arrays: dict[str, NDArray[Any]] = {name: column.astype(np.uint32) for name, column in small.items()}
     if job.filters:
         arrays["drop_reasons"] = apply_filters(job.filters, documents)
-    if job.with_digests:
-        arrays["digests"] = digests(documents.texts)[:, 0]
+    arrays["digests"] = digests(documents.texts)[:, 0]
     scores = _checked(scores, job, len(documents))
     return {
         k: _BatchScores({"scores": scores[at], **arrays}, documents.rows) for k, at in group.targets.items()
@@ -425,6 +471,11 @@ class _SegmentBuilder:
         self._row_counts: Counter[int] = Counter()  # by span
         self._totals = Counter(dict.fromkeys(UNITS, 0))
         self._skipped = SkippedRecords()
+
+    @property
+    def rows(self) -> int:
+        """How many rows have been added."""
+        return self._row_counts.total()
 
     def add(self, scored: _ScoredBlocks, result: _BatchScores) -> None:
         for span, block in scored.blocks:

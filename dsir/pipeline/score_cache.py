@@ -12,7 +12,6 @@ from dsir.filters import FILTERS
 from dsir.io.files import File
 from dsir.io.sources import Source
 from dsir.logs import Log
-from dsir.pipeline.score import ScoreCache
 from dsir.runtime.atomic import read_json
 from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, WORK, entries_of
@@ -50,7 +49,7 @@ class ArrayPart:
 
 def find_score_caches(
     folders: Sequence[AnyPath], pool: Source, record: JsonObject, fitted_chunk: int | None
-) -> dict[File, ScoreCache]:
+) -> dict[File, Ledger]:
     """Return the ledger that has each pool file's scores, if a run in `folders` scored it as this run would.
 
     `record` has this run's settings and inputs, and `fitted_chunk` is the model's own --chunk.
@@ -64,7 +63,7 @@ def find_score_caches(
             "Name the --out of a `dsir score` with that model, and let it finish."
         )
     _refuse_missing_parts(names, [manifest["settings"].get("part") for _, manifest in runs])
-    scored_files: dict[str, list[tuple[JsonObject, ScoreCache]]] = {}  # by path
+    scored_files: dict[str, list[tuple[JsonObject, Ledger]]] = {}  # by path
     all_differences: set[str] = set()
     for folder, manifest in runs:
         work = to_path(manifest["work_dir"]) if "work_dir" in manifest else folder / WORK
@@ -74,7 +73,7 @@ def find_score_caches(
         elif manifest["inputs"]["pool"] and not entries_of(work):
             log.warning("%s is gone, and with it what `dsir select` needs of the scores in %s.", work, folder)
         else:
-            cache = ScoreCache(Ledger(work.absolute()), manifest["settings"].get("dedupe", False))
+            cache = Ledger(work.absolute())
             for identity in manifest["inputs"]["pool"]:
                 scored_files.setdefault(identity["path"], []).append((identity, cache))
     caches = {
@@ -124,6 +123,4 @@ def _differences(manifest: JsonObject, fitted_chunk: int | None, record: JsonObj
     names = [
         name for name in ("text_field", "on_error", "chunk", *FILTERS) if scored.get(name) != wanted.get(name)
     ]
-    if wanted.get("dedupe") and not scored.get("dedupe"):
-        names.append("dedupe")
     return [flag_of(name) for name in names]

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dsir.filters.base import reason_names
-from dsir.io.spills import SpillFolder
 from dsir.pipeline.candidates import BINS, NOT_SELECTED, Cutoff, Draw, Prefix, find_cutoff, find_cutoffs
 from dsir.pipeline.checks import CheckedPool, CheckJob, check_candidates
 from dsir.pipeline.config import UNITS
+from dsir.pipeline.exact_copies import number_copies
 from dsir.pipeline.reach import first_reach, growth
 from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
 from dsir.pipeline.spool import Spool
@@ -34,7 +34,6 @@ class Selection:
     """Which documents are selected: those whose keys are above `cutoffs`, less the leaks and the copies."""
 
     pool: ScoredPool  # with the findings of the checks
-    spool: Spool
     draw: Draw
     cutoffs: list[Cutoff]
     by_target: list[dict[str, int]]  # what each target selects, in each unit
@@ -65,7 +64,8 @@ def find_selection(
     job: CheckJob,
     budget: int,
     shares: Sequence[float],
-    spills: SpillFolder,
+    ledger: Ledger,
+    spool: Spool,
     executor: Executor,
 ) -> Selection:
     """Return the selection that fills `budget`, in the draw's unit, with the targets' `shares` of it.
@@ -74,19 +74,19 @@ def find_selection(
     """
 
     def search_of(scored: ScoredPool, key: str) -> _CutoffSearch:
-        return _CutoffSearch(
-            _group_segments(scored), job.draw, cache_key(key, job.draw), spills.ledger, executor
-        )
+        return _CutoffSearch(_group_segments(scored), job.draw, cache_key(key, job.draw), ledger, executor)
 
     def check(cutoffs: Sequence[Cutoff]) -> tuple[CheckedPool, _CutoffSearch]:
-        checked = check_candidates(job, pool, cutoffs, spills, executor)
+        checked = check_candidates(job, pool, cutoffs, ledger, spool, executor)
         return checked, search_of(checked.pool, checked.key)
 
+    if not (job.draw.dedupe or job.draw.top_k):
+        pool = number_copies(pool, ledger, executor)
     unchecked = search_of(pool, cache_key(pool.segment_keys))
     if not job.drops_rows:  # the checks only count, for the report
         cutoffs = find_cutoffs(unchecked.cutoff, budget, shares)
         checked, search = check(cutoffs)
-        return Selection(checked.pool, checked.spool, job.draw, cutoffs, *search.count(cutoffs))
+        return Selection(checked.pool, job.draw, cutoffs, *search.count(cutoffs))
 
     unit = job.draw.unit
     total = pool.totals[unit]
@@ -101,7 +101,7 @@ def find_selection(
         cutoffs = find_cutoffs(search.cutoff, budget, shares)
         is_checked = np.array([cutoff.is_within(low) for cutoff, low in zip(cutoffs, lower, strict=True)])
         if is_checked.all() or any(low.exhausted for low in lower):
-            return Selection(checked.pool, checked.spool, job.draw, cutoffs, *search.count(cutoffs))
+            return Selection(checked.pool, job.draw, cutoffs, *search.count(cutoffs))
         left = np.array([selected[unit] for selected in search.count(lower)[0]])
         reaches = reaches * np.where(is_checked, 1, growth(budget * parts, left))
 
@@ -187,7 +187,7 @@ class _CutoffSearch:
 def _group_histogram(
     draw: Draw, earlier: Sequence[Cutoff], prefix: Prefix, group: _SegmentGroup, _: Progress
 ) -> Integers:
-    histograms = (draw.histogram(segment.scores(draw.dedupe), earlier, prefix) for segment in group.segments)
+    histograms = (draw.histogram(segment.scores(), earlier, prefix) for segment in group.segments)
     return sparse(np.ravel(sum(histograms)))
 
 
@@ -199,7 +199,7 @@ def _count_group(
     dropped = np.zeros(len(reason_names()), np.int64)
     by_segment = {}
     for segment in group.segments:
-        scores = segment.scores(draw.dedupe)
+        scores = segment.scores()
         selected_by = draw.selected_by(scores, cutoffs)
         for target in range(len(cutoffs)):
             selected[target] += [scores.sizes(unit)[selected_by == target].sum() for unit in UNITS]

@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
-from dsir.io import schemas, spills
+from dsir.io import schemas, spills, stream
 from dsir.io.schemas import JsonShape
 from dsir.io.spills import Batches, Part, SpillFolder
 from dsir.io.writer import OutputFormat, row_table
@@ -20,6 +20,7 @@ from dsir.runtime.atomic import atomic_write
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import digest
 from dsir.sampling import uniform
+from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
 log = Log(__name__)
@@ -75,7 +76,7 @@ class PartWriter:
         self, task: _GroupsToFetch, progress: Progress
     ) -> tuple[ReportSamples, dict[str, JsonShape]]:
         """Returns the report's samples, and the shape of the rows, from which JSON gets a Parquet schema."""
-        with RowFetcher(self.job.reader, self.job.chunk, progress) as fetcher:
+        with RowFetcher(self.job.reader, self.job.chunk, self.job.spool, progress) as fetcher:
             samples, shape = self._fetch_group(task.groups[0], fetcher)
             for group in task.groups[1:]:
                 group_samples, group_shape = self._fetch_group(group, fetcher)
@@ -139,14 +140,13 @@ class PartWriter:
             atomic_write(data_path) as file,
             output.writing(file) as write,
         ):
-            for batch in filter(len, batches):
-                write(batch["record"])
+            for pieces in _regrouped(batches):
+                write([piece["record"] for piece in pieces])
                 # The columns are copied, since a view of a spill's column would keep its whole batch in
                 # memory.
-                columns = {
-                    name: np.array(batch[name]) for name in INDEX_COLUMNS if name in batch.schema.names
-                }
-                add_to_index(batch["file"].to_numpy(), np.array(batch["row"]), columns)
+                names = [name for name in ("file", "row", *INDEX_COLUMNS) if name in pieces[0].schema.names]
+                columns = {name: np.concatenate([piece[name] for piece in pieces]) for name in names}
+                add_to_index(columns.pop("file"), columns.pop("row"), columns)
 
     def _key(self, group: PartGroup) -> str:
         """Return a group's ledger key. The run's digest stands for all its settings."""
@@ -158,6 +158,29 @@ class PartWriter:
 
     def _spill_paths(self, group: PartGroup) -> list[AnyPath]:
         return [self.spill_folder.folder / self._key(PartGroup((shard,))) for shard in group.shards]
+
+
+def _regrouped(batches: Batches) -> Iterator[list[pa.RecordBatch]]:
+    """Yield the rows in groups that depend on their sizes alone.
+
+    A compressor's output depends on how its input is cut, and that on whether the rows come from the spool.
+    """
+
+    def pieces() -> Iterator[tuple[int, pa.RecordBatch]]:
+        bytes_before = 0
+        for batch in filter(len, batches):
+            ends = bytes_before + np.cumsum(batch["size"].to_numpy())
+            bytes_before = int(ends[-1])
+            yield from _cut_by(batch, ends // stream.BLOCK_BYTES)
+
+    for _, group in groupby(pieces(), lambda piece: piece[0]):
+        yield [batch for _, batch in group]
+
+
+def _cut_by(batch: pa.RecordBatch, labels: Integers) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """Yield each of the rising `labels` with the rows that have it."""
+    for label, first, length in zip(*np.unique(labels, return_index=True, return_counts=True), strict=True):
+        yield int(label), batch.slice(first, length)
 
 
 def _plan_tasks(groups: Sequence[PartGroup]) -> list[_GroupsToFetch]:
@@ -188,7 +211,4 @@ def split_evenly(group: PartGroup, batches: Batches) -> Iterator[tuple[int, pa.R
         documents_before += len(rows)
         bytes_before += int(sizes.sum())
         last_part = int(parts[-1])
-        for index, first, length in zip(
-            *np.unique(parts, return_index=True, return_counts=True), strict=True
-        ):
-            yield int(index), batch.slice(first, length)
+        yield from _cut_by(batch, parts)

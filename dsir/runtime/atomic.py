@@ -18,15 +18,18 @@ _MAX_INDENTED_CHARS = 1 << 20
 
 
 @contextmanager
-def atomic_write(path: AnyPath) -> Iterator[BinaryIO]:
-    """Open a file that appears at `path` once the context ends without an error."""
-    with _upload_when_written(path) if isinstance(path, Url) else atomic_local_write(path) as file:
+def atomic_write(path: AnyPath, durable: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that appears at `path` once the context ends without an error.
+
+    A local file that is not `durable` is not flushed, so it may be damaged if the machine loses power.
+    """
+    with _upload_when_written(path) if isinstance(path, Url) else atomic_local_write(path, durable) as file:
         yield file
         check_leases(path)
 
 
 @contextmanager
-def atomic_local_write(path: Path) -> Iterator[BinaryIO]:
+def atomic_local_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     """Open a hidden file beside `path`. When the context ends, flush it to the disk and rename it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{secrets.token_hex(8)}{UNFINISHED}")
@@ -34,7 +37,8 @@ def atomic_local_write(path: Path) -> Iterator[BinaryIO]:
         with open(temporary, "xb") as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError as error:
         error.filename = error.filename or str(path)  # a full disk names no file

@@ -18,6 +18,11 @@ from dsir.stores.url import AnyPath
 BUFFER_BYTES = 8 << 20
 
 
+def spread(hashes: Integers, lowest_bit: int, count: int) -> Integers:
+    """Return a number under `count` for each hash, from 16 of its bits."""
+    return (hashes >> lowest_bit & 0xFFFF) * count >> 16
+
+
 class DiskPartitions:
     """Sorts rows of `columns` integers into `count` partitions, in a temporary file in `folder`."""
 

@@ -50,12 +50,13 @@ class Ledger:
     """The entries in a work folder. A damaged entry is removed when it is read, and counts as missing."""
 
     folder: AnyPath
+    durable: bool = True  # whether entries are flushed to the disk, which short-lived ones are not worth
 
     def put(self, key: str, metadata: JsonObject, /, **arrays: NDArray[Any]) -> None:
         """Store an entry under `key`."""
         layout = {name: [array.dtype.str, array.shape] for name, array in arrays.items()}
         header = {"format_version": FORMAT_VERSION, "metadata": metadata, "arrays": layout}
-        with atomic_write(self._path(key)) as file, zipfile.ZipFile(file, "w") as archive:
+        with atomic_write(self._path(key), self.durable) as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
             for name, array in arrays.items():
                 archive.writestr(

@@ -107,10 +107,10 @@ class InMemory(BlockFormat):
             yield DecodedBlock.of_table(records, row * self._row_bytes, row + 1, self._row_bytes)
             row = max(stop, self._first_row_from(self.wanted[0]))
 
-    def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
+    def sample(self, windows: Iterable[Window], from_heads: bool) -> Iterator[RowBlock]:
         origin = self.opened.span.start
         shifted = ((origin + start, None if stop is None else origin + stop) for start, stop in windows)
-        return super().sample(shifted, small)
+        return super().sample(shifted, from_heads)
 
     def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
         if isinstance(self._dataset, pa.Table):  # taking rows from a table would first join all of its chunks

@@ -59,10 +59,10 @@ class Format(Protocol):
         """Yield the span's rows in blocks. To resume, pass an earlier block's `stop` as `start`."""
 
     @abstractmethod
-    def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
+    def sample(self, windows: Iterable[Window], from_heads: bool) -> Iterator[RowBlock]:
         """Yield the rows that begin in these windows of the unpacked span. Windows may lie past its end.
 
-        A row group of under `small` bytes may give the same number of rows from its head instead.
+        With `from_heads`, a row group may give the same number of rows from its head instead.
         """
 
     @abstractmethod
@@ -71,6 +71,14 @@ class Format(Protocol):
 
         `sizes` are the rows' sizes, as an earlier pass gave them in `RowBlock.sizes`.
         """
+
+    def complete(self, partial_records: Records, row_offsets: Integers, sizes: Integers) -> Iterator[Records]:
+        """Yield blocks of the whole records, given those that a pass for their text alone has kept.
+
+        The other arguments are as for `fetch`. A format overrides this to read only the other fields.
+        """
+        for _, records in self.fetch(row_offsets, sizes):
+            yield records
 
     def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:
         """Yield the same blocks as `rows`. A format overrides this to leave the parsing to other threads."""
@@ -154,7 +162,7 @@ class BlockFormat(Format):
             if start is None or block.stop > start:
                 yield self.parse(block.from_offset(start or 0))
 
-    def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
+    def sample(self, windows: Iterable[Window], from_heads: bool) -> Iterator[RowBlock]:
         for window in windows:
             yield from map(self.parse, self.blocks_within(*window))
             if self._current is None:
@@ -361,12 +369,16 @@ class Partitioned(Format):
     def rows(self, start: int | None = None) -> Iterator[RowBlock]:
         return map(self._with_columns, self._inner.rows(start))
 
-    def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
-        return map(self._with_columns, self._inner.sample(windows, small))
+    def sample(self, windows: Iterable[Window], from_heads: bool) -> Iterator[RowBlock]:
+        return map(self._with_columns, self._inner.sample(windows, from_heads))
 
     def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
         for in_block, records in self._inner.fetch(row_offsets, sizes):
             yield in_block, records.with_columns(self._partition)
+
+    def complete(self, partial_records: Records, row_offsets: Integers, sizes: Integers) -> Iterator[Records]:
+        for records in self._inner.complete(partial_records, row_offsets, sizes):
+            yield records.with_columns(self._partition)
 
     def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:
         for block in self._inner.unparsed(start):

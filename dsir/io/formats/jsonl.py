@@ -29,7 +29,7 @@ class JsonLines(Format):
         span = self.opened.span
         return self._read(span.start if start is None else start, span.stop)
 
-    def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
+    def sample(self, windows: Iterable[Window], from_heads: bool) -> Iterator[RowBlock]:
         span = self.opened.span
         for start, stop in windows:
             for block in self._read(span.start + start, span.stop if stop is None else span.start + stop):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.formats.base import BlockFormat, DecodedBlock, Window
 from dsir.io.records import Reader
-from dsir.io.rows import RowBlock
+from dsir.io.rows import Records, RowBlock
 from dsir.io.shards import estimated_bytes
 from dsir.io.tables import TableRecords, column_of, fields_to_read, with_plain_types
 from dsir.logs import Log
@@ -63,7 +65,7 @@ class Parquet(BlockFormat):
             yield from self._read(group)
             self.opened.report_progress(span.start + int(group.stop * span.size))
 
-    def sample(self, windows: Iterable[Window], small: float) -> Iterator[RowBlock]:
+    def sample(self, windows: Iterable[Window], from_heads: bool) -> Iterator[RowBlock]:
         if self._damage:
             yield from self.rows()
         size = estimated_bytes(self.opened.span)
@@ -72,10 +74,44 @@ class Parquet(BlockFormat):
             # A window has the rows whose middles it would cover if all rows were of one size.
             shares = np.clip((bounds - group.start) / (group.stop - group.start), 0, 1)
             ranges = np.round(shares * len(group.offsets)).astype(np.int64)
-            if (group.stop - group.start) * size <= small:
+            if from_heads:
                 ranges = np.array([[0, np.diff(ranges).sum()]])
             for start, stop in (group.offsets.start + ranges[ranges[:, 0] < ranges[:, 1]]).tolist():
                 yield from map(self.parse, self.blocks_within(start, stop))
+
+    def complete(self, partial_records: Records, row_offsets: Integers, sizes: Integers) -> Iterator[Records]:
+        """The file must have been opened for every field, and be used for nothing else."""
+        if self._damage or not isinstance(partial_records, TableRecords):
+            yield from super().complete(partial_records, row_offsets, sizes)
+            return
+        known = partial_records.batch
+        columns = self._columns_in(known)
+        self._columns = [name for name in self._schema.names if name not in columns] if columns else None
+        for in_block, records in self.fetch(row_offsets, sizes):
+            if columns and isinstance(records, TableRecords):
+                batch = records.batch
+                for name in columns:
+                    index = self._schema.get_field_index(name)
+                    batch = batch.add_column(index, known.schema.field(name), known[name][in_block])
+                batch = batch.replace_schema_metadata(self._schema.metadata)
+                records = replace(records, batch=batch, unread_bytes=0, is_partial=False)
+            yield records
+
+    @cached_property
+    def _schema(self) -> pa.Schema:
+        """The schema of a block that has every column."""
+        return with_plain_types(pa.RecordBatch.from_pylist([], self._file.schema_arrow)).schema
+
+    def _columns_in(self, known: pa.RecordBatch) -> list[str]:
+        """Return the text's columns, in the file's order, if they can be taken from `known`; or else none."""
+        names = self._schema.names
+        if len(set(names)) < len(names) or any("." in name for name in names):
+            return []  # Arrow takes such a name for several columns
+        of_text = [column_of(field, names) for field in self.reader.fields]
+        columns = [name for name in names if name in of_text]
+        # The unit of INT96 times depends on which columns are read.
+        is_same = all(known.schema.field(name).equals(self._schema.field(name)) for name in columns)
+        return columns if is_same else []
 
     def _columns_to_read(self) -> list[str] | None:
         """Return the columns that hold the text and the fields to keep. None is all of them."""
@@ -87,7 +123,8 @@ class Parquet(BlockFormat):
         columns = [column_of(field, known) for field in (*self.reader.fields, *kept)]
         if not all(columns):  # so that the error can list what there is
             return None
-        return [name for name in dict.fromkeys(columns) if name and name in names]
+        read = [name for name in dict.fromkeys(columns) if name and name in names]
+        return None if set(read) == set(names) else read
 
     def _groups_in_span(self) -> list[_RowGroup]:
         span = self.opened.span
@@ -139,7 +176,9 @@ class Parquet(BlockFormat):
                 return
             rows_that_fit = stream.BLOCK_BYTES * batch.num_rows // (batch.nbytes + 1)
             self._batch_rows = min(rows_that_fit + 1, _BATCH_GROWTH * self._batch_rows)
-            records = TableRecords(batch, self.reader, span.file.name, unread_bytes)
+            records = TableRecords(
+                batch, self.reader, span.file.name, unread_bytes, self._columns is not None
+            )
             block = DecodedBlock.of_table(records, offset, line)
             offset = block.stop
             share_of_group = (offset - group.offsets.start) / len(group.offsets)

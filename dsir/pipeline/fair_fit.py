@@ -1,0 +1,52 @@
+"""Fitting on a fair sample at the least cost: on the files' heads, and again if they prove to be sorted."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dsir.filters.base import Filter
+from dsir.logs import Log
+from dsir.pipeline.config import FitConfig
+from dsir.pipeline.fit import Fitted, get_model
+from dsir.pipeline.score import ScoringJob, score_pool
+from dsir.pipeline.sorted_files import heads_are_typical, probe_shards
+from dsir.pipeline.spooling import Spooling
+from dsir.runtime.executor import Executor
+from dsir.runtime.ledger import Ledger
+from dsir.scorers.model import SelectionModel
+
+log = Log(__name__)
+
+
+class FairFit(NamedTuple):
+    model: SelectionModel
+    spooling: Spooling | None
+    heads_are_fair: bool = False  # whether that was shown
+    probed_documents: int = 0  # that were scored just now with this model, and are in the ledger
+
+
+def fit_fairly(
+    config: FitConfig,
+    filters: tuple[Filter, ...],
+    ledger: Ledger,
+    executor: Executor,
+    plan_spooling: Callable[[Fitted], Spooling | None] | None = None,
+) -> FairFit:
+    """Return a run's model. `plan_spooling` says, for a model, which rows to keep while scoring by it."""
+    fitted = get_model(config, filters, ledger, executor, from_heads=True)
+    model = fitted.model
+    head_share = fitted.head_share
+    spooling = plan_spooling(fitted) if plan_spooling else None
+    del fitted  # its sample is large
+    if not (head_share and (probes := probe_shards(config.pool.files))):
+        return FairFit(model, spooling)
+
+    job = ScoringJob.of(model, filters)
+    (scored,) = score_pool(config.pool, [job], ledger, executor, spooling=spooling, only=probes)
+    if heads_are_typical(config.pool.files, scored, head_share, executor):
+        return FairFit(model, spooling, True, scored.totals["documents"] - scored.reused)
+
+    log.info("The pool's files are sorted, so their heads are no fair sample. Fitting on all parts of them.")
+    if spooling:
+        spooling.spool.remove(scored.segment_keys)
+    fitted = get_model(config, filters, ledger, executor, from_heads=False)
+    return FairFit(fitted.model, plan_spooling(fitted) if plan_spooling else None)

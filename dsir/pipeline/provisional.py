@@ -1,0 +1,121 @@
+"""The provisional cut-offs, from a sample of the pool. Scoring keeps the rows above them in the spool."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dsir.filters.base import KEPT, Filter, apply_filters, with_length_reasons
+from dsir.io.shards import estimated_total_bytes
+from dsir.logs import Log
+from dsir.pipeline.candidates import Draw
+from dsir.pipeline.config import FitConfig
+from dsir.pipeline.fit import Fitted
+from dsir.pipeline.reach import first_reach
+from dsir.pipeline.report_samples import sample_rate
+from dsir.pipeline.sample import PoolSampler, SamplingJob
+from dsir.pipeline.spool import Spool, needs_spool
+from dsir.pipeline.spooling import Spooling
+from dsir.runtime.config import cache_key, record_of
+from dsir.runtime.executor import Executor
+from dsir.runtime.ledger import Ledger
+from dsir.sampling import inclusion_probabilities
+from dsir.scorers.base import PoolSample
+from dsir.scorers.model import SelectionModel, budget_shares
+from dsir.simd.jit import Floats
+
+log = Log(__name__)
+
+WHOLE_BYTES = 64 << 20  # a smaller pool is spooled whole, which costs less than a sample
+SAMPLE_BYTES = 24 << 20  # for a model that this run did not fit
+# The spool holds this many times the expected candidates, and then enough for the sample's chance errors.
+MARGIN = 1.05
+_SIZE_MARGIN = 1.15  # for a budget whose share depends on the pool's estimated size
+_REMOTE_MARGIN = 1.6  # a second download costs money, so this allows for half of the rows being copies
+_STANDARD_ERRORS = 3
+_SPARE_DOCUMENTS = 10
+_RATE_MARGIN = 2
+TOP_K_SCALE = 1e3  # log-weights that are multiplied by this leave the noise no say
+
+
+class Provisional(NamedTuple):
+    cutoffs: list[float]
+    pool_rate: float
+    spool_bytes: float
+
+
+def plan_spooling(
+    config: FitConfig,
+    filters: tuple[Filter, ...],
+    draw: Draw,
+    spool: Spool,
+    ledger: Ledger,
+    executor: Executor,
+    fitted: Fitted,
+) -> Spooling | None:
+    """Return which rows to keep while scoring, or None if no file needs a spool or the disk has no room."""
+    model = fitted.model
+    if not any(map(needs_spool, config.pool.files)):
+        return None
+    key = cache_key("provisional", config.pool, record_of(config.budget), model.scorer, filters, draw)
+    if entry := spool.ledger.get(key):
+        return Spooling(spool, draw, **entry[0])
+    size = estimated_total_bytes(config.pool.files)
+    plan = Provisional([-np.inf] * len(model.targets), 1.0, size)
+    if size > WHOLE_BYTES:
+        job = SamplingJob(model.features, model.scorer.counts_fresh_ngrams, model.chunk)
+        sampler = PoolSampler(config.pool, job, ledger, executor, "Sampling", fitted.from_heads)
+        sample = fitted.sample or sampler.sample_part(SAMPLE_BYTES, SAMPLE_BYTES)
+        plan = provisional_cutoffs(config, model, filters, draw, sample)
+    if not spool.has_room(plan.spool_bytes):
+        log.info(
+            f"The work folder's disk has too little room to keep {plan.spool_bytes / 1e9:.3g} GB of "
+            "candidates, so the pool will be read again instead. --work-dir chooses another disk."
+        )
+        return None
+    spool.ledger.put(key, {"cutoffs": plan.cutoffs, "pool_rate": plan.pool_rate})
+    return Spooling(spool, draw, plan.cutoffs, plan.pool_rate)
+
+
+def provisional_cutoffs(
+    config: FitConfig, model: SelectionModel, filters: tuple[Filter, ...], draw: Draw, sample: PoolSample
+) -> Provisional:
+    """Return cut-offs that are very likely below those of the candidates, given a random `sample`."""
+    totals = sample.pool_totals
+    pool_rate = _RATE_MARGIN * sample_rate(round(totals["documents"]), round(totals["bytes"]))
+    if not len(sample.kept):
+        return Provisional([-np.inf] * len(model.targets), pool_rate, totals["bytes"])
+    files = config.pool.files
+    share = config.budget.share_of(sample)
+    reach = MARGIN * first_reach(share, totals["documents"], draw.dedupe and not draw.top_k)
+    if not config.budget.fraction:
+        reach *= _SIZE_MARGIN
+    if any(file.remote for file in files):
+        reach *= _REMOTE_MARGIN
+    wanted = reach * sample.read_totals[draw.unit] * sample.kept_share
+
+    documents = sample.documents()
+    scores, tokens = model.scorer.score(documents)
+    passed = with_length_reasons(apply_filters(filters, documents), tokens, draw.min_tokens) == KEPT
+    scale = TOP_K_SCALE if draw.top_k else 1
+    sizes = sample.sizes(draw.unit)
+    copies = sample.copies * passed
+    spooled = np.zeros(len(copies))
+    cutoffs = []
+    for logits, part in zip(scores * scale / draw.temperature, budget_shares(model.targets), strict=True):
+        taken = inclusion_probabilities(logits, sizes, copies, wanted * part)[0]
+        quota = _with_error(wanted * part, taken, sizes)
+        chances, cutoff = inclusion_probabilities(logits, sizes, copies, quota)
+        cutoffs.append(cutoff / scale if quota < (copies * sizes).sum() else -np.inf)
+        spooled = np.maximum(spooled, chances)
+        copies = copies - taken
+
+    record_sizes = sample.kept.texts.sizes + sample.kept["extra_bytes"] / sample.copies
+    stands_for = totals["memory"] / sample.represented_bytes
+    in_spool = sum(file.size for file in files if needs_spool(file)) / sum(file.size for file in files)
+    return Provisional(cutoffs, pool_rate, float((spooled * record_sizes).sum() * stands_for * in_spool))
+
+
+def _with_error(quota: float, taken: Floats, sizes: Floats) -> float:
+    """Return `quota`, and as much again as chance may have added to the documents that are `taken`."""
+    typical_size = (taken * sizes**2).sum() / max((taken * sizes).sum(), 1e-300)
+    return float(quota + _STANDARD_ERRORS * np.sqrt(quota * typical_size) + _SPARE_DOCUMENTS * typical_size)
