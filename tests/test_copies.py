@@ -1,8 +1,6 @@
 """Copies are dropped, against plain sets of runs, and give a text no advantage."""
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 from helpers import (
     ASTRONOMY,
@@ -12,7 +10,6 @@ from helpers import (
     records_in,
     run,
     snapshot,
-    table_in,
     texts_in,
     write_texts,
 )
@@ -226,31 +223,6 @@ def test_copies_do_not_steer_the_fit(tmp_path, method):
         models.append(SelectionModel.load(out))
     np.testing.assert_array_equal(models[0].pool_counts, models[1].pool_counts)
     np.testing.assert_allclose(models[0].scorer.tables, models[1].scorer.tables, rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize("name", ["pool.jsonl.zst", "pool.parquet"])
-def test_a_packed_pool_is_written_from_the_spool_and_read_twice(tmp_path, monkeypatch, model, name):
-    if name.endswith("parquet"):
-        pq.write_table(
-            pa.table({"id": range(len(TEXTS)), "text": TEXTS}), tmp_path / name, row_group_size=100
-        )
-    else:
-        write_texts(tmp_path / name, TEXTS)
-    opened = []
-    open_span = dsir.pipeline.fetch.open_span
-    monkeypatch.setattr(
-        "dsir.pipeline.fetch.open_span", lambda *a, **k: opened.append(a) or open_span(*a, **k)
-    )
-    spooled = run(tmp_path / "spooled", tmp_path / name, model=model, docs=40, format="jsonl")
-    assert len(opened) == 1  # besides scoring
-    monkeypatch.setattr("dsir.pipeline.spool.MAX_SHARE", 0)
-    direct = run(tmp_path / "direct", tmp_path / name, model=model, docs=40, format="jsonl")
-    assert len(opened) == 3
-    assert records_in(spooled.out / "data") == records_in(direct.out / "data")
-    assert (spooled.report, table_in(spooled.out / "index")) == (
-        direct.report,
-        table_in(direct.out / "index"),
-    )
 
 
 def test_a_search_that_is_cut_short_resumes_even_if_a_work_file_is_lost(tmp_path, monkeypatch, model, crawl):

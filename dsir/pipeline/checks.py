@@ -24,7 +24,6 @@ from dsir.pipeline.report_samples import FetchedDocuments, sample_rate
 from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
 from dsir.pipeline.sketch_blocks import SketchBlock, SketchWriter, remove_entries
 from dsir.pipeline.spool import Spool, needs_spool
-from dsir.pipeline.spooling import pool_priorities
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers
 from dsir.runtime.ledger import Ledger, digest
@@ -176,7 +175,7 @@ class _CheckTask:
         is_wanted = targets != NOT_SELECTED
         to_spool = self.fills_spool and any(needs_spool(span.file) for span in shard.shard.spans)
         if to_spool:
-            is_wanted |= pool_priorities(scores, segment.row_locations()[0], draw.seed) < self.pool_rate
+            is_wanted |= segment.in_pool_sample(self.pool_rate, draw.seed)
         at = np.flatnonzero(is_wanted)
         columns = RowSample(target=targets[at], order=draw.orders(scores, at, targets[at], len(self.cutoffs)))
         return fetcher.documents(shard, segment, scores, at, columns, whole_records=False, to_spool=to_spool)

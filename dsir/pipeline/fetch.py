@@ -24,7 +24,6 @@ from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, DocumentScores, Draw
 from dsir.pipeline.report_samples import FetchedDocuments, ReportSampling
 from dsir.pipeline.score import ScoredShard, Segment
 from dsir.pipeline.spool import Spool, SpooledBlock
-from dsir.pipeline.spooling import pool_priorities
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.executor import Progress, read_ahead
 from dsir.sampling import RowSample, uniform
@@ -180,9 +179,7 @@ def selected_rows(
     for segment in shard.segments:
         scores = segment.scores()
         selected_by = draw.selected_by(scores, job.cutoffs)
-        in_pool_sample = (
-            pool_priorities(scores, segment.row_locations()[0], draw.seed) < job.sampling.rates.pool
-        )
+        in_pool_sample = segment.in_pool_sample(job.sampling.rates.pool, draw.seed)
         at = np.flatnonzero((selected_by != NOT_SELECTED) | in_pool_sample)
         log_weights = scores.scores.T[at] / draw.temperature
         columns = RowSample(

@@ -33,7 +33,7 @@ from dsir.pipeline.candidates import DocumentScores
 from dsir.pipeline.config import UNITS
 from dsir.pipeline.findings import Findings
 from dsir.pipeline.spool import SpooledBlock, needs_spool
-from dsir.pipeline.spooling import Spooling
+from dsir.pipeline.spooling import Spooling, pool_priorities
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, ordered, run_on_idle_workers
 from dsir.runtime.ledger import JsonObject, Ledger, digest
@@ -80,6 +80,7 @@ class Segment:
     # count.
     row_ranges: list[tuple[int, int, int]]
     array_names: frozenset[str]
+    digest_before: int  # of the document before its first
     findings: Findings | None = None  # of the checks for leaks and copies
     exact_copies: tuple[Ledger, str] | None = None  # the entry that `number_copies` made
 
@@ -104,6 +105,11 @@ class Segment:
             copies=copies,
         )
         return self.findings.applied_to(scores) if self.findings else scores
+
+    def in_pool_sample(self, rate: float, seed: int) -> NDArray[np.bool_]:
+        """Return whether each document is in the report's sample of the pool, which has this `rate`."""
+        (text_digests,) = self.ledger.arrays(self.ledger_key, "digests")
+        return pool_priorities(text_digests, self.digest_before, seed) < rate
 
     def leak_reasons(self) -> Bytes:
         """Return each document's drop reason from `ScoringJob.contamination`, which the job must have had."""
@@ -174,6 +180,7 @@ class ScoredPool:
     skipped: SkippedRecords = field(default_factory=SkippedRecords)
     reused: int = 0  # documents whose scores were in a ledger already
     _rows_so_far: Counter[str] = field(default_factory=Counter)  # of the last file
+    _last_digest: int = 0
 
     def add(self, shard: Shard, files: list[int], ledger: Ledger, entries: list[SegmentEntry]) -> None:
         """Add the next shard. Its documents get their numbers here, once all earlier ones are counted."""
@@ -186,9 +193,11 @@ class ScoredPool:
                 self._rows_so_far[path] += count
             if metadata["documents"]:
                 names = _shared_set(*metadata["arrays"])
+                first = self.totals["documents"]
                 segments.append(
-                    Segment(ledger, key, self.totals["documents"], metadata["documents"], row_ranges, names)
+                    Segment(ledger, key, first, metadata["documents"], row_ranges, names, self._last_digest)
                 )
+                self._last_digest = metadata["last_digest"]
             self.skipped.add(SkippedRecords(**metadata["skipped"]))
             for unit in UNITS:
                 self.totals[unit] += metadata[unit]
@@ -360,9 +369,7 @@ class _ScoreTask:
             rows = JoinedRows.of([block for _, block in blocks])
             results = {k: result for group in groups for k, result in _score_batch(group, rows.batch).items()}
             _add_leak_reasons(jobs, results, rows.batch)
-            spooled = (
-                _rows_to_spool(spooling, [block for _, block in blocks], rows, results[0]) if spooling else []
-            )
+            spooled = _rows_to_spool(spooling, [block for _, block in blocks], results[0]) if spooling else []
             scored = _ScoredBlocks(blocks, rows, [results[k] for k in range(len(jobs))], spooled)
             last_span, last_block = blocks[-1]
             documents = max(len(result.rows) for result in scored.results)
@@ -374,13 +381,13 @@ class _ScoreTask:
 
 
 def _rows_to_spool(
-    spooling: Spooling, blocks: Sequence[RowBlock], rows: JoinedRows, result: _BatchScores
+    spooling: Spooling, blocks: Sequence[RowBlock], result: _BatchScores
 ) -> list[SpooledBlock]:
-    """Return the records that `spooling` keeps of each block, with their indices in the joined `rows`."""
+    """Return the records that `spooling` keeps of each block, with their indices among all their rows."""
     arrays = result.arrays
     names = ("scores", "tokens", "bytes", "digests", "drop_reasons")
     scores = DocumentScores(result.rows, **{name: arrays[name] for name in names if name in arrays})
-    kept = np.unique(result.rows[spooling.keeps(scores, rows.row_offsets[result.rows])])
+    kept = np.unique(result.rows[spooling.keeps(scores)])
     spooled = []
     first = 0
     for block in blocks:
@@ -496,6 +503,7 @@ class _SegmentBuilder:
             "row_counts": list(self._row_counts.items()),
             "skipped": self._skipped.stored(),
             "arrays": sorted(arrays),
+            "last_digest": int(arrays["digests"][-1]) if self._totals["documents"] else None,
             "leak_key": self._leak_key,
             "next": next_start,
         }

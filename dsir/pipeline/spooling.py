@@ -20,12 +20,17 @@ class Spooling:
     cutoffs: list[float]  # for each target, the provisional cut-off
     pool_rate: float  # more than a document's chance to be in the report's sample of the pool
 
-    def keeps(self, scores: DocumentScores, row_offsets: Integers) -> NDArray[np.bool_]:
-        """Return whether each document's row is kept."""
-        is_kept = pool_priorities(scores, row_offsets, self.draw.seed) < self.pool_rate
+    def keeps(self, scores: DocumentScores) -> NDArray[np.bool_]:
+        """Return whether the row of each of some consecutive documents is kept."""
+        is_kept = pool_priorities(scores.digests, 0, self.draw.seed) < self.pool_rate
+        is_kept[:1] = True  # its priority is not known, since the document before it is not
         return is_kept | self.draw.is_above(scores, self.cutoffs)
 
 
-def pool_priorities(scores: DocumentScores, row_offsets: Integers, seed: int) -> Floats:
-    """Return a random number for each document. The report's sample of the pool has those under its rate."""
-    return uniform(scores.digests + row_offsets, "sample", seed, 2)
+def pool_priorities(digests: Integers, digest_before: int, seed: int) -> Floats:
+    """Return a random number for consecutive documents. The report's sample has those under its rate.
+
+    It follows from a document's text and the text before it. So it does not depend on how the pool is stored,
+    and yet differs between the scattered copies of a text.
+    """
+    return uniform(2 * digests + np.append(digest_before, digests)[:-1], "sample", seed, 2)
