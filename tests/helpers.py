@@ -10,7 +10,10 @@ from click.testing import CliRunner
 from dsir_cli.main import main
 
 import dsir
+from dsir.batch import Batch
+from dsir.features.hashing import digests
 from dsir.reporting.kl import KL_FEATURES
+from dsir.sampling import gumbel
 
 ROOT = Path(__file__).parent.parent
 POOL = ROOT / "sample_data" / "pool"
@@ -74,6 +77,11 @@ def without_sources(report):
 
 def texts_in(file_or_folder):
     return [record["text"] for record in records_in(file_or_folder)]
+
+
+def noise_of(texts, seed=0):
+    """The Gumbel noise of texts that have no copies."""
+    return gumbel(digests(Batch.of(texts))[:, 0], seed, 0)
 
 
 def write_texts(path, texts):

@@ -63,11 +63,12 @@ def test_parts_add_up_to_the_whole_and_select_scores_nothing(pool, model, caplog
     [
         ({}, {"dedupe": False, "exclude": CONTRACTS}, "Scored now: 0."),
         ({"dedupe": True, "chunk": 40, "exclude": CONTRACTS, "quality_filter": True}, None, "Scored now: 0."),
+        ({"dedupe": False}, {}, "Scored now: 0."),
         ({"work_dir": "elsewhere"}, {}, "Scored now: 0."),
         (
             {"dedupe": False},
             {"chunk": 40},
-            "were made with another --chunk, --dedupe, so these are scored again",
+            "were made with another --chunk, so these are scored again",
         ),
     ],
 )

@@ -8,7 +8,7 @@ import json
 import lzma
 import random
 import zlib
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from unittest.mock import patch
 
 import pyarrow as pa
@@ -23,9 +23,9 @@ from storing import read, read_bytes, store, table_bytes
 import dsir
 from dsir import DsirError
 from dsir.io import FORMATS, FormatSpec
-from dsir.io.decompress import Unpacker
 from dsir.io.formats.base import SimpleFormat
 from dsir.io.records import BadRecord
+from dsir.io.unpack import Unpacker
 
 LINES = lines_in(POOL)[:400]
 RECORDS = records_in(POOL)[:400]
@@ -121,23 +121,48 @@ def test_altered_rows_steer_no_fit_and_reach_no_selection(tmp_path, tiny_units):
     assert table_in(tmp_path / "both/index") == table_in(tmp_path / "alone/index")
 
 
+def chunks_of(unpacker, size):
+    buffer = memoryview(bytearray(size))
+    while filled := unpacker.readinto(buffer):
+        yield bytes(buffer[:filled])
+
+
+@settings(max_examples=200)
+@given(st.data(), st.booleans(), st.integers(1, 3_000))
+def test_zstd_that_is_cut_anywhere_gives_its_whole_blocks_and_an_error(data, has_checksum, size):
+    """The blocks are of each type: compressed, one repeated byte, and raw."""
+    blocks = [b"".join(LINES)[:2_000], b"a" * 500, random.Random(0).randbytes(300), b"".join(LINES)[-900:]]
+    compressor = zstandard.ZstdCompressor(write_checksum=has_checksum).compressobj()
+    packed = [
+        compressor.compress(block) + compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) for block in blocks
+    ]
+    whole = b"".join(packed) + compressor.flush()
+    ends = list(accumulate(map(len, packed)))
+    cut = data.draw(st.sampled_from(ends) | st.integers(1, len(whole) - 1))
+    chunks = []
+    with pytest.raises(EOFError):
+        chunks.extend(chunks_of(Unpacker(io.BytesIO(whole[:cut]), "zst"), size))
+    assert b"".join(chunks) == b"".join(block for block, end in zip(blocks, ends, strict=True) if end <= cut)
+
+
 @settings(max_examples=60)
 @given(
     st.sampled_from(list(PACKERS)),
     st.lists(st.integers(0, 6_000), max_size=4),
     st.integers(0, 3),
     st.integers(1, 300),
+    st.integers(1, 3_000),
 )
-def test_streams_read_as_one_wherever_they_and_the_reads_end(suffix, cuts, padding, read_size):
+def test_streams_read_as_one_wherever_they_and_the_reads_end(suffix, cuts, padding, read_size, size):
     whole = b"".join(LINES)[:6_000]
     pieces = [whole[start:stop] for start, stop in pairwise([0, *sorted(cuts), None])]
     zeros = bytes(4 * padding * (suffix in ("gz", "xz")))
     streams = [PACKERS[suffix](piece) for piece in pieces]
     if suffix == "gz":  # with an extra field and a name, as bgzip and gzip write them
         streams[1:] = [b"\x1f\x8b\x08\x0c" + bytes(6) + b"\2\0abname\0" + data[10:] for data in streams[1:]]
-    with patch("dsir.io.decompress._READ_BYTES", read_size):
+    with patch("dsir.io.unpack._READ_BYTES", read_size):
         unpacker = Unpacker(io.BytesIO(zeros.join(streams) + zeros), suffix)
-        assert b"".join(unpacker.chunks()) == whole
+        assert b"".join(chunks_of(unpacker, size)) == whole
     assert unpacker.verified == len(whole)
 
 

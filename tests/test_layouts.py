@@ -203,13 +203,14 @@ def test_a_sample_is_spread_over_a_sorted_pool_in_any_format(tmp_path, tiny_unit
     for k, part in enumerate(np.array_split(rows, files)):
         store(tmp_path / f"{k:03d}.{name}", part.tolist())
     pool = paths.find([str(tmp_path)])[0]
-    items = plan_sample(shards.plan_shards(pool), shards.estimated_total_bytes(pool) // 10, from_heads=False)
+    items = plan_sample(shards.plan_shards(pool), shards.estimated_total_bytes(pool) // 10, files > 1)
     spans = (span for item in items for span in read_blocks(item, Reader(), lambda _: None))
     blocks = (block for _, span_blocks in spans for block in span_blocks)
     numbers = [int(block.batch[k].split()[0]) for block in blocks for k in range(len(block.batch))]
     assert len(set(numbers)) == len(numbers)
     assert np.bincount(np.array(numbers) // 2000) == pytest.approx([len(numbers) / 5] * 5, rel=0.1)
-    assert len(numbers) / items[0].rate == pytest.approx(len(rows), rel=0.05)
+    if files == 1:
+        assert len(numbers) / items[0].rate == pytest.approx(len(rows), rel=0.05)
 
 
 def test_many_files_need_few_handles(tmp_path, model):

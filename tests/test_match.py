@@ -5,7 +5,18 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import ASTRONOMY, CONTRACTS, POOL, records_in, run, table_in, texts_in, topic_text, write_texts
+from helpers import (
+    ASTRONOMY,
+    CONTRACTS,
+    POOL,
+    noise_of,
+    records_in,
+    run,
+    table_in,
+    texts_in,
+    topic_text,
+    write_texts,
+)
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -83,7 +94,7 @@ def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, dense, fraction):
     s, q, p = have + 0.1 * fraction * x.sum(0) + 0.5, x.sum(0) + 0.5, model["target_counts"][0]
     s, q, p = s / s.sum(), q / q.sum(), p / p.sum()
     again = log_weights(np.log(0.8 * p / q + 0.2) + p / s)
-    order = np.argsort(-logits - gumbel(np.arange(len(x)), 0, 0))
+    order = np.argsort(-logits - noise_of(TEXTS))
     rows = np.sort(order[np.cumsum(tokens[order]) <= fraction * tokens.sum()])
     assert np.sqrt(np.mean((again - logits)[rows] ** 2)) < 0.1
     assert texts_in(tmp_path / "data") == [TEXTS[row] for row in rows]
@@ -253,7 +264,7 @@ def test_temperature_divides_the_scores_and_a_high_one_is_random(tmp_path):
         usual
     )
     run(tmp_path / "hot", model=model, docs=80, temperature=1e6, dedupe=False)
-    rows = np.sort(np.argsort(-gumbel(np.arange(len(TEXTS)), 0, 0))[:80])
+    rows = np.sort(np.argsort(-noise_of(TEXTS))[:80])
     assert texts_in(tmp_path / "hot/data") == [TEXTS[row] for row in rows]
 
 

@@ -17,6 +17,7 @@ from helpers import (
     POOL,
     cli,
     lines_in,
+    noise_of,
     records_in,
     snapshot,
     table_in,
@@ -27,7 +28,6 @@ from helpers import (
 import dsir
 from dsir.features import twin
 from dsir.features.ngrams import Features
-from dsir.sampling import gumbel
 
 LINES = lines_in(POOL)
 TEXTS = [json.loads(line)["text"] for line in LINES]
@@ -64,7 +64,7 @@ def test_the_selection_is_the_papers(tmp_path, tiny_units, budget, top_k):
         "bytes": (np.array([len(text.encode()) for text in TEXTS]), 200_000),
         "fraction": (tokens, 0.3 * tokens.sum()),
     }[next(iter(budget))]
-    order = np.argsort(-(weights if top_k else weights + gumbel(np.arange(len(TEXTS)), 5, 0)))
+    order = np.argsort(-(weights if top_k else weights + noise_of(TEXTS, 5)))
     order = order[tokens[order] >= 80]
     wanted = np.sort(order[np.cumsum(sizes[order]) <= amount])
 

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 from dsir import UsageError
 from dsir.pipeline.candidates import DocumentScores, Draw, find_cutoff, find_cutoffs, histogram, next_digits
 from dsir.pipeline.config import Budget
-from dsir.sampling import gumbel
+from dsir.sampling import gumbel, gumbel_of_copies
 from dsir.scorers.dsir import log_ratio
 
 # The chance of each of the weights 1, 2, 3, 4 to be among two drawn without replacement.
@@ -44,6 +45,17 @@ def test_gumbel_top_k_has_the_inclusion_probabilities_of_sampling_without_replac
         noise = np.array([gumbel(np.arange(4), seed, 0) for seed in range(100_000)])
     best = np.argsort(-(np.log([1, 2, 3, 4]) + noise))[:, :2]
     np.testing.assert_allclose(np.bincount(best.ravel()) / len(noise), INCLUSION, atol=0.006)
+
+
+def test_copies_draw_as_independently_as_different_texts():
+    texts = np.random.default_rng(0).integers(-(2**63), 2**63, 100_000)
+    copies = np.repeat(texts, 4), np.tile(np.arange(4), len(texts)), np.full(4 * len(texts), 4)
+    noise, other_target = (gumbel_of_copies(*copies, 0, target).reshape(-1, 4) for target in (0, 1))
+    best = np.argsort(-(np.log([1, 2, 3, 4]) + noise))[:, :2]
+    np.testing.assert_allclose(np.bincount(best.ravel()) / len(noise), INCLUSION, atol=0.006)
+    np.testing.assert_allclose(np.corrcoef([*noise.T, *other_target.T]), np.eye(8), atol=0.015)
+    assert stats.kstest(noise.ravel(), "gumbel_r").pvalue > 0.01
+    np.testing.assert_allclose(noise.max(axis=1), gumbel(texts, 0, 0) + np.log(4), atol=1e-9)
 
 
 def test_a_draw_takes_the_best_noisy_keys():

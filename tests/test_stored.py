@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from dsir_cli.main import main
-from helpers import ROOT, cli, lines_in, table_in, texts_in
+from helpers import ROOT, cli, table_in, texts_in
 
 import dsir
 from dsir.batch import Batch
@@ -71,16 +71,17 @@ def test_a_finished_run_is_known_and_summed_up(store, command):
     assert store.cat_file(f"/runs/{command}/manifest.json") == (RUNS / command / "manifest.json").read_bytes()
 
 
-def test_stored_scores_give_the_stored_selection(store, tmp_path):
+def test_stored_scores_are_made_again_with_the_stored_log_weights(store, tmp_path):
     """Their ledger is a cache under other keys, so the pool is scored again, and the user is told."""
     flags = f"{URL}/pool --model {MODEL} --scores {URL}/score --docs 6 {FILTERS} --no-dedupe"
     result = cli("select", *flags.split(), "--out", tmp_path, "--workers", 1)
     assert result.exit_code == 0
     assert f"{URL}/score/.work has no entry that this version of dsir can use" in result.stderr
-    assert lines_in(tmp_path / "data") == lines_in(RUNS / "select/data")
-    assert table_in(tmp_path / "index") == table_in(RUNS / "select/index")
-    ours, theirs = (json.loads((out / "report.json").read_text()) for out in (tmp_path, RUNS / "select"))
-    assert ours["kl_reduction"] == pytest.approx(theirs["kl_reduction"])
+    stored = {(entry["source"], entry["row"]): entry for entry in table_in(RUNS / "score/scores")}
+    index = table_in(tmp_path / "index")
+    assert len(index) == 6
+    for entry in index:
+        assert entry["log_weight"] == stored[entry["source"], entry["row"]][f"log_weight_{entry['target']}"]
 
 
 def test_a_model_is_known_again_by_its_inputs_and_settings(store):

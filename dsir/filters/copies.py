@@ -36,6 +36,7 @@ NO_OWNER = -1
 _WANTED_HASHES = 32  # in a sketch, on average at least
 _MIN_COMPARED = 8  # hashes; fewer count as this many, so that one shared phrase decides nothing
 _IS_OPERATOR = np.isin(np.arange(256), list(b"+-*/=<>%^&|#"))
+_MAX_REPEAT_WORDS = 1 << 21
 _LEVEL_BITS = 3
 _LEVEL_MASK = (1 << _LEVEL_BITS) - 1
 
@@ -108,6 +109,9 @@ def find_copies(sketches: Sketches, positions: Integers) -> Integers:
     ranking = Ranking(len(numbers))
     orders = positions.astype(np.uint64) << np.uint64(64 - len(positions).bit_length())
     records = records_of(sketches.hashes, sketches.counts, ranking.ranks(orders, numbers, sketches.levels))
+    repeats = Repeats(len(records))
+    repeats.add(records)
+    records = repeats.among(records)
     owners = Owners(len(records))
     owners.add(records)
     links = owners.links(records)
@@ -128,6 +132,24 @@ def records_of(hashes: Integers, counts: Integers, ranks: Integers) -> Integers:
     A document that may own nothing is given as `~rank`, which is negative.
     """
     return np.column_stack([hashes, np.repeat(ranks, counts[:, 0])])
+
+
+class Repeats:
+    """Tells which of `count` records may share their hash with another. Most do not, and need no owner.
+
+    Each of many slots has two bits, which say whether a hash has fallen in it, and whether a second has.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._words = np.zeros(min(1 << (count // 4).bit_length(), _MAX_REPEAT_WORDS), np.int64)
+
+    def add(self, records: Integers) -> None:
+        _mark_repeats(self._words, records)
+
+    def among(self, records: Integers) -> Integers:
+        """Return those of the added `records` that may share their hash."""
+        kept = np.empty((len(records), 2), np.int64)
+        return kept[: _list_repeats(self._words, records, kept)].copy()
 
 
 class Owners:
@@ -267,6 +289,32 @@ def _keep_level(runs: Integers, count: int, level: int, slots: Integers, hashes:
             put(hashes, to + size, run)
             size += 1
     return size
+
+
+@helper
+def _repeat_slot(words: Integers, run: int) -> tuple[int, int]:
+    """Return the index of the word that has a run's slot, and the lower of the slot's two bits."""
+    return run >> 37 & len(words) - 1, 1 << 2 * (run >> 32 & 31)
+
+
+@kernel
+def _mark_repeats(words: Integers, records: Integers) -> None:
+    for k in range(len(records)):
+        at, bit = _repeat_slot(words, records[k, 0])
+        word = get(words, at)
+        put(words, at, word | bit | (word & bit) << 1)
+
+
+@kernel
+def _list_repeats(words: Integers, records: Integers, kept: Integers) -> int:
+    count = 0
+    for k in range(len(records)):
+        at, bit = _repeat_slot(words, records[k, 0])
+        if get(words, at) & bit << 1:
+            kept[count, 0] = records[k, 0]
+            kept[count, 1] = records[k, 1]
+            count += 1
+    return count
 
 
 @helper

@@ -1,55 +1,23 @@
-"""An open input file: unpacking it, reporting progress, and telling its damage from the machine's faults.
+"""An open input file: unpacking it, reporting progress, and telling its damage from the machine's faults."""
 
-A compressed file may hold several streams (gzip's members, zstd's frames), each with its own checksum. The
-libraries' file readers do not say where a stream ends, and those of bzip2 and xz ignore what follows the
-first one that they cannot read. So this module drives their decompressors itself.
-"""
-
-import bz2
 import errno
-import lzma
 import os
-import re
-import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from io import BufferedReader, RawIOBase, TextIOWrapper
-from typing import Any, BinaryIO, Self, cast
-
-from isal import igzip_lib
+from typing import Any, Self, cast
 
 from dsir.errors import DsirError
 from dsir.io.files import compression_named
 from dsir.io.records import BadRecord, not_a_download
 from dsir.io.shards import Span
+from dsir.io.unpack import SIGNATURES, Unpacker
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
+# A chunk is unpacked at once, and is lost if it turns out corrupt. Chunks grow from the first size.
 _FIRST_CHUNK_BYTES = 64 << 10
 _MAX_CHUNK_BYTES = 1 << 20
-_READ_BYTES = 128 << 10
-# ISA-L misreads a gzip header with optional fields if it arrives in two pieces.
-_HEADER_BYTES = 8 << 10
-_MAY_BE_PADDED = ("gz", "xz")  # with zero bytes, after any stream
-_SIGNATURES = {
-    "gz": re.compile(rb"\x1f\x8b"),
-    "zst": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),  # a frame, or a skippable one
-    "bz2": re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"),
-    "xz": re.compile(rb"\xfd7zXZ\0|\x5d\0\0"),  # or its predecessor, LZMA
-}
 _SIGNATURE_BYTES = 10
-_ZSTD_WINDOW = zstd.DecompressionParameter.window_log_max  # raised to its limit, for `zstd --long=31`
-# All four have the interface of bz2.BZ2Decompressor.
-_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
-    "gz": lambda: igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_GZIP),
-    "zst": lambda: zstd.ZstdDecompressor(options={_ZSTD_WINDOW: _ZSTD_WINDOW.bounds()[1]}),
-    "bz2": bz2.BZ2Decompressor,
-    "xz": lzma.LZMADecompressor,
-}
 
 
 class Damaged(BadRecord):
@@ -101,7 +69,7 @@ class OpenFile:
         head = self.raw.peek()
         if not_a_download(head):  # an error page in place of an archive is one bad record, not one a line
             return self.file.compression
-        for compression, signature in _SIGNATURES.items():
+        for compression, signature in SIGNATURES.items():
             if signature.match(head):
                 return compression
         return self.file.compression if len(head) < _SIGNATURE_BYTES else None
@@ -110,9 +78,9 @@ class OpenFile:
     def data(self) -> BufferedReader:
         """The unpacked bytes. They end where they can be read no further, and `damage` then says why."""
         if self._data is None and self.compression:
-            chunks = self._chunks(Unpacker(self.raw, self.compression))
-            self.at_close(chunks.close)
-            self._data = BufferedReader(_ChunkFile(chunks), _FIRST_CHUNK_BYTES)
+            unpacked = _UnpackedFile(partial(self._unpack, Unpacker(self.raw, self.compression)))
+            self.at_close(unpacked.release)
+            self._data = BufferedReader(unpacked, _FIRST_CHUNK_BYTES)
         return self._data or self.raw
 
     def text(self) -> TextIOWrapper:
@@ -134,9 +102,10 @@ class OpenFile:
         if not self.compression:
             return
         unpacker = Unpacker(self.raw, self.compression)
+        buffer = memoryview(bytearray(_MAX_CHUNK_BYTES))
         try:
             with self.detecting_damage():
-                for _ in unpacker.chunks():
+                while unpacker.readinto(buffer):
                     self._progress(0)
         except Damaged as damage:
             if not isinstance(damage.__cause__, EOFError):
@@ -181,77 +150,27 @@ class OpenFile:
         """Call `release` on closing, to break a reference cycle that would keep a generator's buffers."""
         self._stack.callback(release)
 
-    def _chunks(self, unpacker: "Unpacker") -> Generator[bytes, None, None]:
-        chunks = unpacker.chunks()
+    def _unpack(self, unpacker: Unpacker, buffer: memoryview) -> int:
+        """Put the next chunk in `buffer`, and return its size. It is 0 at the end, or at any damage."""
         try:
-            while True:
-                if self._corrupt_from and unpacker.unpacked == self._corrupt_from[0]:
-                    raise self._corrupt_from[1]
-                with self.detecting_damage():
-                    chunk = next(chunks, None)
-                self.report_progress()
-                if chunk is None:
-                    return
-                yield chunk
+            if self._corrupt_from and unpacker.unpacked == self._corrupt_from[0]:
+                raise self._corrupt_from[1]
+            with self.detecting_damage():
+                size = unpacker.readinto(
+                    buffer[: min(max(unpacker.unpacked, _FIRST_CHUNK_BYTES), _MAX_CHUNK_BYTES)]
+                )
         except Damaged as damage:
             self.damage = damage
+            return 0
+        self.report_progress()
+        return size
 
 
-class Unpacker:
-    """Unpacks a compressed file from its current position, one stream after another."""
+class _UnpackedFile(RawIOBase):
+    """Presents a function that fills buffers, until it gives no bytes, as a file that seeks forward only."""
 
-    def __init__(self, file: BinaryIO, compression: str) -> None:
-        self._file = file
-        self._compression = compression
-        self.unpacked = 0  # bytes so far
-        self.verified = 0  # of those, the bytes of streams that have ended and passed their checks
-
-    def chunks(self) -> Iterator[bytes]:
-        """Yield the unpacked bytes, in the same chunks every time.
-
-        Raises EOFError if the file ends inside a stream, and the decompressor's error if a stream is corrupt.
-        """
-        packed = self._file.read(_READ_BYTES)
-        if not packed:  # an archive of nothing still has a header
-            raise EOFError("it has no bytes")
-        while packed:
-            decompressor = _DECOMPRESSORS[self._compression]()
-            yield from self._unpack_stream(decompressor, packed)
-            self.verified = self.unpacked
-            packed = self._next_stream(decompressor.unused_data)
-            if packed and not _SIGNATURES[self._compression].match(packed):
-                raise ValueError("there is more after the end of the compressed data")
-
-    def _unpack_stream(self, decompressor: Any, packed: bytes) -> Iterator[bytes]:
-        while True:
-            max_bytes = min(max(self.unpacked, _FIRST_CHUNK_BYTES), _MAX_CHUNK_BYTES)
-            chunk = decompressor.decompress(packed, max_bytes)
-            self.unpacked += len(chunk)
-            yield chunk
-            if decompressor.eof:
-                return
-            had_input = bool(packed)
-            packed = self._file.read(_READ_BYTES) if decompressor.needs_input else b""
-            if decompressor.needs_input and not (packed or had_input or chunk):
-                raise EOFError("it ends in the middle of the compressed data")
-
-    def _next_stream(self, packed: bytes) -> bytes:
-        """Return the next stream's first bytes, given those read past the last; none at the file's end."""
-        while True:
-            if self._compression in _MAY_BE_PADDED:
-                packed = packed.lstrip(b"\0")
-            more = self._file.read(_READ_BYTES) if len(packed) < _HEADER_BYTES else b""
-            if not more:
-                return packed
-            packed += more
-
-
-class _ChunkFile(RawIOBase):
-    """Presents chunks of bytes as a file that can seek forward only."""
-
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = filter(None, chunks)
-        self._unread = memoryview(b"")  # of the current chunk
+    def __init__(self, fill: Callable[[memoryview], int]) -> None:
+        self._fill: Callable[[memoryview], int] | None = fill
         self._position = 0
 
     def readable(self) -> bool:
@@ -261,20 +180,22 @@ class _ChunkFile(RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        piece = self._take(len(buffer))
-        buffer[: len(piece)] = piece
-        return len(piece)
+        if not (self._fill and len(buffer)):
+            return 0
+        size = self._fill(memoryview(buffer))
+        self._position += size
+        if not size:
+            self.release()
+        return size
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if whence == os.SEEK_CUR:
             offset += self._position
-        while self._position < offset and self._take(offset - self._position):
+        passed = memoryview(bytearray(min(max(offset - self._position, 0), _MAX_CHUNK_BYTES)))
+        while self._position < offset and self.readinto(passed[: offset - self._position]):
             pass
         return self._position
 
-    def _take(self, max_bytes: int) -> memoryview:
-        chunk = self._unread or memoryview(next(self._chunks, b""))
-        piece = chunk[:max_bytes]
-        self._unread = chunk[max_bytes:]
-        self._position += len(piece)
-        return piece
+    def release(self) -> None:
+        """Let go of the function, and with it of the decompressor's memory."""
+        self._fill = None

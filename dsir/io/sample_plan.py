@@ -11,18 +11,20 @@ some such files at random, and reads through them to their windows.
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dsir.io import shards
+from dsir.io.files import File
 from dsir.io.shards import Shard, ShardTask, Span, estimated_bytes, is_sequential
 
 WINDOW_BYTES = 64 << 10
-FILES_READ_THROUGH = 64  # and as many row groups; each then stands for under 2% of the pool
+FILES_READ_THROUGH = 64  # each then stands for under 2% of the pool
 _SMALL_FILE_STRIDE = 4  # in windows; this many times the sample is unpacked of files that share a shard
 # To reach one row of Parquet takes decoding a page, which often has about this many bytes. Windows are made
 # longer and fewer, until those pages are this share of the pool.
 _PAGE_BYTES = 5 << 20
 _DECODED_SHARE = 0.025
+_MIN_PARQUET_WINDOWS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,8 +44,10 @@ class SpanSample:
 
     def windows(self) -> Iterable[tuple[int, int | None]]:
         """Return the windows, which count from the span's start and may pass its end."""
+        if self.stride <= self.window:
+            return [(0, None)]
         if is_sequential(self.span.file) and not self.from_heads:
-            return [(0, None)] if self.stride <= self.window else self._overlapping(None)
+            return self._overlapping(None)
         size = estimated_bytes(self.span)
         windows = list(self._overlapping(size))
         if windows and self.size_is_guess:
@@ -78,23 +82,19 @@ def plan_sample(all_shards: Sequence[Shard], wanted_bytes: int, from_heads: bool
     spans = [span for shard in all_shards for span in shard.spans]
     stride = max(WINDOW_BYTES * sum(map(estimated_bytes, spans)) // wanted_bytes, WINDOW_BYTES)
     rate = WINDOW_BYTES / stride
-    parquet_scale = _parquet_scale(spans, stride, from_heads)
+    parquet_scale = _parquet_scale(spans, stride)
     chooser = _FileChooser(spans, rate, from_heads)
     samples = []
     offset = 0
     for shard in all_shards:
         parts = []
         for span in shard.spans:
-            part: SpanSample | None = SpanSample(span, offset, WINDOW_BYTES, stride)
-            if span.file.format == "parquet":
-                part = SpanSample(
-                    span, offset, parquet_scale * WINDOW_BYTES, parquet_scale * stride, from_heads
-                )
-            elif from_heads and has_heads(span):
-                part = SpanSample(span, offset, WINDOW_BYTES, stride, from_heads)
-            elif is_sequential(span.file):
-                part = chooser.next_file(span, offset)
-            if part and part.windows():
+            part = SpanSample(span, offset, WINDOW_BYTES, stride, from_heads and has_heads(span))
+            if part.from_heads and span.file.format == "parquet":
+                part = replace(part, window=parquet_scale * WINDOW_BYTES, stride=parquet_scale * stride)
+            elif _is_read_from_start(span.file) and not part.from_heads:
+                part = replace(part, stride=chooser.stride_in(span))
+            if part.stride and part.windows():
                 parts.append(part)
             offset += estimated_bytes(span)
         if parts:
@@ -104,14 +104,17 @@ def plan_sample(all_shards: Sequence[Shard], wanted_bytes: int, from_heads: bool
 
 def has_heads(span: Span) -> bool:
     """Return whether a sample from heads reads only the start of this span, or of its row groups."""
-    file = span.file
-    return file.size >= shards.SMALL_BYTES and (is_sequential(file) or file.format == "parquet")
+    return span.file.size >= shards.SMALL_BYTES and _is_read_from_start(span.file)
 
 
-def _parquet_scale(spans: Sequence[Span], stride: int, from_heads: bool) -> int:
-    """Return how many times longer the windows and the strides are in Parquet."""
+def _is_read_from_start(file: File) -> bool:
+    return is_sequential(file) or file.format == "parquet"
+
+
+def _parquet_scale(spans: Sequence[Span], stride: int) -> int:
+    """Return how many times longer the windows and the strides are in Parquet's heads."""
     size = sum(estimated_bytes(span) for span in spans if span.file.format == "parquet")
-    most_windows = max(FILES_READ_THROUGH, _DECODED_SHARE * size / _PAGE_BYTES if from_heads else 0)
+    most_windows = max(_MIN_PARQUET_WINDOWS, _DECODED_SHARE * size / _PAGE_BYTES)
     return max(round(size / stride / most_windows), 1)
 
 
@@ -122,14 +125,19 @@ class _FileChooser:
     """
 
     def __init__(self, spans: Sequence[Span], rate: float, from_heads: bool) -> None:
-        size = sum(estimated_bytes(span) for span in spans if is_sequential(span.file))
+        size = sum(estimated_bytes(span) for span in spans if _is_read_from_start(span.file))
         self._chance_per_byte = 0 if from_heads else FILES_READ_THROUGH / max(size, 1)
         self._rate = rate
         self._position = 0.0  # the sum of the chances so far; each unit of it has one random point
+        self._stride = 0
 
-    def next_file(self, span: Span, offset: int) -> SpanSample | None:
-        """Return the next file's part of the sample, if it has one."""
-        size = estimated_bytes(span)
+    def stride_in(self, span: Span) -> int:
+        """Return the stride in the next span, or 0 if its file is not chosen."""
+        if not span.start:
+            self._stride = self._stride_in_file(estimated_bytes(Span(span.file)))
+        return self._stride
+
+    def _stride_in_file(self, size: int) -> int:
         least_chance = self._rate * min(max(size / WINDOW_BYTES, 1), _SMALL_FILE_STRIDE)
         chance = min(max(size * self._chance_per_byte, least_chance), 1)
         points = 1
@@ -138,9 +146,7 @@ class _FileChooser:
             self._position += chance
             units = range(int(start), int(self._position) + 1)
             points = sum(start <= unit + _random(unit) < self._position for unit in units)
-        if not points:
-            return None
-        return SpanSample(span, offset, WINDOW_BYTES, round(WINDOW_BYTES * chance / self._rate / points))
+        return max(round(WINDOW_BYTES * chance / self._rate / points), WINDOW_BYTES) if points else 0
 
 
 def _random(seed: int) -> float:

@@ -28,6 +28,11 @@ _external: Any = types.ExternalFunction
 _pread = _external("pread", types.intp(types.intc, types.uintp, types.uintp, types.int64))
 
 
+def block_bytes(row_bytes: float) -> int:
+    """Return how many bytes to read at once of rows of this mean size."""
+    return BLOCK_BYTES * (_LONG_LINE_FACTOR if row_bytes >= _LONG_LINE_BYTES else 1)
+
+
 class TooLong(BadRecord):
     def __init__(self, fix: str = "Split it into several") -> None:
         super().__init__(f"this row is longer than the limit of {LONGEST_ROW >> 20} MB.", fix)
@@ -105,7 +110,7 @@ class Stream:
         needs_seek = gaps > _SHORT_GAP
         # Where each line would end in one endless buffer that leaves out the long gaps.
         ends = np.cumsum(np.where(needs_seek, 0, gaps) + sizes)
-        max_bytes = BLOCK_BYTES * (_LONG_LINE_FACTOR if sizes.sum() >= _LONG_LINE_BYTES * len(sizes) else 1)
+        max_bytes = block_bytes(sizes.sum() / max(len(sizes), 1))
         first = 0
         while first < len(starts):
             origin = ends[first] - sizes[first]

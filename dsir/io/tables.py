@@ -26,7 +26,8 @@ from dsir.io.records import (
     not_utf8,
     text_in,
 )
-from dsir.simd.jit import Integers
+from dsir.simd import utf8
+from dsir.simd.jit import Bytes, Integers, kernel
 
 _STRINGS = (pa.string(), pa.large_string())
 _BYTES = (pa.binary(), pa.large_binary())
@@ -257,10 +258,6 @@ def _child(array: pa.Array, key: str) -> pa.Array:
 
 
 def _as_batch(strings: pa.Array) -> Batch:
-    try:
-        strings.validate(full=True)  # Parquet's reader does not check that strings are UTF-8
-    except pa.ArrowInvalid:
-        raise _NeedsPython from None
     if strings.null_count:
         strings = strings.fill_null("")
     if not len(strings):
@@ -268,7 +265,19 @@ def _as_batch(strings: pa.Array) -> Batch:
     _, bounds, data = strings.buffers()
     offsets = np.frombuffer(bounds, np.int64, len(strings) + 1, 8 * strings.offset)
     text = np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]]
-    return Batch.from_sizes([text], np.diff(offsets))
+    batch = Batch.from_sizes([text], np.diff(offsets))
+    if not _is_utf8(batch.data, batch.offsets):  # Parquet's reader does not check that
+        raise _NeedsPython
+    return batch
+
+
+@kernel
+def _is_utf8(data: Bytes, offsets: Integers) -> bool:
+    """Return whether every text is valid. The byte after the last must be ASCII."""
+    splits_a_character = False
+    for offset in offsets:
+        splits_a_character |= data[offset] >> 6 == 0b10
+    return not splits_a_character and utf8.is_valid(data, 0, offsets[-1] + 1)
 
 
 def _as_dicts(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:

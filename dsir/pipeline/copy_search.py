@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dsir.filters import copies
-from dsir.filters.copies import OWNER, RANK, Owners, Ranking
+from dsir.filters.copies import OWNER, RANK, Owners, Ranking, Repeats
 from dsir.pipeline import sketch_blocks
 from dsir.pipeline.sketch_blocks import BlockCopies, SketchBlock, remove_entries
 from dsir.runtime.exchange import DiskPartitions, Exchange, Inbox, Sent, spread
@@ -146,19 +146,23 @@ class _Passes:
                 hashes, counts, ranks = self.ledger.arrays(block.key, "hashes", "counts", "ranks")
                 numbers = self.ranking.numbers(ranks)
                 was_copy = np.isin(numbers, BlockCopies.load(self.ledger, last_found).numbers)
-                records = copies.records_of(hashes, counts, np.where(was_copy, ~ranks, ranks))
                 if first_found:
                     found = BlockCopies.load(self.ledger, first_found)
                     takes_part = np.isin(numbers, found.numbers) | np.isin(numbers, found.owners)
-                    records = records[np.repeat(takes_part, counts[:, 0])]
+                    hashes = hashes[np.repeat(takes_part, counts[:, 0])]
+                    counts = counts * takes_part[:, None]
+                records = copies.records_of(hashes, counts, np.where(was_copy, ~ranks, ranks))
                 outbox.add(records, spread(records[:, 0], 0, len(self.task_firsts)))
                 progress(block.hashes)
             return self.hashes.send(task.number, outbox)
 
     def send_links(self, task: _Task, progress: Progress) -> Sent:
+        repeats = Repeats(task.size)
+        for records in self.hashes.receive(task.inbox, progress):
+            repeats.add(records)
         count = task.size // self.partition_hashes + 1
         with self.hashes.partitions(count) as by_hash, self.links.outbox() as outbox:
-            for records in self.hashes.receive(task.inbox, progress):
+            for records in map(repeats.among, self.hashes.receive(task.inbox, progress)):
                 by_hash.add(records, spread(records[:, 0], 16, count))
             for k, size in enumerate(by_hash.sizes.tolist()):
                 # One text with many copies can make a partition large, but adds few distinct hashes to it.

@@ -172,7 +172,7 @@ def forecast(
     spool_bytes = provisional_cutoffs(config, model, filters, draw, trial.random_sample).spool_bytes
     work_bytes += spool_bytes
     converts = output.format == "parquet" and not all(file.is_table for file in files)
-    if shuffle or converts or may_spill(record_bytes, pool_bytes, output, workers):
+    if shuffle or converts or may_spill(record_bytes, pool_bytes, workers):
         work_bytes += record_bytes + _SPILL_BYTES * selected["documents"]
     return {
         "format_version": FORMAT_VERSION,

@@ -143,16 +143,14 @@ def plan_parts(
         group = PartGroup(tuple(shards[start:stop]), tuple(parts), documents, size)
         in_one_shard = group.shards[0].shard is group.shards[-1].shard
         whole_shards = all(shard.share == 1 for shard in group.shards)
-        is_quick = in_one_shard or (
-            whole_shards and group.size <= _max_direct_bytes(pool_bytes, output, workers)
-        )
+        is_quick = in_one_shard or (whole_shards and group.size <= _max_direct_bytes(pool_bytes, workers))
         groups.append(replace(group, direct=is_quick and not (shuffle or output.infers_schema)))
     return groups
 
 
-def may_spill(selected_bytes: float, pool_bytes: int, output: OutputFormat, workers: int) -> bool:
+def may_spill(selected_bytes: float, pool_bytes: int, workers: int) -> bool:
     """Return whether a selection that is spread evenly over its pool may go through spill files."""
-    return selected_bytes / spills.PART_BYTES < pool_bytes / _max_direct_bytes(pool_bytes, output, workers)
+    return selected_bytes / spills.PART_BYTES < pool_bytes / _max_direct_bytes(pool_bytes, workers)
 
 
 def _split_if_huge(shard: ScoredShard, pool_bytes: int) -> list[ScoredShard]:
@@ -188,8 +186,6 @@ def _max_task_bytes(pool_bytes: int) -> float:
     return min(_MAX_TASK_SHARE * pool_bytes, _MAX_TASK_BYTES)
 
 
-def _max_direct_bytes(pool_bytes: int, output: OutputFormat, workers: int) -> float:
+def _max_direct_bytes(pool_bytes: int, workers: int) -> float:
     """Return how much one worker may read to write a group directly."""
-    if output.format != "jsonl":  # only JSON Lines is sure to have the same bytes with and without a spill
-        return _max_task_bytes(pool_bytes)
     return max(_max_task_bytes(pool_bytes), min(pool_bytes / workers, _MAX_TASK_BYTES))

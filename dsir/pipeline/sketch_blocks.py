@@ -1,6 +1,7 @@
 """What the search for copies keeps in the ledger for each block of documents: sketches, and findings."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class SketchWriter:
     """Stores one task's sketches, under keys that follow from `key`."""
 
     def __init__(self, ledger: Ledger, key: str, ranking: Ranking) -> None:
-        self._ledger = ledger
+        self._ledger = replace(ledger, durable=False)
         self._key = key
         self._ranking = ranking
         self._blocks: list[SketchBlock] = []

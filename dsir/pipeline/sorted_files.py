@@ -22,10 +22,11 @@ _MAX_COMPARED = 4096  # documents of each head
 _WHOLE_FACTOR = 4  # this many times as many are drawn from the whole probe
 _MAX_SEGMENTS = 64  # that are read of each probe
 _QUANTILES = np.linspace(0, 1, 101)
-# Heads are not typical if their distribution is this far from the whole's, by Kolmogorov and Smirnov's
-# distance, and further than chance would put it once in a thousand times.
-_MAX_DISTANCE = 0.05
-_CHANCE_DISTANCE = 1.95
+# Heads are not typical if a share of their documents differs from the whole's share p by this many times
+# sqrt(p (1 - p)), and by more than chance. That is 10 points at a half, and 4 points at a twenty-fifth.
+_MAX_EFFECT = 0.2
+_STANDARD_ERRORS = 4
+_LEAST_SHARE = 0.02
 
 
 def probe_shards(files: Sequence[File]) -> list[Shard]:
@@ -57,13 +58,15 @@ def heads_are_typical(
     weights = sizes / sizes.sum() if shard_count <= PROBES else np.full(len(probes), 1 / len(probes))
     # Probes × measures × quantiles: how much more of a head than of the whole is below each quantile.
     limits = np.quantile(np.concatenate([*heads, *wholes], axis=1), _QUANTILES, axis=1).T
-    excess = np.array([_shares_below(head, limits) for head in heads])
-    excess -= np.array([_shares_below(whole, limits) for whole in wholes])
-    distances = np.abs(np.average(excess, axis=0, weights=weights))
+    in_wholes = np.array([_shares_below(whole, limits) for whole in wholes])
+    excess = np.array([_shares_below(head, limits) for head in heads]) - in_wholes
+    differences = np.abs(np.average(excess, axis=0, weights=weights))
     if shard_count > len(probes) > 1:  # what differs from head to head evens out among the other shards
-        distances -= np.sqrt(excess.var(axis=0, ddof=1) * (1 / len(probes) - 1 / shard_count))
+        differences -= np.sqrt(excess.var(axis=0, ddof=1) * (1 / len(probes) - 1 / shard_count))
+    shares = np.clip(np.average(in_wholes, axis=0, weights=weights), _LEAST_SHARE, 1 - _LEAST_SHARE)
+    effect = (differences / np.sqrt(shares * (1 - shares))).max()
     variance = (1 + 1 / _WHOLE_FACTOR) * (weights**2 / [head.shape[1] for head in heads]).sum()
-    return bool(distances.max() <= max(_MAX_DISTANCE, _CHANCE_DISTANCE * np.sqrt(variance)))
+    return bool(effect <= max(_MAX_EFFECT, _STANDARD_ERRORS * np.sqrt(variance)))
 
 
 def _shards_with_heads(files: Sequence[File]) -> list[Shard]:

@@ -16,7 +16,7 @@ from dsir.logs import Log, recording_warnings
 from dsir.pipeline.fetch import INDEX_COLUMNS, FetchJob, RowFetcher, selected_rows
 from dsir.pipeline.layout import PartGroup
 from dsir.reporting.samples import ReportSamples
-from dsir.runtime.atomic import atomic_write
+from dsir.runtime.atomic import atomic_write, release_cache
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import digest
 from dsir.sampling import uniform
@@ -114,6 +114,7 @@ class PartWriter:
                 spills.write_spill(paths[0], batches())
         samples.warnings.update(warnings)
         ledger.put_written(key, paths, {"shape": shape}, **samples.arrays())
+        self.job.spool.remove([segment.ledger_key for shard in group.shards for segment in shard.segments])
         return samples, shape
 
     def _with_shuffle_keys(self, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -147,6 +148,7 @@ class PartWriter:
                 names = [name for name in ("file", "row", *INDEX_COLUMNS) if name in pieces[0].schema.names]
                 columns = {name: np.concatenate([piece[name] for piece in pieces]) for name in names}
                 add_to_index(columns.pop("file"), columns.pop("row"), columns)
+        release_cache(data_path)
 
     def _key(self, group: PartGroup) -> str:
         """Return a group's ledger key. The run's digest stands for all its settings."""

@@ -60,6 +60,13 @@ def _upload_when_written(url: Url) -> Iterator[BinaryIO]:
         url.upload(temporary.name)
 
 
+def release_cache(path: AnyPath) -> None:
+    """Let the system reuse the memory in which it caches a finished file, which this run will not read."""
+    if isinstance(path, Path) and hasattr(os, "posix_fadvise"):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def scratch_file(folder: AnyPath) -> BinaryIO:
     """Open a nameless file, so that a crash leaves nothing behind. It is in `folder` if that is on a disk."""
     if isinstance(folder, Url):

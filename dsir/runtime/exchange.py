@@ -4,15 +4,16 @@ The main process sees only how many rows went where.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 
 from dsir.runtime.atomic import scratch_file
 from dsir.runtime.executor import Progress
 from dsir.runtime.ledger import Ledger, digest
-from dsir.simd.jit import Integers
+from dsir.simd.jit import Integers, kernel
 from dsir.stores.url import AnyPath
 
 BUFFER_BYTES = 8 << 20
@@ -24,25 +25,30 @@ def spread(hashes: Integers, lowest_bit: int, count: int) -> Integers:
 
 
 class DiskPartitions:
-    """Sorts rows of `columns` integers into `count` partitions, in a temporary file in `folder`."""
+    """Sorts rows of `columns` integers into `count` partitions, which overflow to a file in `folder`."""
 
     def __init__(self, folder: AnyPath, columns: int, count: int) -> None:
         self.sizes = np.zeros(count, np.int64)  # the rows of each partition
-        self._file = scratch_file(folder)
+        self._folder = folder
+        self._file: BinaryIO | None = None
         self._columns = columns
         self._buffer: list[tuple[Integers, Integers]] = []
         self._buffer_bytes = 0
         self._offsets: list[Integers] = []  # for each flush, where each partition's rows begin
+        self._last: list[Integers] = []  # each partition's rows that were never flushed
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def add(self, rows: Integers, partitions: Integers) -> None:
         """Add each row to the partition of the given number."""
-        self._buffer.append((rows, partitions))
+        if rows.shape != (len(partitions), self._columns):
+            raise ValueError(f"expected a partition for each row of {self._columns} columns")
+        self._buffer.append((np.ascontiguousarray(rows), np.ascontiguousarray(partitions, np.int64)))
         self._buffer_bytes += rows.nbytes
         self.sizes += np.bincount(partitions, minlength=len(self.sizes))
         if self._buffer_bytes >= BUFFER_BYTES:
@@ -50,37 +56,59 @@ class DiskPartitions:
 
     def chunks(self, partition: int) -> Iterator[Integers]:
         """Yield a partition's rows, about BUFFER_BYTES at a time. No row may be added after this."""
-        self._flush()
-        pieces: list[bytes] = []
-        size = 0
-        for offsets in self._offsets:
-            start, stop = offsets[partition : partition + 2].tolist()
-            if start < stop:
-                self._file.seek(start)
-                pieces.append(self._file.read(stop - start))
-                size += stop - start
-            if size >= BUFFER_BYTES or (size and offsets is self._offsets[-1]):
-                yield np.frombuffer(b"".join(pieces), np.int64).reshape(-1, self._columns)
-                pieces = []
-                size = 0
+        if self._buffer:
+            rows, bounds = self._sorted_buffer()
+            self._last = np.split(rows, bounds[1:-1])
+        pieces = (self._read(offsets, partition) for offsets in self._offsets)
+        group: list[Integers] = []
+        for piece in chain(pieces, self._last[partition : partition + 1]):
+            if len(piece):
+                group.append(piece)
+            if sum(rows.nbytes for rows in group) >= BUFFER_BYTES:
+                yield np.concatenate(group)
+                group = []
+        if group:
+            yield np.concatenate(group) if len(group) > 1 else group[0]
 
     def rows(self, partition: int) -> Integers:
         """Return all of a partition's rows."""
         return np.concatenate([np.empty((0, self._columns), np.int64), *self.chunks(partition)])
 
     def _flush(self) -> None:
-        if not self._buffer:
-            return
-        rows, partitions = map(np.concatenate, zip(*self._buffer, strict=True))
-        sizes = np.bincount(partitions, minlength=len(self.sizes)) * rows.itemsize * self._columns
-        self._offsets.append(self._file.tell() + np.append(0, np.cumsum(sizes)))
-        if len(self.sizes) > 1:
-            # NumPy sorts narrow integers in linear time.
-            order = np.argsort(partitions.astype(np.min_scalar_type(len(self.sizes))), kind="stable")
-            rows = rows.take(order, axis=0)
-        self._file.write(np.ascontiguousarray(rows).reshape(-1).data)
+        rows, bounds = self._sorted_buffer()
+        self._file = self._file or scratch_file(self._folder)
+        self._offsets.append(self._file.tell() + bounds * rows.itemsize * self._columns)
+        self._file.write(rows.reshape(-1).data)
+
+    def _sorted_buffer(self) -> tuple[Integers, Integers]:
+        """Empty the buffer. Returns its rows in order of partition, and the bounds of the partitions."""
+        sizes = sum(np.bincount(partitions, minlength=len(self.sizes)) for _, partitions in self._buffer)
+        bounds = np.append(0, np.cumsum(sizes))
+        result = np.empty((bounds[-1], self._columns), np.int64)
+        positions = bounds[:-1].copy()
+        for rows, partitions in self._buffer:
+            _scatter(rows, partitions, positions, result)
         self._buffer = []
         self._buffer_bytes = 0
+        return result, bounds
+
+    def _read(self, offsets: Integers, partition: int) -> Integers:
+        start, stop = offsets[partition : partition + 2].tolist()
+        data = b""
+        if self._file and start < stop:
+            self._file.seek(start)
+            data = self._file.read(stop - start)
+        return np.frombuffer(data, np.int64).reshape(-1, self._columns)
+
+
+@kernel
+def _scatter(rows: Integers, partitions: Integers, positions: Integers, out: Integers) -> None:
+    """Copy each row to its partition's next position in `out`."""
+    for k in range(len(rows)):
+        to = positions[partitions[k]]
+        positions[partitions[k]] = to + 1
+        for column in range(rows.shape[1]):
+            out[to, column] = rows[k, column]
 
 
 class Sent(NamedTuple):
@@ -116,13 +144,14 @@ class Exchange:
 
     def send(self, sender: int, outbox: DiskPartitions) -> Sent:
         """Store the rows that a task has gathered, and then a receipt."""
+        ledger = replace(self.ledger, durable=False)
         chunks = [0] * self.task_count
         for receiver in range(self.task_count):
             for rows in outbox.chunks(receiver):
-                self.ledger.put(digest(self.key, sender, receiver, chunks[receiver]), {}, rows=rows)
+                ledger.put(digest(self.key, sender, receiver, chunks[receiver]), {}, rows=rows)
                 chunks[receiver] += 1
         sent = Sent(outbox.sizes.tolist(), chunks)
-        self.ledger.put(self.receipt_key(sender), sent._asdict())
+        ledger.put(self.receipt_key(sender), sent._asdict())
         return sent
 
     def sent_before(self, sender: int) -> Sent | None:

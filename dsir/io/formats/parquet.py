@@ -168,13 +168,14 @@ class Parquet(BlockFormat):
                         unread_bytes = self._unread_bytes(group)
                     self._file.reader.set_batch_size(count)
                     batch = next(batches, None)
-                    if batch is None or batch.num_rows > end - offset:
+                    if batch is None or not 0 < batch.num_rows <= end - offset:
                         raise Damaged.by("a row group has not as many rows as the footer says")
                     batch = with_plain_types(batch)
             except Damaged as damage:
                 yield self.damaged_block(end, line, damage, end - offset)
                 return
-            rows_that_fit = stream.BLOCK_BYTES * batch.num_rows // (batch.nbytes + 1)
+            row_bytes = (batch.nbytes + 1) / batch.num_rows
+            rows_that_fit = int(stream.block_bytes(row_bytes) / row_bytes)
             self._batch_rows = min(rows_that_fit + 1, _BATCH_GROWTH * self._batch_rows)
             records = TableRecords(
                 batch, self.reader, span.file.name, unread_bytes, self._columns is not None
