@@ -16,6 +16,7 @@ from dsir.batch import Batch, RowIndex
 from dsir.simd.jit import Floats, Integers
 
 ROW_BYTES = 64  # the memory that a document takes besides its text
+_CUTOFF_TOLERANCE = 1e-4
 _SIZES = ".sizes"  # the suffix of the stored array that holds a text column's sizes
 
 
@@ -63,7 +64,6 @@ def inclusion_probabilities(
 
     The cut-off is the one at which the `sizes` of the drawn rows are expected to add up to `budget`.
     """
-    from scipy.optimize import brentq
 
     def expected_copies(cutoff: float) -> Floats:
         copies: Floats = -np.expm1(-np.exp(np.clip(logits - cutoff, -200, 5))) * available
@@ -76,7 +76,14 @@ def inclusion_probabilities(
     high = logits.max(initial=0) + 100
     if excess(low) <= 0:
         return expected_copies(low), float(low)
-    cutoff = high if excess(high) >= 0 else brentq(excess, low, high, xtol=1e-4)
+    # By bisection, since importing SciPy's solvers takes longer than all of a run's calls.
+    for _ in range(int(np.log2((high - low) / _CUTOFF_TOLERANCE))):
+        middle = (low + high) / 2
+        if excess(middle) > 0:
+            low = middle
+        else:
+            high = middle
+    cutoff = (low + high) / 2
     return expected_copies(cutoff), float(cutoff)
 
 
@@ -120,6 +127,8 @@ class RowSample:
     def join(cls, samples: Iterable["RowSample"]) -> "RowSample":
         """Concatenate samples that have the same columns, or none."""
         samples = [sample for sample in samples if sample.columns]
+        if len(samples) == 1:
+            return cls(**samples[0].columns)
         columns: dict[str, NDArray[Any] | Batch] = {}
         for name in samples[0].columns if samples else ():
             parts = [sample[name] for sample in samples]

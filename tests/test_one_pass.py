@@ -22,12 +22,12 @@ from dsir.io.files import File
 from dsir.io.json_lines import LineRecords
 from dsir.io.records import Reader
 from dsir.pipeline import spool
+from dsir.pipeline.fetch import RowFetcher
 from dsir.pipeline.spool import Spool
 
 RNG = np.random.default_rng(0)
 TEXTS = [topic_text(RNG, topic, 60) for topic in RNG.choice(["law", "art", "sea", "sky"], 6_000)]
 TARGET = dsir.Texts([topic_text(RNG, "law", 60) for _ in range(150)])
-FEW_BUCKETS = {"buckets": 500}  # with more, a model overfits so small a sample
 
 
 @pytest.fixture(autouse=True)
@@ -64,13 +64,13 @@ def model(tmp_path_factory):
 def read_again(monkeypatch):
     """The spans from which any row's text is read after scoring."""
     spans = []
-    real = dsir.pipeline.fetch.RowFetcher._read
+    real = RowFetcher._read
 
     def read(self, shard, wanted):
         spans.append(shard.shard.spans)
         return real(self, shard, wanted)
 
-    monkeypatch.setattr("dsir.pipeline.fetch.RowFetcher._read", read)
+    monkeypatch.setattr(RowFetcher, "_read", read)
     return spans
 
 
@@ -111,7 +111,7 @@ def test_the_bytes_that_are_read_are_little_more_than_the_pool(tmp_path, monkeyp
             io.BufferedReader(Counted(file.path), 500) if file.copy is None else real(file)
         ),
     )
-    run(tmp_path / "out", pool, target=TARGET, fraction=0.1, **FEW_BUCKETS)
+    run(tmp_path / "out", pool, target=TARGET, fraction=0.1, buckets=500)  # more would overfit the sample
     # Each time that a Parquet file is opened, Arrow reads its last 64 kB, which is much of these.
     footers = sum(size for size in sizes if 65_000 < size <= 65_536) if suffix == "parquet" else 0
     assert 0.9 < (sum(sizes) - footers) / sum(path.stat().st_size for path in pool.iterdir()) < 1.4
@@ -155,14 +155,15 @@ def test_the_spool_holds_little_more_than_the_candidates_of_each_target(tmp_path
         write_texts(tmp_path / f"{topic}.jsonl", [topic_text(RNG, topic, 60) for _ in range(150)]): share
         for topic, share in (("law", 0.7), ("sea", 0.3))
     }
-    forecast = run(tmp_path / "out", pool, target=targets, fraction=0.1, dry_run=True, **FEW_BUCKETS).forecast
+    model = dsir.fit(dsir.Texts(TEXTS[::-1]), target=targets, out=tmp_path / "model.npz", quiet=True).out
+    forecast = run(tmp_path / "out", pool, model=model, fraction=0.1, dry_run=True).forecast
     sizes = []
     real = spool._write_block
     monkeypatch.setattr(spool, "_write_block", lambda *a: sizes.append(a[2].lines().sizes.sum()) or real(*a))
-    run(tmp_path / "out", pool, target=targets, fraction=0.1, **FEW_BUCKETS)
+    run(tmp_path / "out", pool, model=model, fraction=0.1)
     assert not read_again
-    assert 0.12 < sum(sizes) / sum(len(text) + 45 for text in TEXTS) < 0.4
-    assert forecast["spool_bytes"] == pytest.approx(sum(sizes), rel=0.3)
+    assert 0.12 < sum(sizes) / sum(len(text) + 45 for text in TEXTS) < 0.3
+    assert forecast["spool_bytes"] == pytest.approx(sum(sizes), rel=0.25)
 
 
 def test_only_the_files_with_rows_that_the_spool_lacks_are_read_again(

@@ -99,14 +99,14 @@ def provisional_cutoffs(
     scale = TOP_K_SCALE if draw.top_k else 1
     sizes = sample.sizes(draw.unit)
     copies = sample.copies * passed
-    spooled = np.zeros(len(copies))
+    spooled = min(pool_rate, 1) * sample.copies
     cutoffs = []
     for logits, part in zip(scores * scale / draw.temperature, budget_shares(model.targets), strict=True):
         taken = inclusion_probabilities(logits, sizes, copies, wanted * part)[0]
         quota = _with_error(wanted * part, taken, sizes)
         chances, cutoff = inclusion_probabilities(logits, sizes, copies, quota)
         cutoffs.append(cutoff / scale if quota < (copies * sizes).sum() else -np.inf)
-        spooled = np.maximum(spooled, chances)
+        spooled += chances * (1 - spooled / sample.copies)
         copies = copies - taken
 
     record_sizes = sample.kept.texts.sizes + sample.kept["extra_bytes"] / sample.copies

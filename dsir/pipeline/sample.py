@@ -75,7 +75,9 @@ class _KeepRule:
             wanted[best[keys[best, k] <= max_keys[k]]] = True
             if (sizes[best] + ROW_BYTES).sum() >= max_bytes:
                 max_keys[k] = min(max_keys[k], keys[best[-1], k])
-        kept = merged.take(distinct[wanted])
+        rows = distinct[wanted]
+        is_trimmed = np.array_equal(rows, np.arange(len(merged)))
+        kept = merged if is_trimmed else merged.take(rows)
         owners = np.searchsorted(text_ids[distinct], text_ids)
         for name in ("copies", "extra_bytes"):
             kept.columns[name] = np.bincount(owners, merged[name])[wanted]
