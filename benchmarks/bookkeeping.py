@@ -27,14 +27,22 @@ from dsir.io.sources import Source
 from dsir.options import amount_of
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.score import ScoredPool
-from dsir.pipeline.threshold import find_selection
+from dsir.pipeline.threshold import CutoffSearch
 from dsir.runtime.executor import Threads
 from dsir.runtime.ledger import Ledger
 from dsir.runtime.output_folder import OutputFolder
 from dsir.sampling import gumbel
 
 LEVELS = 1_000
-EMPTY_ENTRY = {"documents": 0, "tokens": 0, "bytes": 0, "row_counts": [], "arrays": [], "skipped": {}}
+EMPTY_ENTRY = {
+    "documents": 0,
+    "tokens": 0,
+    "bytes": 0,
+    "row_counts": [],
+    "arrays": [],
+    "skipped": {},
+    "last_digest": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,8 @@ class Simulated:
     def arrays(self, key, *names):
         number, rows = json.loads(key)
         draws = np.random.default_rng(number).integers(0, LEVELS, (2, rows), np.uint32)
-        return [draws[:1] / 64 - 8 if name == "scores" else draws[1] + 1 for name in names]
+        columns = {"scores": draws[:1] / 64 - 8, "digests": number * SEGMENT_ROWS + np.arange(rows)}
+        return [columns.get(name, draws[1] + 1) for name in names]
 
 
 def simulated_pool(scores):
@@ -60,14 +69,14 @@ def cutoff(scores, top_k):
     pool, draw, budget = simulated_pool(scores), Draw("tokens", top_k=top_k), scores * LEVELS // 20 + 7
     start = time.process_time()
     with tempfile.TemporaryDirectory() as work, Threads(2, quiet=True) as threads:
-        selection = find_selection(pool, draw, budget, [1.0], False, Ledger(Path(work)), threads)
+        found = CutoffSearch(pool, draw, "simulated", Ledger(Path(work)), threads).cutoff([], budget)
     seconds, memory = time.process_time() - start, peak()
 
     def extremes(shard):
         """The tokens taken; the last row that is, and the first that is not, with its tokens."""
         scores = shard.segments[0].scores()
-        keys = scores.scores[0] + (0 if top_k else gumbel(scores.numbers, draw.seed, 0))
-        taken = selection.cutoffs[0].takes(keys, scores.numbers)
+        keys = scores.scores[0] + (0 if top_k else gumbel(scores.digests, draw.seed, 0))
+        taken = found.takes(keys, scores.numbers)
         worst, best = keys[taken].min(initial=np.inf), keys[~taken].max(initial=-np.inf)
         last, first = scores.numbers[taken & (keys == worst)], np.flatnonzero(~taken & (keys == best))
         after = [(-best, scores.numbers[row], scores.tokens[row]) for row in first[:1]]
@@ -75,15 +84,13 @@ def cutoff(scores, top_k):
             scores.tokens[taken].sum(),
             (-worst, last.max(initial=0)),
             after,
-            (keys == selection.cutoffs[0].key).sum(),
+            (keys == found.key).sum(),
         )
 
     with Threads(2) as threads:
         sums, lasts, firsts, ties = zip(*threads.call_each(extremes, pool.shards), strict=True)
     first = min(row for rows in firsts for row in rows)
-    if not (
-        max(lasts) < first[:2] and selection.total("tokens") == sum(sums) <= budget < sum(sums) + first[2]
-    ):
+    if not (max(lasts) < first[:2] and found.size == sum(sums) <= budget < sum(sums) + first[2]):
         raise AssertionError("the cut-off is wrong")
     draw_name = f"--top-k, with {sum(ties):,} rows tied at it" if top_k else "a draw"
     return f"The cut-off of {draw_name}, exact on {scores:,} scores", seconds, memory

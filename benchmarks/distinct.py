@@ -6,9 +6,11 @@ within a row, and compresses as well, but shares few runs of words with any othe
 """
 
 import json
+import random
 import re
 from array import array
 from collections import defaultdict
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -21,6 +23,7 @@ GROUP_WORDS = 64  # the words that stand in for each other
 RUN_WORDS = 5
 MOST_SHARED = 0.4  # of a row's runs
 BLOCK_PIECES = 1 << 20
+MIXED_ROWS = 16
 
 
 class DistinctRows:
@@ -47,11 +50,37 @@ class DistinctRows:
         if not kept.any():
             raise ValueError("the corpus has too few words to make distinct rows of")
         row_ends = np.cumsum(row_lengths[kept])
+        self._row_ends = row_ends
         ends_block = np.diff(row_ends // BLOCK_PIECES, append=-1) != 0
         self._blocks = np.split(numbers[np.repeat(kept, row_lengths)], row_ends[ends_block][:-1])
 
     def copy(self, number):
         """Yield one copy of the rows, as blocks of whole lines. Copy 0 has the corpus's own words."""
+        replacements = self._replacements(number)
+        for block in self._blocks:
+            yield self._spelled(replacements[block])
+
+    def mixed(self, size):
+        """Return a few rows at a time of enough copies for `size` bytes, in a random order.
+
+        The copies differ as dialects do, so a pool that has them one after another is a sorted one. Each item
+        is a function that gives its lines.
+        """
+        copies = size // sum(map(len, self.copy(0))) + 2
+        all_replacements = [self._replacements(number) for number in range(copies)]
+        groups = np.split(np.concatenate(self._blocks), self._row_ends[MIXED_ROWS - 1 : -1 : MIXED_ROWS])
+
+        def lines_of(replacements, group):
+            return self._spelled(replacements[group])
+
+        items = [
+            partial(lines_of, replacements, group) for replacements in all_replacements for group in groups
+        ]
+        random.Random(0).shuffle(items)
+        return items
+
+    def _replacements(self, number):
+        """Return the number of the piece that stands for each piece in one copy."""
         cycle, step = divmod(number, GROUP_WORDS)
         shifts = np.full(len(self._groups), step)
         if cycle:
@@ -59,14 +88,15 @@ class DistinctRows:
         replacements = np.arange(len(self._pieces), dtype=np.int32)
         for group, shift in zip(self._groups, shifts.tolist(), strict=True):
             replacements[group] = np.roll(group, shift)
-        for block in self._blocks:
-            _, offsets, data = self._pieces.take(replacements[block]).buffers()
-            size = np.frombuffer(offsets, np.int64)[len(block)]
-            yield data[:size].to_pybytes()
+        return replacements
 
-    def blocks(self, first_copy=0):
+    def _spelled(self, numbers):
+        _, offsets, data = self._pieces.take(numbers).buffers()
+        return data[: np.frombuffer(offsets, np.int64)[len(numbers)]].to_pybytes()
+
+    def blocks(self):
         """Yield blocks of whole lines without end."""
-        for number in count(first_copy):
+        for number in count():
             yield from self.copy(number)
 
     def lines(self):

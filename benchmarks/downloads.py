@@ -22,6 +22,7 @@ FORMS = {
     "zstd in files of 250 MB": "zstd",
     "zstd in files of 20 MB": "small-zstd",
     "zstd in one file": "one-frame",
+    "zstd in one sorted file": "sorted",
     "Parquet": "parquet",
     "plain JSON Lines": "plain",
 }

@@ -86,7 +86,7 @@ def each_file(files, threads, function):
         list(workers.map(function, files))
 
 
-# The forms besides "plain", each of which is made from the plain files.
+# The forms besides "plain" and "sorted", each of which is made from the plain files.
 WRITERS = {
     "zstd": write_zstd,
     "small-zstd": write_small_zstd,
@@ -154,13 +154,14 @@ class Pools:
             unfinished = self.folder / "unfinished"
             shutil.rmtree(unfinished, ignore_errors=True)
             unfinished.mkdir()
-            if pool.form != "plain":
+            if pool.form in WRITERS:
                 WRITERS[pool.form](self.files(pool.plain), unfinished, threads)
             else:
                 if pool.script not in rows_by_script:
                     rows_by_script[pool.script] = distinct_rows_in(pool.script, self._lines)
                 if rows_by_script[pool.script]:
-                    write_plain(rows_by_script[pool.script], pool.size, unfinished, threads)
+                    write = write_sorted if pool.form == "sorted" else write_plain
+                    write(rows_by_script[pool.script], pool.size, unfinished, threads)
             unfinished.rename(self.path(pool))
             print(f"Made {pool.name} in {time.perf_counter() - start:.0f} s", file=sys.stderr)
 
@@ -189,16 +190,26 @@ def script_of(line):
 
 
 def write_plain(rows, size, folder, threads):
-    """Each file has copies of the corpus to itself, so that several files can be written at once."""
+    """Every file has rows of all copies of the corpus."""
     from distinct import write_blocks
 
-    copies_per_file = math.ceil(FILE_BYTES / sum(map(len, rows.copy(0))))
+    items = rows.mixed(size + size // 20)
+    count = math.ceil(size / FILE_BYTES)
 
     def write(number):
-        blocks = rows.blocks(number * copies_per_file)
+        # The last file may be short, and then takes as few of the items.
+        first, stop = (len(items) * min(k * FILE_BYTES, size) // size for k in (number, number + 1))
+        blocks = (lines() for lines in items[first:stop])
         write_blocks(folder / f"{number:05d}.jsonl", blocks, min(FILE_BYTES, size - number * FILE_BYTES))
 
-    each_file(range(math.ceil(size / FILE_BYTES)), threads, write)
+    each_file(range(count), threads, write)
+
+
+def write_sorted(rows, size, folder, threads):
+    """One zstd file, with one copy of the corpus after another."""
+    from distinct import write_blocks
+
+    write_blocks(folder / "all.jsonl.zst", rows.blocks(), size, ZSTD_LEVEL)
 
 
 def add_pool_options(parser, size):

@@ -3,7 +3,7 @@
     python benchmarks/speed.py CORPUS [--target PATH] [--size 10GB] [--data FOLDER] [--only REGEX]
 
 CORPUS is a folder of JSON Lines with a `text` field; if it has a `raw` or `pool` folder, that is used.
-The rows are shuffled, and copied with other words up to --size, in several forms (pools.py) that take three
+The rows are copied with other words up to --size, and shuffled, in several forms (pools.py) that take three
 times as much disk. Slow tools get the first --peer-size of them, and all are compared per byte of plain JSON
 Lines. Each round runs every tool once, so that they share the machine's good and bad moments. Ratios are
 taken within a round, and the tables show medians and ranges.
@@ -30,7 +30,10 @@ SCRIPTS = {"English": "english", "non-Latin": "non-latin", "non-Latin in \\u esc
 BOTH_OFF = ("--no-dedupe", "--no-decontaminate")
 
 SPEED_RATIOS = [
-    *((f"dsir select, {form}", PEER) for form in ("plain", *PACKED, "zstd in one frame")),
+    *(
+        (f"dsir select, {form}", PEER)
+        for form in ("plain", *PACKED, "zstd in one frame", "zstd in one sorted file")
+    ),
     *((f"dsir select{flags}", PEER) for flags in ("", " --method dsir", " --features reference")),
     ("dsir select, zstd", DATATROVE),
     *((f"dsir select, {form}", f"polars, {form}") for form in ("zstd", "Parquet")),
@@ -42,6 +45,7 @@ TIME_RATIOS = [
     *((f"dsir select, {form}", f"dsir score, {form}") for form in PACKED),
     *((f"dsir score, {form}", f"unpacking, {form}") for form in ("zstd", "gzip")),
     ("dsir select, zstd in one frame", "dsir select, zstd"),
+    ("dsir select, zstd in one sorted file", "dsir select, zstd in one frame"),
 ]
 
 
@@ -79,6 +83,7 @@ def main_rows(options):
         "unpacking, zstd": Theirs(zstd, "decompression"),
         "polars, zstd": Theirs(zstd, "polars_text"),
         "dsir select, zstd in one frame": Ours(Pool(options.size, "one-frame"), "select"),
+        "dsir select, zstd in one sorted file": Ours(Pool(options.size, "sorted"), "select"),
         "dsir select, gzip": Ours(gzip, "select"),
         "dsir score, gzip": Ours(gzip, "score", BOTH_OFF),
         "unpacking, gzip": Theirs(gzip, "decompression"),

@@ -35,7 +35,7 @@ def score(as_json: bool, **given: Any) -> None:
     """Write every row's log-weight and length as Parquet.
 
     `dsir select --model FILE --scores DIR` then selects without scoring again. Give both commands the same
-    filters.
+    filters. Copies are found only then, so --no-dedupe changes no score.
     """
     result = run(dsir.score, given)
     counts = {key: result.manifest[key] for key in ("documents", "tokens", "bytes")}

@@ -81,10 +81,11 @@ def _forecast(forecast: dict[str, Any]) -> list[str]:
     ]
     if forecast["filtered_share"] > 0:
         lines.append(f"Left out      about {forecast['filtered_share']:.1%} of it")
+    spool = f", of which {size(forecast['spool_bytes'])} is the spool" if forecast["spool_bytes"] else ""
     lines += [
         f"Selected      about {summary.amounts(forecast['selected'])}",
         f"Output size   about {size(forecast['output_bytes'])}",
-        f"Work space    about {size(forecast['work_bytes'])}",
+        f"Work space    about {size(forecast['work_bytes'])}{spool}",
         f"Time          about {_duration(forecast['seconds'])} with {counted(forecast['workers'], 'worker')}",
     ]
     for target in forecast["targets"]:

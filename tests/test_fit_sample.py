@@ -9,6 +9,7 @@ from helpers import CONTRACTS, write
 import dsir
 from dsir.features import twin
 from dsir.features.ngrams import Features
+from dsir.pipeline import score
 
 SHARES = {"alpha": 0.5, "beta_": 0.3, "gamma": 0.2}
 ROWS, WORDS = 20_000, 20
@@ -135,3 +136,15 @@ def test_fit_and_select_find_the_same_model_and_say_if_files_are_sorted(
     assert "Scores reused" not in caplog.text
     dsir.fit(tmp_path / "pool", out=tmp_path / "model.npz", **options)
     assert (tmp_path / "model.npz").read_bytes() == (tmp_path / "out/model.npz").read_bytes()
+
+
+def test_a_long_file_is_given_up_once_it_is_plainly_sorted(tmp_path, monkeypatch, short_heads):
+    write_files(tmp_path / "pool", sorted_pool()[::-1], 1, "jsonl.zst")
+    documents = []
+    real = score._score_batch
+    monkeypatch.setattr(
+        score, "_score_batch", lambda group, rows: documents.append(len(rows)) or real(group, rows)
+    )
+    counted = counted_rows(tmp_path)
+    np.testing.assert_allclose(counted / counted.sum(), list(SHARES.values()), atol=0.03)
+    assert 0.2 < sum(documents) / ROWS < 0.5  # the first domain is a fifth of the file

@@ -38,7 +38,7 @@ from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
 from dsir.pipeline.report_samples import ReportSampling, SampleRates
 from dsir.pipeline.score import ScoredPool, ScoringJob, log_reuse, score_pool
 from dsir.pipeline.score_cache import find_score_caches
-from dsir.pipeline.sorted_files import heads_are_typical
+from dsir.pipeline.sorted_files import Probes
 from dsir.pipeline.spool import Spool
 from dsir.pipeline.targets import warn_of_small_targets
 from dsir.pipeline.threshold import Selection, find_selection
@@ -309,7 +309,7 @@ def _exact_budget(
     budget = config.fit.budget
     if budget.counting_tokenizer is None:
         return budget.exact_amount(scored.totals), [target.share for target in model.targets]
-    from_heads = heads_are_typical(config.fit.pool.files, scored, 0, run.executor)
+    from_heads = Probes.of(config.fit.pool.files, 0).heads_are_typical(scored, run.executor)
     trial = try_draw(config.fit, model, filters, config.draw, run.ledger, run.executor, from_heads)
     return trial.converted_budget(budget, scored.totals["tokens"], budget_shares(model.targets))
 

@@ -8,7 +8,7 @@ from dsir.logs import Log
 from dsir.pipeline.config import FitConfig
 from dsir.pipeline.fit import Fitted, get_model
 from dsir.pipeline.score import ScoringJob, score_pool
-from dsir.pipeline.sorted_files import heads_are_typical, probe_shards
+from dsir.pipeline.sorted_files import Probes
 from dsir.pipeline.spooling import Spooling
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Ledger
@@ -34,15 +34,17 @@ def fit_fairly(
     """Return a run's model. `plan_spooling` says, for a model, which rows to keep while scoring by it."""
     fitted = get_model(config, filters, ledger, executor, from_heads=True)
     model = fitted.model
-    head_share = fitted.head_share
+    probes = Probes.of(config.pool.files if fitted.head_share else [], fitted.head_share)
     spooling = plan_spooling(fitted) if plan_spooling else None
     del fitted  # its sample is large
-    if not (head_share and (probes := probe_shards(config.pool.files))):
+    if not probes.shards:
         return FairFit(model, spooling)
 
     job = ScoringJob.of(model, filters)
-    (scored,) = score_pool(config.pool, [job], ledger, executor, spooling=spooling, only=probes)
-    if heads_are_typical(config.pool.files, scored, head_share, executor):
+    (scored,) = score_pool(
+        config.pool, [job], ledger, executor, None, spooling, probes.shards, probes.settles_it
+    )
+    if probes.heads_are_typical(scored, executor):
         return FairFit(model, spooling, True, scored.totals["documents"] - scored.reused)
 
     log.info("The pool's files are sorted, so their heads are no fair sample. Fitting on all parts of them.")

@@ -231,11 +231,13 @@ def score_pool(
     caches: Mapping[File, Ledger] | None = None,
     spooling: Spooling | None = None,
     only: Sequence[Shard] = (),
+    until: Callable[[ScoredShard], bool] | None = None,
 ) -> list[ScoredPool]:
     """Score the pool under each job, reading it once, and skipping what `ledger` or a file's cache has.
 
     `spooling` goes by the first job's scores. `only` names some shards to score ahead of the others; the
-    result does not number their rows as the whole pool's does.
+    result does not number their rows as the whole pool's does. A shard is left unfinished as soon as `until`
+    holds for its segments so far.
     """
     caches = caches or {}
     items = [
@@ -244,7 +246,7 @@ def score_pool(
     file_indices = {file: k for k, file in enumerate(pool.files)}
     keys = [cache_key(pool.reader, replace(job, contamination=None), reason_names()) for job in jobs]
     leak_keys = [cache_key(job.contamination) if job.contamination else None for job in jobs]
-    task = _ScoreTask(pool.reader, jobs, keys, leak_keys, ledger, spooling)
+    task = _ScoreTask(pool.reader, jobs, keys, leak_keys, ledger, spooling, until)
     results = executor.map(task.run, items, "Scoring a few files" if only else "Scoring")
     scored_pools = [ScoredPool() for _ in jobs]
     stale_caches = set()
@@ -307,6 +309,7 @@ class _ScoreTask:
     leak_keys: Sequence[str | None]  # of each job's contamination, which an entry must have been made with
     ledger: Ledger
     spooling: Spooling | None
+    until: Callable[[ScoredShard], bool] | None
 
     def run(self, item: _ShardToScore, progress: Progress) -> list[_ShardScores]:
         """Return the shard's scores under each job."""
@@ -338,7 +341,16 @@ class _ScoreTask:
                             builder.add(scored, result)
                 for k, key, builder in zip(indices, keys, builders, strict=True):
                     results[k].entries.append(builder.store(self.ledger, key, segment.next))
+                if segment.next and self._has_enough(shard, results[0].entries):
+                    break
         return results
+
+    def _has_enough(self, shard: Shard, entries: list[SegmentEntry]) -> bool:
+        if not self.until:
+            return False
+        so_far = ScoredPool()
+        so_far.add(shard, [], self.ledger, entries)
+        return any(map(self.until, so_far.shards))
 
     def _spooling_of(self, shard: Shard) -> Spooling | None:
         return self.spooling if any(needs_spool(span.file) for span in shard.spans) else None

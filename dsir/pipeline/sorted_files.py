@@ -2,10 +2,11 @@
 
 A few shards, the *probes*, are scored first. If the documents at their heads have the scores and the lengths
 of the others, the sample was fair. The probes had to be scored anyway, so that has cost nothing.
+If it was not, their scores are of no use, so a long probe is given up as soon as that is plain.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,51 +30,78 @@ _STANDARD_ERRORS = 4
 _LEAST_SHARE = 0.02
 
 
-def probe_shards(files: Sequence[File]) -> list[Shard]:
-    """Return up to PROBES of the shards that are sampled from their heads, spread evenly over the pool."""
-    shards = _shards_with_heads(files)
-    if len(shards) <= PROBES:
-        return shards
-    ends = np.cumsum([shard.size for shard in shards])
-    points = (np.arange(PROBES) + np.random.default_rng(0).random(PROBES)) / PROBES * ends[-1]
-    return [shards[k] for k in np.unique(np.searchsorted(ends, points))]
+@dataclass(frozen=True)
+class Probes:
+    """The shards to score first, of those that are sampled from their heads."""
+
+    shards: list[Shard]
+    shard_count: int  # of all that are sampled so
+    sampled_share: float  # of each
+
+    @classmethod
+    def of(cls, files: Sequence[File], sampled_share: float) -> "Probes":
+        """Choose up to PROBES shards, spread evenly over the pool."""
+        shards = [shard for shard in plan_shards(files) if has_heads(shard.spans[0])]
+        if len(shards) <= PROBES:
+            return cls(shards, len(shards), sampled_share)
+        ends = np.cumsum([shard.size for shard in shards])
+        points = (np.arange(PROBES) + np.random.default_rng(0).random(PROBES)) / PROBES * ends[-1]
+        return cls([shards[k] for k in np.unique(np.searchsorted(ends, points))], len(shards), sampled_share)
+
+    def settles_it(self, so_far: ScoredShard) -> bool:
+        """Return whether the start of one probe is enough to show that the heads are not typical.
+
+        That is tried only after 1, 2, 4, ... segments, and only if the probes are all of the shards.
+        """
+        if len(so_far.segments).bit_count() > 1 or self.shard_count > PROBES:
+            return False
+        head, whole = _head_and_whole(self.sampled_share, so_far)
+        weight = so_far.shard.size / sum(shard.size for shard in self.shards)
+        return weight * _effect([head], [whole], np.ones(1), 0) > 1
+
+    def heads_are_typical(self, scored: ScoredPool, executor: Executor) -> bool:
+        """Return whether the heads stand for the whole shards. `scored` has the probes, and may have more."""
+        probes = [shard for shard in scored.shards if shard.shard in self.shards]
+        results = in_order(executor.map(self._compare, probes, "Comparing", brief=True))
+        pairs = [pair for pair in results if pair]
+        if not pairs or len(pairs) < len(results):
+            return not results
+        heads, wholes = zip(*pairs, strict=True)
+        if self.shard_count <= PROBES:
+            sizes = np.array([probe.size for probe in probes])
+            return _effect(heads, wholes, sizes / sizes.sum(), 0) <= 1
+        # These probes were chosen by size already.
+        weights = np.full(len(probes), 1 / len(probes))
+        return _effect(heads, wholes, weights, 1 / len(probes) - 1 / self.shard_count) <= 1
+
+    def _compare(self, probe: ScoredShard, _: Progress) -> tuple[Floats, Floats] | None:
+        """Return `_head_and_whole`, or None if scoring was given up, or would have been."""
+        counts = (1 << k for k in range(len(probe.segments).bit_length()))
+        if any(self.settles_it(replace(probe, segments=probe.segments[:count])) for count in counts):
+            return None
+        return _head_and_whole(self.sampled_share, probe)
 
 
-def heads_are_typical(
-    files: Sequence[File], scored: ScoredPool, sampled_share: float, executor: Executor
-) -> bool:
-    """Return whether the first `sampled_share` of each file stands for all of it.
+def _effect(heads: Sequence[Floats], wholes: Sequence[Floats], weights: Floats, unseen: float) -> float:
+    """Return the largest difference between the heads and the wholes, as a multiple of what is allowed.
 
-    `scored` has the probes of these `files`, and may have other shards.
+    What differs from head to head evens out among the shards that are no probes. `unseen` times the variance
+    between the heads is put down to that.
     """
-    wanted = probe_shards(files)
-    probes = [shard for shard in scored.shards if shard.shard in wanted]
-    if not probes:
-        return True
-    task = partial(_head_and_whole, sampled_share)
-    heads, wholes = zip(*in_order(executor.map(task, probes, "Comparing", brief=True)), strict=True)
-    shard_count = len(_shards_with_heads(files))
-    sizes = np.array([probe.size for probe in probes])
-    # A few probes of many were chosen by size already.
-    weights = sizes / sizes.sum() if shard_count <= PROBES else np.full(len(probes), 1 / len(probes))
-    # Probes × measures × quantiles: how much more of a head than of the whole is below each quantile.
     limits = np.quantile(np.concatenate([*heads, *wholes], axis=1), _QUANTILES, axis=1).T
+    # Probes × measures × quantiles: how much more of a head than of the whole is below each quantile.
     in_wholes = np.array([_shares_below(whole, limits) for whole in wholes])
     excess = np.array([_shares_below(head, limits) for head in heads]) - in_wholes
     differences = np.abs(np.average(excess, axis=0, weights=weights))
-    if shard_count > len(probes) > 1:  # what differs from head to head evens out among the other shards
-        differences -= np.sqrt(excess.var(axis=0, ddof=1) * (1 / len(probes) - 1 / shard_count))
+    if len(heads) > 1:
+        differences -= np.sqrt(unseen * excess.var(axis=0, ddof=1))
     shares = np.clip(np.average(in_wholes, axis=0, weights=weights), _LEAST_SHARE, 1 - _LEAST_SHARE)
-    effect = (differences / np.sqrt(shares * (1 - shares))).max()
     variance = (1 + 1 / _WHOLE_FACTOR) * (weights**2 / [head.shape[1] for head in heads]).sum()
-    return bool(effect <= max(_MAX_EFFECT, _STANDARD_ERRORS * np.sqrt(variance)))
+    allowed = max(_MAX_EFFECT, _STANDARD_ERRORS * np.sqrt(variance))
+    return float((differences / np.sqrt(shares * (1 - shares))).max() / allowed)
 
 
-def _shards_with_heads(files: Sequence[File]) -> list[Shard]:
-    return [shard for shard in plan_shards(files) if has_heads(shard.spans[0])]
-
-
-def _head_and_whole(sampled_share: float, shard: ScoredShard, _: Progress) -> tuple[Floats, Floats]:
+def _head_and_whole(sampled_share: float, shard: ScoredShard) -> tuple[Floats, Floats]:
     """Return the measures of some documents at a shard's head, and of some from all over it."""
     rng = np.random.default_rng(shard.shard.size)
     documents = sum(segment.documents for segment in shard.segments)

@@ -73,10 +73,10 @@ def find_selection(
     The result of each pass goes in the ledger, so a resumed run repeats no pass that had ended.
     """
 
-    def search_of(scored: ScoredPool, key: str) -> _CutoffSearch:
-        return _CutoffSearch(_group_segments(scored), job.draw, cache_key(key, job.draw), ledger, executor)
+    def search_of(scored: ScoredPool, key: str) -> CutoffSearch:
+        return CutoffSearch(_group_segments(scored), job.draw, cache_key(key, job.draw), ledger, executor)
 
-    def check(cutoffs: Sequence[Cutoff]) -> tuple[CheckedPool, _CutoffSearch]:
+    def check(cutoffs: Sequence[Cutoff]) -> tuple[CheckedPool, CutoffSearch]:
         checked = check_candidates(job, pool, cutoffs, ledger, spool, executor)
         return checked, search_of(checked.pool, checked.key)
 
@@ -130,13 +130,11 @@ def _group_segments(pool: ScoredPool) -> list[_SegmentGroup]:
     return list(groups.values())
 
 
-class _CutoffSearch:
+class CutoffSearch:
     """The passes over a pool's scores. `key` stands for the scores, their findings and the draw."""
 
-    def __init__(
-        self, groups: list[_SegmentGroup], draw: Draw, key: str, ledger: Ledger, executor: Executor
-    ) -> None:
-        self._groups = groups
+    def __init__(self, pool: ScoredPool, draw: Draw, key: str, ledger: Ledger, executor: Executor) -> None:
+        self._groups = _group_segments(pool)
         self._draw = draw
         self._base_key = key
         self._ledger = ledger
