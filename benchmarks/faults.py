@@ -1,13 +1,13 @@
 """Kill runs at random moments in every pass, resume them, and compare them with unbroken ones. Needs Linux.
 
-    python benchmarks/faults.py CORPUS [--target PATH] [--rounds 1] [--size 2GB] [--seed 0]
+    python benchmarks/faults.py CORPUS [--target PATH] [--rounds 1] [--only REGEX] [--size 2GB] [--seed 0]
 
 CORPUS is as for speed.py. It is stored as one zstd file, a plain file, Parquet and many small files, and
-shards, segments and parts are made small, so that there are many. A round kills each scenario once in each
-of its passes. The run that resumes is killed too, anywhere, and the third is left to finish.
+shards, segments, samples and parts are made small, as if it were a large pool. A round kills each scenario
+once in each of its passes. The run that resumes is killed too, anywhere, and the third is left to finish.
 
 Then the real command, on --size bytes of distinct rows, is killed at nine tenths of its time, and timed as
-it finishes.
+it finishes. Last, its disk is filled under its spool (full_disk.py), which needs `unshare`.
 """
 
 import gzip
@@ -16,6 +16,7 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -42,6 +43,16 @@ UNITS = {  # as shares of the pool
     "dsir.io.reading.SEGMENT_BYTES": 1 / 40,
     "dsir.io.spills.PART_BYTES": 1 / 50,
     "dsir.io.spills.RUN_BYTES": 1 / 400,
+    "dsir.io.sample_plan.WINDOW_BYTES": 1 / 2000,
+    "dsir.pipeline.sample.WHOLE_BYTES": 1 / 4,
+    "dsir.pipeline.sample.SAMPLE_BYTES": 1 / 4,
+    "dsir.pipeline.sample._SAMPLE_BYTES_PER_BUCKET": 0,
+    "dsir.pipeline.sorted_files.HEAD_BYTES": 1 / 20,
+    "dsir.pipeline.provisional.WHOLE_BYTES": 0,
+    "dsir.pipeline.provisional.SAMPLE_BYTES": 1 / 4,
+    "dsir.pipeline.exact_copies.TASK_DOCUMENTS": 1 / 20_000,
+    "dsir.reporting.samples.SAMPLE_BYTES": 1 / 50,
+    "dsir.scorers.base.ENOUGH_BYTES": 1 / 100,
 }
 
 
@@ -133,10 +144,21 @@ def scenarios(folder, lines, target):
     (weights := folder / "weights.json").write_text('{"zstd": 0.5, "plain": 0.3, "small": 0.2}')
     domains = {"zstd": pool / "a.*", "plain": pool / "b.*", "small": pool / "d*"}
     tokens = sum(map(len, lines)) // 20
+    by_length = store_mixed(folder / "sorted", sorted(lines, key=len))
+    with_copies = store_mixed(folder / "copies", lines + lines[::3])
+    select_by_model = partial(dsir.select, with_copies, model=model, fraction=0.2, quiet=True)
+
+    def with_thin_margin(out):
+        with patch("dsir.pipeline.provisional.MARGIN", 0.3):
+            return select_by_model(out=out)
+
     return {
         "select --compress gzip": partial(select, compress="gzip"),
         "select --dedupe --exclude": partial(select, dedupe=True, exclude=target),
         "select --shuffle --format parquet": partial(select, shuffle=True, format="parquet"),
+        "select, sorted files": partial(dsir.select, by_length, target=target, fraction=0.2, quiet=True),
+        "select --model --no-dedupe": partial(select_by_model, dedupe=False),
+        "select --model, too thin a margin": with_thin_margin,
         "score": partial(dsir.score, pool, model=model, quiet=True),
         "report": partial(dsir.report, pool / "[ab].*", pool=pool, target=target, quiet=True),
         "blend": partial(dsir.blend, domain=domains, weights=weights, tokens=tokens, quiet=True),
@@ -169,12 +191,15 @@ def near_the_end(pool, target, out):
 
 def main():
     from distinct import DistinctRows, write_blocks
-    from harness import MOST_LOADED, corpus_parser, lines_of, pool_in
+    from harness import HERE, MOST_LOADED, corpus_parser, lines_of, pool_in
 
     from dsir.options import amount_of
 
     parser = corpus_parser(__doc__)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument(
+        "--only", default="", metavar="REGEX", help="run the scenarios with this in their name"
+    )
     parser.add_argument("--size", default="2GB")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -189,6 +214,8 @@ def main():
             for constant, share in UNITS.items():
                 stack.enter_context(patch(constant, int(share * sum(map(len, lines)))))
             for scenario, job in scenarios(folder, lines, target).items():
+                if not re.search(options.only, scenario):
+                    continue
                 total += (kills := torment(job, folder, rng, options.rounds))
                 print(f"{scenario}: {kills.total()} kills, and the same bytes after each", flush=True)
         print(f"\n{total.total()} kills: " + ", ".join(f"{name} {count}" for name, count in total.items()))
@@ -201,6 +228,10 @@ def main():
         for pool in (plain, packed):
             whole, resumed = near_the_end(pool, target, folder / "out")
             print(f"| {pool.name} | {whole:.1f} | {resumed:.1f} | {resumed / whole:.2f} |", flush=True)
+        (folder / "disk").mkdir()
+        full_disk = [HERE / "full_disk.py", packed, target, folder / "disk", str(plain.stat().st_size)]
+        print(flush=True)
+        subprocess.run(["unshare", "--map-root-user", "--mount", sys.executable, *full_disk], check=True)
 
 
 if __name__ == "__main__":

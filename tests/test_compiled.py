@@ -69,7 +69,7 @@ def test_help_does_not_wait_for_heavy_imports():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("processor", [{}, {"NUMBA_CPU_NAME": "generic"}], ids=["this", "generic"])
-def test_the_kernels_of_leaks_and_copies_pass_their_tests_with_bounds_checks(processor):
-    files = "tests/test_words.py", "tests/test_leaks.py", "tests/test_copies.py"
+def test_the_kernels_of_leaks_copies_and_formats_pass_their_tests_with_bounds_checks(processor):
+    files = "tests/test_words.py", "tests/test_leaks.py", "tests/test_copies.py", "tests/test_converting.py"
     done = python("-m", "pytest", "-qx", *files, **CHECKED, **processor)
     assert done.returncode == 0, done.stdout[-3000:]

@@ -323,7 +323,8 @@ def test_a_disk_that_fills_at_any_write_loses_no_finished_work(
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize(
-    "scenario", ["select --dedupe --exclude", "select --shuffle --format parquet", "blend"]
+    "scenario",
+    ["select --dedupe --exclude", "select --shuffle --format parquet", "select --model --no-dedupe", "blend"],
 )
 def test_a_run_killed_at_random_moments_resumes_to_the_same_bytes(tmp_path, tiny_units, tiny_parts, scenario):
     faults = runpy.run_path(ROOT / "benchmarks/faults.py")

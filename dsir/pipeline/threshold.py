@@ -74,7 +74,7 @@ def find_selection(
     """
 
     def search_of(scored: ScoredPool, key: str) -> CutoffSearch:
-        return CutoffSearch(_group_segments(scored), job.draw, cache_key(key, job.draw), ledger, executor)
+        return CutoffSearch(scored, job.draw, cache_key(key, job.draw), ledger, executor)
 
     def check(cutoffs: Sequence[Cutoff]) -> tuple[CheckedPool, CutoffSearch]:
         checked = check_candidates(job, pool, cutoffs, ledger, spool, executor)
