@@ -107,9 +107,7 @@ def test_the_bytes_that_are_read_are_little_more_than_the_pool(tmp_path, monkeyp
     monkeypatch.setattr(
         File,
         "open",
-        lambda file, stop=None: (
-            io.BufferedReader(Counted(file.path), 500) if file.copy is None else real(file)
-        ),
+        lambda file, *_: io.BufferedReader(Counted(file.path), 500) if file.copy is None else real(file),
     )
     run(tmp_path / "out", pool, target=TARGET, fraction=0.1, buckets=500)  # more would overfit the sample
     # Each time that a Parquet file is opened, Arrow reads its last 64 kB, which is much of these.

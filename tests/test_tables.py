@@ -128,4 +128,4 @@ def test_rows_that_a_dictionary_holds_still_come_in_small_blocks(tmp_path, tiny_
     monkeypatch.setattr(TableRecords, "texts", lambda self: sizes.append(len(self)) or real(self))
     data = table_bytes(pa.table({"text": ["a" * 1000] * 500}), "parquet", 500)
     assert len(read_bytes(tmp_path, "a.parquet", data)[0]) == 500
-    assert max(sizes) == 16
+    assert max(sizes) == 36  # four blocks of 9,000 bytes, since the rows are long

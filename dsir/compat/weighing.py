@@ -19,7 +19,7 @@ from dsir.errors import DsirError
 from dsir.features.documents import Documents
 from dsir.io.files import File
 from dsir.io.sources import Source
-from dsir.pipeline.score import ScoringJob, Segment, score_pool
+from dsir.pipeline.score import ScoringJob, Segment, log_reuse, score_pool
 from dsir.runtime.atomic import atomic_write, remove_folder
 from dsir.runtime.executor import Progress
 from dsir.runtime.ledger import Ledger
@@ -59,6 +59,7 @@ def by_pipeline(
     config = ScoringJob(estimator.scorer, len(estimator.scorer.tables))
     with workers.thread_executor(num_proc) as executor:
         (pool,) = score_pool(source, [config], Ledger(ledgers / estimator.digest), executor)
+    log_reuse([pool], expected=False)
     # Where each file's scores are: segments, and the rows within them.
     parts: dict[File | None, list[tuple[Segment, slice]]] = defaultdict(list)
     for scored in pool.shards:

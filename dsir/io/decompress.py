@@ -35,10 +35,13 @@ class Damaged(BadRecord):
 class OpenFile:
     """A context manager that opens a span's file: `raw` is the stored bytes, and `data` the unpacked ones.
 
-    `progress` is called with each number of stored bytes that reading gets through.
+    `progress` is called with each number of stored bytes that reading gets through. `whole` says that all
+    of the span's rows will be read.
     """
 
-    def __init__(self, span: Span, progress: Callable[[int], None] = lambda _: None) -> None:
+    def __init__(
+        self, span: Span, progress: Callable[[int], None] = lambda _: None, whole: bool = False
+    ) -> None:
         self.span = span
         self.file = span.file
         self.damage: Damaged | None = None  # why the file can be read no further
@@ -46,10 +49,12 @@ class OpenFile:
         self._corrupt_from: tuple[int, Damaged] | None = None  # an unpacked offset, and what is wrong there
         self._progress = progress
         self._reported = span.start
+        self._whole_from = span.start if whole and not span.file.is_table else None
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self.raw = cast(BufferedReader, stack.enter_context(self.file.open(self.span.stop)))
+            stored = self.file.open(self.span.stop, self._whole_from)
+            self.raw = cast(BufferedReader, stack.enter_context(stored))
             self.refuse_change()
             self._stack = stack.pop_all()
         return self

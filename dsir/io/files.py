@@ -136,12 +136,13 @@ class File:
             identity["deleted_rows"] = hashlib.sha256(self.deleted).hexdigest()
         return identity
 
-    def open(self, stop: int | None = None) -> BinaryIO:
-        """Open the stored bytes. `stop` tells a store that little will be read after that offset."""
+    def open(self, stop: int | None = None, whole_from: int | None = None) -> BinaryIO:
+        """Open the stored bytes. `stop` and `whole_from` tell a store what will be read: see `RemoteFile`."""
         if self.kind == IN_MEMORY:
             return BytesIO()
         if self.remote:
-            return BufferedReader(RemoteFile(self.real, self.name, ObjectInfo(self.size, self.version), stop))
+            known = ObjectInfo(self.size, self.version)
+            return BufferedReader(RemoteFile(self.real, self.name, known, stop, whole_from))
         return open(self.real if self.copy else self.path, "rb")
 
     def not_as_scored(self) -> DsirError:

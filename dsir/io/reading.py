@@ -53,7 +53,7 @@ def read_blocks(
         return
     first_span, offset = start or start_of(item)
     for index, span in enumerate(item.spans[first_span:], first_span):
-        with open_span(span, reader, progress, keep) as cursor:
+        with open_span(span, reader, progress, keep, whole=True) as cursor:
             blocks = cursor.rows(offset if index == first_span else None)
             if span.size < shards.SMALL_BYTES:
                 yield span, blocks

@@ -27,7 +27,7 @@ PARTITION_DOCUMENTS = 1 << 18
 _MAX_TASKS = 256  # there is a file for each pair of a sender and a receiver
 
 
-class _Task(NamedTuple):
+class _NumberingTask(NamedTuple):
     """One task's input in any pass: its share of the segments, and the rows that it was sent."""
 
     number: int
@@ -66,10 +66,12 @@ def _search(pool: ScoredPool, ledger: Ledger, key: str, executor: Executor) -> l
     tasks = []
     for k in range(count):
         share = segments[len(segments) * k // count : len(segments) * (k + 1) // count]
-        tasks.append(_Task(k, share, Inbox(sum(segment.documents for segment in share), [])))
+        tasks.append(_NumberingTask(k, share, Inbox(sum(segment.documents for segment in share), [])))
     digests = Exchange(ledger, digest(key, "digests"), count, 2)
     copies = Exchange(ledger, digest(key, "copies"), count, 3)
-    passes = _Passes(ledger, key, np.array([task.segments[0].first for task in tasks]), digests, copies)
+    passes = _NumberingPasses(
+        ledger, key, np.array([task.segments[0].first for task in tasks]), digests, copies
+    )
     run = partial(executor.map, label="Numbering copies", brief=True, unit="row")
     used_keys = []
     for exchange, send in ((digests, passes.send_digests), (copies, passes.send_copies)):
@@ -84,7 +86,7 @@ def _search(pool: ScoredPool, ledger: Ledger, key: str, executor: Executor) -> l
 
 
 @dataclass(frozen=True)
-class _Passes:
+class _NumberingPasses:
     """The three passes. Each method runs on a worker."""
 
     ledger: Ledger
@@ -93,7 +95,7 @@ class _Passes:
     digests: Exchange  # of a digest, and its document's number
     copies: Exchange  # of a document's number, its index among its text's copies, and their count
 
-    def send_digests(self, task: _Task, progress: Progress) -> Sent:
+    def send_digests(self, task: _NumberingTask, progress: Progress) -> Sent:
         with self.digests.outbox() as outbox:
             for segment in task.segments:
                 scores = segment.scores()
@@ -102,7 +104,7 @@ class _Passes:
                 progress(segment.documents)
             return self.digests.send(task.number, outbox)
 
-    def send_copies(self, task: _Task, progress: Progress) -> Sent:
+    def send_copies(self, task: _NumberingTask, progress: Progress) -> Sent:
         count = task.size // PARTITION_DOCUMENTS + 1
         with self.digests.partitions(count) as by_digest, self.copies.outbox() as outbox:
             for rows in self.digests.receive(task.inbox, progress):
@@ -112,7 +114,7 @@ class _Passes:
                 progress(0)
             return self.copies.send(task.number, outbox)
 
-    def store_copies(self, task: _Task, progress: Progress) -> list[str]:
+    def store_copies(self, task: _NumberingTask, progress: Progress) -> list[str]:
         firsts = np.array([segment.first for segment in task.segments])
         with self.copies.partitions(len(firsts)) as by_segment:
             for rows in self.copies.receive(task.inbox, progress):

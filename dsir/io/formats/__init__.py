@@ -22,6 +22,7 @@ def open_span(
     progress: Callable[[int], None] = lambda _: None,
     keep: Sequence[str] | None = (),
     verify: bool = True,
+    whole: bool = False,
 ) -> Iterator[Format]:
     """Open a span of a file for one forward pass.
 
@@ -32,8 +33,9 @@ def open_span(
         keep: The fields that a table's records need besides the text. None is all of them.
         verify: Whether a reader that skips damage first checks the compressed streams, which unpacks the
             whole file. Pass False to read only a file's head, or rows that an earlier pass has found.
+        whole: Whether all of the span's rows will be read, so that a store may send them in large ranges.
     """
-    with OpenFile(span, progress) as opened:
+    with OpenFile(span, progress, whole) as opened:
         if verify and reader.skips and not span.file.is_table:
             opened.verify()
         try:
