@@ -372,7 +372,7 @@ class _ScoreTask:
 
         def read() -> Iterator[tuple[int, UnparsedBlock]]:
             for index, span in enumerate(shard.spans[first_span:], first_span):
-                with open_span(span, self.reader, progress) as file:
+                with open_span(span, self.reader, progress, whole=True) as file:
                     for block in file.unparsed(first_offset if index == first_span else None):
                         yield index, block
 
