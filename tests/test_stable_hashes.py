@@ -1,6 +1,8 @@
 """Hashes whose values end up in selections, manifests and models, and so may never change."""
 
 import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
 
 from dsir.runtime.ledger import digest
 from dsir.sampling import gumbel, uniform
@@ -19,3 +21,9 @@ def test_digests_never_change():
     assert digest() == "e718fe8edf8a7c2917cd7444286b7048"
     assert digest("model", 1, 0.5, None, True) == "e16db615a60355968c6d80b695db2eec"
     assert digest({"b": [1, "é"], "a": None}) == "aa0f170af8ee9cbd09494549e775d9b2"
+
+
+@given(st.lists(st.text(max_size=100), max_size=7))
+def test_a_texts_digest_does_not_depend_on_its_neighbours(texts):
+    alone = [digests(Batch.of([text]))[0].tolist() for text in texts]
+    assert digests(Batch.of(texts)).tolist() == alone

@@ -40,6 +40,7 @@ _SALT_B = 0x3C6EF372FEFF82B5
 # Row n sets the bytes after the first n of 16 to 0xFF. UTF-8 never has that byte, so tokens that are
 # padded with it stay distinct.
 _PADDING = np.frombuffer(b"".join(bytes(n).ljust(16, b"\xff") for n in range(17)), np.int64)
+_DigestState = tuple[int, int, int, int]  # a position in the text, the bytes left, and two words
 _LANES = 8
 _NARROW = ir.VectorType(I32, _LANES)
 _WIDE = ir.VectorType(I64, _LANES)
@@ -48,7 +49,8 @@ _WIDE = ir.VectorType(I64, _LANES)
 def digests(batch: Batch) -> Integers:
     """Return the digest of each text of a batch, as a row of two 64-bit words."""
     words = np.empty((len(batch), 2), np.int64)
-    _digest(batch.data, batch.offsets, words)
+    if len(batch):
+        _digest(batch.data, batch.offsets, words)
     return words
 
 
@@ -67,19 +69,47 @@ def indices_in(known: Integers, words: Integers) -> Integers:
 
 @kernel
 def _digest(data: Bytes, offsets: Integers, out: Integers) -> None:
-    for item in range(len(out)):
-        at = offsets[item]
-        left = offsets[item + 1] - offsets[item]
-        a = START ^ left
-        b = STIR
-        while left > 0:
-            low, high = (load8(data, at), load8(data, at + 8)) if left > 16 else _load_padded(data, at, left)
-            a = fold_multiply(low ^ _SALT_A, high ^ a)
-            b = fold_multiply(high ^ _SALT_B, low ^ b)
-            at += 16
-            left -= 16
-        out[item, 0] = fold_multiply(a ^ _SALT_B, STIR)
-        out[item, 1] = fold_multiply(b ^ _SALT_A, START)
+    """Each step waits for the last one's product, so two texts take their steps side by side."""
+    count = len(out)
+    first = 0
+    second = 1
+    one = _begin_digest(offsets, first)
+    other = _begin_digest(offsets, min(second, count - 1))
+    while max(first, second) < count:
+        for _ in range(max(min(one[1], other[1]) - 1, 0) >> 4):
+            one = _digest_step(one, load8(data, one[0]), load8(data, one[0] + 8))
+            other = _digest_step(other, load8(data, other[0]), load8(data, other[0] + 8))
+        if one[1] > other[1]:
+            one, other = other, one
+            first, second = second, first
+        _end_digest(data, one, first, out)
+        first = max(first, second) + 1
+        one = _begin_digest(offsets, min(first, count - 1))
+    if first < count:
+        _end_digest(data, one, first, out)
+    if second < count:
+        _end_digest(data, other, second, out)
+
+
+@helper
+def _begin_digest(offsets: Integers, item: int) -> _DigestState:
+    size = offsets[item + 1] - offsets[item]
+    return offsets[item], size, START ^ size, STIR
+
+
+@helper
+def _digest_step(state: _DigestState, low: int, high: int) -> _DigestState:
+    at, left, a, b = state
+    return at + 16, left - 16, fold_multiply(low ^ _SALT_A, high ^ a), fold_multiply(high ^ _SALT_B, low ^ b)
+
+
+@helper
+def _end_digest(data: Bytes, state: _DigestState, item: int, out: Integers) -> None:
+    while state[1] > 0:
+        low, high = _load_padded(data, state[0], min(state[1], 16))
+        state = _digest_step(state, low, high)
+    out[item, 0] = fold_multiply(state[2] ^ _SALT_B, STIR)
+    out[item, 1] = fold_multiply(state[3] ^ _SALT_A, START)
 
 
 @helper
