@@ -18,6 +18,7 @@ import re
 import shutil
 import statistics
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from harness import HERE, bytes_in, corpus_parser, print_table, rounded, run, with_range
@@ -39,6 +40,7 @@ SPEED_RATIOS = [
     *((f"dsir select, {form}", f"polars, {form}") for form in ("zstd", "Parquet")),
     *((f"dsir score, {form}", f"polars, {form}") for form in ("zstd", "Parquet")),
     *((f"dsir select, {form}, 2 workers", f"dsir select, {form}") for form in ("plain", "zstd")),
+    ("dsir select, zstd, 2 runs at once", "dsir select, zstd"),
     *((f"dsir score, {script}", "dsir score, English") for script in list(SCRIPTS)[1:]),
 ]
 TIME_RATIOS = [
@@ -56,6 +58,7 @@ class Ours(NamedTuple):
     command: str
     flags: tuple = ()
     workers: int = 1
+    at_once: bool = False  # a run of its own for each worker, which shows the most that the machine can give
 
 
 class Theirs(NamedTuple):
@@ -78,6 +81,7 @@ def main_rows(options):
         "dsir select, plain, 2 workers": Ours(plain, "select", workers=2),
         DATATROVE: Theirs(Pool(options.peer_size, "zstd"), "datatrove_pipeline"),
         "dsir select, zstd, 2 workers": Ours(zstd, "select", workers=2),
+        "dsir select, zstd, 2 runs at once": Ours(zstd, "select", workers=2, at_once=True),
         "dsir select, zstd": Ours(zstd, "select"),
         "dsir score, zstd": Ours(zstd, "score", BOTH_OFF),
         "unpacking, zstd": Theirs(zstd, "decompression"),
@@ -126,7 +130,13 @@ def measure(row, pools, scratch):
             "score": ["--model", scratch / "model.npz"],
         }
         command = ["-m", "dsir_cli", row.command, pool, *inputs[row.command], *row.flags]
-        seconds, memory, _ = run([*command, "--out", work / "out"], cores[: row.workers])
+        core_sets = [[core] for core in cores[: row.workers]] if row.at_once else [cores[: row.workers]]
+        with ThreadPoolExecutor() as threads:
+            runs = list(
+                threads.map(lambda own: run([*command, "--out", work / f"out-{own[0]}"], own), core_sets)
+            )
+        seconds = 1 / sum(1 / seconds for seconds, _, _ in runs)
+        memory = max(memory for _, memory, _ in runs)
     else:
         command = [HERE / "contenders.py", row.function, pool, pools.target, work, *row.arguments]
         _, memory, printed = run(command, cores[:1])
@@ -139,7 +149,9 @@ def measure(row, pools, scratch):
 def prepare(rows, fit_size, pools, scratch):
     """Make the pools, fit the model that `score` uses, and compile the kernels by a run on small pools."""
     ours = [row for row in rows.values() if isinstance(row, Ours)]
-    warm_ups = {row._replace(pool=Pool(WARM_UP_BYTES, row.pool.form), workers=1) for row in ours}
+    warm_ups = {
+        row._replace(pool=Pool(WARM_UP_BYTES, row.pool.form), workers=1, at_once=False) for row in ours
+    }
     pools.make([row.pool for row in [*rows.values(), *warm_ups]])
     if ours:
         pools.make([Pool(fit_size)])

@@ -4,6 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dsir.batch import Batch
+from dsir.features.hashing import digests
 from dsir.runtime.ledger import digest
 from dsir.sampling import gumbel, uniform
 

@@ -8,6 +8,8 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any, ClassVar
 
+import pyarrow as pa
+
 from dsir.commands.run import (
     CommandConfig,
     ResultWithReport,
@@ -269,6 +271,7 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
         summary["tokenizer"] = {"name": tokenizer.name, "selected": round(ratio * selection.total("tokens"))}
 
     # 5. Report.
+    pa.default_memory_pool().release_unused()  # or the report's memory would come on top of Arrow's
     cutoffs = [cutoff.key for cutoff in selection.cutoffs]
     report = build_report(
         model,

@@ -16,7 +16,7 @@ from dsir.io.unpack import SIGNATURES, Unpacker
 
 # A chunk is unpacked at once, and is lost if it turns out corrupt. Chunks grow from the first size.
 _FIRST_CHUNK_BYTES = 64 << 10
-_MAX_CHUNK_BYTES = 1 << 20
+_MAX_CHUNK_BYTES = 4 << 20
 _SIGNATURE_BYTES = 10
 
 

@@ -21,6 +21,7 @@ SIGNATURES = {
     "xz": re.compile(rb"\xfd7zXZ\0|\x5d\0\0"),  # or its predecessor, LZMA
 }
 _READ_BYTES = 128 << 10
+_MAX_COPIED_BYTES = 1 << 20  # few enough to be in the processor's cache still
 # ISA-L misreads a gzip header with optional fields if it arrives in two pieces.
 _HEADER_BYTES = 8 << 10
 _MAY_BE_PADDED = ("gz", "xz")  # with zero bytes, after any stream
@@ -111,7 +112,7 @@ class _Stream:
             packed = self._packed or (self._file.read(_READ_BYTES) if decompressor.needs_input else b"")
             self._packed = b""
             at_file_end = decompressor.needs_input and not packed
-            if chunk := decompressor.decompress(packed, len(buffer)):
+            if chunk := decompressor.decompress(packed, min(len(buffer), _MAX_COPIED_BYTES)):
                 buffer[: len(chunk)] = chunk
                 return len(chunk)
             if at_file_end and not decompressor.eof:

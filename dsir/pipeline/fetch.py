@@ -70,7 +70,10 @@ class _FetchedBlock(NamedTuple):
     @property
     def join_key(self) -> object:
         """A value that is equal for blocks that can be joined."""
-        return tuple(self.records.header) if isinstance(self.records, LineRecords) else id(self.records)
+        records = self.records
+        if isinstance(records, TableRecords):
+            return records.source, records.batch.schema
+        return tuple(records.header) if isinstance(records, LineRecords) else id(records)
 
 
 class RowFetcher:
@@ -225,6 +228,9 @@ def _documents_in(
     first_rows, records = blocks[0]
     if len(blocks) > 1 and isinstance(records, LineRecords):
         records = replace(records, batch=Batch.join([block.records.lines() for block in blocks]))
+    elif len(blocks) > 1 and isinstance(records, TableRecords):
+        tables = [block.records for block in blocks if isinstance(block.records, TableRecords)]
+        records = replace(records, batch=pa.concat_batches([table.batch for table in tables]))
     at = slice(*np.searchsorted(wanted.rows, [first_rows.start, blocks[-1].rows.stop]))
     rows = wanted.rows[at] - first_rows.start
     columns = wanted.documents.take(at)

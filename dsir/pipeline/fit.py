@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from dsir.filters import rarity
 from dsir.filters.base import Filter
@@ -80,6 +81,7 @@ def _fit(
     as_in_paper = features.kind == "reference" and not method.depends_on_budget
     draw_sample = sampler.sample_heads if as_in_paper else sampler.sample_random
     drawn = draw_sample(kept_bytes)
+    pa.default_memory_pool().release_unused()  # or the fit's memory would come on top of Arrow's
     budget_share = min(config.budget.share_of(drawn), 1) if method.depends_on_budget else None
 
     # The fit must not see what cannot be selected.

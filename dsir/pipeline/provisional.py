@@ -28,7 +28,7 @@ log = Log(__name__)
 WHOLE_BYTES = 64 << 20  # a smaller pool is spooled whole, which costs less than a sample
 SAMPLE_BYTES = 24 << 20  # for a model that this run did not fit
 # The spool holds this many times the expected candidates, and then enough for the sample's chance errors.
-MARGIN = 1.05
+MARGIN = 1.02
 _SIZE_MARGIN = 1.15  # for a budget whose share depends on the pool's estimated size
 _REMOTE_MARGIN = 1.6  # a second download costs money, so this allows for half of the rows being copies
 _STANDARD_ERRORS = 3
