@@ -26,7 +26,7 @@ from dsir.io.records import Reader
 from dsir.io.sources import Source
 from dsir.options import amount_of
 from dsir.pipeline.candidates import Draw
-from dsir.pipeline.score import ScoredPool
+from dsir.pipeline.scored import ScoredPool
 from dsir.pipeline.threshold import CutoffSearch
 from dsir.runtime.executor import Threads
 from dsir.runtime.ledger import Ledger

@@ -20,8 +20,9 @@ from dsir.io.writer import part_name, row_table, weight_columns
 from dsir.mixture.weights import folder_names
 from dsir.pipeline.config import FilterConfig, ModelFile, files_record, refuse_unknown_keywords
 from dsir.pipeline.fit import with_examples
-from dsir.pipeline.score import ScoredPool, ScoringJob, Segment, log_reuse, score_pool
+from dsir.pipeline.score import ScoringJob, log_reuse, score_pool
 from dsir.pipeline.score_cache import ArrayPart
+from dsir.pipeline.scored import ScoredPool, Segment
 from dsir.runtime.config import Options, input_files, section, setting
 from dsir.runtime.executor import Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, digest

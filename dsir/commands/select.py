@@ -38,8 +38,9 @@ from dsir.pipeline.layout import OutputConfig, plan_parts, with_schema
 from dsir.pipeline.provisional import plan_spooling
 from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
 from dsir.pipeline.report_samples import ReportSampling, SampleRates
-from dsir.pipeline.score import ScoredPool, ScoringJob, log_reuse, score_pool
+from dsir.pipeline.score import ScoringJob, log_reuse, score_pool
 from dsir.pipeline.score_cache import find_score_caches
+from dsir.pipeline.scored import ScoredPool
 from dsir.pipeline.sorted_files import Probes
 from dsir.pipeline.spool import Spool
 from dsir.pipeline.targets import warn_of_small_targets
@@ -293,10 +294,11 @@ def _dry_run(config: SelectConfig) -> SelectResult:
         ledger = Ledger(Path(temporary) if config.run.work_dir is None else work)
         start = perf_counter()
         filters = fit.filters.build()
-        model, _, from_heads, _ = fit_fairly(fit, filters, ledger, executor.local)
+        fitted = fit_fairly(fit, filters, ledger, executor.local)
+        model = fitted.model
         warn_of_small_targets(model.targets)
-        fit_seconds = perf_counter() - start
-        trial = try_draw(fit, model, filters, config.draw, ledger, executor.local, from_heads)
+        fit_seconds = perf_counter() - start - fitted.probe_seconds  # the forecast includes the probes
+        trial = try_draw(fit, model, filters, config.draw, ledger, executor.local, fitted.heads_are_fair)
         output = config.output.for_reader(fit.pool.reader)
         estimates = forecast(
             fit, model, filters, config.draw, trial, output, config.shuffle, executor.workers

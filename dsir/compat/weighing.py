@@ -19,7 +19,8 @@ from dsir.errors import DsirError
 from dsir.features.documents import Documents
 from dsir.io.files import File
 from dsir.io.sources import Source
-from dsir.pipeline.score import ScoringJob, Segment, log_reuse, score_pool
+from dsir.pipeline.score import ScoringJob, log_reuse, score_pool
+from dsir.pipeline.scored import Segment
 from dsir.runtime.atomic import atomic_write, remove_folder
 from dsir.runtime.executor import Progress
 from dsir.runtime.ledger import Ledger

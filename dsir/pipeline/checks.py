@@ -21,7 +21,7 @@ from dsir.pipeline.dedupe import find_duplicates
 from dsir.pipeline.fetch import RowFetcher
 from dsir.pipeline.findings import LEAK_COLUMNS, Findings
 from dsir.pipeline.report_samples import FetchedDocuments, sample_rate
-from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
+from dsir.pipeline.scored import ScoredPool, ScoredShard, Segment
 from dsir.pipeline.sketch_blocks import SketchBlock, SketchWriter, remove_entries
 from dsir.pipeline.spool import Spool, needs_spool
 from dsir.runtime.config import cache_key

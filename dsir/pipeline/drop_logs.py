@@ -14,7 +14,7 @@ from dsir.io.records import without_surrogates
 from dsir.logs import Log
 from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
 from dsir.pipeline.findings import Findings, load_leaks
-from dsir.pipeline.score import ScoredShard, Segment
+from dsir.pipeline.scored import ScoredShard, Segment
 from dsir.pipeline.sketch_blocks import BlockCopies
 from dsir.pipeline.threshold import Selection
 from dsir.runtime.atomic import atomic_write

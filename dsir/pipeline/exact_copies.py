@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dsir.pipeline.score import ScoredPool, Segment
+from dsir.pipeline.scored import ScoredPool, Segment
 from dsir.pipeline.sketch_blocks import remove_entries
 from dsir.runtime.config import cache_key
 from dsir.runtime.exchange import DiskPartitions, Exchange, Inbox, Sent, spread

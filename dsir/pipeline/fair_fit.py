@@ -1,6 +1,7 @@
 """Fitting on a fair sample at the least cost: on the files' heads, and again if they prove to be sorted."""
 
 from collections.abc import Callable
+from time import perf_counter
 from typing import NamedTuple
 
 from dsir.filters.base import Filter
@@ -22,6 +23,7 @@ class FairFit(NamedTuple):
     spooling: Spooling | None
     heads_are_fair: bool = False  # whether that was shown
     probed_documents: int = 0  # that were scored just now with this model, and are in the ledger
+    probe_seconds: float = 0.0  # that this took
 
 
 def fit_fairly(
@@ -40,12 +42,15 @@ def fit_fairly(
     if not probes.shards:
         return FairFit(model, spooling)
 
+    start = perf_counter()
     job = ScoringJob.of(model, filters)
     (scored,) = score_pool(
         config.pool, [job], ledger, executor, None, spooling, probes.shards, probes.settles_it
     )
     if probes.heads_are_typical(scored, executor):
-        return FairFit(model, spooling, True, scored.totals["documents"] - scored.reused)
+        return FairFit(
+            model, spooling, True, scored.totals["documents"] - scored.reused, perf_counter() - start
+        )
 
     log.info("The pool's files are sorted, so their heads are no fair sample. Fitting on all parts of them.")
     if spooling:

@@ -22,7 +22,7 @@ from dsir.io.tables import TableRecords
 from dsir.io.writer import OutputFormat
 from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, DocumentScores, Draw
 from dsir.pipeline.report_samples import FetchedDocuments, ReportSampling
-from dsir.pipeline.score import ScoredShard, Segment
+from dsir.pipeline.scored import ScoredShard, Segment
 from dsir.pipeline.spool import Spool, SpooledBlock
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.executor import Progress, read_ahead

@@ -19,7 +19,7 @@ from dsir.io.spills import Part
 from dsir.io.tables import TableRecords
 from dsir.io.writer import COMPRESSIONS, OUTPUT_FORMATS, OutputFormat, part_name
 from dsir.options import one_of
-from dsir.pipeline.score import ScoredPool, ScoredShard
+from dsir.pipeline.scored import ScoredPool, ScoredShard
 from dsir.pipeline.threshold import Selection
 from dsir.runtime.config import Options, setting
 from dsir.runtime.executor import Executor, Progress, in_order

@@ -13,7 +13,7 @@ import numpy as np
 from dsir.io.files import File
 from dsir.io.sample_plan import has_heads
 from dsir.io.shards import Shard, plan_shards
-from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
+from dsir.pipeline.scored import ScoredPool, ScoredShard, Segment
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.simd.jit import Floats
 

@@ -17,7 +17,7 @@ from dsir.pipeline.checks import CheckedPool, CheckJob, check_candidates
 from dsir.pipeline.config import UNITS
 from dsir.pipeline.exact_copies import number_copies
 from dsir.pipeline.reach import first_reach, growth
-from dsir.pipeline.score import ScoredPool, ScoredShard, Segment
+from dsir.pipeline.scored import ScoredPool, ScoredShard, Segment
 from dsir.pipeline.spool import Spool
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress
