@@ -74,6 +74,20 @@ def read_again(monkeypatch):
     return spans
 
 
+@pytest.fixture
+def spooled_bytes(monkeypatch):
+    sizes = []
+    real = spool._write_block
+
+    def write_block(file, rows, records):
+        start = file.tell()
+        real(file, rows, records)
+        sizes.append(file.tell() - start)
+
+    monkeypatch.setattr(spool, "_write_block", write_block)
+    return sizes
+
+
 def store(folder, suffix, texts=TEXTS, files=3):
     for k, rows in enumerate(np.array_split(np.arange(len(texts)), files)):
         path = folder / f"{k}.{suffix}"
@@ -147,7 +161,7 @@ def test_the_spool_saves_reading_again_and_changes_no_byte(
     assert snapshot(tmp_path / "spooled") == snapshot(tmp_path / "thin") == snapshot(tmp_path / "none")
 
 
-def test_the_spool_holds_little_more_than_the_candidates_of_each_target(tmp_path, monkeypatch, read_again):
+def test_the_spool_holds_little_more_than_the_candidates_of_each_target(tmp_path, spooled_bytes, read_again):
     pool = store(tmp_path / "pool", "jsonl.zst")
     targets = {
         write_texts(tmp_path / f"{topic}.jsonl", [topic_text(RNG, topic, 60) for _ in range(150)]): share
@@ -155,13 +169,10 @@ def test_the_spool_holds_little_more_than_the_candidates_of_each_target(tmp_path
     }
     model = dsir.fit(dsir.Texts(TEXTS[::-1]), target=targets, out=tmp_path / "model.npz", quiet=True).out
     forecast = run(tmp_path / "out", pool, model=model, fraction=0.1, dry_run=True).forecast
-    sizes = []
-    real = spool._write_block
-    monkeypatch.setattr(spool, "_write_block", lambda *a: sizes.append(a[2].lines().sizes.sum()) or real(*a))
     run(tmp_path / "out", pool, model=model, fraction=0.1)
     assert not read_again
-    assert 0.12 < sum(sizes) / sum(len(text) + 45 for text in TEXTS) < 0.3
-    assert forecast["spool_bytes"] == pytest.approx(sum(sizes), rel=0.25)
+    assert 0.12 < sum(spooled_bytes) / sum(len(text) + 45 for text in TEXTS) < 0.3
+    assert forecast["spool_bytes"] == pytest.approx(sum(spooled_bytes), rel=0.25)
 
 
 def test_only_the_files_with_rows_that_the_spool_lacks_are_read_again(
@@ -189,14 +200,24 @@ def test_a_plain_local_file_needs_no_spool(tmp_path, monkeypatch, model):
         {"text": pa.array(TEXTS[:900], pa.string_view()), "when": [datetime(1500, 1, 1)] * 900},
         {"text": TEXTS[:900], "meta.id": range(900), "meta": [{"id": -k} for k in range(900)]},
         {"text": TEXTS[:900]},
+        {"text": pa.array(TEXTS[:900]).dictionary_encode(), "ids": pa.nulls(900, pa.list_(pa.uuid()))},
+        {
+            "text": TEXTS[:900],
+            "meta": pa.array(
+                [{"tags": [f"v{k % 97}"] * (k % 3)} if k % 7 else None for k in range(900)],
+                pa.struct({"tags": pa.list_(pa.dictionary(pa.int32(), pa.string()))}),
+            ),
+        },
     ],
-    ids=["dictionary", "int96", "dots", "text alone"],
+    ids=["dictionary", "int96", "dots", "text alone", "extension", "nested dictionary"],
 )
 def test_a_tables_other_columns_are_joined_to_the_spooled_text(tmp_path, monkeypatch, model, columns):
     table = pa.table(columns).replace_schema_metadata({"made by": "a test"})
     path = tmp_path / "pool/lang=en/a.parquet"
     path.parent.mkdir(parents=True)
-    pq.write_table(table, path, row_group_size=200, use_deprecated_int96_timestamps=True)
+    pq.write_table(
+        table, path, row_group_size=200, use_deprecated_int96_timestamps=True, use_dictionary=False
+    )
     run(tmp_path / "spooled", tmp_path / "pool", model=model, docs=100)
     records = table.to_pylist()
     wanted = [records[entry["row"]] | {"lang": "en"} for entry in table_in(tmp_path / "spooled/index")]
@@ -206,7 +227,24 @@ def test_a_tables_other_columns_are_joined_to_the_spooled_text(tmp_path, monkeyp
     assert snapshot(tmp_path / "spooled") == snapshot(tmp_path / "none")
 
 
-def test_a_disk_that_fills_under_the_spool_is_named_and_the_rerun_finishes(tmp_path, monkeypatch, model):
+def test_a_dictionary_of_texts_is_not_spooled_with_every_block(tmp_path, model, spooled_bytes):
+    pq.write_table(pa.table({"text": pa.array(TEXTS[:600]).dictionary_encode()}), tmp_path / "a.parquet")
+    run(tmp_path / "out", tmp_path / "a.parquet", model=model, docs=60)
+    assert 0 < sum(spooled_bytes) < 2 * sum(map(len, TEXTS[:600]))
+
+
+def test_the_forecast_counts_whole_rows_for_chunks(tmp_path, model, spooled_bytes):
+    pool = store(tmp_path / "pool", "jsonl.zst", [" ".join(TEXTS[k : k + 10]) for k in range(0, 6000, 10)])
+    options = {"model": model, "fraction": 0.02, "chunk": 30}
+    forecast = run(tmp_path / "out", pool, dry_run=True, **options).forecast
+    run(tmp_path / "out", pool, **options)
+    assert 0.9 < forecast["spool_bytes"] / sum(spooled_bytes) < 2
+
+
+@pytest.mark.parametrize("is_still_full", [False, True])
+def test_a_disk_that_fills_under_the_spool_is_named_and_the_rerun_finishes(
+    tmp_path, monkeypatch, model, is_still_full
+):
     pool = store(tmp_path / "pool", "jsonl.zst")
     run(tmp_path / "wanted", pool, model=model, fraction=0.1)
     real = spool._write_block
@@ -221,6 +259,9 @@ def test_a_disk_that_fills_under_the_spool_is_named_and_the_rerun_finishes(tmp_p
         patched.setattr(spool, "_write_block", write_block)
         with pytest.raises(DsirError, match=r"out/\.work/spills/.*No space left.*\n.*--work-dir"):
             run(tmp_path / "out", pool, model=model, fraction=0.1, workers=1)
+    if is_still_full:
+        monkeypatch.setattr(spool, "_write_block", write_block)
+        without_a_spool(monkeypatch)
     run(tmp_path / "out", pool, model=model, fraction=0.1)
     assert snapshot(tmp_path / "out") == snapshot(tmp_path / "wanted")
 

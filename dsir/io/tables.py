@@ -206,6 +206,33 @@ def with_plain_types(batch: pa.RecordBatch) -> pa.RecordBatch:
     return _cast_rows(batch, _widened(pa.struct(batch.schema)))
 
 
+def with_used_dictionaries(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Return the rows with only the values that they use in their dictionaries, in the order of first use.
+
+    Rows that are taken from a table keep all of its dictionary. An ordered dictionary stays as it is.
+    """
+    if "dictionary" not in str(pa.struct(batch.schema)):
+        return batch
+    return pa.record_batch([_with_used_values(column) for column in batch.columns], batch.schema)
+
+
+def _with_used_values(array: pa.Array) -> pa.Array:
+    kind = array.type
+    if "dictionary" not in str(kind):
+        return array
+    if pa.types.is_dictionary(kind) and not kind.ordered and kind.value_type in (*_STRINGS, *_BYTES):
+        encoded = array.dictionary_decode().dictionary_encode()
+        return pa.DictionaryArray.from_arrays(encoded.indices.cast(kind.index_type), encoded.dictionary)
+    if pa.types.is_struct(kind):
+        children = [_with_used_values(array.field(k)) for k in range(kind.num_fields)]
+        return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        bounds = array.offsets.to_numpy()
+        items = _with_used_values(array.values[bounds[0] : bounds[-1]])
+        return type(array).from_arrays(pa.array(bounds - bounds[0]), items, kind, mask=array.is_null())
+    return array
+
+
 def as_strings(batch: Batch) -> pa.Array:
     """Return a batch as an Arrow array of strings, without copying the text."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(batch.offsets)), pa.py_buffer(batch.data)]

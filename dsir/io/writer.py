@@ -19,7 +19,7 @@ from dsir.io import schemas
 from dsir.io.files import in_utf8
 from dsir.io.rows import Records
 from dsir.io.schemas import JsonShape
-from dsir.io.tables import TableRecords, as_strings
+from dsir.io.tables import TableRecords, as_strings, with_used_dictionaries
 from dsir.runtime.atomic import atomic_write
 from dsir.simd.jit import Floats, Integers
 from dsir.stores.url import AnyPath
@@ -82,7 +82,7 @@ class OutputFormat:
     def _as_table(self, column: pa.Array) -> pa.RecordBatch:
         if self.schema is None:
             return schemas.table_of(self._parse(column), self.shape)
-        return pa.record_batch(column.flatten(), self.schema)
+        return with_used_dictionaries(pa.record_batch(column.flatten(), self.schema))
 
 
 @contextmanager

@@ -68,7 +68,10 @@ def check_candidates(
 
     share = sum(cutoff.size for cutoff in cutoffs) / pool.totals[job.draw.unit]
     to_read = [shard for shard in pool.shards if any(needs_spool(span.file) for span in shard.shard.spans)]
-    to_spool = share * sum(estimated_bytes(span) for shard in to_read for span in shard.shard.spans)
+    segments = [segment for shard in pool.shards for segment in shard.segments]
+    rows = sum(count for segment in segments for _, _, count in segment.row_ranges)
+    row_share = min(share * pool.totals["documents"] / rows, 1)  # one chunk is enough to keep its row
+    to_spool = row_share * sum(estimated_bytes(span) for shard in to_read for span in shard.shard.spans)
     task = _CheckTask(
         job=job,
         cutoffs=cutoffs,

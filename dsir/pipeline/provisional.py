@@ -15,6 +15,7 @@ from dsir.pipeline.report_samples import sample_rate
 from dsir.pipeline.sample import PoolSampler, SamplingJob
 from dsir.pipeline.spool import Spool, needs_spool
 from dsir.pipeline.spooling import Spooling
+from dsir.runtime.atomic import remove_folder
 from dsir.runtime.config import cache_key, record_of
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Ledger
@@ -57,11 +58,11 @@ def plan_spooling(
     if not any(map(needs_spool, config.pool.files)):
         return None
     key = cache_key("provisional", config.pool, record_of(config.budget), model.scorer, filters, draw)
-    if entry := spool.ledger.get(key):
-        return Spooling(spool, draw, **entry[0])
     size = estimated_total_bytes(config.pool.files)
     plan = Provisional([-np.inf] * len(model.targets), 1.0, size)
-    if size > WHOLE_BYTES:
+    if entry := spool.ledger.get(key):
+        plan = Provisional(**entry[0])
+    elif size > WHOLE_BYTES:
         job = SamplingJob(model.features, model.scorer.counts_fresh_ngrams, model.chunk)
         sampler = PoolSampler(config.pool, job, ledger, executor, "Sampling", fitted.from_heads)
         sample = fitted.sample or sampler.sample_part(SAMPLE_BYTES, SAMPLE_BYTES)
@@ -71,8 +72,9 @@ def plan_spooling(
             f"The work folder's disk has too little room to keep {plan.spool_bytes / 1e9:.3g} GB of "
             "candidates, so the pool will be read again instead. --work-dir chooses another disk."
         )
+        remove_folder(spool.folder)
         return None
-    spool.ledger.put(key, {"cutoffs": plan.cutoffs, "pool_rate": plan.pool_rate})
+    spool.ledger.put(key, plan._asdict())
     return Spooling(spool, draw, plan.cutoffs, plan.pool_rate)
 
 
@@ -109,7 +111,10 @@ def provisional_cutoffs(
         spooled += chances * (1 - spooled / sample.copies)
         copies = copies - taken
 
-    record_sizes = sample.kept.texts.sizes + sample.kept["extra_bytes"] / sample.copies
+    chunks = sample.kept["row_documents"]
+    if model.chunk:  # a row is kept whole if any of its chunks is
+        spooled = sample.copies * np.minimum(spooled.sum() / sample.copies.sum() * chunks, 1)
+    record_sizes = sample.kept.texts.sizes + sample.kept["extra_bytes"] / sample.copies / chunks
     stands_for = totals["memory"] / sample.represented_bytes
     in_spool = sum(file.size for file in files if needs_spool(file)) / sum(file.size for file in files)
     return Provisional(cutoffs, pool_rate, float((spooled * record_sizes).sum() * stands_for * in_spool))

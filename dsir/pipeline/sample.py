@@ -186,7 +186,7 @@ class _SampleTask:
         self, ledger: Ledger, task_key: str, item: Shard | ShardSample, progress: Progress
     ) -> tuple[Integers, Integers, RowSample]:
         """Return sparse counts, totals and kept documents. The totals' row 1 is of files of guessed size."""
-        key = cache_key("sample", task_key, item)
+        key = cache_key("pool sample", task_key, item)
         if entry := ledger.load(key):
             _, arrays = entry
             return arrays["counts"], arrays["totals"], RowSample.from_arrays("kept.", arrays)
@@ -264,6 +264,7 @@ class _SampleTask:
             digest=digests(kept_texts),
             keys=keys[at],
             novelty=documents.row_novelty(features)[at] if job.fresh else np.ones(len(at)),
+            row_documents=np.bincount(documents.rows)[documents.rows[at]],
             copies=np.ones(len(at)),
             extra_bytes=(rows.sizes - rows.batch.sizes)[documents.rows[at]].astype(float),
         )

@@ -26,7 +26,7 @@ from dsir.io.files import IN_MEMORY, File
 from dsir.io.json_lines import LineRecords
 from dsir.io.records import Reader
 from dsir.io.rows import Records
-from dsir.io.tables import TableRecords
+from dsir.io.tables import TableRecords, with_used_dictionaries
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.ledger import JsonObject, Ledger, digest
 from dsir.simd.jit import Integers
@@ -54,11 +54,12 @@ class Spool:
         return Ledger(self.folder, durable=False)
 
     def has_room(self, size: float) -> bool:
-        """Return whether the disk can take a spool of `size` bytes."""
+        """Return whether the disk can take a spool of `size` bytes, counting what is there already."""
         if not isinstance(self.folder, Path):
             return True
         existing = next(folder for folder in (self.folder, *self.folder.parents) if folder.exists())
-        return shutil.disk_usage(existing).free >= _ROOM * size
+        written = sum(path.stat().st_size for path in self.folder.glob("*"))
+        return shutil.disk_usage(existing).free + written >= _ROOM * size
 
     @contextmanager
     def writing(self, segment_key: str) -> Iterator[Callable[[Integers, Records], None]]:
@@ -119,7 +120,7 @@ def _write_block(file: BinaryIO, rows: Integers, records: Records) -> None:
     if isinstance(records, TableRecords):
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, records.batch.schema) as writer:
-            writer.write_batch(records.batch)
+            writer.write_batch(with_used_dictionaries(records.batch))
         payload = memoryview(stream.getvalue())
         header["table"] = [records.source, records.unread_bytes, records.is_partial]
     else:

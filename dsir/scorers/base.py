@@ -96,8 +96,8 @@ class PoolSample:
 
     features: Features
     counts: Integers  # of the n-grams of the documents that were read and pass the filters
-    # Some of those documents, each text once, with its `tokens`, `digest`, `keys`, its row's `novelty`, its
-    # number of `copies`, and the `extra_bytes` of those copies' other fields.
+    # Some of those documents, each text once, with its `tokens`, `digest`, `keys`, its row's `novelty` and
+    # `row_documents`, its number of `copies`, and the `extra_bytes` of those copies' other fields.
     kept: RowSample
     read_totals: dict[str, float]
     pool_totals: dict[str, float]  # estimated

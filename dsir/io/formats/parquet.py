@@ -100,7 +100,8 @@ class Parquet(BlockFormat):
     @cached_property
     def _schema(self) -> pa.Schema:
         """The schema of a block that has every column."""
-        return with_plain_types(pa.RecordBatch.from_pylist([], self._file.schema_arrow)).schema
+        schema = self._file.schema_arrow
+        return with_plain_types(pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)).schema
 
     def _columns_in(self, known: pa.RecordBatch) -> list[str]:
         """Return the text's columns, in the file's order, if they can be taken from `known`; or else none."""
