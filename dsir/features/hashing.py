@@ -13,6 +13,7 @@ from numba import types
 from dsir.batch import Batch
 from dsir.simd.jit import Bytes, Floats, Integers, UInt32s, helper, kernel
 from dsir.simd.vectors import (
+    AHEAD,
     I8,
     I32,
     I64,
@@ -25,6 +26,7 @@ from dsir.simd.vectors import (
     instruction,
     load8,
     lowest_bit,
+    prefetch,
     put,
     shuffled,
     splat,
@@ -77,6 +79,8 @@ def _digest(data: Bytes, offsets: Integers, out: Integers) -> None:
     other = _begin_digest(offsets, min(second, count - 1))
     while max(first, second) < count:
         for _ in range(max(min(one[1], other[1]) - 1, 0) >> 4):
+            prefetch(data, one[0] + AHEAD)
+            prefetch(data, other[0] + AHEAD)
             one = _digest_step(one, load8(data, one[0]), load8(data, one[0] + 8))
             other = _digest_step(other, load8(data, other[0]), load8(data, other[0] + 8))
         if one[1] > other[1]:
