@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 
 import click
 
@@ -28,3 +29,5 @@ def main() -> None:
     # Numba's imports make a million lasting objects, which collections would walk as they come, and at exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    # Arrow then reuses the memory that NumPy has freed, and NumPy Arrow's.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
