@@ -291,7 +291,7 @@ def test_a_failing_disk_is_not_skipped_as_damage(tmp_path, monkeypatch):
             raise OSError(errno.EIO, "Input/output error")
 
     path = store(tmp_path / "a.jsonl.bz2", RECORDS[:2])
-    monkeypatch.setattr("dsir.io.files.File.open", lambda file, _: Failing(io.FileIO(file.path)))
+    monkeypatch.setattr("dsir.io.files.File.open", lambda file, *_: Failing(io.FileIO(file.path)))
     with pytest.raises(OSError, match=r"a\.jsonl\.bz2"):
         read(path, on_error="skip")
 
