@@ -23,7 +23,7 @@ from dsir.pipeline.findings import LEAK_COLUMNS, Findings
 from dsir.pipeline.report_samples import FetchedDocuments, sample_rate
 from dsir.pipeline.scored import ScoredPool, ScoredShard, Segment
 from dsir.pipeline.sketch_blocks import SketchBlock, SketchWriter, remove_entries
-from dsir.pipeline.spool import Spool, needs_spool
+from dsir.pipeline.spool import Spool, is_spooled
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers
 from dsir.runtime.ledger import Ledger, digest
@@ -67,9 +67,8 @@ def check_candidates(
             return CheckedPool(checked, key)
 
     share = sum(cutoff.size for cutoff in cutoffs) / pool.totals[job.draw.unit]
-    to_read = [shard for shard in pool.shards if any(needs_spool(span.file) for span in shard.shard.spans)]
-    segments = [segment for shard in pool.shards for segment in shard.segments]
-    rows = sum(count for segment in segments for _, _, count in segment.row_ranges)
+    to_read = [shard for shard in pool.shards if is_spooled(shard.shard)]
+    rows = sum(count for segment in pool.segments for _, _, count in segment.row_ranges)
     row_share = min(share * pool.totals["documents"] / rows, 1)  # one chunk is enough to keep its row
     to_spool = row_share * sum(estimated_bytes(span) for shard in to_read for span in shard.shard.spans)
     task = _CheckTask(
@@ -106,8 +105,7 @@ def _with_findings(pool: ScoredPool, keys: dict[str, list[Any]], ledger: Ledger,
         leaks_key, *copies_keys = keys[segment.ledger_key]
         return replace(segment, findings=Findings(ledger, leaks_key, tuple(copies_keys), job.draw.dedupe))
 
-    shards = [replace(shard, segments=list(map(checked, shard.segments))) for shard in pool.shards]
-    return replace(pool, shards=shards)
+    return pool.with_segments(checked)
 
 
 def _has_findings(shard: ScoredShard, _: Progress) -> bool:
@@ -176,7 +174,7 @@ class _CheckTask:
         scores = segment.scores()
         targets = draw.selected_by(scores, self.cutoffs)
         is_wanted = targets != NOT_SELECTED
-        to_spool = self.fills_spool and any(needs_spool(span.file) for span in shard.shard.spans)
+        to_spool = self.fills_spool and is_spooled(shard.shard)
         if to_spool:
             is_wanted |= segment.in_pool_sample(self.pool_rate, draw.seed)
         at = np.flatnonzero(is_wanted)

@@ -55,13 +55,12 @@ def number_copies(pool: ScoredPool, ledger: Ledger, executor: Executor) -> Score
             return segment
         return replace(segment, exact_copies=(ledger, digest(key, segment.ledger_key)))
 
-    shards = [replace(shard, segments=list(map(numbered, shard.segments))) for shard in pool.shards]
-    return replace(pool, shards=shards)
+    return pool.with_segments(numbered)
 
 
 def _search(pool: ScoredPool, ledger: Ledger, key: str, executor: Executor) -> list[str]:
     """Store an entry for each segment that has copies, and return those segments' ledger keys."""
-    segments = [segment for shard in pool.shards for segment in shard.segments]
+    segments = pool.segments
     count = min(pool.totals["documents"] // TASK_DOCUMENTS + 1, _MAX_TASKS, len(segments))
     tasks = []
     for k in range(count):

@@ -32,7 +32,7 @@ from dsir.logs import Log
 from dsir.pipeline.candidates import DocumentScores
 from dsir.pipeline.config import UNITS
 from dsir.pipeline.scored import ScoredPool, ScoredShard, SegmentEntry
-from dsir.pipeline.spool import SpooledBlock, needs_spool
+from dsir.pipeline.spool import SpooledBlock, is_spooled
 from dsir.pipeline.spooling import Spooling
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, ordered, run_on_idle_workers
@@ -191,7 +191,7 @@ class _ScoreTask:
         return any(map(self.until, so_far.shards))
 
     def _spooling_of(self, shard: Shard) -> Spooling | None:
-        return self.spooling if any(needs_spool(span.file) for span in shard.spans) else None
+        return self.spooling if is_spooled(shard) else None
 
     def _spool_writer(
         self, shard: Shard, segment_key: str

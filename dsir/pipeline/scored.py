@@ -1,7 +1,8 @@
 """A scored pool: where the ledger has the scores of each segment of each shard, and how to read them."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -164,8 +165,17 @@ class ScoredPool:
             self.shards.append(ScoredShard(shard, segments, files))
 
     @property
+    def segments(self) -> list[Segment]:
+        return [segment for shard in self.shards for segment in shard.segments]
+
+    @property
     def segment_keys(self) -> list[str]:
-        return [segment.ledger_key for shard in self.shards for segment in shard.segments]
+        return [segment.ledger_key for segment in self.segments]
+
+    def with_segments(self, change: Callable[[Segment], Segment]) -> "ScoredPool":
+        """Return the pool with what `change` gives in place of each segment."""
+        shards = [replace(shard, segments=list(map(change, shard.segments))) for shard in self.shards]
+        return replace(self, shards=shards)
 
     def for_manifest(self) -> JsonObject:
         """Return what a manifest says of the pool."""

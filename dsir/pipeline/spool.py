@@ -26,6 +26,7 @@ from dsir.io.files import IN_MEMORY, File
 from dsir.io.json_lines import LineRecords
 from dsir.io.records import Reader
 from dsir.io.rows import Records
+from dsir.io.shards import Shard
 from dsir.io.tables import TableRecords, with_used_dictionaries
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.ledger import JsonObject, Ledger, digest
@@ -40,6 +41,11 @@ SpooledBlock = tuple[Integers, Records]  # the rising indices of some rows of a 
 def needs_spool(file: File) -> bool:
     """Return whether fetching some of a file's rows takes decoding or downloading the others too."""
     return file.format != IN_MEMORY and (file.format != "jsonl" or bool(file.compression) or file.remote)
+
+
+def is_spooled(shard: Shard) -> bool:
+    """Return whether a shard's rows go into the spool, as they do if any of its files needs one."""
+    return any(needs_spool(span.file) for span in shard.spans)
 
 
 @dataclass(frozen=True)
