@@ -36,20 +36,7 @@ class Scorer(Protocol):
     A scorer is a frozen dataclass, whose fields are part of the cache key and of a stored model's digest.
     """
 
-    name: ClassVar[str]  # its value of --method
-    default_buckets: ClassVar[int] = 1 << 16
-    default_min_tokens: ClassVar[int] = 0
-    default_temperature: ClassVar[float] = 1.0
-    # Whether the counts that it is fitted on leave out an n-gram that repeats a recent one in its document.
-    counts_fresh_ngrams: ClassVar[bool] = False
-    # Whether it is fitted for one budget, on the documents that pass the filters, and not on the pool as it
-    # is.
-    depends_on_budget: ClassVar[bool] = False
-
-    @classmethod
-    @abstractmethod
-    def fit(cls, data: "FitData") -> Self:
-        """Return a scorer for the targets and the pool that `data` describes."""
+    name: ClassVar[str]  # as a model file and a manifest store it
 
     @abstractmethod
     def score(self, documents: Documents) -> tuple[Floats, Integers]:
@@ -81,9 +68,27 @@ class Scorer(Protocol):
         return None
 
 
-def scorer_class(name: str) -> type[Scorer]:
+class TargetScorer(Scorer, Protocol):
+    """A scorer that is fitted to --target and a sample of the pool. Its `name` is its value of --method."""
+
+    default_buckets: ClassVar[int] = 1 << 16
+    default_min_tokens: ClassVar[int] = 0
+    default_temperature: ClassVar[float] = 1.0
+    # Whether the counts that it is fitted on leave out an n-gram that repeats a recent one in its document.
+    counts_fresh_ngrams: ClassVar[bool] = False
+    # Whether it is fitted for one budget, on the documents that pass the filters, and not on the pool as it
+    # is.
+    depends_on_budget: ClassVar[bool] = False
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, data: "FitData") -> Self:
+        """Return a scorer for the targets and the pool that `data` describes."""
+
+
+def scorer_class(name: str) -> type[TargetScorer]:
     """Return the class that SCORERS lists under `name`."""
-    return cast(type[Scorer], resolve_name(SCORERS[name]))
+    return cast(type[TargetScorer], resolve_name(SCORERS[name]))
 
 
 @dataclass(frozen=True)

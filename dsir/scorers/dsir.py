@@ -12,12 +12,12 @@ from dsir.features.documents import Documents
 from dsir.features.ngrams import Features
 from dsir.reporting.top_ngrams import NgramStrings, top_ngrams
 from dsir.runtime.ledger import JsonObject
-from dsir.scorers.base import CountedText, Explanation, FitData, Scorer
+from dsir.scorers.base import CountedText, Explanation, FitData, Scorer, TargetScorer
 from dsir.simd.jit import Floats, Integers
 
 
 @dataclass(frozen=True)
-class DsirScorer(Scorer):
+class DsirScorer(TargetScorer):
     """Scores a document by the log-ratio of its n-grams' probabilities in the target and in the pool."""
 
     name: ClassVar[str] = "dsir"

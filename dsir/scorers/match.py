@@ -24,7 +24,7 @@ from dsir.reporting.top_ngrams import top_ngrams
 from dsir.runtime.ledger import JsonObject
 from dsir.sampling import inclusion_probabilities
 from dsir.scorers import base
-from dsir.scorers.base import CountedText, Explanation, FitData, PoolSample, Scorer
+from dsir.scorers.base import CountedText, Explanation, FitData, PoolSample, Scorer, TargetScorer
 from dsir.scorers.dsir import ngram_weights, stored_tables
 from dsir.simd.jit import Floats, Integers, UInt32s, kernel
 from dsir.simd.vectors import get
@@ -45,7 +45,7 @@ _FAR_BELOW = 12.0  # this far under the cut-off, a document's chance is 6 in a m
 
 
 @dataclass(frozen=True)
-class MatchScorer(Scorer):
+class MatchScorer(TargetScorer):
     """Scores a document by the table's mean over its fresh n-grams, with a penalty for repetition."""
 
     name: ClassVar[str] = "match"
