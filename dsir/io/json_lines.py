@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from itertools import groupby
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -59,6 +59,10 @@ class LineRecords:
         size = int(self.batch.offsets[-1])
         fallback = partial(label_of, field=field)
         return _parse_field(self.batch.data, size, field, fallback, join_lists=False, skip_bad=True).batch
+
+    def values(self, field: str) -> list[Any]:
+        field = next(iter(columns_named(field, self.header)), field)
+        return [find_field(record_of(self.batch[row].encode()), field)[1] for row in range(len(self))]
 
     def sizes(self, texts: Batch) -> Integers:
         return self.batch.sizes

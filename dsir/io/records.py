@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, time
+from difflib import get_close_matches
 from typing import Any
 
 from dsir.errors import UsageError, some_of
@@ -187,6 +188,24 @@ def why_no_label(line: bytes, field: str) -> str:
 def has_field(record: dict[str, Any], field: str) -> bool:
     """Return whether a record has the dotted path `field`, even if its value is null."""
     return bool(find_field(record, field)[0])
+
+
+def field_names(record: Any) -> list[str]:
+    """Return the dotted paths of a record's values."""
+    if not isinstance(record, dict):
+        return []
+    names = []
+    for key, value in record.items():
+        names += [f"{key}.{inner}" for inner in field_names(value)] or [key]
+    return names
+
+
+def nearest_name(field: str, names: Sequence[str]) -> str | None:
+    """Return the one of the dotted `names` that a user may have meant by `field`, if any is like it."""
+    by_spelling = {name.rpartition(".")[2].casefold(): name for name in names}
+    by_spelling |= {name.casefold(): name for name in names}
+    nearest = get_close_matches(field.casefold(), by_spelling, 1, cutoff=0.55)
+    return by_spelling[nearest[0]] if nearest else None
 
 
 def find_field(record: Any, field: str) -> tuple[list[str], Any]:

@@ -4,12 +4,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
 
+import numpy as np
+
 from dsir.batch import Batch
-from dsir.errors import some_of
+from dsir.errors import DsirError, some_of
 from dsir.io.files import File, Partition
-from dsir.io.records import BadRecord
+from dsir.io.records import BadRecord, field_names, nearest_name, record_of
+from dsir.io.values import number_of, shown
 from dsir.logs import Log
-from dsir.simd.jit import Integers
+from dsir.simd.jit import Floats, Integers
 
 log = Log(__name__)
 
@@ -34,6 +37,9 @@ class Records(Protocol):
 
     def labels(self, field: str) -> Batch:
         """Return each record's `field`, of any type, as a string. A missing value is empty."""
+
+    def values(self, field: str) -> list[Any]:
+        """Return each record's `field` as a Python object. A missing value is None."""
 
     def sizes(self, texts: Batch) -> Integers:
         """Return roughly how many bytes each record takes, given the records' text."""
@@ -76,6 +82,43 @@ class RowBlock:
     @property
     def skipped(self) -> int:
         return sum(skipped.records for skipped in self.skipped_records)
+
+    def numbers(self, field: str, flag: str, rows: Integers | None = None) -> Floats:
+        """Return the dotted `field` of each row, or of these `rows`, as a number.
+
+        Booleans are 0 and 1, and a string may spell a number. A value that is missing, null or empty is NaN.
+        Any other, and infinity, raises a DsirError that names `flag`. The span must have kept the field.
+        """
+        if rows is None:
+            rows = np.arange(len(self.batch))
+        if not len(rows):
+            return np.empty(0)
+        values = self.records(rows).values(field)
+        numbers = np.array(list(map(number_of, values)), np.float64)
+        for index in np.flatnonzero(np.isinf(numbers))[:1]:
+            raise DsirError(
+                f'{self.where(int(rows[index]))}: the field "{field}" is {shown(values[index])}, not a '
+                f"finite number.\nWrite it as in 1234.5, or give {flag} a field that holds numbers."
+            )
+        return numbers
+
+    def strings(self, field: str) -> Batch:
+        """Return the dotted `field` of each row, of any type, as a string. A missing value is empty."""
+        if not len(self.batch):
+            return Batch.of([])
+        return self.records(np.arange(len(self.batch))).labels(field)
+
+    def no_such_field(self, field: str, flag: str) -> DsirError:
+        """Return the error for a `field` that no row has. It lists the fields of this block's first row."""
+        problem = f'No row has a value in the field "{field}" that {flag} names.'
+        if not len(self.batch):
+            return DsirError(f"{problem}\nCheck its spelling.")
+        names = field_names(record_of(self.records(np.arange(1)).lines()[0].encode()))
+        listed = some_of([shown(name).strip('"') for name in names], 20) or "no fields"
+        fix = "Name a field that has values."
+        if field not in names and (nearest := nearest_name(field, names)):
+            fix = f"Did you mean {shown(nearest)}?"
+        return DsirError(f"{problem} {self.where(0)} has: {listed}.\n{fix}")
 
 
 @dataclass

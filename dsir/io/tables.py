@@ -23,6 +23,7 @@ from dsir.io.records import (
     BadRecord,
     Reader,
     as_json_string,
+    find_field,
     not_utf8,
     text_in,
 )
@@ -100,6 +101,12 @@ class TableRecords:
             if not keys and kind in (*_STRINGS, *_BYTES, pa.null()):
                 return _as_batch(_text(array, []))
         return LineRecords(replace(self, batch=self.batch.select([name])).lines(), self.reader).labels(field)
+
+    def values(self, field: str) -> list[Any]:
+        name = column_of(field, self.batch.schema.names)
+        if not name:
+            return [None] * len(self)
+        return [find_field({name: value}, field)[1] for value in values_of(self._column(field)[0])]
 
     def sizes(self, texts: Batch) -> Integers:
         other_bytes = max(int(self.batch.nbytes) - len(texts.joined), 0) // max(len(self), 1)
