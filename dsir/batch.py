@@ -92,6 +92,12 @@ class Batch:
         """All the items, end to end."""
         return self.data.data[self.offsets[0] : self.offsets[-1]]
 
+    def emptied(self, which: np.typing.NDArray[np.bool_]) -> "Batch":
+        """Return the batch with an empty string in place of each item in the mask `which`."""
+        if not which.any():
+            return self
+        return Batch.gather(self.data, self.offsets[:-1], np.where(which, 0, self.sizes))
+
     def take(self, which: RowIndex) -> "Batch":
         """Copy the chosen items into a new batch."""
         return Batch.gather(self.data, self.offsets[:-1][which], self.sizes[which])

@@ -8,14 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pyarrow import feather
 
+from dsir.batch import Batch
 from dsir.errors import DsirError
 from dsir.io.formats import open_span
-from dsir.io.records import Reader
+from dsir.io.json_lines import LineRecords
+from dsir.io.records import Reader, as_label, find_field
 from dsir.io.rows import RowBlock
 from dsir.io.shards import Span
 from dsir.io.sources import Source
+from dsir.io.values import number_of
 
 FORMATS = ["jsonl", "json", "csv", "parquet", "arrow", "memory"]
 
@@ -104,3 +109,31 @@ def test_the_error_for_a_misspelt_field_suggests_the_nearest(tmp_path, format):
     message = str(block.no_such_field("scor", "--flag"))
     assert "text, n, meta.score, meta.good, spelt, name" in message
     assert 'Did you mean "meta.score"?' in message
+
+
+KEYS = st.sampled_from(["a", "b", "a.b", "é", 'a"', ""])
+SCALARS = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text('a1\\"{]:,\n\ud800😀', max_size=70)
+)
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.lists(st.lists(st.tuples(KEYS, VALUES), max_size=4), max_size=4), st.sampled_from(["", " \t"]))
+def test_the_kernel_finds_what_pythons_parser_finds(records, space):
+    lines = []
+    for members in records:  # whose keys may repeat
+        written = (f"{json.dumps(key)}{space}:{space}{json.dumps(value)}" for key, value in members)
+        lines.append(space.join(["", "{", f"{space},{space}".join(written), "}", "\n"]))
+    fields = LineRecords(Batch.of(lines), Reader())
+    for field in ["a", "a.b", "é", 'a"', "b.a.b"]:
+        found = [find_field(json.loads(line), field) for line in lines]
+        values = fields.values(field)
+        labels = fields.labels(field)
+        assert values.absent.tolist() == [not keys for keys, _ in found]
+        assert [labels[row] for row in range(len(lines))] == [as_label(value) for _, value in found]
+        np.testing.assert_array_equal(values.numbers(), [number_of(value) for _, value in found])

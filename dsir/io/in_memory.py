@@ -18,10 +18,11 @@ import pyarrow as pa
 from dsir.batch import Batch
 from dsir.errors import DsirError, UsageError
 from dsir.io import stream
+from dsir.io.columns import as_strings
 from dsir.io.files import IN_MEMORY, File
 from dsir.io.records import BadRecord, Reader, text_in, without_surrogates
 from dsir.io.shards import group_by_size
-from dsir.io.tables import TableRecords, as_strings, column_of, with_plain_types
+from dsir.io.tables import TableRecords, column_of, with_plain_types
 
 TEXTS = "texts"  # begins the name of a file that stands for Texts
 

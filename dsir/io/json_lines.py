@@ -10,13 +10,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from itertools import groupby
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from dsir.batch import PAD, Batch, padded
 from dsir.io.all_strings import blank_rows, text_or_strings, with_replaced
+from dsir.io.columns import FieldValues
 from dsir.io.files import Partition
+from dsir.io.json_fields import JsonFields
 from dsir.io.records import (
     BETWEEN_FIELDS,
     BadRecord,
@@ -24,7 +26,6 @@ from dsir.io.records import (
     as_json_string,
     as_text,
     find_field,
-    label_of,
     record_of,
     text_of,
 )
@@ -55,14 +56,14 @@ class LineRecords:
         return parsed.batch, [(bad.line, bad.why) for bad in parsed.bad]
 
     def labels(self, field: str) -> Batch:
-        field = next(iter(columns_named(field, self.header)), field)
-        size = int(self.batch.offsets[-1])
-        fallback = partial(label_of, field=field)
-        return _parse_field(self.batch.data, size, field, fallback, join_lists=False, skip_bad=True).batch
+        return self._fields.labels(field)
 
-    def values(self, field: str) -> list[Any]:
-        field = next(iter(columns_named(field, self.header)), field)
-        return [find_field(record_of(self.batch[row].encode()), field)[1] for row in range(len(self))]
+    def values(self, field: str) -> FieldValues:
+        return self._fields.values(field)
+
+    @property
+    def _fields(self) -> JsonFields:
+        return JsonFields(self.batch.data, self.batch.offsets[:-1], self.batch.sizes, self.header)
 
     def sizes(self, texts: Batch) -> Integers:
         return self.batch.sizes
@@ -103,7 +104,7 @@ def parse(reader: Reader, block: Bytes, size: int) -> ParsedLines:
     by_field = []
     for field in reader.fields:
         fallback = partial(text_of, field=field, flag=reader.flag, only_field=len(reader.fields) == 1)
-        by_field.append(_parse_field(block, size, field, fallback, join_lists=True, skip_bad=reader.skips))
+        by_field.append(_parse_field(block, size, field, fallback, skip_bad=reader.skips))
     first = by_field[0]
     if len(by_field) == 1:
         return first
@@ -124,7 +125,7 @@ def _parse_all_strings(reader: Reader, block: Bytes, size: int) -> ParsedLines:
     def text_of_line(line: bytes) -> str:
         return text_or_strings(record_of(line), reader.fields)
 
-    parsed = _parse_field(block, size, reader.fields[0], text_of_line, join_lists=True, skip_bad=reader.skips)
+    parsed = _parse_field(block, size, reader.fields[0], text_of_line, skip_bad=reader.skips)
     unfinished = blank_rows(parsed.batch) if len(reader.fields) == 1 else range(len(parsed.batch))
     texts = {}
     for row in unfinished:
@@ -134,7 +135,7 @@ def _parse_all_strings(reader: Reader, block: Bytes, size: int) -> ParsedLines:
 
 
 def _parse_field(
-    block: Bytes, size: int, field: str, fallback: Callable[[bytes], str], join_lists: bool, skip_bad: bool
+    block: Bytes, size: int, field: str, fallback: Callable[[bytes], str], skip_bad: bool
 ) -> ParsedLines:
     """Run the scanner for one field, and call `fallback` on each line at which it stops."""
     if len(block) < size + PAD or (size and block[size - 1] != ord("\n")):
@@ -148,7 +149,7 @@ def _parse_field(
     as_bytes = b""
     while skip_bad or not bad:
         at, rows, scanned_lines = scan(
-            block, at, size, keys.data, keys.offsets, join_lists, rows, text, text_bounds, starts, ends
+            block, at, size, keys.data, keys.offsets, rows, text, text_bounds, starts, ends
         )
         lines += scanned_lines
         if at == size:
@@ -179,12 +180,6 @@ def _parse_field(
 @cache
 def _keys(field: str) -> Batch:
     return Batch.of(field.split("."))
-
-
-def columns_named(field: str, header: Sequence[str]) -> list[str]:
-    """Return the names in `header` that equal `field`; failing that, those that differ only in case."""
-    exact = [name for name in header if name == field]
-    return exact or [name for name in header if name.casefold() == field.casefold()]
 
 
 def with_pieces(line: str, fields: Sequence[str], chunks: Iterable[tuple[int, int]]) -> Iterator[bytes]:

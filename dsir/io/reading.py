@@ -14,6 +14,7 @@ import numpy as np
 
 from dsir.batch import Batch
 from dsir.io import shards, stream
+from dsir.io.columns import Mask
 from dsir.io.files import File
 from dsir.io.formats import open_span
 from dsir.io.records import Reader
@@ -74,13 +75,16 @@ class JoinedRows(NamedTuple):
     row_offsets: Integers
     sizes: Integers
     skipped: int
+    matches: Mask | None = None
 
     @classmethod
     def of(cls, blocks: Sequence[RowBlock]) -> "JoinedRows":
         batch = blocks[0].batch if len(blocks) == 1 else Batch.join([block.batch for block in blocks])
         row_offsets = np.concatenate([block.row_offsets for block in blocks])
         sizes = np.concatenate([block.sizes for block in blocks])
-        return cls(batch, row_offsets, sizes, sum(block.skipped for block in blocks))
+        masks = [block.matches for block in blocks if block.matches is not None]
+        matches = np.concatenate(masks) if masks else None
+        return cls(batch, row_offsets, sizes, sum(block.skipped for block in blocks), matches)
 
 
 class SegmentBlock(NamedTuple, Generic[T]):

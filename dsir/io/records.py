@@ -14,7 +14,8 @@ from datetime import date, time
 from difflib import get_close_matches
 from typing import Any
 
-from dsir.errors import UsageError, some_of
+from dsir.errors import DsirError, UsageError, some_of
+from dsir.io.conditions import Condition
 
 CONVERT = "Convert the file, as with `iconv -f ITS-ENCODING -t UTF-8`"  # the fix for text that is not UTF-8
 BETWEEN_FIELDS = "\n"  # joins a record's text fields
@@ -44,7 +45,7 @@ Fields = str | Sequence[str]
 
 @dataclass(frozen=True)
 class Reader:
-    """Which fields hold a record's text, and what to do about a bad record."""
+    """Which fields hold a record's text, which records count, and what to do about a bad record."""
 
     fields: tuple[str, ...] = ("text",)  # dotted paths
     on_error: str = "fail"
@@ -52,6 +53,7 @@ class Reader:
     may_skip: bool = True  # whether a message may suggest --on-error skip
     all_strings: bool = False  # whether a record without text in `fields` gives all its strings
     between_fields: str = BETWEEN_FIELDS  # examples are read with BETWEEN_STRINGS, to tell their fields apart
+    where: tuple[Condition, ...] = ()  # a row that fails any of these is read with empty text
 
     def __post_init__(self) -> None:
         if self.on_error not in ("fail", "skip"):
@@ -65,9 +67,25 @@ class Reader:
         return cls(_as_tuple(fields), on_error)
 
     def on(self, fields: Fields | None, flag: str) -> "Reader":
-        """Return a reader of the `fields` that the user gave with `flag`; by default, of this one's."""
+        """Return a reader of the `fields` that the user gave with `flag`; by default, of this one's.
+
+        It has no conditions, since those are for the pool alone.
+        """
         is_given = isinstance(fields, str) or fields
-        return replace(self, fields=_as_tuple(fields) if is_given else self.fields, flag=flag)
+        return replace(self, fields=_as_tuple(fields) if is_given else self.fields, flag=flag, where=())
+
+    def with_where(self, expressions: str | Sequence[str] | None) -> "Reader":
+        """Return a reader with the conditions that the user gave with --where, or raise UsageError.
+
+        Their order and any repeats do not count.
+        """
+        conditions = set(map(Condition.parse, () if expressions is None else _as_tuple(expressions)))
+        return replace(self, where=tuple(sorted(conditions, key=str)))
+
+    def error(self, place: str, bad: "BadRecord", skip_to: str = "leave such records out") -> DsirError:
+        """Return the error that stops a run at a bad record. `place` is its file and line."""
+        or_skip = f", or add --on-error skip to {skip_to}" if self.may_skip else ""
+        return DsirError(f"{place}: {bad.problem}\n{bad.fix}{or_skip}.")
 
     def or_all_strings(self) -> "Reader":
         """Return a reader that gives all the strings of a record that has no text in this one's fields."""
@@ -88,6 +106,7 @@ class Reader:
         parts = [self.fields[0], self.on_error, *self.fields[1:]]
         if self.all_strings:
             parts.append("")  # no field has this name
+        parts += (f"\n{condition}" for condition in self.where)  # nor a line break in its name
         return parts
 
 
@@ -171,16 +190,15 @@ def text_in(record: dict[str, Any], field: str, flag: str) -> str:
         raise not_utf8(error) from None
 
 
-def label_of(line: bytes, field: str) -> str:
-    """Return a field of any type as a string, such as a domain's name. A missing value is empty."""
-    value = find_field(record_of(line), field)[1]
+def as_label(value: Any) -> str:
+    """Return a value of any type as a string, such as a domain's name. A missing value is empty."""
     if isinstance(value, str):
         return without_surrogates(value)
-    return "" if is_missing(value) else json.dumps(value)[: len(line)]
+    return "" if is_missing(value) else json.dumps(value)
 
 
 def why_no_label(line: bytes, field: str) -> str:
-    """Say why `label_of` is empty for a line of JSON."""
+    """Say why the label of a line of JSON is empty."""
     record = record_of(line)
     return f'the field "{field}" is empty.' if has_field(record, field) else _no_such_field(record, field)
 

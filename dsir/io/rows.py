@@ -8,9 +8,10 @@ import numpy as np
 
 from dsir.batch import Batch
 from dsir.errors import DsirError, some_of
+from dsir.io.columns import Mask, RowFields
 from dsir.io.files import File, Partition
 from dsir.io.records import BadRecord, field_names, nearest_name, record_of
-from dsir.io.values import number_of, shown
+from dsir.io.values import shown
 from dsir.logs import Log
 from dsir.simd.jit import Floats, Integers
 
@@ -21,7 +22,7 @@ _MAX_LISTED = 1_000  # bad records that a manifest lists; all of them are counte
 _SkipEntry = dict[str, Any]  # as a manifest has it: path, line, problem, and records if more than one
 
 
-class Records(Protocol):
+class Records(RowFields, Protocol):
     """Whole rows, as their format has them: lines of JSON, or an Arrow table."""
 
     def __len__(self) -> int: ...
@@ -34,12 +35,6 @@ class Records(Protocol):
 
         A reader that does not skip may stop at the first bad record.
         """
-
-    def labels(self, field: str) -> Batch:
-        """Return each record's `field`, of any type, as a string. A missing value is empty."""
-
-    def values(self, field: str) -> list[Any]:
-        """Return each record's `field` as a Python object. A missing value is None."""
 
     def sizes(self, texts: Batch) -> Integers:
         """Return roughly how many bytes each record takes, given the records' text."""
@@ -78,6 +73,9 @@ class RowBlock:
     skipped_records: list[SkippedRecord]
     records: Callable[[Integers], Records]  # gives the whole records of some of the rows
     where: Callable[[int], str]  # gives a row's file and line, for a message
+    fields: RowFields  # gives other fields of all the rows, without copying the records
+    lines_before: Callable[[Integers], Integers]  # gives how many of the block's lines precede some rows
+    matches: Mask | None = None  # whether each row meets the reader's conditions, if it has any
 
     @property
     def skipped(self) -> int:
@@ -86,27 +84,30 @@ class RowBlock:
     def numbers(self, field: str, flag: str, rows: Integers | None = None) -> Floats:
         """Return the dotted `field` of each row, or of these `rows`, as a number.
 
-        Booleans are 0 and 1, and a string may spell a number. A value that is missing, null or empty is NaN.
-        Any other, and infinity, raises a DsirError that names `flag`. The span must have kept the field.
+        Booleans are 0 and 1, and a string may spell a number. A value that is missing, null or empty is NaN,
+        and so is that of a row that fails the reader's conditions. Any other, and infinity, raises a
+        DsirError that names `flag`. The span must have kept the field.
         """
+        values = self.fields.values(field)
+        numbers = values.numbers()
+        if self.matches is not None:
+            numbers[~self.matches] = np.nan
         if rows is None:
-            rows = np.arange(len(self.batch))
-        if not len(rows):
-            return np.empty(0)
-        values = self.records(rows).values(field)
-        numbers = np.array(list(map(number_of, values)), np.float64)
-        for index in np.flatnonzero(np.isinf(numbers))[:1]:
+            rows = np.arange(len(numbers))
+        for row in rows[np.isinf(numbers[rows])][:1].tolist():
             raise DsirError(
-                f'{self.where(int(rows[index]))}: the field "{field}" is {shown(values[index])}, not a '
-                f"finite number.\nWrite it as in 1234.5, or give {flag} a field that holds numbers."
+                f'{self.where(row)}: the field "{field}" is {shown(values[row])}, not a finite number.\n'
+                f"Write it as in 1234.5, or give {flag} a field that holds numbers."
             )
-        return numbers
+        return numbers[rows]
 
     def strings(self, field: str) -> Batch:
-        """Return the dotted `field` of each row, of any type, as a string. A missing value is empty."""
-        if not len(self.batch):
-            return Batch.of([])
-        return self.records(np.arange(len(self.batch))).labels(field)
+        """Return the dotted `field` of each row, of any type, as a string.
+
+        A missing value is empty, and so is that of a row that fails the reader's conditions.
+        """
+        labels = self.fields.labels(field)
+        return labels if self.matches is None else labels.emptied(~self.matches)
 
     def no_such_field(self, field: str, flag: str) -> DsirError:
         """Return the error for a `field` that no row has. It lists the fields of this block's first row."""

@@ -40,7 +40,7 @@ from dsir.simd.vectors import (
     store_chosen,
 )
 
-_UNSURE = -1  # in place of a position: Python's parser must read this line
+UNSURE = -1  # in place of a position: Python's parser must read this line
 _MAX_DEPTH = 62  # the open containers are the bits of one integer
 _MAX_DIGITS = 600  # Python may be set to refuse integers of more than 640 digits
 
@@ -103,21 +103,21 @@ def _hex4(data: Bytes, at: int) -> int:
 
 
 @helper
-def _unescape(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
+def unescape(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
     """Decode the escape at `at`, and return `at` and `to` after it."""
     letter = get(data, at + 1)
     if letter != _U:
         byte = get(_UNESCAPED, letter)
         put(out, to, byte)
-        return (at + 2 if byte else _UNSURE), to + 1
+        return (at + 2 if byte else UNSURE), to + 1
     point = _hex4(data, at + 2)
     if point >= _NOT_HEX:
-        return _UNSURE, to
+        return UNSURE, to
     if point >> 11 == 0xD800 >> 11:
         low = _hex4(data, at + 8)
         escaped = get(data, at + 6) == _BACKSLASH and get(data, at + 7) == _U
         if not (escaped and point < 0xDC00 and 0xDC00 <= low < 0xE000):
-            return _UNSURE, to
+            return UNSURE, to
         point = 0x10000 + (point - 0xD800 << 10 | low - 0xDC00)
         at += 6
     return at + 6, to + utf8.encode(point, out, to)
@@ -143,19 +143,19 @@ def _read_string(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
                 escapes = drop_lowest_bit(escapes)
                 if escape >= at:  # or else it was the second of a surrogate pair
                     copy64(data, at, out, to)
-                    at, to = _unescape(data, escape, out, to + escape - at)
-                    if at == _UNSURE:
-                        return _UNSURE, to
+                    at, to = unescape(data, escape, out, to + escape - at)
+                    if at == UNSURE:
+                        return UNSURE, to
             continue
         to = _append_unescaped(data, at, escapes << 1, inside & ~escapes, out, to)
         if ends:
             at += lowest_bit(ends)
-            return (at + 1 if get(data, at) == _QUOTE else _UNSURE), to
+            return (at + 1 if get(data, at) == _QUOTE else UNSURE), to
         at += WIDTH
 
 
 @helper
-def _skip_spaces(data: Bytes, at: int) -> int:
+def skip_spaces(data: Bytes, at: int) -> int:
     while get(data, at) == _SPACE or get(data, at) == _RETURN or get(data, at) == _TAB:
         at += 1
     return at
@@ -167,7 +167,7 @@ def _skip_digits(data: Bytes, at: int) -> int:
     start = at
     while _ZERO <= get(data, at) <= _NINE:
         at += 1
-    return at if 0 < at - start <= _MAX_DIGITS else _UNSURE
+    return at if 0 < at - start <= _MAX_DIGITS else UNSURE
 
 
 @helper
@@ -184,9 +184,9 @@ def _skip_scalar(data: Bytes, at: int) -> int:
     if load8(data, at) == _INFINITY:
         return at + 8
     at = at + 1 if get(data, at) == _ZERO else _skip_digits(data, at)
-    if at != _UNSURE and get(data, at) == _POINT:
+    if at != UNSURE and get(data, at) == _POINT:
         at = _skip_digits(data, at + 1)
-    if at != _UNSURE and get(data, at) | 0x20 == _E:
+    if at != UNSURE and get(data, at) | 0x20 == _E:
         sign = get(data, at + 1)
         at = _skip_digits(data, at + 2 if sign == _PLUS or sign == _MINUS else at + 1)
     return at
@@ -220,7 +220,7 @@ def _read_list(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
     in_message = key_next = wanted = has_content = False
     items = 0
     while True:
-        at = _skip_spaces(data, at + 1)
+        at = skip_spaces(data, at + 1)
         byte = get(data, at)
         if byte == _QUOTE:
             is_text = not key_next and (wanted or not in_message)
@@ -228,12 +228,12 @@ def _read_list(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
             put(out, to, _NEWLINE)
             put(out, to + 1, _NEWLINE)
             at, end = _read_string(data, at, out, start)
-            if at != _UNSURE and key_next:
-                at = _skip_spaces(data, at)
+            if at != UNSURE and key_next:
+                at = skip_spaces(data, at)
                 wanted = _is_content_key(out, start, end)
                 key_next = False
                 if get(data, at) != _COLON or (wanted and has_content):
-                    return _UNSURE, to
+                    return UNSURE, to
                 continue
             if is_text:
                 to = end
@@ -246,21 +246,21 @@ def _read_list(data: Bytes, at: int, out: Bytes, to: int) -> tuple[int, int]:
         elif in_message and not key_next and not wanted:
             at = _skip_scalar(data, at)
         else:
-            return _UNSURE, to
-        if at == _UNSURE:
-            return _UNSURE, to
-        at = _skip_spaces(data, at)
+            return UNSURE, to
+        if at == UNSURE:
+            return UNSURE, to
+        at = skip_spaces(data, at)
         if in_message and has_content and get(data, at) == _CLOSE_OBJECT:
-            at = _skip_spaces(data, at + 1)
+            at = skip_spaces(data, at + 1)
             in_message = False
         if get(data, at) != _COMMA:
-            return (at + 1 if get(data, at) == _CLOSE_ARRAY and not in_message else _UNSURE), to
+            return (at + 1 if get(data, at) == _CLOSE_ARRAY and not in_message else UNSURE), to
         key_next = in_message
 
 
 @helper
 def _read_row(
-    data: Bytes, at: int, keys: Bytes, key_offsets: Integers, join_lists: bool, out: Bytes, to: int
+    data: Bytes, at: int, keys: Bytes, key_offsets: Integers, out: Bytes, to: int
 ) -> tuple[int, int]:
     """Check one line and decode its text to `out[to:]`. Return where its newline is and its text ends.
 
@@ -272,32 +272,32 @@ def _read_row(
     wanted = True  # the next value is the text, or leads to it
     has_text = key_next = False
     while True:
-        at = _skip_spaces(data, at)
+        at = skip_spaces(data, at)
         byte = get(data, at)
         is_key = key_next
         key_next = False
         if byte == _QUOTE:
             at, end = _read_string(data, at, out, to)
-            if at != _UNSURE and is_key:
+            if at != UNSURE and is_key:
                 wanted = on_path == depth and _is_path_key(out, to, end, keys, key_offsets, depth - 1)
-                at = _skip_spaces(data, at)
+                at = skip_spaces(data, at)
                 if get(data, at) != _COLON or (wanted and has_text):  # a repeated key replaces the first
-                    return _UNSURE, to
+                    return UNSURE, to
                 at += 1
                 continue
             if wanted and depth == levels:
                 to = end
                 has_text = True
         elif is_key:
-            return _UNSURE, to
-        elif byte == _OPEN_ARRAY and join_lists and wanted and depth == levels:
+            return UNSURE, to
+        elif byte == _OPEN_ARRAY and wanted and depth == levels:
             at, to = _read_list(data, at, out, to)
             has_text = True
         elif byte == _OPEN_OBJECT or byte == _OPEN_ARRAY:
-            at = _skip_spaces(data, at + 1)
+            at = skip_spaces(data, at + 1)
             if get(data, at) != (_CLOSE_OBJECT if byte == _OPEN_OBJECT else _CLOSE_ARRAY):
                 if depth == _MAX_DEPTH:
-                    return _UNSURE, to
+                    return UNSURE, to
                 key_next = byte == _OPEN_OBJECT
                 on_path += key_next and wanted and depth < levels
                 depth += 1
@@ -308,18 +308,18 @@ def _read_row(
         else:
             has_text |= wanted and depth == levels and byte == _N  # null is empty text
             at = _skip_scalar(data, at)
-        if at == _UNSURE:
-            return _UNSURE, to
+        if at == UNSURE:
+            return UNSURE, to
         while True:  # close containers, up to a comma or the line's end
-            at = _skip_spaces(data, at)
+            at = skip_spaces(data, at)
             byte = get(data, at)
             if depth == 0:
-                return (at if has_text and byte == _NEWLINE else _UNSURE), to
+                return (at if has_text and byte == _NEWLINE else UNSURE), to
             at += 1
             if byte == _COMMA:
                 break
             if byte != (_CLOSE_OBJECT if objects & 1 else _CLOSE_ARRAY):
-                return _UNSURE, to
+                return UNSURE, to
             depth -= 1
             objects >>= 1
             on_path = min(on_path, depth)
@@ -334,7 +334,6 @@ def scan(
     stop: int,
     keys: Bytes,
     key_offsets: Integers,
-    join_lists: bool,
     rows: int,
     text: Bytes,
     offsets: Integers,
@@ -343,19 +342,19 @@ def scan(
 ) -> tuple[int, int, int]:
     """Read rows from `data[at:stop]`, which ends in a newline, until the arrays fill or a line is unusual.
 
-    `keys` and `key_offsets` are the batch of keys that lead to the text. With `join_lists`, the text may be
-    an array. Each row, numbered on from `rows`, gets its text in `text` and `offsets`, and its line's bounds
-    (less a byte-order mark, with the newline) in `starts` and `ends`. `text` must be as large as `data`.
+    `keys` and `key_offsets` are the batch of keys that lead to the text, which may be an array. Each row,
+    numbered on from `rows`, gets its text in `text` and `offsets`, and its line's bounds (less a byte-order
+    mark, with the newline) in `starts` and `ends`. `text` must be as large as `data`.
 
     Returns the position reached, the new number of rows, and the number of lines passed.
     """
     lines = 0
     while at < stop and rows + 1 < len(offsets):
         start = at + 3 if load8(data, at) & 0xFFFFFF == _BOM else at
-        newline = _skip_spaces(data, start)
+        newline = skip_spaces(data, start)
         if get(data, newline) != _NEWLINE:
-            newline, end = _read_row(data, newline, keys, key_offsets, join_lists, text, offsets[rows])
-            if newline == _UNSURE or not utf8.is_valid(data, start, newline + 1):
+            newline, end = _read_row(data, newline, keys, key_offsets, text, offsets[rows])
+            if newline == UNSURE or not utf8.is_valid(data, start, newline + 1):
                 break
             starts[rows] = start
             ends[rows] = newline + 1

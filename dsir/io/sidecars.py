@@ -99,7 +99,7 @@ class FileInspector:
         )
 
     def _first_block(self, file: File) -> RowBlock | None:
-        with open_span(Span(file), replace(self.reader, on_error="skip"), verify=False) as cursor:
+        with open_span(Span(file), replace(self.reader, on_error="skip", where=()), verify=False) as cursor:
             return next(cursor.rows(), None)
 
 

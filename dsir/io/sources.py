@@ -80,6 +80,12 @@ class Source:
         """Return the error for a source that turned out empty. `role` is "pool", "target" or the like."""
         count = f"; {skipped.count:,} bad records were skipped" if skipped.count else ""
         first = f" The first: {skipped.listed[0]['problem']}" if skipped.listed else ""
+        if self.reader.where:
+            conditions = " ".join(f"--where {str(condition)!r}" for condition in self.reader.where)
+            return DsirError(
+                f"No row of the {role} {self.name} has text and meets {conditions}{count}.{first}\n"
+                "Check the values, whose letter case counts."
+            )
         where = "any field" if self.reader.all_strings else f'the field "{self.reader.fields[0]}"'
         return DsirError(
             f"The {role} {self.name} is empty: it has no text in {where}{count}."

@@ -15,6 +15,8 @@ from dsir.batch import Batch
 from dsir.errors import DsirError
 from dsir.io import stream
 from dsir.io.all_strings import blank_rows, text_or_strings
+from dsir.io.columns import FieldValues
+from dsir.io.columns import as_strings as as_strings
 from dsir.io.files import Partition
 from dsir.io.json_lines import LineRecords
 from dsir.io.records import (
@@ -100,13 +102,34 @@ class TableRecords:
                 return _as_batch(array.cast(pa.large_string()))
             if not keys and kind in (*_STRINGS, *_BYTES, pa.null()):
                 return _as_batch(_text(array, []))
-        return LineRecords(replace(self, batch=self.batch.select([name])).lines(), self.reader).labels(field)
+            if not keys and array.type in (pa.float32(), pa.float64(), pa.date32()):
+                encoded = array.dictionary_encode(null_encoding="encode")
+                distinct = replace(self, batch=pa.record_batch({field: encoded.dictionary}))
+                return distinct._labels_by_json(field).take(encoded.indices.to_numpy())
+        return replace(self, batch=self.batch.select([name]))._labels_by_json(field)
 
-    def values(self, field: str) -> list[Any]:
-        name = column_of(field, self.batch.schema.names)
-        if not name:
-            return [None] * len(self)
-        return [find_field({name: value}, field)[1] for value in values_of(self._column(field)[0])]
+    def values(self, field: str) -> FieldValues:
+        if not column_of(field, self.batch.schema.names):
+            return FieldValues.of_no_column(len(self))
+        array, keys = self._column(field)
+        while keys and pa.types.is_struct(array.type):
+            indices = array.type.get_all_field_indices(keys[0])
+            if not indices:
+                return FieldValues.of_no_column(len(self))
+            array = pc.struct_field(array, indices[-1:])
+            keys = keys[1:]
+        if (values := FieldValues.of_array(array)) is not None:
+            return FieldValues.of_no_column(len(self)) if keys else values
+        path = ".".join(["column", *keys])
+        try:
+            return FieldValues.of_objects([find_field({"column": value}, path) for value in values_of(array)])
+        except (ValueError, OverflowError) as error:
+            raise DsirError(
+                f'{self.source} has a value in "{field}" that cannot be read: {error}\nMend it.'
+            ) from error
+
+    def _labels_by_json(self, field: str) -> Batch:
+        return LineRecords(self.lines(), self.reader).labels(field)
 
     def sizes(self, texts: Batch) -> Integers:
         other_bytes = max(int(self.batch.nbytes) - len(texts.joined), 0) // max(len(self), 1)
@@ -238,12 +261,6 @@ def _with_used_values(array: pa.Array) -> pa.Array:
         items = _with_used_values(array.values[bounds[0] : bounds[-1]])
         return type(array).from_arrays(pa.array(bounds - bounds[0]), items, kind, mask=array.is_null())
     return array
-
-
-def as_strings(batch: Batch) -> pa.Array:
-    """Return a batch as an Arrow array of strings, without copying the text."""
-    buffers = [None, pa.py_buffer(np.ascontiguousarray(batch.offsets)), pa.py_buffer(batch.data)]
-    return pa.Array.from_buffers(pa.large_string(), len(batch), buffers)
 
 
 def as_json(value: Any) -> bytes:

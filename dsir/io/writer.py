@@ -16,10 +16,11 @@ import pyarrow.parquet as pq
 from xopen import xopen
 
 from dsir.io import schemas
+from dsir.io.columns import as_strings
 from dsir.io.files import in_utf8
 from dsir.io.rows import Records
 from dsir.io.schemas import JsonShape
-from dsir.io.tables import TableRecords, as_strings, with_used_dictionaries
+from dsir.io.tables import TableRecords, with_used_dictionaries
 from dsir.runtime.atomic import atomic_write
 from dsir.simd.jit import Floats, Integers
 from dsir.stores.url import AnyPath

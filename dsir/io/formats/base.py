@@ -91,9 +91,9 @@ class Format(Protocol):
 
     def error_at(self, line: int, bad: BadRecord) -> DsirError:
         """Return the error that stops a run at a bad record."""
-        lost = "go on without what cannot be read" if isinstance(bad, Damaged) else "leave such records out"
-        or_skip = f", or add --on-error skip to {lost}" if self.reader.may_skip else ""
-        return DsirError(f"{self.where(line)}: {bad.problem}\n{bad.fix}{or_skip}.")
+        if isinstance(bad, Damaged):
+            return self.reader.error(self.where(line), bad, "go on without what cannot be read")
+        return self.reader.error(self.where(line), bad)
 
 
 class BadRows(NamedTuple):
@@ -114,6 +114,7 @@ class DecodedBlock:
     stop: int  # the offset at which the next block begins
     lines: range  # the line numbers that the block covers, with those of blank and bad lines
     bad: list[BadRows] = field(default_factory=list)
+    is_unread: bool = False  # whether the records are empty stand-ins for rows that fail a condition
 
     @classmethod
     def of_table(cls, records: Records, offset: int, line: int, step: int = 1) -> "DecodedBlock":
@@ -221,6 +222,8 @@ class BlockFormat(Format):
             ],
             records=block.records.take,
             where=lambda row: self.where(int(block.line_numbers[row])),
+            fields=block.records,
+            lines_before=lambda rows: block.line_numbers[rows] - block.lines.start,
         )
 
     def damaged_block(self, stop: int, line: int, damage: Damaged, records: int = 1) -> DecodedBlock:
@@ -353,36 +356,3 @@ class Unreadable(ConvertedFormat):
     def json_lines(self) -> Iterator[NumberedLine]:
         if self.opened.damage:
             yield 1, self.opened.damage
-
-
-class Partitioned(Format):
-    """Wraps any format, to add the columns that a file gets from its folders' names or its Delta table.
-
-    The columns are added only to the records that are asked for, so scoring pays nothing for them.
-    """
-
-    def __init__(self, inner: Format) -> None:
-        super().__init__(inner.opened, inner.reader, inner.keep)
-        self._inner = inner
-        self._partition = inner.opened.file.partition
-
-    def rows(self, start: int | None = None) -> Iterator[RowBlock]:
-        return map(self._with_columns, self._inner.rows(start))
-
-    def sample(self, windows: Iterable[Window], from_heads: bool) -> Iterator[RowBlock]:
-        return map(self._with_columns, self._inner.sample(windows, from_heads))
-
-    def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
-        for in_block, records in self._inner.fetch(row_offsets, sizes):
-            yield in_block, records.with_columns(self._partition)
-
-    def complete(self, partial_records: Records, row_offsets: Integers, sizes: Integers) -> Iterator[Records]:
-        for records in self._inner.complete(partial_records, row_offsets, sizes):
-            yield records.with_columns(self._partition)
-
-    def unparsed(self, start: int | None = None) -> Iterator[UnparsedBlock]:
-        for block in self._inner.unparsed(start):
-            yield UnparsedBlock(block.size, partial(lambda rows: self._with_columns(rows()), block.rows))
-
-    def _with_columns(self, rows: RowBlock) -> RowBlock:
-        return replace(rows, records=lambda which: rows.records(which).with_columns(self._partition))

@@ -23,7 +23,7 @@ from dsir.io.formats.base import ConvertedFormat, NumberedLine
 from dsir.io.formats.converting import InputBuffer, Kernel
 from dsir.io.formats.csv_kernel import CsvColumns, convert_rows
 from dsir.io.formats.csv_layout import NO_SEPARATOR, guess_layout
-from dsir.io.json_lines import columns_named
+from dsir.io.json_fields import columns_named
 from dsir.io.records import BadRecord, Reader, not_a_download, not_utf8
 from dsir.simd.jit import Integers
 

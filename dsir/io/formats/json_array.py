@@ -67,7 +67,7 @@ def _count_valid(lines: Batch, keys: Batch) -> int:
     while row < len(lines):
         start = int(lines.offsets[row])
         path = _NO_KEYS if lines.data[start] == ord('"') else keys
-        row += scan(lines.data, start, size, path.data, path.offsets, True, 0, texts, *arrays)[1]
+        row += scan(lines.data, start, size, path.data, path.offsets, 0, texts, *arrays)[1]
         if row < len(lines):
             try:
                 _DECODER.decode(str(lines.data.data[lines.offsets[row] : lines.offsets[row + 1]], "latin-1"))

@@ -4,10 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from dsir.batch import Batch
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.formats.base import ConvertedFormat, Format, NumberedLine, UnparsedBlock, Window
+from dsir.io.json_fields import JsonFields
 from dsir.io.json_lines import LineRecords, parse
 from dsir.io.records import Reader
 from dsir.io.rows import Records, RowBlock, SkippedRecord
@@ -63,6 +66,10 @@ class JsonLines(Format):
                 Batch.gather(block.data, row_offsets[rows], sizes[rows]), self.reader
             ),
             where=lambda row: self.where(self._stream.line_at(block.offset + int(row_offsets[row]))),
+            fields=JsonFields(block.data, row_offsets, sizes),
+            lines_before=lambda rows: np.searchsorted(
+                np.flatnonzero(block.data[: block.size] == ord("\n")), row_offsets[rows]
+            ),
         )
 
     def _parse_gap(self, gap: Gap) -> RowBlock:

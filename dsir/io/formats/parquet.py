@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from dsir.io import stream
 from dsir.io.decompress import Damaged, OpenFile
 from dsir.io.formats.base import BlockFormat, DecodedBlock, Window
+from dsir.io.formats.parquet_statistics import ruled_out
 from dsir.io.records import Reader
 from dsir.io.rows import Records, RowBlock
 from dsir.io.shards import estimated_bytes
@@ -26,6 +27,7 @@ log = Log(__name__)
 # The footer cannot tell how large rows are, as a dictionary may hold them. So batches start small, and grow.
 _FIRST_BATCH_ROWS = 16
 _BATCH_GROWTH = 16
+_MAX_UNREAD_ROWS = 1 << 15  # in a block; a dictionary may make rows seem to have no size
 _BUFFER_BYTES = 1 << 20
 _MAX_MICROSECONDS = np.iinfo(np.int64).max // 1000  # that 64 bits of nanoseconds can hold
 
@@ -39,7 +41,10 @@ class _RowGroup(NamedTuple):
 
 
 class Parquet(BlockFormat):
-    """Reads only the columns that are needed. Damage to a row group costs that group alone."""
+    """Reads only the columns that are needed. Damage to a row group costs that group alone.
+
+    A row group that a condition rules out is read only if its rows are fetched.
+    """
 
     unit = "row"
 
@@ -47,12 +52,14 @@ class Parquet(BlockFormat):
         super().__init__(opened, reader, keep)
         self._damage: Damaged | None = None  # of the file as a whole
         self._batch_rows = _FIRST_BATCH_ROWS
+        self._ruled_out: set[int] = set()  # the numbers of row groups
         try:
             with opened.detecting_damage():
                 self._file = _open_parquet(opened)
                 self._columns = self._columns_to_read()
                 self._groups = self._groups_in_span()
                 self._file = _with_exact_times(opened, self._file, self._columns)
+                self._ruled_out = self._groups_ruled_out()
         except Damaged as damage:
             self._damage = damage
             self._groups = []
@@ -62,7 +69,7 @@ class Parquet(BlockFormat):
         if self._damage and not (span.start and self.reader.skips):  # only the file's first span counts it
             yield self.damaged_block(span.start + 1, 1, self._damage)
         for group in self._groups:
-            yield from self._read(group)
+            yield from self._pass_over(group) if group.number in self._ruled_out else self._read(group)
             self.opened.report_progress(span.start + int(group.stop * span.size))
 
     def sample(self, windows: Iterable[Window], from_heads: bool) -> Iterator[RowBlock]:
@@ -78,6 +85,20 @@ class Parquet(BlockFormat):
                 ranges = np.array([[0, np.diff(ranges).sum()]])
             for start, stop in (group.offsets.start + ranges[ranges[:, 0] < ranges[:, 1]]).tolist():
                 yield from map(self.parse, self.blocks_within(start, stop))
+
+    def fetch(self, row_offsets: Integers, sizes: Integers) -> Iterator[tuple[slice, Records]]:
+        self._ruled_out = set()
+        return super().fetch(row_offsets, sizes)
+
+    def parse(self, block: DecodedBlock) -> RowBlock:
+        rows = super().parse(block)
+        if not block.is_unread:
+            return rows
+        return replace(
+            rows,
+            records=lambda which: self._read_again(block, which),
+            matches=np.zeros(len(rows.batch), bool),
+        )
 
     def complete(self, partial_records: Records, row_offsets: Integers, sizes: Integers) -> Iterator[Records]:
         """The file must have been opened for every field, and be used for nothing else."""
@@ -150,6 +171,43 @@ class Parquet(BlockFormat):
             )
             for k in owned
         ]
+
+    def _groups_ruled_out(self) -> set[int]:
+        names = self._file.schema_arrow.names
+        if not all(column_of(field, names) for field in self.reader.fields):  # reading gives that error
+            return set()
+        numbers = [group.number for group in self._groups]
+        partition = self.opened.file.partition
+        return {
+            number
+            for condition in self.reader.where
+            for number in ruled_out(self._file, partition, condition, numbers)
+        }
+
+    def _pass_over(self, group: _RowGroup) -> Iterator[DecodedBlock]:
+        """Yield blocks of empty rows in place of a row group's, with the sizes that the footer gives."""
+        row_bytes = max(self._file.metadata.row_group(group.number).total_byte_size, 0)
+        row_bytes //= len(group.offsets) or 1
+        block_rows = min(stream.block_bytes(row_bytes) // (row_bytes + 1) + 1, _MAX_UNREAD_ROWS)
+        for first in range(0, len(group.offsets), block_rows):
+            offsets = group.offsets[first : first + block_rows]
+            if offsets.stop > self.wanted[0]:
+                batch = pa.record_batch(dict.fromkeys(self.reader.fields, pa.nulls(len(offsets))))
+                records = TableRecords(batch, self.reader, self.opened.file.name, row_bytes)
+                block = DecodedBlock.of_table(records, offsets.start, group.line + first)
+                yield self._without_deleted(replace(block, is_unread=True))
+
+    def _read_again(self, block: DecodedBlock, rows: Integers) -> Records:
+        """Return the records of some rows that were passed over. The file may have been closed since."""
+        if not len(block.row_offsets):
+            return block.records
+        if not len(rows):  # the schema is wanted
+            return self._read_again(block, np.arange(1)).take(rows)
+        offsets, order = np.unique(block.row_offsets[rows], return_inverse=True)
+        with OpenFile(self.opened.span) as opened:
+            fetched = Parquet(opened, self.reader, self.keep).fetch(offsets, np.ones_like(offsets))
+            parts = [records for _, records in fetched if isinstance(records, TableRecords)]
+        return replace(parts[0], batch=pa.concat_batches([part.batch for part in parts])).take(order)
 
     def _read(self, group: _RowGroup) -> Iterator[DecodedBlock]:
         span = self.opened.span
