@@ -14,13 +14,14 @@ from .export import export
 from .fit import fit
 from .mix import mix
 from .report import report
+from .sample import sample
 from .score import score
 from .select import select
 from .trees import trees
 
 
 @click.group(
-    commands=[select, report, explain, fit, score, mix, export, blend, trees],
+    commands=[select, report, explain, fit, score, sample, mix, export, blend, trees],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(dsir.__version__, prog_name="dsir")

@@ -14,6 +14,7 @@ __all__ = [
     "MixResult",
     "Model",
     "ReportResult",
+    "SampleResult",
     "ScoreResult",
     "SelectResult",
     "Texts",
@@ -24,6 +25,7 @@ __all__ = [
     "fit",
     "mix",
     "report",
+    "sample",
     "score",
     "select",
 ]
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from dsir.commands.fit import FitResult, fit
     from dsir.commands.mix import MixResult, mix
     from dsir.commands.report import ReportResult, report
+    from dsir.commands.sample import SampleResult, sample
     from dsir.commands.score import ScoreResult, score
     from dsir.commands.select import SelectResult, select
     from dsir.io.in_memory import Texts

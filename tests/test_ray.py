@@ -70,6 +70,7 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
                 for job in (
                     partial(dsir.report, "ray/data", pool=POOL, target=CONTRACTS),
                     partial(dsir.blend, POOL, weights="weights.json", tokens="20K"),
+                    partial(dsir.sample, POOL, docs=50, where="text ~ the"),
                     partial(dsir.mix, POOL, steps=5, repeats=1),
                 ):
                     outs = [

@@ -170,7 +170,8 @@ class Condition:
         if self.kind == "text":
             if isinstance(item, str):
                 return item, self.operands
-            read = _READERS.get(_spelled_kind(item), exact_number_of)  # so year = "2020" finds the number
+            # So that year = "2020" finds the number.
+            read: Callable[[Any], Any] = _READERS.get(_spelled_kind(item), exact_number_of)
             return read(item), frozenset(map(read, self.values)) - {None}
         key = _READERS[self.kind](item)
         if key is None and self.is_quoted and isinstance(item, str):
