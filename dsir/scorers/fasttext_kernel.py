@@ -4,34 +4,41 @@ A token is what lies between ASCII white space or NULs. A text ends at its first
 Tokens that are labels are left out. The features are the tokens that are known words, the character n-grams
 of each token, and the n-grams of tokens. `fasttext_table.py` lists them in plain Python.
 
-A known word's row includes its character n-grams, and its slot in the hash table holds its fastText hash.
-So only unknown tokens are read byte by byte. Words are told apart by a 64-bit key.
+A known word's row includes its character n-grams, so only those of unknown tokens are hashed. Each step is a
+loop of its own with few branches, since a wrong guess that waits for memory costs more than the whole step.
+
+Words are found in a hash table, whose slot has 37 bits of a word's key and 1 + the word's index, or is zero.
+So about one unknown token in 10^11 is taken for a word.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
 from numpy.typing import NDArray
 
+from dsir.scorers.fasttext_vectors import (
+    FNV_PRIME,
+    below,
+    divide,
+    hash_characters,
+    hash_tails,
+    multiply_high,
+    sum_1_column,
+    sum_4_columns,
+    sum_8_columns,
+)
 from dsir.simd.jit import Bytes, Floats, Integers, UInt32s, helper, kernel
 from dsir.simd.vectors import (
     AHEAD,
-    I32,
-    I64,
-    I128,
+    LANES,
     WIDTH,
-    Array,
     add,
     append_positions,
+    append_words,
     count_bits,
     first_bits,
     fold_multiply,
     get,
-    instruction,
     load8,
     matcher,
     multiply,
@@ -41,14 +48,15 @@ from dsir.simd.vectors import (
 
 # fastText's hashes: 32-bit FNV-1a of signed bytes, and the factor that chains those of tokens.
 FNV_START = 2166136261
-FNV_PRIME = 16777619
 CHAIN = 116049371
 END_OF_LINE = b"</s>"
 LABEL_PREFIX = b"__label__"
+SLOT_GROUP = 4  # slots that are searched at once
+_ENTRY_BITS = 25  # a dictionary of fastText's has at most 30 million entries
+MAX_ENTRIES = (1 << _ENTRY_BITS) - 1
 
 _LOW_32 = 0xFFFFFFFF
 _END_BYTES = int.from_bytes(END_OF_LINE, "little")
-_END_BYTES_REVERSED = int.from_bytes(END_OF_LINE, "big")
 _PREFIX_HEAD = int.from_bytes(LABEL_PREFIX[:8], "little")
 _PREFIX_LAST = LABEL_PREFIX[8]
 _WORD_START = ord("<")
@@ -61,6 +69,9 @@ _KEEP_BYTES = np.frombuffer(b"".join((b"\xff" * n).ljust(16, b"\0") for n in ran
 _ROWS_AT_ONCE = 256  # so that wide rows stay in the cache from their first columns to their last
 
 _separators = matcher(b"\0", b"\t\r", b" ")
+# The first two bytes of `</s>` and of `__label__`.
+_first_of_marker = matcher(b"<", b"_")
+_second_of_marker = matcher(b"/", b"_")
 
 
 class FeatureTables(NamedTuple):
@@ -71,7 +82,7 @@ class FeatureTables(NamedTuple):
     word_features: UInt32s  # how many features each word's row is the sum of
     weights: NDArray[np.float32]  # the rows of the words and then of the buckets, end to end
     buckets: int
-    # Empty, unless the model is pruned. Then for each 32 buckets, and one bucket more: in the low half a mask
+    # Empty, unless the model is pruned. Then for each 32 buckets: in the low half a mask
     # of those that have a row, and in the high half the number of earlier ones that do.
     bucket_ranks: Integers
     word_ngrams: int
@@ -86,7 +97,9 @@ class FeatureScratch(NamedTuple):
     starts: UInt32s  # of each token
     ends: UInt32s
     keys: Integers  # of each token, and later the hash of the n-gram that begins with it
-    hashes: UInt32s  # fastText's, of each token that is no label
+    hashes: UInt32s  # fastText's, of each token
+    tails: Integers  # the last 1 to 16 bytes of each token, as two words
+    entries: UInt32s  # each token's index in the dictionary, or -1
     rows: UInt32s  # buckets, or the rows to be summed
     characters: UInt32s  # of the unknown tokens
     states: UInt32s  # the hash of the n-gram that begins at each character
@@ -103,6 +116,8 @@ class FeatureScratch(NamedTuple):
             ends=np.empty(tokens, np.uint32),
             keys=np.empty(tokens, np.int64),
             hashes=np.empty(tokens, np.uint32),
+            tails=np.empty(2 * tokens, np.int64),
+            entries=np.empty(tokens, np.uint32),
             rows=np.empty(characters, np.uint32),
             characters=np.empty(characters, np.uint32),
             states=np.empty(characters, np.uint32),
@@ -113,16 +128,10 @@ class FeatureScratch(NamedTuple):
 
 @kernel
 def index_words(data: Bytes, offsets: Integers, slots: Integers) -> None:
-    """Put each string of a batch in a hash table of zeros, which has more than two items for each string.
-
-    A slot is a key, and then a value: the fastText hash in the high half, and 1 + the index in the low half.
-    fastText lists frequent words first, so those are found at the first try.
-    """
+    """Put each string of a batch in a hash table of zeros, which has whole groups and some slots to spare."""
     for entry in range(len(offsets) - 1):
-        key = _key(data, offsets[entry], offsets[entry + 1])
-        slot = _find(slots, key)
-        put(slots, slot, key)
-        put(slots, slot + 1, _hash(data, offsets[entry], offsets[entry + 1]) << 32 | entry + 1)
+        key = _read_token(data, offsets[entry], offsets[entry + 1])[0]
+        put(slots, _find(slots, key), _tag(key) | entry + 1)
 
 
 @kernel
@@ -137,93 +146,130 @@ def sum_features(
     """Add each document's rows to its row of `sums`, and put its number of features in `counts`."""
     for document in range(len(counts)):
         start = offsets[document]
-        tokens = _split(data, start, offsets[document + 1], scratch.starts, scratch.ends)
-        tokens, rows, unknown = _look_up(data, start, tokens, tables, scratch)
+        tokens, has_markers = _split(data, start, offsets[document + 1], scratch.starts, scratch.ends)
+        _hash_tokens(data, start, tokens, tables, scratch)
+        tokens += 1  # the end of the line
+        if _look_up(tokens, tables.slots, scratch) >= tables.word_count or has_markers:
+            tokens = _drop_labels(data, start, tokens, tables, scratch)
+
+        rows = _keep_below(scratch.entries, tokens, tables.word_count, scratch.rows)
+        _add_rows(tables.weights, 0, rows, scratch, sums[document])
         features = rows
-        characters = 0
-        longest = 0
+        items = longest = 0
         if tables.max_chars:
             features = 0
             for k in range(rows):
                 features += get(tables.word_features, get(scratch.rows, k))
-            characters, longest = _spell(data, start, unknown, scratch)
-        # Step 0 has the words. Each later one has the n-grams of one length: of tokens, then of characters.
-        token_steps = min(tables.word_ngrams, tokens)
+            items, longest = _spell(data, start, tokens - 1, tables.word_count, scratch)
+
+        # Each step has the n-grams of one length: first of tokens, and then of characters.
+        token_steps = min(tables.word_ngrams, tokens) - 1
         for step in range(token_steps + min(tables.max_chars, longest)):
-            if step >= token_steps:
-                length = step - token_steps + 1
-                count = _bucket_characters(characters, length, tables, scratch)
-            elif step:
-                count = _bucket_tokens(tokens, step + 1, tables.buckets, scratch)
+            if step < token_steps:
+                count = _bucket_tokens(tokens, step + 2, tables.buckets, scratch)
             else:
-                count = 0
-            if step:
-                rows = _rows_of_buckets(count, tables, scratch.rows)
-                features += rows
-            _add_rows(tables.weights, scratch.rows, rows, scratch.partial_sums, sums[document])
+                count = _bucket_characters(items, step - token_steps + 1, tables, scratch)
+            rows = _keep_below(scratch.rows, count, tables.buckets, scratch.rows)
+            if len(tables.bucket_ranks):
+                rows = _keep_unpruned(scratch.rows, rows, tables.bucket_ranks)
+            _add_rows(tables.weights, tables.word_count, rows, scratch, sums[document])
+            features += rows
         counts[document] = features
 
 
 @helper
-def _split(data: Bytes, start: int, stop: int, starts: UInt32s, ends: UInt32s) -> int:
-    """Find the bounds of the tokens, counted from `start`. Returns the number of tokens."""
-    started = ended = 0
+def _split(data: Bytes, start: int, stop: int, starts: UInt32s, ends: UInt32s) -> tuple[int, bool]:
+    """Find the bounds of the tokens, counted from `start`.
+
+    Returns the number of tokens, and whether one may be `</s>` or begin with `__label__`.
+    """
+    started = ended = markers = 0
     before = 1  # whether the byte before this vector is a separator
     for at in range(start, stop, WIDTH):
         prefetch(data, at + AHEAD)
         separators = _separators(data, at)
         changes = (separators ^ (separators << 1 | before)) & first_bits(min(stop - at, WIDTH))
+        markers |= changes & _first_of_marker(data, at) & _second_of_marker(data, at + 1)
         started = append_positions(changes & ~separators, at - start, starts, started)
         ended = append_positions(changes & separators, at - start, ends, ended)
         before = separators >> WIDTH - 1 & 1
     put(ends, ended, stop - start)
-    return started
+    return started, markers != 0
 
 
 @helper
-def _look_up(
+def _hash_tokens(
     data: Bytes, start: int, tokens: int, tables: FeatureTables, scratch: FeatureScratch
-) -> tuple[int, int, int]:
-    """Fill `hashes`, list the known words in `rows`, and keep the bounds of the unknown tokens only.
-
-    Returns how many there are of each. The end of the line counts, and labels do not.
-    """
-    starts, ends, keys, hashes, rows = scratch[:5]
-    slots = tables.slots
+) -> None:
+    """Fill `keys` and `hashes`, for the tokens and then for an end of line."""
+    starts, ends, keys, hashes, tails = scratch[:5]
     for t in range(tokens):
-        key = _key(data, start + get(starts, t), start + get(ends, t))
+        key, state, low, high = _read_token(data, start + get(starts, t), start + get(ends, t))
+        prefetch(tables.slots, _first_slot(tables.slots, key))
         put(keys, t, key)
-        prefetch(slots, _first_slot(slots, key))
-    end_key = fold_multiply(_END_BYTES ^ _KEY_STIR, _KEY_START)
-    put(keys, tokens, end_key)
+        put(hashes, t, state)
+        put(tails, 2 * t, low)
+        put(tails, 2 * t + 1, high)
+    put(keys, tokens, _end_key())
+    put(hashes, tokens, FNV_START)
+    put(tails, 2 * tokens, _END_BYTES)
+    put(tails, 2 * tokens + 1, 0)
+    if tables.word_ngrams > 1:
+        for first in range(0, tokens + 1, LANES):
+            hash_tails(tails, hashes, first)
 
-    hashed = known = unknown = 0
-    for t in range(tokens + 1):
-        key = get(keys, t)
-        value = get(slots, _find(slots, key) + 1)
-        if value:
-            word = (value & _LOW_32) - 1
-            if word < tables.word_count:
-                put(rows, known, word)
-                known += 1
-                put(hashes, hashed, value >> 32)
-                hashed += 1
-        elif key == end_key:
-            put(hashes, hashed, _hash_more(FNV_START, _END_BYTES_REVERSED))
-            hashed += 1
-        else:
-            first = get(starts, t)
-            last = get(ends, t)
-            if not (_has_label_prefix(data, start + first, last - first) and tables.skips_label_prefix):
-                if tables.word_ngrams > 1:
-                    put(hashes, hashed, _hash(data, start + first, start + last))
-                hashed += 1
-                put(starts, unknown, first)
-                put(ends, unknown, last)
-                unknown += 1
-        if key == end_key:
+
+@helper
+def _read_token(data: Bytes, at: int, stop: int) -> tuple[int, int, int, int]:
+    """Return a token's key, fastText's hash up to its last 1 to 16 bytes, and those bytes as two words."""
+    key = _KEY_START
+    state = FNV_START
+    while stop - at > 16:
+        key = fold_multiply(load8(data, at) ^ _KEY_STIR, load8(data, at + 8) ^ key)
+        for k in range(16):
+            state = multiply(state ^ (get(data, at + k) ^ 0x80) - 0x80, FNV_PRIME)
+        at += 16
+    low = load8(data, at) & get(_KEEP_BYTES, 2 * (stop - at))
+    high = load8(data, at + 8) & get(_KEEP_BYTES, 2 * (stop - at) + 1)
+    return fold_multiply(low ^ _KEY_STIR, high ^ key), state, low, high
+
+
+@helper
+def _end_key() -> int:
+    return fold_multiply(_END_BYTES ^ _KEY_STIR, _KEY_START)
+
+
+@helper
+def _look_up(tokens: int, slots: Integers, scratch: FeatureScratch) -> int:
+    """Fill `entries`, and return the highest."""
+    highest = -1
+    for t in range(tokens):
+        entry = _entry(slots, get(scratch.keys, t))
+        put(scratch.entries, t, entry)
+        highest = max(highest, entry)
+    return highest
+
+
+@helper
+def _drop_labels(data: Bytes, start: int, tokens: int, tables: FeatureTables, scratch: FeatureScratch) -> int:
+    """Keep the tokens that are no labels, up to the first end of line. Returns how many there are."""
+    starts, ends, keys, hashes, _, entries = scratch[:6]
+    kept = 0
+    for t in range(tokens):
+        entry = _signed(get(entries, t))
+        put(entries, kept, entry)
+        put(hashes, kept, get(hashes, t))
+        if get(keys, t) == _end_key():
             break
-    return hashed, known, unknown
+        first = get(starts, t)
+        last = get(ends, t)
+        put(starts, kept, first)
+        put(ends, kept, last)
+        if entry >= 0:
+            kept += entry < tables.word_count
+        else:
+            kept += not (tables.skips_label_prefix and _has_label_prefix(data, start + first, last - first))
+    return kept + 1
 
 
 @helper
@@ -232,67 +278,66 @@ def _has_label_prefix(data: Bytes, at: int, size: int) -> bool:
 
 
 @helper
-def _key(data: Bytes, at: int, stop: int) -> int:
-    """Hash a token to 64 bits, 16 bytes a step."""
-    state = _KEY_START
-    while stop - at > 16:
-        state = fold_multiply(load8(data, at) ^ _KEY_STIR, load8(data, at + 8) ^ state)
-        at += 16
-    low = load8(data, at) & get(_KEEP_BYTES, 2 * (stop - at))
-    high = load8(data, at + 8) & get(_KEEP_BYTES, 2 * (stop - at) + 1)
-    return fold_multiply(low ^ _KEY_STIR, high ^ state)
-
-
-@helper
-def _first_slot(slots: Integers, key: int) -> int:
-    return _multiply_high(key, len(slots)) & ~1
+def _entry(slots: Integers, key: int) -> int:
+    """Return the index in the dictionary of the token that has `key`, or -1."""
+    first = _first_slot(slots, key)
+    tag = _tag(key)
+    nearest = get(slots, first) ^ tag
+    for k in range(1, SLOT_GROUP):
+        nearest = min(nearest, get(slots, first + k) ^ tag)
+    if min(nearest >> _ENTRY_BITS, get(slots, first + SLOT_GROUP - 1)):  # a full group, without the token
+        nearest = get(slots, _find(slots, key)) ^ tag
+    is_found = (nearest >> _ENTRY_BITS) - 1 >> 63  # all bits, or none
+    return (nearest & is_found) - 1
 
 
 @helper
 def _find(slots: Integers, key: int) -> int:
-    """Return where the slot of `key` begins, or else the empty slot that it would take."""
+    """Return the slot of `key`, or else the empty slot that it would take."""
     slot = _first_slot(slots, key)
-    while get(slots, slot) != key and get(slots, slot + 1):
-        slot += 2
+    while get(slots, slot) and get(slots, slot) ^ _tag(key) > MAX_ENTRIES:
+        slot += 1
         if slot == len(slots):
             slot = 0
     return slot
 
 
 @helper
-def _hash(data: Bytes, start: int, stop: int) -> int:
-    """Return fastText's hash of a token."""
-    state = FNV_START
-    for at in range(start, stop):
-        state = _hash_byte(state, get(data, at))
-    return state
+def _first_slot(slots: Integers, key: int) -> int:
+    return multiply_high(key, len(slots)) & -SLOT_GROUP
 
 
 @helper
-def _hash_byte(state: int, byte: int) -> int:
-    return multiply(state ^ (byte ^ 0x80) - 0x80, FNV_PRIME) & _LOW_32
+def _tag(key: int) -> int:
+    """Return the part of a slot that comes from the key. It is above zero."""
+    return (key & (1 << 37) - 1 | 1 << 37) << _ENTRY_BITS
 
 
 @helper
-def _hash_more(state: int, packed: int) -> int:
-    """Go on with a hash through the four bytes of `packed`, from the highest. Zero bytes are left out."""
-    for shift in range(24, -1, -8):
-        byte = packed >> shift & 0xFF
-        if byte:
-            state = _hash_byte(state, byte)
-    return state
+def _keep_below(values: UInt32s, count: int, limit: int, out: UInt32s) -> int:
+    """Copy those of the first `count` values that are below `limit` to `out`, and return how many."""
+    kept = 0
+    for at in range(0, count, LANES):
+        chosen = below(values, at, limit) & first_bits(min(count - at, LANES))
+        kept = append_words(values, at, chosen, out, kept)
+    return kept
 
 
 @helper
-def _spell(data: Bytes, start: int, tokens: int, scratch: FeatureScratch) -> tuple[int, int]:
+def _spell(data: Bytes, start: int, tokens: int, word_count: int, scratch: FeatureScratch) -> tuple[int, int]:
     """Write the unknown tokens' characters, each token as `<token>` and with a zero on either side.
 
     A character is its bytes as one number. Returns the number of items, and the length of the longest token.
     """
+    unknown = 0
+    for at in range(0, tokens, LANES):
+        chosen = ~below(scratch.entries, at, word_count) & first_bits(min(tokens - at, LANES))
+        unknown = append_positions(chosen, at, scratch.rows, unknown)
     characters = scratch.characters
     put(characters, 0, 0)
     last = longest = 0
-    for t in range(tokens):
+    for k in range(unknown):
+        t = get(scratch.rows, k)
         before = last
         last += 1
         packed = _WORD_START
@@ -324,10 +369,10 @@ def _bucket_characters(items: int, length: int, tables: FeatureTables, scratch: 
     is_open = scratch.is_open
     rows = scratch.rows
     count = items - length
+    for first in range(0, count, LANES):
+        hash_characters(characters, length - 1, states, first)
     for k in range(count):
-        character = get(characters, k + length - 1)
-        put(states, k, _hash_more(get(states, k), character))
-        put(is_open, k, get(is_open, k) & (character != 0))
+        put(is_open, k, get(is_open, k) & (get(characters, k + length - 1) != 0))
     if length < tables.min_chars:
         return 0
     buckets = tables.buckets & _LOW_32
@@ -353,12 +398,12 @@ def _bucket_tokens(tokens: int, length: int, buckets: int, scratch: FeatureScrat
     if length == 2:
         for t in range(tokens):
             put(chains, t, _signed(get(hashes, t)))
-    reciprocal = _divide(-1, buckets)
+    reciprocal = divide(-1, buckets)
     count = tokens - length + 1
     for t in range(count):
         chain = add(multiply(get(chains, t), CHAIN), _signed(get(hashes, t + length - 1)))
         put(chains, t, chain)
-        bucket = add(chain, multiply(_multiply_high(chain, reciprocal), -buckets))
+        bucket = add(chain, multiply(multiply_high(chain, reciprocal), -buckets))
         put(rows, t, min(bucket, bucket - buckets & _LOW_32))  # the quotient may be too low by one
     return count
 
@@ -369,73 +414,41 @@ def _signed(value: int) -> int:
 
 
 @helper
-def _rows_of_buckets(count: int, tables: FeatureTables, rows: UInt32s) -> int:
-    """Replace the buckets in `rows` with the rows of those that have one. Returns how many do."""
+def _keep_unpruned(rows: UInt32s, count: int, bucket_ranks: Integers) -> int:
+    """Replace the buckets in `rows` with the ranks of those that are not pruned. Returns how many."""
     kept = 0
-    if not len(tables.bucket_ranks):
-        for k in range(count):
-            bucket = get(rows, k)
-            put(rows, kept, tables.word_count + bucket)
-            kept += bucket != tables.buckets
-        return kept
     for k in range(count):
         bucket = get(rows, k)
-        ranks = get(tables.bucket_ranks, bucket >> 5)
-        earlier = (ranks >> 32) + count_bits(ranks & (1 << (bucket & 31)) - 1)
-        put(rows, kept, tables.word_count + earlier)
-        kept += ranks >> (bucket & 31) & 1
+        put(rows, kept, bucket)
+        kept += get(bucket_ranks, bucket >> 5) >> (bucket & 31) & 1
+    for k in range(kept):
+        bucket = get(rows, k)
+        ranks = get(bucket_ranks, bucket >> 5)
+        put(rows, k, (ranks >> 32) + count_bits(ranks & (1 << (bucket & 31)) - 1))
     return kept
 
 
 @helper
-def _add_rows(weights: NDArray[np.float32], rows: UInt32s, count: int, partial: Floats, sums: Floats) -> None:
-    """Add the first `count` of `rows` to `sums`. The last vector of a row may overlap the one before it."""
+def _add_rows(
+    weights: NDArray[np.float32], first_row: int, count: int, scratch: FeatureScratch, sums: Floats
+) -> None:
+    """Add to `sums` the first `count` of `rows`, which are counted from `first_row`."""
+    rows = scratch.rows
+    partial = scratch.partial_sums
     columns = len(sums)
+    base = first_row * columns
     for first in range(0, count, _ROWS_AT_ONCE):
         stop = min(first + _ROWS_AT_ONCE, count)
         if columns >= 8:
             for column in range(0, columns, 8):
-                _sum_8(weights, rows, first, stop, columns, min(column, columns - 8), partial)
+                column = min(column, columns - 8)  # the last vector overlaps the one before it
+                sum_8_columns(weights, base + column, columns, rows, first, stop, partial, column)
         elif columns >= 4:
             for column in range(0, columns, 4):
-                _sum_4(weights, rows, first, stop, columns, min(column, columns - 4), partial)
+                column = min(column, columns - 4)
+                sum_4_columns(weights, base + column, columns, rows, first, stop, partial, column)
         else:
             for column in range(columns):
-                _sum_1(weights, rows, first, stop, columns, column, partial)
+                sum_1_column(weights, base + column, columns, rows, first, stop, partial, column)
         for column in range(columns):
             sums[column] += partial[column]
-
-
-def _column_sum(lanes: int) -> Callable[[NDArray[np.float32], UInt32s, int, int, int, int, Floats], None]:
-    """Make an instruction that sums `lanes` columns over `rows[first:stop]`, into those columns of `out`.
-
-    Each column is summed in float64 and in the rows' order, so every processor rounds alike.
-    """
-    doubles = ir.VectorType(ir.DoubleType(), lanes)
-
-    def emit(
-        code: Any, weights: Array, rows: Array, first: Any, stop: Any, columns: Any, column: Any, out: Array
-    ) -> None:
-        total = cgutils.alloca_once_value(code, doubles([0.0] * lanes))
-        with cgutils.for_range(code, stop, first) as loop:
-            row = code.zext(rows.load(loop.index, I32), I64)
-            bits = weights.load(code.add(code.mul(row, columns), column), ir.VectorType(I32, lanes))
-            values = code.fpext(code.bitcast(bits, ir.VectorType(ir.FloatType(), lanes)), doubles)
-            code.store(code.fadd(code.load(total), values), total)
-        out.store(column, code.bitcast(code.load(total), ir.VectorType(I64, lanes)))
-
-    made: Callable[..., None] = instruction(types.none, emit)
-    return made
-
-
-def _emit_multiply_high(code: Any, left: Any, right: Any) -> Any:
-    product = code.mul(code.zext(left, I128), code.zext(right, I128))
-    return code.trunc(code.lshr(product, I128(64)), I64)
-
-
-_sum_1 = _column_sum(1)
-_sum_4 = _column_sum(4)
-_sum_8 = _column_sum(8)
-# Both read their arguments as unsigned. The first gives the high half of the 128-bit product.
-_multiply_high: Callable[[int, int], int] = instruction(types.int64, _emit_multiply_high)
-_divide: Callable[[int, int], int] = instruction(types.int64, lambda code, a, b: code.udiv(a, b))

@@ -15,15 +15,16 @@ from dsir.scorers.fasttext_file import Float32s
 from dsir.scorers.fasttext_kernel import (
     CHAIN,
     END_OF_LINE,
-    FNV_PRIME,
     FNV_START,
     LABEL_PREFIX,
+    MAX_ENTRIES,
+    SLOT_GROUP,
     FeatureScratch,
     FeatureTables,
 )
+from dsir.scorers.fasttext_vectors import FNV_PRIME
 from dsir.simd.jit import Floats, Integers, UInt32s
 
-_SLOTS_PER_WORD = 2
 _INT32_LIMIT = 1 << 31
 
 
@@ -62,7 +63,9 @@ class FastTextTable:
             if (bounded[1:] <= bounded[:-1]).any():
                 raise ValueError("the kept buckets are out of order or of range")
             bucket_rows = len(self.kept_buckets)
-        if self.word_count > len(self.dictionary) or len(self.weights) != self.word_count + bucket_rows:
+        if not self.word_count <= len(self.dictionary) <= MAX_ENTRIES:
+            raise ValueError("the dictionary does not fit the words")
+        if len(self.weights) != self.word_count + bucket_rows:
             raise ValueError("the weights do not fit the words and buckets")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -130,7 +133,7 @@ class FastTextTable:
 
     @cached_property
     def _kernel_tables(self) -> FeatureTables:
-        slots = np.zeros(2 * (_SLOTS_PER_WORD * len(self.dictionary) + 1), np.int64)
+        slots = _empty_slots(groups=3 * len(self.dictionary) // SLOT_GROUP + 1)
         fasttext_kernel.index_words(self.dictionary.data, self.dictionary.offsets, slots)
         return FeatureTables(
             slots=slots,
@@ -161,6 +164,13 @@ def check_array(array: Any, dtype: type, dimensions: int) -> None:
         raise ValueError(f"expected a contiguous {dimensions}-dimensional array of {dtype.__name__}")
     if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
         raise ValueError("a weight is not finite")
+
+
+def _empty_slots(groups: int) -> Integers:
+    """Allocate a hash table in which no group lies across two cache lines."""
+    spare = np.zeros((groups + 1) * SLOT_GROUP, np.int64)
+    first = -(spare.ctypes.data // spare.itemsize) % SLOT_GROUP
+    return spare[first : first + groups * SLOT_GROUP]
 
 
 def _hash(data: bytes) -> int:
