@@ -224,11 +224,11 @@ def _label_index(labels: list[str], wanted: str | None, name: str) -> int:
 
 
 def _label_prefix(labels: list[str]) -> str:
-    """Return the usual prefix, or else what all labels share up to a symbol. A file does not record it."""
+    """Return the usual prefix, or else what all labels share, up to its last symbol if it has one."""
     shared = os.path.commonprefix(labels)  # noqa: RUF071
     if shared.startswith(LABEL_PREFIX.decode()):
         return LABEL_PREFIX.decode()
-    return re.sub(r"[^\W_]*\Z", "", shared)
+    return re.sub(r"(?<=[\W_])[^\W_]+\Z", "", shared)
 
 
 def _nearest(wanted: str, names: list[str]) -> list[str]:
