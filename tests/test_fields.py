@@ -137,3 +137,13 @@ def test_the_kernel_finds_what_pythons_parser_finds(records, space):
         assert values.absent.tolist() == [not keys for keys, _ in found]
         assert [labels[row] for row in range(len(lines))] == [as_label(value) for _, value in found]
         np.testing.assert_array_equal(values.numbers(), [number_of(value) for _, value in found])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.lists(st.text('a\\",:né\ud800', max_size=80), min_size=1, max_size=2), st.booleans())
+def test_a_field_after_the_text_is_found_whatever_the_text_has(tmp_path_factory, texts, in_list):
+    members = [f'"text": {json.dumps([text] if in_list else text)}' for text in texts]  # the last counts
+    path = tmp_path_factory.getbasetemp() / "after.jsonl"
+    path.write_text("{" + ', "n": 1, '.join(members) + ', "m": {"text": "", "n": 3}, "n": 2}\n')
+    assert numbers(path, "n").tolist() == [2]
+    assert numbers(path, "m.n").tolist() == [3]

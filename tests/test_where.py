@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from test_fields import FORMATS, blocks_of, saved
 
@@ -18,7 +18,7 @@ from dsir.errors import DsirError, UsageError
 from dsir.io import condition_check
 from dsir.io.columns import FieldValues
 from dsir.io.condition_check import check_conditions
-from dsir.io.conditions import Condition
+from dsir.io.conditions import ORDERS, Condition
 from dsir.io.formats import open_span
 from dsir.io.formats.parquet import Parquet
 from dsir.io.matching import outcome, outcomes
@@ -326,6 +326,10 @@ SPELLINGS = [
     ".5",
     " 1",
     "1e400",
+    "0x1",
+    "1_0",
+    "nan(1)",
+    "-Infinity",
     "nan",
     "inf",
     "True",
@@ -347,9 +351,27 @@ SPELLINGS += [
 @given(
     st.lists(st.none() | st.sampled_from(SPELLINGS), max_size=3),
     st.sampled_from([*OPERATORS, "~", "!~"]),
-    st.sampled_from(["1", "0.5", str(BIG), "b", "2024-01-01", "'2024-01-01'", "'1'"]),
+    st.sampled_from(["1", "0.5", str(BIG), "b", "2024-01-01", "'2024-01-01'", "'1'", "null"]),
 )
 def test_arrow_decides_as_the_plain_code_does(strings, name, operand):
+    assume(name not in ORDERS or operand != "null")
     condition = Condition.parse(f"v {name} {operand}")
     values = FieldValues.of_array(pa.array(strings, pa.string()))
     assert outcomes(condition, values).tolist() == [outcome(condition, value) for value in strings]
+    lists = [["cut off"], strings, None, [], strings[:1]]
+    values = FieldValues.of_array(pa.array(lists)[1:])
+    assert outcomes(condition, values).tolist() == [outcome(condition, value) for value in lists[1:]]
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv", "memory"])
+def test_the_matching_rows_keep_their_text_and_every_row_its_record(tmp_path, format):
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("abé"), size)) for size in rng.choice([1, 5, 63, 64, 200], 100)]
+    keep = rng.random(100) < 0.9
+    pool = saved(
+        [{"text": text, "keep": bool(flag)} for text, flag in zip(texts, keep, strict=True)], format, tmp_path
+    )
+    (block,) = blocks_of(pool, reader=Reader().with_where("keep = true"))
+    assert [block.batch[row] for row in range(100)] == np.where(keep, texts, "").tolist()
+    whole = block.records(np.arange(100)).texts()[0]
+    assert [whole[row] for row in range(100)] == texts

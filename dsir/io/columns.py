@@ -1,6 +1,7 @@
 """One field of many rows as an Arrow array, so that no Python object is made for a usual value."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, time
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from dsir.simd.jit import Floats, Integers
 
 Mask = NDArray[np.bool_]
 
+STRING_LISTS = pa.large_list(pa.large_string())
 _STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
@@ -24,8 +26,8 @@ _STRINGS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 class FieldValues:
     """A field's value in each of some rows."""
 
-    array: pa.Array  # of one simple type, and null where the value is missing or unusual
-    unusual: Mapping[int, Any]  # by row: lists, objects, and values of another type than the array's
+    array: pa.Array  # of a simple type or STRING_LISTS, and null where the value is missing or unusual
+    unusual: Mapping[int, Any]  # by row: the values that are not of the array's type
     absent: Mask  # whether a row lacks the field, rather than having null in it
     absent_from_file: bool = False  # whether a table's schema shows that none of its rows has the field
 
@@ -47,6 +49,11 @@ class FieldValues:
                 array = array.cast(pa.large_string())
             except pa.ArrowInvalid:  # Parquet's reader does not check that strings are UTF-8
                 return cls.of_objects([([""], value) for value in array.to_pylist()])
+        elif (pa.types.is_list(kind) or pa.types.is_large_list(kind)) and kind.value_type in _STRINGS:
+            try:
+                array = array.cast(pa.large_list(pa.large_binary())).cast(STRING_LISTS)
+            except pa.ArrowInvalid:
+                return None
         elif pa.types.is_timestamp(kind) or pa.types.is_date(kind):
             array = array if pa.types.is_date32(kind) else array.cast(pa.timestamp("us"), safe=False)
         elif not (is_number(kind) or pa.types.is_decimal(kind) or kind in (pa.bool_(), pa.null())):
@@ -69,8 +76,12 @@ class FieldValues:
 
         Each group has its values, its rows, and for each row the index of its value.
         """
+        if not rows.any():
+            return
         usual = np.flatnonzero(rows & as_mask(self.array.is_valid()))
-        if len(usual):
+        if self.array.type == STRING_LISTS:
+            yield self.array.take(usual).to_pylist(), usual, np.arange(len(usual))
+        elif len(usual):
             array = self.array.take(usual)
             if pa.types.is_float16(array.type):
                 array = array.cast(pa.float64())
@@ -85,6 +96,8 @@ class FieldValues:
         if pa.types.is_decimal(array.type):  # a direct cast does not give the nearest float
             array = array.cast(pa.large_string())
         if array.type == pa.large_string():
+            with suppress(pa.ArrowInvalid):
+                return np.array(array.cast(pa.float64()).to_numpy(zero_copy_only=False))
             array = pc.if_else(pc.match_substring_regex(array, f"^{NUMBER}$"), array, None)
         elif not is_number(array.type):
             return np.full(len(self), np.nan)

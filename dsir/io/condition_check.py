@@ -110,7 +110,7 @@ def _search(
 def _weigh(evidence: _Evidence, condition: Condition, values: FieldValues, rows: RowBlock) -> None:
     """Add what a block's `values` show about a condition to `evidence`."""
     if not condition.values:  # any row that has the field will do, but an empty list may only lie on its path
-        empty_lists = sum(value == [] for value in values.unusual.values())
+        empty_lists = sum(value == [] for group, _, _ in values.distinct(~values.absent) for value in group)
         evidence.is_cleared = int((~values.absent).sum()) > empty_lists
         return
     for distinct, at, indices in values.distinct(~values.absent):

@@ -7,10 +7,11 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import orjson
 import pyarrow as pa
 
 from dsir.batch import PAD, Batch, padded
-from dsir.io.columns import FieldValues, as_strings, plain
+from dsir.io.columns import STRING_LISTS, FieldValues, as_strings, plain
 from dsir.io.field_scanner import ABSENT, BOOLEAN, FLOAT, INTEGER, NULL, OTHER, STRING, UNREAD, scan_field
 from dsir.io.records import as_label, find_field, record_of
 from dsir.io.values import list_in_cell
@@ -31,6 +32,8 @@ class JsonFields:
     def values(self, field: str) -> FieldValues:
         field = next(iter(columns_named(field, self.header)), field)
         kinds, texts = self._scan(field)
+        if (lists := self._as_lists(kinds, texts)) is not None:
+            return FieldValues(lists, {}, kinds == ABSENT)
         counts = np.bincount(kinds, minlength=UNREAD + 1)
         if counts[STRING] >= counts[INTEGER] + counts[FLOAT] + counts[BOOLEAN]:
             array_type = pa.large_string()
@@ -74,6 +77,21 @@ class JsonFields:
         sources[unread] = len(texts) + np.arange(len(unread))
         sources[respelled] = len(texts) + len(unread) + encoded.indices.to_numpy()
         return Batch.join([texts, Batch.of(map(as_label, values))]).take(sources)
+
+    def _as_lists(self, kinds: Bytes, texts: Batch) -> pa.Array | None:
+        """Return the values as an array if all that are not missing are lists of strings, or else None."""
+        present = texts.sizes > 0
+        if not present.any() or (texts.data[texts.offsets[:-1][present]] != ord("[")).any():
+            return None
+        is_read = (kinds == OTHER) | (kinds == NULL) | (kinds == ABSENT)
+        if not (self.header or is_read.all()):
+            return None
+        encoded = as_strings(texts, present).dictionary_encode()
+        try:
+            lists = list(map(list_in_cell if self.header else orjson.loads, encoded.dictionary.to_pylist()))
+            return None if None in lists else pa.array(lists, STRING_LISTS).take(encoded.indices)
+        except (ValueError, TypeError):
+            return None
 
     def _scan(self, field: str) -> tuple[Bytes, Batch]:
         """Return the kind of each line's value, and its text."""

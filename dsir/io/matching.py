@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dsir.io.columns import FieldValues, Mask, as_mask
-from dsir.io.conditions import ORDERS, Condition, WrongType
+from dsir.io.columns import STRING_LISTS, FieldValues, Mask, as_mask
+from dsir.io.conditions import ORDERS, Condition, Kind, WrongType
 from dsir.io.values import as_float
 
 FAILS, MATCHES, WRONG_TYPE = range(3)
@@ -21,6 +21,8 @@ _ARROW_ORDERS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater
 
 def outcomes(condition: Condition, values: FieldValues) -> NDArray[np.int8]:
     """Return FAILS, MATCHES or WRONG_TYPE for each row."""
+    if values.array.type == STRING_LISTS:
+        return _outcomes_of_lists(condition, values.array)
     condition = in_precision_of(condition, values.array.type)
     result = np.full(len(values), condition.matches_missing, np.int8)
     holds, decided = _compare_at_once(condition, values)
@@ -49,6 +51,27 @@ def in_precision_of(condition: Condition, kind: pa.DataType) -> Condition:
         is_its_spelling = float(str(narrow)) == float(value)
         values.append(repr(float(narrow)) if is_its_spelling else value)
     return replace(condition, values=tuple(values))
+
+
+def _outcomes_of_lists(condition: Condition, lists: pa.Array) -> NDArray[np.int8]:
+    sizes = pc.list_value_length(lists).fill_null(0).to_numpy()
+    rows = np.repeat(np.arange(len(lists)), sizes)  # of each item
+    items = FieldValues(lists.flatten(), {}, np.zeros(len(rows), bool))
+    results = outcomes(replace(condition, has_null=False), items)
+    kind: Kind = "number" if condition.kind == "number" else "text"  # only as a number is "nan" missing
+    is_present = outcomes(Condition(condition.field, "!=", (), kind), items) == MATCHES
+
+    def for_any_item(mask: Mask) -> Mask:
+        return np.bincount(rows[mask], minlength=len(lists)) > 0
+
+    if condition.is_negated:
+        matches = ~for_any_item(is_present & (results == FAILS))
+    else:
+        matches = for_any_item(results == MATCHES)
+    is_missing = as_mask(lists.is_null()) | ((sizes > 0) & ~for_any_item(is_present))
+    result = np.where(is_missing, condition.matches_missing, matches).astype(np.int8)
+    result[for_any_item(results == WRONG_TYPE)] = WRONG_TYPE
+    return result
 
 
 def _compare_at_once(condition: Condition, values: FieldValues) -> tuple[Mask, Mask]:
