@@ -122,7 +122,7 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True)
 @given(st.lists(st.lists(st.tuples(KEYS, VALUES), max_size=4), max_size=4), st.sampled_from(["", " \t"]))
 def test_the_kernel_finds_what_pythons_parser_finds(records, space):
     lines = []

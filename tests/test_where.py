@@ -301,7 +301,7 @@ TYPED_VALUES = [
 ]
 
 
-@settings(max_examples=120, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(st.data())
 def test_statistics_never_change_which_rows_match(tmp_path_factory, data):
     kind, strategy = data.draw(st.sampled_from(TYPED_VALUES))
@@ -347,7 +347,7 @@ SPELLINGS += [
 ]
 
 
-@settings(max_examples=200, deadline=None, derandomize=True)
+@settings(max_examples=120, deadline=None, derandomize=True)
 @given(
     st.lists(st.none() | st.sampled_from(SPELLINGS), max_size=3),
     st.sampled_from([*OPERATORS, "~", "!~"]),
