@@ -69,7 +69,9 @@ def cutoff(scores, top_k):
     pool, draw, budget = simulated_pool(scores), Draw("tokens", top_k=top_k), scores * LEVELS // 20 + 7
     start = time.process_time()
     with tempfile.TemporaryDirectory() as work, Threads(2, quiet=True) as threads:
-        found = CutoffSearch(pool, draw, "simulated", Ledger(Path(work)), threads).cutoff([], budget)
+        found = CutoffSearch(pool, draw, "simulated", Ledger(Path(work)), threads).cutoff(
+            [], np.array([budget])
+        )
     seconds, memory = time.process_time() - start, peak()
 
     def extremes(shard):

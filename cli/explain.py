@@ -22,13 +22,14 @@ from .terminal import counted, run, show
         "List N raising n-grams and N lowering ones. A model stores 50 of each.  [default: 20]",
         type=int,
     ),
+    options.fasttext_label,
     options.as_json,
 )
 def explain(as_json: bool, **given: Any) -> None:
     """Show the n-grams that raise and lower a score.
 
-    MODEL is a model.npz. Its n-grams are ranked by weight and frequency together. With TEXT, or - for
-    standard input, show each n-gram's part of that text's log-weight.
+    MODEL is a model.npz, or a fastText classifier. Its n-grams are ranked by weight and frequency together.
+    With TEXT, or - for standard input, show each n-gram's part of that text's log-weight.
     """
     if given["text"] == "-":
         given["text"] = sys.stdin.buffer.read().decode("utf-8-sig", "replace")

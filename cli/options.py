@@ -9,6 +9,7 @@ from dsir.filters import FILTERS
 from dsir.scorers import SCORERS
 
 from .help import Decorator, topic
+from .where import where_option
 
 
 def option(flag: str, metavar: str, help: str, **details: Any) -> Decorator:
@@ -46,6 +47,35 @@ def target(required: bool) -> Decorator:
     return option("--target", "PATH[=SHARE]", help, multiple=True, required=required)
 
 
+def signals(model_help: str) -> tuple[Decorator, ...]:
+    """Return the flags that say what to select by."""
+    return (
+        target(required=False),
+        option(
+            "--avoid",
+            "PATH",
+            "Examples of unwanted text. The score is then a classifier's probability of --target.",
+            multiple=True,
+        ),
+        option(
+            "--labels",
+            "PATH",
+            "Rows with a score or a class, which the model learns to predict.",
+            multiple=True,
+        ),
+        once("--label-field", "FIELD", "The field of --labels that holds the score or the class."),
+        once("--score-field", "FIELD", "A field of the pool that already holds each row's score."),
+        once("--model", "FILE", model_help),
+        once(
+            "--label",
+            "NAME",
+            "The wanted class, of --labels or of a fastText --model. The score is its probability.",
+        ),
+        heldout,
+        target_field,
+    )
+
+
 def _filter_options() -> list[Decorator]:
     """Return a flag for each entry of FILTERS."""
     flags = []
@@ -72,7 +102,7 @@ heldout = option(
 target_field = option(
     "--target-field",
     "FIELD",
-    "The field that holds the text in --target and --heldout. Repeat it to join several.  "
+    "The field that holds the text in --target and the other examples. Repeat it to join several.  "
     "[default: --text-field]",
     multiple=True,
 )
@@ -88,13 +118,19 @@ min_tokens = option(
     "--min-tokens", "N", "Drop documents with fewer tokens.  [default: 0; 100 with --method dsir]", type=int
 )
 report_domains = once("--domain-field", "FIELD", "The field that names a row's domain, for the report.")
+fasttext_label = once("--label", "NAME", "The class of a fastText classifier whose probability is the score.")
+SIGNAL_TOPIC = "Signal (give one of --target, --labels, --score-field and --model)"
 
 budget = topic(
-    "Budget (give one of the first four)",
+    "Budget (give one of the first five)",
     option("--docs", "N", "The number of documents to select, such as 10M."),
     option("--tokens", "N", "The number of tokens (words and punctuation marks) to select, such as 2.5B."),
     option("--bytes", "SIZE", "The amount of UTF-8 text to select, such as 40GB."),
     option("--fraction", "F", "The share of the pool's tokens to select, such as 0.1."),
+    once(
+        "--min-score", "X", "A fixed cut-off, such as the one that an earlier run with this model reported."
+    ),
+    once("--per", "FIELD", "Give each value of this field, such as a topic, its share of the budget."),
     once(
         "--tokenizer",
         "NAME",
@@ -118,7 +154,7 @@ scoring = topic(
         "--temperature",
         "T",
         "Divide the scores by T. A higher T gives a more random selection.  "
-        "[default: 0.03; 1 with --method dsir]",
+        "[default: 0.03; 1 with --method dsir; a quality signal takes the top scores]",
         type=float,
     ),
     chunk,
@@ -154,7 +190,7 @@ checks = (
     ),
     *exclusions,
 )
-filters = (*_filter_options(), *checks)
+filters = (where_option, *_filter_options(), *checks)
 domains = (
     once("--domain-field", "FIELD", "The field that names a row's domain, such as meta.source."),
     option(

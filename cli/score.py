@@ -17,11 +17,14 @@ from .terminal import counted, run, show, size
     option(
         "--model",
         "FILE",
-        "A model from `dsir fit` or `dsir select`. Repeat it to score by several models in one pass.",
+        "A model from `dsir fit` or `dsir select`, or a fastText classifier. Repeat it to score by several "
+        "models in one pass.",
         multiple=True,
         required=True,
     ),
+    options.fasttext_label,
     options.chunk,
+    once("--per", "FIELD", "Note each row's value of this field, for a selection with the same --per."),
 )
 @topic("Output", options.out_folder)
 @topic(

@@ -7,7 +7,7 @@ from dsir.reporting.text import excerpt
 
 from . import options, summary
 from .help import TopicCommand, topic
-from .options import once, option, switch
+from .options import option, switch
 from .terminal import counted, run, show, size
 
 
@@ -16,11 +16,8 @@ from .terminal import counted, run, show, size
 )
 @options.pool
 @topic(
-    "Target (give --target or --model)",
-    options.target(required=False),
-    options.heldout,
-    options.target_field,
-    once("--model", "FILE", "A model from `dsir fit`, to use in place of --target."),
+    options.SIGNAL_TOPIC,
+    *options.signals("A model from `dsir fit`, or a fastText classifier (.bin or .ftz)."),
     option(
         "--scores",
         "DIR",
@@ -46,7 +43,10 @@ from .terminal import counted, run, show, size
 )
 @options.running
 def select(as_json: bool, **given: Any) -> None:
-    """Select the rows of a pool that are most like a target.
+    """Select the best rows of a pool.
+
+    The best are the most like a --target, or have the highest scores under a quality signal: --labels,
+    --target with --avoid, a fastText --model, or a --score-field.
 
     POOL and each target are files, folders, quoted patterns, URLs such as s3://BUCKET/FOLDER, or
     hf:NAME[:CONFIG[:SPLIT]]. They may hold JSON Lines, Parquet, Arrow, JSON, CSV, TSV, WET or text. To resume
@@ -68,9 +68,14 @@ def select(as_json: bool, **given: Any) -> None:
     ]
     if tokenizer := manifest.get("tokenizer"):
         lines.append(f"              about {tokenizer['selected']:,} tokens of {tokenizer['name']}")
+    lines += summary.cutoffs(manifest)
     lines += summary.findings(manifest, report)
     lines.append(f"Written to    {result.out / 'data'}")
-    show(as_json, {"out": result.out, **counts, **report}, lines + summary.page(result.out))
+    show(
+        as_json,
+        {"out": result.out, **counts, "budget": manifest["budget"], **report},
+        lines + summary.page(result.out),
+    )
 
 
 def _forecast(forecast: dict[str, Any]) -> list[str]:
@@ -89,9 +94,9 @@ def _forecast(forecast: dict[str, Any]) -> list[str]:
         f"Time          about {_duration(forecast['seconds'])} with {counted(forecast['workers'], 'worker')}",
     ]
     for target in forecast["targets"]:
-        lines += ["", f"Rows at the margin for {target['name']} (cut-off {target['cutoff']:.2f})"]
+        lines += ["", f"Rows at the margin for {target['name']} (cut-off {target['cutoff']:.4g})"]
         for row in target["margin"]:
-            lines.append(f"{row['log_weight']:9.2f}  {excerpt(' '.join(row['text'].split()), 200)}")
+            lines.append(f"{row['log_weight']:9.4g}  {excerpt(' '.join(row['text'].split()), 200)}")
     return lines
 
 

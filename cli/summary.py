@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from dsir.reporting import text
+from dsir.scorers import QUALITY_SCORERS
 
 from .terminal import counted, size
 
@@ -20,7 +21,8 @@ def inputs(manifest: dict[str, Any]) -> list[str]:
     has_shares = manifest["command"] == "select" and len(manifest["targets"]) > 1
     for k, target in enumerate(manifest["targets"]):
         skipped = f", less {target['skipped']:,} bad and skipped" if target.get("skipped") else ""
-        lines.append(f"Target        {target['name']}{skipped}")
+        title = "Signal" if manifest["settings"].get("method") in QUALITY_SCORERS else "Target"
+        lines.append(f"{title:<14}{target['name']}{skipped}")
         if has_shares:
             share = text.target_shares(manifest)[k]
             lines.append(
@@ -28,6 +30,16 @@ def inputs(manifest: dict[str, Any]) -> list[str]:
                 f"{share['got']:.0%} of the {manifest['budget']['unit']}"
             )
     return lines
+
+
+def cutoffs(manifest: dict[str, Any]) -> list[str]:
+    """Return the line on the cut-off that a selection reached, with every digit, for --min-score."""
+    if groups := manifest.get("groups"):
+        line = f"Cut-off       one for each {manifest['settings']['per']} ({counted(len(groups), 'group')})"
+        scores = [group["min_score"] for group in groups if group["min_score"] is not None]
+        return [f"{line}, from {min(scores):.4g} to {max(scores):.4g}" if scores else line]
+    scores = [target.get("min_score") for target in manifest["targets"]]
+    return [] if None in scores else [f"Cut-off       {','.join(map(repr, scores))}"]
 
 
 def amounts(counts: dict[str, int]) -> str:
@@ -45,9 +57,9 @@ def left_out(manifest: dict[str, Any]) -> list[str]:
 
 
 def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
-    """Return the lines on what was dropped, the domains and hosts, what remains, and the KL reduction."""
+    """Return the lines on what was dropped, the domains and hosts, what remains, and the main figures."""
     lines = left_out(manifest)
-    if report["kl_reduction"] is None:
+    if report["kl_reduction"] is None and "lengths" not in report:
         return lines
     is_exact = all(text.is_whole(side, report, manifest) for side in ("selected", "pool"))
     lines += _shares("Domains", report.get("domains", []), "(none)", is_exact)
@@ -58,6 +70,8 @@ def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
         lines.append(f"Leaks         {counted(leaks, 'selected document')} with an example")
     if share := report["duplicates"]["share"]:
         lines.append(f"Duplicates    {text.percent(share)} of the selected documents")
+    if report["kl_reduction"] is None:  # it does not judge a quality signal
+        return lines + _validation(report["validation"])
     judged_on = text.JUDGED_ON[report["judged_on"]]
     lines.append(f"KL reduction  {_figure(report)}, {judged_on}")
     paper = f"; the paper's figure is {report['paper']:.3f}"
@@ -67,6 +81,26 @@ def findings(manifest: dict[str, Any], report: dict[str, Any]) -> list[str]:
         lines.append(f"{_INDENT}{_figure(part)} for {part['name']}{note}")
     verdict = report["verdict"]
     return lines if verdict == "closer" else [*lines, _INDENT + text.VERDICTS[verdict]]
+
+
+def agreement(validation: dict[str, Any]) -> str:
+    """Describe how well a model ranks the labelled texts that it did not see."""
+    auc = "" if validation["auc"] is None else f", AUC {validation['auc']:.2f}"
+    return f"rank correlation {validation['spearman']:.2f}{auc}, on {counted(validation['held_out'], 'text')}"
+
+
+def _validation(validation: dict[str, Any] | None) -> list[str]:
+    if validation is None:
+        return []
+    lines = [f"Held out      {agreement(validation)}"]
+    cutoff = validation["cutoff"]
+    if cutoff and cutoff["texts"]:
+        good = "of the wanted class" if validation["kind"] == "classes" else "labelled that high"
+        lines.append(
+            f"{_INDENT}of the {cutoff['texts']:,} above the cut-off, {cutoff['precision']:.0%} are {good}, "
+            f"against {cutoff['base_rate']:.0%} of all"
+        )
+    return lines
 
 
 def _shares(title: str, groups: list[dict[str, Any]], unnamed: str, is_exact: bool) -> list[str]:

@@ -32,6 +32,7 @@ def run(command: Callable[..., R], options: dict[str, Any]) -> R:
     """Call a command's function with the options that were given, and turn its errors into click's."""
     log = logging.getLogger("dsir")
     notes = _TerminalHandler()
+    level = log.level
     log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)
     log.addHandler(notes)
     _limit_library_threads()
@@ -49,6 +50,7 @@ def run(command: Callable[..., R], options: dict[str, Any]) -> R:
         raise click.ClickException(f"Interrupted.{advice}") from None
     finally:
         log.removeHandler(notes)
+        log.setLevel(level)
 
 
 def _limit_library_threads() -> None:

@@ -26,6 +26,7 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
     Args:
         model: A `dsir.Model`, or its path.
         cutoff: The lowest log-weight to keep. Targets with shares may each have their own.
+        label: The class whose probability is the score, if `model` is the path of a fastText classifier.
         seed: If given, seeds Gumbel noise that is added to the log-weights first, as `dsir select` does.
         decontaminate: Whether to drop the documents that contain one of the model's examples.
         batch_size: How many documents are scored at once.
@@ -39,13 +40,14 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
         model: PathLike,
         cutoff: float | Sequence[float],
         *,
+        label: str | None = None,
         seed: int | None = None,
         decontaminate: bool = True,
         batch_size: int = 256,
         exclusion_writer: Any = None,
     ) -> None:
         super().__init__(exclusion_writer, whole_number("batch_size", batch_size, 1))
-        loaded = model if isinstance(model, Model) else Model(model)
+        loaded = model if isinstance(model, Model) else Model(model, label)
         self._log_weights = LogWeights.of(loaded)
         self._contamination = contamination_of(loaded) if decontaminate else None
         self._min_tokens = loaded.settings["min_tokens"]
@@ -66,7 +68,9 @@ class DsirFilter(BaseFilter):  # type: ignore[misc]
     def filter_batch(self, batch: list[Any]) -> list[bool | tuple[bool, str]]:
         """Return what `filter` would for each document of `batch`."""
         texts = list(in_memory.column_batches(doc.text for doc in batch))
-        keys, tokens = self._log_weights(texts)
+        # datatrove's readers move a record's other fields to its metadata, and those of its own "metadata"
+        # too.
+        keys, tokens = self._log_weights(texts, ({"metadata": doc.metadata} | doc.metadata for doc in batch))
         for name, values in weight_columns(keys).items():
             for doc, value in zip(batch, values.tolist(), strict=True):
                 doc.metadata[name] = value

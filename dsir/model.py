@@ -1,7 +1,7 @@
 """`dsir.Model`: a stored model for a program to use, on texts that are in no file."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import astuple, dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,17 +9,19 @@ import numpy as np
 import pyarrow as pa
 
 from dsir.batch import Batch
-from dsir.errors import plain_os_errors
+from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
 from dsir.features.documents import Documents
 from dsir.features.ngrams import Features
 from dsir.filters.contamination import Contamination
 from dsir.filters.examples import ExampleIndex
 from dsir.io import in_memory
-from dsir.io.records import Fields, Reader
+from dsir.io.records import Fields, Reader, find_field
 from dsir.io.sources import PathLike
+from dsir.io.tables import column_of
+from dsir.io.values import number_of, shown
 from dsir.io.writer import weight_columns
-from dsir.pipeline.config import ModelFile
-from dsir.scorers.base import Scorer, scorer_class
+from dsir.pipeline.model_file import ModelFile, check_label
+from dsir.scorers.base import Scorer, stored_scorer
 from dsir.simd.jit import Floats, Integers
 
 TOKENS = "dsir_tokens"  # many datasets have a column named tokens
@@ -37,19 +39,31 @@ class LogWeights:
     def of(model: "Model") -> "LogWeights":
         return model._log_weights
 
-    def __call__(self, batches: Iterable[Batch]) -> tuple[Floats, Integers]:
-        """Return the log-weights as targets × texts, and each text's number of tokens."""
+    def __call__(self, batches: Iterable[Batch], records: Iterable[Any] = ()) -> tuple[Floats, Integers]:
+        """Return the log-weights as targets × texts, and each text's number of tokens.
+
+        `records` has a dict for each text, with the scorer's fields. It is read only if there are any.
+        """
+        records = list(records) if self.scorer.fields else []
+        numbers = {field: _numbers(records, field) for field in self.scorer.fields}
         results = [(np.empty((self.target_count, 0)), np.empty(0, np.int64))]
-        results += [self.scorer.score(Documents.of(batch)) for batch in batches]
+        first = 0
+        for batch in batches:
+            fields = {field: values[first : first + len(batch)] for field, values in numbers.items()}
+            results.append(self.scorer.score(replace(Documents.of(batch), fields=fields)))
+            first += len(batch)
         scores, tokens = zip(*results, strict=True)
         return np.concatenate(scores, axis=1) / self.temperature, np.concatenate(tokens)
 
 
 class Model:
-    """A model that `fit` or `select` wrote. It can be pickled, shared by threads, and used as a path.
+    """A model that `fit` or `select` wrote, or a fastText classifier.
+
+    It can be pickled, shared by threads, and used as a path.
 
     Args:
         path: The model's file or URL.
+        label: The class of a fastText classifier whose probability is the score.
 
     Attributes:
         settings: The options that the model was fitted with.
@@ -59,8 +73,9 @@ class Model:
     __module__ = "dsir"  # a pickle names its class's module, and this one is public
 
     @plain_os_errors()
-    def __init__(self, path: PathLike) -> None:
-        file = ModelFile.load(path, {}, "The model")
+    def __init__(self, path: PathLike, label: str | None = None) -> None:
+        file = ModelFile.load(path, {"label": label}, "The model")
+        check_label(label, [file])
         self._path = file.path
         self._features = file.model.features
         self._log_weights = LogWeights(file.model.scorer, len(file.model.targets), file.model.temperature)
@@ -81,7 +96,7 @@ class Model:
         self.settings = state["settings"]
         self.targets = state["targets"]
         values = state["scorer"] | {"features": self._features, "targets": self.targets}
-        scorer = scorer_class(self.settings["method"]).from_stored(values)
+        scorer = stored_scorer(self.settings["method"], values)
         self._log_weights = LogWeights(scorer, len(self.targets), self.settings.get("temperature", 1.0))
         indexes = tuple(ExampleIndex.from_stored(*stored) for stored in state["examples"])
         self._contamination = Contamination(indexes, True, state["target_digests"])
@@ -101,6 +116,10 @@ class Model:
         Returns:
             Each text's log-weight. If the targets were given shares, there is a column for each target.
         """
+        for field in self._log_weights.scorer.fields:
+            raise UsageError(
+                f'This model reads the field "{field}", which texts lack. Use its mapper on rows.'
+            )
         log_weights = self._log_weights(in_memory.column_batches(texts))[0]
         return log_weights.T if len(log_weights) > 1 else log_weights[0]
 
@@ -125,7 +144,9 @@ def contamination_of(model: Model) -> Contamination:
 
 def _with_scores(compute: LogWeights, reader: Reader, column: str, batch: Any) -> Any:
     """Return a table with the new columns added, or for a dict just those columns, which `datasets` adds."""
-    log_weights, tokens = compute(in_memory.field_batches(batch, reader))
+    log_weights, tokens = compute(
+        in_memory.field_batches(batch, reader), _records(batch, compute.scorer.fields)
+    )
     added = weight_columns(log_weights, column) | {TOKENS: tokens}
     if isinstance(batch, Mapping):
         # A streaming dataset passes the values on as they are, so they must be Python's own.
@@ -136,3 +157,30 @@ def _with_scores(compute: LogWeights, reader: Reader, column: str, batch: Any) -
     for name, values in added.items():
         batch = batch.append_column(name, pa.array(values))
     return batch
+
+
+def _records(batch: Any, fields: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+    """Yield a dict for each row of a table or a dict of columns, with the columns that hold `fields`."""
+    table = None if isinstance(batch, Mapping) else pa.table(batch)
+    names = list(batch) if table is None else table.column_names
+    columns = {}
+    for field in fields:
+        name = column_of(field, names)
+        if not name:
+            raise DsirError(f'The model reads the field "{field}", and the batch has only {some_of(names)}.')
+        columns[name] = batch[name] if table is None else table[name].to_pylist()
+    for values in zip(*columns.values(), strict=True):
+        yield dict(zip(columns, values, strict=True))
+
+
+def _numbers(records: list[Any], field: str) -> Floats:
+    """Return the number in each record's dotted `field`. Raises DsirError if one has none."""
+    values = [find_field(record, field)[1] for record in records]
+    values = [value.item() if isinstance(value, np.generic) else value for value in values]
+    numbers = np.array(list(map(number_of, values)), np.float64)
+    for index in np.flatnonzero(~np.isfinite(numbers)):
+        raise DsirError(
+            f'Row {index} of the batch: the field "{field}" is {shown(values[index])}, not a number.\n'
+            "Give each row its score, or leave such rows out first."
+        )
+    return numbers

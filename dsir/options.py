@@ -65,6 +65,15 @@ def number_up_to(flag: str, given: object, most: float = math.inf) -> float:
     return number
 
 
+def finite_numbers(flag: str, given: object) -> tuple[float, ...]:
+    """Return `given` as finite floats. It is a number, a list of them, or a string with commas between."""
+    items = given if isinstance(given, list | tuple) else str(given).split(",")
+    numbers = tuple(map(_number, items))
+    if not numbers or not all(map(math.isfinite, numbers)):
+        raise UsageError(f"{flag} must be a number, such as 2.5, not {given!r}.")
+    return numbers
+
+
 def share(flag: str, given: object) -> float:
     """Return `given` as a float above 0 and at most 1."""
     if not 0 < _number(given) <= 1:

@@ -127,7 +127,7 @@ def test_a_budget_larger_than_the_pool(budget):
         (["--docs", 1, "--target", f"{CONTRACTS}=0.5"], "every --target a share"),
         (["--docs", 1, "--work-dir", "out"], "where the results go"),
         (["--docs", 1, "--work-dir", "out/data/w"], "where the results go"),
-        (["--docs", 1, "--model", "m.npz"], "either --target or --model"),
+        (["--docs", 1, "--model", "m.npz"], "exactly one signal"),
         (["--docs", 1, "--temperature", 0], "use --top-k"),
         (["--docs", 1, "--temperature", "nan"], "above 0"),
         (["--docs", 1, "--chunk", 0], "1 or more"),

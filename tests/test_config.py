@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from helpers import ASTRONOMY, CONTRACTS, POOL, write
+from helpers import ASTRONOMY, CONTRACTS, POOL, ROOT, write
 
 import dsir
 from dsir.runtime.config import cache_key, input_files, record_of, section, setting, unrecorded
@@ -23,7 +23,7 @@ UNRECORDED = {
     "dry_run",
     "device",
 }
-BUDGETS = {"docs": 7, "tokens": 700, "bytes": 7000, "fraction": 0.07}
+BUDGETS = {"docs": 7, "tokens": 700, "bytes": 7000, "fraction": 0.07, "min_score": 2}
 OTHER_VALUES = {
     **BUDGETS,
     "pool": POOL / "code.jsonl",
@@ -59,9 +59,19 @@ OTHER_VALUES = {
     "train_tokens": "1M",
     "max_epochs": 3,
     "pin": {"code": 0.1},
+    "avoid": ASTRONOMY,
+    "labels": CONTRACTS,
+    "label": "1",
+    "per": "id",
+    "where": "id != a",
 }
+LABELS = {"target": None, "labels": ASTRONOMY, "label_field": "meta.domain"}
 # What an option needs beside it.
 COMPANIONS = {
+    "labels": LABELS,
+    "label_field": LABELS,
+    "label": {"target": None, "model": ROOT / "tests/stored/fasttext/words.bin", "label": "0"},
+    "score_field": {"target": None, "score_field": "meta.score"},
     "exclude_field": {"exclude": ASTRONOMY},
     "target_field": {"target": CONTRACTS},
     "size": {"proxy": "transformer"},
@@ -102,6 +112,8 @@ def test_every_option_that_can_change_a_result_is_recorded(command, tmp_path, mo
         if name in UNRECORDED or parameter.kind is parameter.VAR_KEYWORD:
             continue
         before = usual | COMPANIONS.get(name, {})
+        if command is dsir.score:
+            before.pop("target", None)
         after = before | ({"docs": None} if command is dsir.select and name in BUDGETS else {})
         if command is dsir.select and name == "model":
             after["target"] = None

@@ -13,6 +13,8 @@ from dsir_cli.main import main
 from helpers import ASTRONOMY, CONTRACTS, POOL, ROOT, cli, texts_in, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The examples of quality-corpus.md build on each other, and have a test of their own.
+EXAMPLE_PAGES = [page for page in PAGES if page.name != "quality-corpus.md"]
 # What stands in for the clusters, stores and sizes of the shell examples.
 STAND_INS = {
     r"/data/pool|s3://corpus/raw|hf:HuggingFaceFW\S+": "raw",
@@ -97,7 +99,7 @@ def test_the_console_examples_show_what_their_commands_print(checkout, page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page", [page for page in EXAMPLE_PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_the_python_examples_run(checkout, page):
     names = {}
@@ -126,7 +128,7 @@ def test_the_shell_examples_run(checkout, model):
         )
     write(checkout / "out/model.npz", model.read_bytes())
     ran = set()
-    for arguments in (command for page in PAGES for command in commands(page)):
+    for arguments in (command for page in EXAMPLE_PAGES for command in commands(page)):
         if "base" in arguments:  # a model for eight GPUs
             main.get_command(None, "mix").make_context("mix", arguments[1:])
             continue

@@ -143,7 +143,7 @@ def test_a_long_file_is_given_up_once_it_is_plainly_sorted(tmp_path, monkeypatch
     documents = []
     real = score._score_batch
     monkeypatch.setattr(
-        score, "_score_batch", lambda group, rows: documents.append(len(rows)) or real(group, rows)
+        score, "_score_batch", lambda *arguments: documents.append(len(arguments[1])) or real(*arguments)
     )
     counted = counted_rows(tmp_path)
     np.testing.assert_allclose(counted / counted.sum(), list(SHARES.values()), atol=0.03)

@@ -112,7 +112,7 @@ def test_the_cut_off_and_the_sample_rows_are_the_draws(tmp_path):
     shown = {kind: [row["log_weight"] for row in rows] for kind, rows in target["examples"].items()}
     assert (shown["top"], shown["margin"]) == (weights[:5], weights[-5:])
     passed = [row["log_weight"] for row in target["examples"]["rejected"] if "left_out" not in row]
-    assert weights[-1] > target["scores"]["cutoff"] >= passed[0] > passed[-1]
+    assert weights[-1] == target["scores"]["cutoff"] > passed[0] > passed[-1]
     contracts = " ".join(twin.tokens(" ".join(texts_in(CONTRACTS)), "fast"))
     assert np.mean([row["ngram"] in contracts for row in target["ngrams"]["raising"]]) == 1
     assert np.mean([f" {row['ngram']} " in contracts for row in target["ngrams"]["lowering"]]) < 0.3

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from dsir import UsageError
-from dsir.pipeline.candidates import DocumentScores, Draw, find_cutoff, find_cutoffs, histogram, next_digits
-from dsir.pipeline.config import Budget
+from dsir.pipeline.budget import Budget
+from dsir.pipeline.candidates import DocumentScores, Draw
+from dsir.pipeline.cutoffs import ONE_GROUP, Cutoff, Ranks, apportioned, find_cutoff, find_cutoffs, key_ranks
 from dsir.sampling import gumbel, gumbel_of_copies
 from dsir.scorers.dsir import log_ratio
 
@@ -27,10 +28,10 @@ def draw_from(log_weights, budget, shares=(1.0,), tokens=None, **options):
         Draw("tokens", **options),
     )
 
-    def cutoff_after(known, quota):
-        return find_cutoff(lambda prefix: draw.histogram(scores, known, prefix), quota)
+    def cutoff_after(known, quotas):
+        return find_cutoff(lambda prefix: draw.histogram(scores, known, prefix), ONE_GROUP, quotas)
 
-    return draw.selected_by(scores, find_cutoffs(cutoff_after, budget, shares))
+    return draw.selected_by(scores, find_cutoffs(cutoff_after, budget, shares, np.array([tokens.sum()])))
 
 
 def test_log_weight_of_a_worked_example():
@@ -75,24 +76,59 @@ KEYS = st.floats(allow_nan=False) | st.sampled_from([0.0, -0.0, 1.0, np.nextafte
 
 @settings(max_examples=150)
 @given(
-    st.lists(st.tuples(KEYS, st.integers(1, 9)), max_size=30),
-    st.integers(0, 120),
+    st.lists(st.tuples(KEYS, st.integers(1, 9), st.integers(0, 2)), max_size=30),
+    st.lists(st.integers(0, 60), min_size=3, max_size=3),
     st.sampled_from([1, 2**40 + 1]),
+    st.sampled_from([1, 3, 40]),
 )
-def test_the_cutoff_equals_sorting_however_rows_are_sharded(rows, budget, spacing):
-    keys, sizes = np.array([key for key, _ in rows], float), np.array([size for _, size in rows], np.int64)
-    numbers = np.arange(len(rows)) * spacing
-    shards = [slice(0, None, 2), slice(1, None, 2)]
+def test_each_groups_cutoff_equals_sorting_however_rows_are_sharded(rows, budgets, spacing, group_count):
+    keys = np.array([row[0] for row in rows], float)
+    sizes = np.array([row[1] for row in rows], np.int64)
+    indices = np.array([row[2] for row in rows], np.int64) % group_count
+    groups = 7 * np.arange(group_count) - 9
+    quotas = np.resize(budgets, group_count)
+    numbers = (np.arange(len(rows)) * spacing).astype(np.uint64)
+
+    def ranks(at):
+        return Ranks(key_ranks(keys[at]), numbers[at], groups[indices[at]] if group_count > 1 else None)
 
     def part(shard, prefix):
-        rows, digits = next_digits(keys[shard], numbers[shard], prefix)
-        return histogram(digits, sizes[shard][rows])
+        with_prefix, bins = prefix.next_bins(ranks(shard))
+        return prefix.histogram(bins, sizes[shard][with_prefix])
 
-    cutoff = find_cutoff(lambda prefix: sum(part(s, prefix) for s in shards), budget)
-    order = np.argsort(-keys, kind="stable")
-    wanted = order[np.cumsum(sizes[order]) <= budget]
-    assert np.flatnonzero(cutoff.takes(keys, numbers)).tolist() == sorted(wanted)
-    assert cutoff.size == sizes[wanted].sum()
+    shards = [slice(0, None, 2), slice(1, None, 2)]
+    cutoff = find_cutoff(lambda prefix: sum(part(shard, prefix) for shard in shards), groups, quotas)
+    taken = cutoff.takes(ranks(slice(None)))
+    for k in range(group_count):
+        order = np.argsort(-keys, kind="stable")
+        order = order[indices[order] == k]
+        wanted = order[np.cumsum(sizes[order]) <= quotas[k]]
+        assert np.flatnonzero(taken & (indices == k)).tolist() == sorted(wanted)
+        assert cutoff.sizes[k] == sizes[wanted].sum()
+        assert cutoff.exhausted[k] == (len(wanted) == len(order))
+
+
+@given(st.lists(KEYS, max_size=20), KEYS.filter(np.isfinite))
+def test_a_fixed_cutoff_takes_the_keys_that_reach_it(keys, lowest):
+    keys = np.array(keys, float)
+    ranks = Ranks(key_ranks(keys), np.arange(len(keys), dtype=np.uint64))
+    assert Cutoff.at_key(lowest).takes(ranks).tolist() == (keys >= lowest).tolist()
+
+
+@given(st.integers(0, 10**14), st.lists(st.integers(1, 10**14), min_size=1, max_size=9))
+def test_groups_get_their_exact_shares_to_within_one(amount, sizes):
+    quotas = apportioned(amount, np.array(sizes)).tolist()
+    assert sum(quotas) == amount
+    assert all(
+        abs(quota - Fraction(amount * size, sum(sizes))) < 1
+        for quota, size in zip(quotas, sizes, strict=True)
+    )
+
+
+def test_tied_rows_are_taken_from_all_over_the_pool():
+    taken = draw_from(np.ones(10_000), 1_000, top_k=True) == 0
+    assert taken.sum() == 1_000
+    assert stats.chisquare(taken.reshape(10, -1).sum(axis=1)).pvalue > 0.01
 
 
 def test_a_budget_stops_at_the_first_row_that_does_not_fit():

@@ -8,7 +8,7 @@ from dsir.errors import DsirError, plain_os_errors
 from dsir.features.documents import Documents
 from dsir.io.sources import PathLike
 from dsir.options import whole_number
-from dsir.pipeline.config import ModelFile
+from dsir.pipeline.model_file import ModelFile, check_label
 from dsir.runtime.ledger import JsonObject
 from dsir.scorers.model import SelectionModel
 
@@ -22,21 +22,28 @@ class ExplainResult:
 
 
 @plain_os_errors()
-def explain(model: PathLike, text: str | None = None, *, top: int = 20) -> ExplainResult:
+def explain(
+    model: PathLike, text: str | None = None, *, top: int = 20, label: str | None = None
+) -> ExplainResult:
     """List the n-grams that matter most to a model, or to one text's log-weight.
 
     Args:
-        model: A model from `fit` or `select`.
+        model: A model from `fit` or `select`, or a fastText classifier.
         text: A text to explain. Its n-grams' weights add up to its log-weight, before any repetition penalty.
+            Under a quality signal they add up to a number that the score rises with.
         top: How many raising n-grams to list, and how many lowering ones.
+        label: The class of a fastText classifier to explain.
 
     Returns:
         The model's settings, and the n-grams for each of its targets.
     """
     top = whole_number("--top", top, least=1)
-    file = ModelFile.load(model, {}, "MODEL")
+    file = ModelFile.load(model, {"label": label}, "MODEL")
+    check_label(label, [file])
     entries = file.model.top_ngrams
     if text is not None:
+        for field in file.model.scorer.fields:
+            raise DsirError(f'{model} takes the score from a row\'s field "{field}", so a text has none.')
         text = text.encode(errors="replace").decode()
         entries = [_explain_text(file.model, k, text) for k in range(len(file.model.targets))]
     elif not entries:

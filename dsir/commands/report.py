@@ -27,7 +27,7 @@ from dsir.pipeline.config import (
     shares_record,
 )
 from dsir.pipeline.report import PAGE, REPORT, build_report, sample_files, write_report
-from dsir.pipeline.targets import TargetCounts, TargetReader, warn_of_small_targets
+from dsir.pipeline.targets import TargetCounts, TargetReader, warn_of_weak_signal
 from dsir.reporting import kl
 from dsir.reporting.samples import ReportSamples
 from dsir.runtime.config import Options, input_files, setting
@@ -147,7 +147,7 @@ def _steps(config: ReportConfig, run: Run) -> StepsResult:
     pool_words = PoolCounts.of(samples.pool.rows().texts, samples.pool.rows()["key"])
     tallies = audit(config.selected, _contamination(config, pool_words, run), run.ledger, run.executor)
     model = replace(_rank_samples(samples, targets, config.features), pool_words=pool_words)
-    warn_of_small_targets(model.targets)
+    warn_of_weak_signal(model)
     SkippedRecords.in_manifest(summary).warn("the selection and the pool")
     sources = [file.path for file in (*config.selected.files, *config.pool.files)]
     figures = build_report(model, samples, tallies, [None] * len(model.targets), sources, run.executor.local)

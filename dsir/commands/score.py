@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dsir.commands.run import CommandConfig, Run, RunOptions, StepsResult, output_paths, run_command
 from dsir.errors import UsageError, plain_os_errors
-from dsir.filters.base import KEPT, reason_names
+from dsir.filters.base import KEPT, reason_code, reason_names
 from dsir.io.paths import common_folder
 from dsir.io.records import Fields, Reader
 from dsir.io.rows import SkippedRecords
@@ -18,12 +18,14 @@ from dsir.io.shards import ShardTask, files_of_part
 from dsir.io.sources import Data, PathLike, Paths, Source, path_names
 from dsir.io.writer import part_name, row_table, weight_columns
 from dsir.mixture.weights import folder_names
-from dsir.pipeline.config import FilterConfig, ModelFile, files_record, refuse_unknown_keywords
+from dsir.pipeline.budget import per_field_of
+from dsir.pipeline.config import FilterConfig, files_record, refuse_unknown_keywords
 from dsir.pipeline.fit import with_examples
+from dsir.pipeline.model_file import ModelFile, check_label
 from dsir.pipeline.score import ScoringJob, log_reuse, score_pool
 from dsir.pipeline.score_cache import ArrayPart
 from dsir.pipeline.scored import ScoredPool, Segment
-from dsir.runtime.config import Options, input_files, section, setting
+from dsir.runtime.config import Options, input_files, section, setting, unrecorded
 from dsir.runtime.executor import Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, digest
 from dsir.stores.url import AnyPath
@@ -42,9 +44,13 @@ class ScoreConfig(CommandConfig):
     """The checked options of `dsir score`."""
 
     command: ClassVar[str] = "score"
-    pool: Source = input_files("pool", files_record)
+    pool: Source = input_files("pool", files_record)  # under --part, that part's files
+    whole_pool: Source = unrecorded()
     text_field: str | list[str] = setting("text_field")
     on_error: str = setting("on_error")
+    where: list[str] = setting("where", omit=[])
+    per: str | None = setting("per", omit=None)
+    label: str | None = setting("label", omit=None)
     filters: FilterConfig = section()
     part: ArrayPart | None = setting("part", omit=None, encode=str)
     chunk: int | None = setting("chunk", omit=None)
@@ -60,10 +66,16 @@ class ScoreConfig(CommandConfig):
         models = [ModelFile.load(name, options) for name in dict.fromkeys(path_names(options["model"]))]
         if not models:
             raise UsageError("Give at least one --model.")
+        check_label(options["label"], models)
+        pool = Source.find_pool(options["pool"], reader.with_where(options["where"]))
         return cls(
             run=run,
+            where=list(map(str, pool.reader.where)),
+            per=per_field_of(options),
+            label=options["label"],
             filters=FilterConfig.from_options(options, reader, [file.config.feature_kind for file in models]),
-            pool=Source.find_pool(options["pool"], reader),
+            pool=pool,
+            whole_pool=pool,
             text_field=reader.setting,
             on_error=reader.on_error,
             part=part,
@@ -87,8 +99,11 @@ def score(
     *,
     model: Paths,
     out: PathLike,
+    label: str | None = None,
     part: str | None = None,
     chunk: int | None = None,
+    per: str | None = None,
+    where: str | Sequence[str] | None = None,
     quality_filter: bool = False,
     dedupe: bool | None = None,
     decontaminate: bool | None = None,
@@ -110,11 +125,12 @@ def score(
 
     Args:
         pool: The text to score, given as for `select`.
-        model: A model from `fit` or `select`, or several, which share one pass over the pool.
+        model: A model from `fit` or `select`, or a fastText classifier. Several share one pass over the pool.
         out: The folder to write.
+        label: The class of a fastText classifier whose probability is the score.
         part: "I/N" scores one of N parts of the pool, for an array job. I may count from 0 or from 1.
         chunk: Cut rows into chunks of this many words. By default, as the model was fitted.
-        quality_filter, **filter_options: The filters that the selection will have.
+        per, where, quality_filter, **filter_options: The groups and the filters that the selection will have.
         dedupe: Only recorded. Copies are found by the selection, and the scores serve one with or without it.
         decontaminate, exclude: Mark the rows that contain an example of the model, or of `exclude`, in the
             column `filtered`. `decontaminate` is on by default, as for `select`.
@@ -139,10 +155,12 @@ def _steps(config: ScoreConfig, run: Run) -> StepsResult:
     filters = config.filters.build()
     scorings = []
     for file in config.models:
-        model = with_examples(file.model, config.filters, (), run.executor)
+        model = with_examples(file.model, config.whole_pool, config.filters, (), run.ledger, run.executor)
         contamination = model.contamination(config.filters.decontaminate)
-        job = ScoringJob.of(model, filters)
+        job = ScoringJob.of(model, filters, config.per)
         scorings.append(replace(job, contamination=contamination) if contamination.drops_rows else job)
+    for fields in dict.fromkeys(job.fields for job in scorings):
+        fields.check(config.whole_pool, run.executor)
     scored = score_pool(config.pool, scorings, run.ledger, run.executor)
     log_reuse(scored, run.folder.was_used)
     if not (config.part or scored[0].totals["tokens"]):
@@ -210,9 +228,12 @@ def _write_table(
     with row_table(path, [span.file.path for span in table.shard.spans]) as add:
         for segment in table.segments:
             scores = segment.scores()
-            columns = segment.char_ranges() | weight_columns(scores.scores / table.temperature)
-            columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
             reasons = scores.drop_reasons
+            log_weights = scores.scores / table.temperature
+            if reasons is not None:
+                log_weights[:, reasons == reason_code("where")] = np.nan  # their text was not read
+            columns = segment.char_ranges() | weight_columns(log_weights)
+            columns |= {"tokens": scores.tokens, "bytes": scores.bytes}
             if table.marks_leaks:
                 leaks = segment.leak_reasons()
                 reasons = leaks if reasons is None else np.where(leaks == KEPT, reasons, leaks)

@@ -1,6 +1,6 @@
 """`dsir select`: fit a model, score the pool, find the cut-off, write the selected rows, and report."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -19,22 +19,23 @@ from dsir.commands.run import (
     output_paths,
     run_command,
 )
-from dsir.errors import DsirError, UsageError, flag_of, plain_os_errors
-from dsir.filters import FILTERS
+from dsir.errors import DsirError, UsageError, plain_os_errors
 from dsir.filters.base import Filter
 from dsir.filters.contamination import Contamination
 from dsir.io.records import Fields, domain_field_of
 from dsir.io.sources import Data, PathLike, Paths, TargetData, path_names
 from dsir.logs import Log, recorded_warnings, recording_warnings
 from dsir.options import Amount, whole_number
+from dsir.pipeline.budget import UNITS
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.checks import CheckJob
-from dsir.pipeline.config import UNITS, FitConfig, refuse_unknown_keywords
+from dsir.pipeline.config import FitConfig, refuse_unknown_keywords
 from dsir.pipeline.drop_logs import COPIES_LOG, LEAKS_LOG, Tally, log_names, write_logs
 from dsir.pipeline.dry_run import forecast, try_draw
 from dsir.pipeline.fair_fit import fit_fairly
 from dsir.pipeline.fetch import FetchJob
 from dsir.pipeline.layout import OutputConfig, plan_parts, with_schema
+from dsir.pipeline.outcome import refuse_empty, summarise, warn_of_other_budget, warn_of_shortfall
 from dsir.pipeline.provisional import plan_spooling
 from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
 from dsir.pipeline.report_samples import ReportSampling, SampleRates
@@ -43,22 +44,19 @@ from dsir.pipeline.score_cache import find_score_caches
 from dsir.pipeline.scored import ScoredPool
 from dsir.pipeline.sorted_files import Probes
 from dsir.pipeline.spool import Spool
-from dsir.pipeline.targets import warn_of_small_targets
-from dsir.pipeline.threshold import Selection, find_selection
+from dsir.pipeline.targets import warn_of_weak_signal
+from dsir.pipeline.threshold import Selection, SelectionFinder
 from dsir.pipeline.write import PartWriter
 from dsir.reporting.samples import ReportSamples
-from dsir.reporting.text import left_out
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.config import Options, section, setting, unrecorded
-from dsir.runtime.ledger import JsonObject, Ledger
+from dsir.runtime.ledger import Ledger
 from dsir.scorers.model import SelectionModel, budget_shares
 from dsir.stores.url import AnyPath, to_path
 
 log = Log(__name__)
 
 _MODEL = "model.npz"
-_MIN_FILLED = 0.9  # of the budget; less gets a warning
-_MAX_BUDGET_RATIO = 4  # between a run's budget and the one that its model was fitted for; more gets a warning
 
 
 @dataclass(frozen=True)
@@ -83,6 +81,7 @@ class SelectConfig(CommandConfig):
     output: OutputConfig = section()
     text_field: str | list[str] = setting("text_field")
     on_error: str = setting("on_error")
+    where: list[str] = setting("where", omit=[])
     domain_field: str | None = setting("domain_field", omit=None)
     shuffle: bool = setting("shuffle", omit=False)
     score_folders: list[AnyPath] = unrecorded()  # they only save work
@@ -103,10 +102,11 @@ class SelectConfig(CommandConfig):
             run=run,
             fit=fit,
             seed=seed,
-            top_k=bool(options["top_k"]),
+            top_k=bool(options["top_k"]) or fit.scorer.takes_top,
             output=OutputConfig.from_options(options, fit.pool),
             text_field=fit.pool.reader.setting,
             on_error=fit.pool.reader.on_error,
+            where=list(map(str, fit.pool.reader.where)),
             domain_field=domain_field,
             shuffle=bool(options["shuffle"]),
             score_folders=score_folders,
@@ -132,6 +132,11 @@ def select(
     *,
     out: PathLike,
     target: TargetData | None = None,
+    avoid: Data | None = None,
+    labels: Data | None = None,
+    label_field: str | None = None,
+    label: str | None = None,
+    score_field: str | None = None,
     model: PathLike | None = None,
     scores: Paths | None = None,
     heldout: Data | None = None,
@@ -139,6 +144,8 @@ def select(
     tokens: Amount | None = None,
     bytes: Amount | None = None,
     fraction: Amount | None = None,
+    min_score: float | Sequence[float] | None = None,
+    per: str | None = None,
     tokenizer: PathLike | None = None,
     method: str | None = None,
     features: str | None = None,
@@ -147,6 +154,7 @@ def select(
     temperature: float | None = None,
     chunk: int | None = None,
     min_tokens: int | None = None,
+    where: str | Sequence[str] | None = None,
     quality_filter: bool = False,
     dedupe: bool | None = None,
     decontaminate: bool | None = None,
@@ -170,22 +178,30 @@ def select(
     quiet: bool = False,
     **filter_options: Any,
 ) -> SelectResult:
-    """Write the documents of `pool` that are most like `target` to the folder `out`.
+    """Write the best documents of `pool` to the folder `out`.
 
     Calling again with the same arguments resumes the run, or returns its result if it has finished. Give one
-    of `target` and `model`, and one of `docs`, `tokens`, `bytes` and `fraction`.
+    signal: `target`, `labels`, `score_field` or `model`. Give one budget: `docs`, `tokens`, `bytes`,
+    `fraction` or `min_score`.
 
     Args:
         pool: The text to select from: paths, patterns, URLs, `hf:` names, Datasets, tables or `Texts`.
         out: The folder to write.
         target: Examples of the wanted text, given as `pool` is, or a dict from each input to its share.
-        model: A model from `fit`, in place of `target`.
+        avoid: Examples of unwanted text. The score is then a classifier's probability of `target`.
+        labels: Rows with a score or a class, given as `pool` is. The score is the predicted label.
+        label_field: The field of `labels` that holds the score or the class.
+        label: The wanted class, of `labels` or of a fastText `model`. The score is its probability.
+        score_field: A field of the pool that already holds each row's score.
+        model: A model from `fit`, or a fastText classifier (.bin or .ftz).
         scores: Folders that `score` wrote with that model. Their scores are reused.
         heldout: Text like the target's, for the report to measure by. By default, a tenth of the target.
         docs: The budget in documents, such as 5000 or "10M".
         tokens: The budget in tokens, which are words and punctuation marks unless `tokenizer` is given.
         bytes: The budget in UTF-8 bytes of text, such as "40GB".
         fraction: The budget as a share of the pool's tokens.
+        min_score: A fixed cut-off as the budget. Targets with shares each need their own.
+        per: A field, such as a topic. Each of its values gets its share of the budget.
         tokenizer: A tokenizer.json or a Hub model, whose tokens the budget counts.
         method: The scorer: "match" (the default), or "dsir" for the DSIR paper's.
         features: "fast" (the default), or "reference" for the paper's tokens and hash.
@@ -194,19 +210,21 @@ def select(
         temperature: Divides the scores, so higher is nearer to random. By default 0.03, or 1 for "dsir".
         chunk: Cut rows into chunks of this many words, and select among the chunks.
         min_tokens: Drop shorter documents. By default 0, or 100 for "dsir".
+        where: Conditions on fields, such as "language = en". Only rows that meet all count as the pool.
         quality_filter: Drop documents that fail the DSIR paper's quality rules.
         dedupe: Drop documents that have most of their text in better ones, and still fill the budget.
         decontaminate: Drop rows that contain an example of `target`, `heldout` or `exclude`. Both are on by
             default, unless `features` is "reference".
         exclude: More examples to keep out. A row that shares 13 consecutive words with one is dropped too.
         seed: Seeds the draw and the shuffle.
-        top_k: Take the highest scores instead of sampling.
+        top_k: Take the highest scores instead of sampling. Every signal but a `target` without `avoid` does
+            so anyway, unless a `temperature` is given.
         format: "jsonl" or "parquet". By default, Parquet only if all of the pool is.
         compress: "none", "gzip" or "zstd". By default none, or Snappy inside Parquet.
         shuffle: Write the rows in a random order, across all files.
         dry_run: Write nothing, and estimate the result from a sample.
         text_field: The field that holds the pool's text, such as "meta.body", or several to join.
-        target_field: The same for `target` and `heldout`. By default, `text_field`.
+        target_field: The same for `target`, `avoid`, `labels` and `heldout`. By default, `text_field`.
         exclude_field: The same for `exclude`. By default a row's text field, or else all its strings.
         domain_field: The field that names a row's domain, for the report.
         on_error: "fail" stops at a bad record or a damaged file, and "skip" counts it and goes on.
@@ -226,7 +244,7 @@ def select(
     if dry_run:
         return _dry_run(config)
     finished = run_command(config, _steps)
-    _refuse_empty(finished.manifest)
+    refuse_empty(finished.manifest)
     log.repeat(finished.report.get("warnings", ()))  # of a run that had finished before
     return SelectResult(*finished)
 
@@ -243,27 +261,34 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     planner = partial(plan_spooling, fit, filters, config.draw, spool, run.ledger, run.executor)
     fitted = fit_fairly(fit, filters, run.ledger, run.executor, None if caches else planner)
     model = fitted.model
-    warn_of_small_targets(model.targets)
+    warn_of_weak_signal(model)
 
     # 2. Score and filter every document, and keep those rows in the spool.
-    scoring = ScoringJob.of(model, filters)
+    scoring = ScoringJob.of(model, filters, fit.budget.per)
     (scored,) = score_pool(fit.pool, [scoring], run.ledger, run.executor, caches, fitted.spooling)
     scored.reused -= fitted.probed_documents
     log_reuse([scored], run.folder.was_used or bool(caches))
     if not scored.totals["tokens"]:
         raise fit.pool.empty_error("pool", scored.skipped)
+    if fit.budget.per and scored.group_sizes().names == [""]:
+        raise DsirError(f'No row has a value in the field "{fit.budget.per}" of --per. Name another field.')
 
     # 3. Find the cut-off that fills the budget without the leaks and the copies.
-    budget, shares = _exact_budget(config, run, model, filters, scored)
-    if fit.model_file:
-        _warn_of_other_budget(model, budget / scored.totals[fit.budget.unit])
     contamination = model.contamination(fit.filters.decontaminate)
     checking = CheckJob(fit.pool.reader, model.chunk, contamination, config.draw)
-    selection = find_selection(scored, checking, budget, shares, run.ledger, spool, run.executor)
-    summary = _summary(scored, model, selection, budget) | fit.pool.for_manifest()
-    _refuse_empty(summary | run.record)
+    finder = SelectionFinder(scored, checking, run.ledger, spool, run.executor)
+    amount = None
+    if fit.budget.min_score:
+        selection = finder.above(fit.budget.min_score)
+    else:
+        amount, shares = _exact_budget(config, run, model, filters, scored)
+        if fit.model_file:
+            warn_of_other_budget(model, amount / scored.matching_totals[fit.budget.unit])
+        selection = finder.filling(amount, shares)
+    summary = summarise(model, selection, fit, amount) | fit.pool.for_manifest()
+    refuse_empty(summary | run.record)
     scored.skipped.warn("the pool")
-    _warn_of_shortfall(summary | run.record)
+    warn_of_shortfall(summary | run.record)
 
     # 4. Write the selected rows.
     samples, tallies = _write(config, run, model, contamination, selection, spool)
@@ -273,7 +298,10 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
 
     # 5. Report.
     pa.default_memory_pool().release_unused()  # or the report's memory would come on top of Arrow's
-    cutoffs = [cutoff.key for cutoff in selection.cutoffs]
+    cutoffs = [
+        None if cutoff.exhausted.all() else target["min_score"]
+        for cutoff, target in zip(selection.cutoffs, summary["targets"], strict=True)
+    ]
     report = build_report(
         model,
         samples,
@@ -296,7 +324,7 @@ def _dry_run(config: SelectConfig) -> SelectResult:
         filters = fit.filters.build()
         fitted = fit_fairly(fit, filters, ledger, executor.local)
         model = fitted.model
-        warn_of_small_targets(model.targets)
+        warn_of_weak_signal(model)
         fit_seconds = perf_counter() - start - fitted.probe_seconds  # the forecast includes the probes
         trial = try_draw(fit, model, filters, config.draw, ledger, executor.local, fitted.heads_are_fair)
         output = config.output.for_reader(fit.pool.reader)
@@ -341,7 +369,7 @@ def _write(
     with atomic_write(out / _MODEL) as file:
         model.save(file)
     tallies = write_logs(out, selection, contamination, sources, run.executor)
-    rates = SampleRates.of(scored.totals, {unit: selection.total(unit) for unit in UNITS})
+    rates = SampleRates.of(scored.matching_totals, {unit: selection.total(unit) for unit in UNITS})
     fetching = FetchJob(
         reader=pool.reader,
         chunk=model.chunk,
@@ -354,79 +382,3 @@ def _write(
     shuffled_parts = len(groups[0].parts) if config.shuffle else 0
     writer = PartWriter(fetching, run.spill_folder, sources, shuffled_parts)
     return writer.write(groups, run.executor), tallies
-
-
-def _summary(scored: ScoredPool, model: SelectionModel, selection: Selection, budget: int) -> JsonObject:
-    """Return what the manifest says of the pool and of the selection."""
-    summary = scored.for_manifest()
-    for unit in UNITS:
-        summary[unit]["selected"] = selection.total(unit)
-    summary["documents"]["filtered"] = sum(selection.dropped.values())
-    summary["filtered"] = selection.dropped
-    summary["budget"] = {
-        "unit": selection.draw.unit,
-        "amount": budget,
-        "exhausted": selection.cutoffs[-1].exhausted,
-    }
-    pairs = zip(model.targets, selection.by_target, strict=True)
-    summary["targets"] = [target.for_manifest() | {"selected": selected} for target, selected in pairs]
-    return summary
-
-
-def _warn_of_other_budget(model: SelectionModel, share: float) -> None:
-    if model.budget_share is None or 1 / _MAX_BUDGET_RATIO <= share / model.budget_share <= _MAX_BUDGET_RATIO:
-        return
-    log.warning(
-        f"The model was fitted to select {100 * model.budget_share:.3g}% of a pool, and this run selects "
-        f"{100 * share:.3g}%. One fitted for this budget would select better."
-    )
-
-
-def _unit_name(manifest: JsonObject) -> str:
-    unit: str = manifest["budget"]["unit"]
-    if unit == "tokens" and "tokenizer" in manifest["inputs"]:
-        return "words and marks (--tokenizer's tokens, converted)"
-    return unit
-
-
-def _refuse_empty(manifest: JsonObject) -> None:
-    """Raise, with the cause, if a run has selected no document."""
-    documents = manifest["documents"]
-    if documents["selected"]:
-        return
-    if documents["filtered"] == documents["read"]:
-        options = {"excluded": "exclude", **{name: name for name in ("min_tokens", *FILTERS)}}
-        flags = [flag_of(option) for reason, option in options.items() if manifest["filtered"].get(reason)]
-        if manifest["filtered"].get("contaminated"):
-            raise DsirError(
-                f"Nothing was selected. Left out: {left_out(manifest)}.\n"
-                "If the target is a part of the pool that you want selected, add --no-decontaminate."
-            )
-        raise DsirError(
-            f"Nothing was selected: no document passes the filters. Left out: {left_out(manifest)}.\n"
-            f"Change {' or '.join(flags) or '--text-field'}, or check the pool."
-        )
-    raise DsirError(
-        f"Nothing was selected: the best document is larger than the budget of "
-        f"{manifest['budget']['amount']:,} {_unit_name(manifest)}.\n"
-        "Raise the budget, or cut long rows into pieces with --chunk."
-    )
-
-
-def _warn_of_shortfall(manifest: JsonObject) -> None:
-    budget = manifest["budget"]
-    selected = manifest[budget["unit"]]["selected"]
-    if budget["exhausted"] and selected < budget["amount"]:
-        log.warning(
-            f"Only {selected:,} of the {budget['amount']:,} {_unit_name(manifest)} asked for pass the "
-            f"filters, and all were taken. Left out: {left_out(manifest)}."
-        )
-        return
-    if selected < _MIN_FILLED * budget["amount"]:
-        log.warning(
-            f"Only {selected / budget['amount']:.0%} of the budget is filled, because the next best "
-            "document does not fit. --chunk cuts long rows into pieces."
-        )
-    for target in manifest["targets"]:
-        if not target["selected"][budget["unit"]]:
-            log.warning(f"Nothing was selected for {target['name']}: its best document is over its quota.")

@@ -7,6 +7,7 @@ that is written without white space.
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dsir.batch import Batch
 from dsir.features import tokenizer
@@ -29,6 +30,9 @@ class Documents:
         default_factory=dict
     )  # each chunk's `start` and `end` in its row
     known_novelty: dict[Features, Floats] = field(default_factory=dict)  # results of `row_novelty`
+    # Each document's number in the fields that the scorer reads. NaN is a missing one.
+    fields: dict[str, Floats] = field(default_factory=dict)
+    matches: NDArray[np.bool_] | None = None  # whether each document's row meets the conditions of --where
 
     @classmethod
     def of(cls, row_texts: Batch, chunk: int | None = None) -> "Documents":

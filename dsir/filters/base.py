@@ -31,7 +31,7 @@ class Filter(Protocol):
 
 def reason_names() -> tuple[str, ...]:
     """Return the stored names of all drop reasons. A document counts under the first that applies to it."""
-    return ("empty", "excluded", "contaminated", "min_tokens", *FILTERS, "duplicate")
+    return ("where", "empty", "no_score", "excluded", "contaminated", "min_tokens", *FILTERS, "duplicate")
 
 
 def reason_code(name: str) -> int:
@@ -44,12 +44,17 @@ def apply_filters(filters: Sequence[Filter], documents: Documents) -> Bytes:
     reasons = np.full(len(documents), KEPT, np.uint8)
     for rule in sorted(filters, key=lambda rule: -reason_code(rule.name)):
         reasons[rule.drops(documents)] = reason_code(rule.name)
+    for numbers in documents.fields.values():
+        reasons[np.isnan(numbers)] = reason_code("no_score")
+    if documents.matches is not None:
+        reasons[~documents.matches] = reason_code("where")
     return reasons
 
 
 def with_length_reasons(reasons: Bytes | None, tokens: Integers, min_tokens: int) -> Bytes:
     """Return the filters' drop reasons, if any, with the empty documents and the short ones dropped too."""
     reasons = np.full(len(tokens), KEPT, np.uint8) if reasons is None else reasons.copy()
-    reasons[tokens < min_tokens] = reason_code("min_tokens")
-    reasons[tokens == 0] = reason_code("empty")
+    for name, is_short in (("min_tokens", tokens < min_tokens), ("empty", tokens == 0)):
+        code = reason_code(name)
+        reasons[is_short & ((reasons == KEPT) | (reasons > code))] = code
     return reasons

@@ -48,7 +48,13 @@ class _Evidence:
         self.error = self.error or later.error
 
 
-def check_conditions(pool: Source, executor: Executor | None = None) -> None:
+def check_field(pool: Source, field: str, flag: str, executor: Executor) -> None:
+    """Raise DsirError if no row of the pool has the `field` that `flag` names."""
+    has_field = replace(Condition.parse("field != null"), field=field)
+    check_conditions(replace(pool, reader=replace(pool.reader, where=(has_field,))), executor, flag)
+
+
+def check_conditions(pool: Source, executor: Executor | None = None, flag: str = FLAG) -> None:
     """Raise DsirError if no row has a value of the right type in a field that the pool's conditions name.
 
     It does so even under --on-error skip. The `executor` reads the whole pool if its first rows do not tell.
@@ -64,15 +70,15 @@ def check_conditions(pool: Source, executor: Executor | None = None) -> None:
     if not doubts:
         return
     if sum(file.size for file in pool.files) > _QUIET_BYTES:
-        doubt = _error(pool.files, reader, *next(iter(doubts.items())))
-        log.warning("Reading on to check %s, as the first rows alone give this error: %s", FLAG, doubt)
+        doubt = _error(pool.files, reader, *next(iter(doubts.items())), flag)
+        log.warning("Reading on to check %s, as the first rows alone give this error: %s", flag, doubt)
     task = partial(_search, reader, list(doubts), math.inf)
     with nullcontext(executor) if executor else Threads(quiet=True) as runner:
-        for found in ordered(runner.map(task, plan_shards(pool.files), f"checking {FLAG}", brief=True)):
+        for found in ordered(runner.map(task, plan_shards(pool.files), f"Checking {flag}", brief=True)):
             _add(doubts, found)
             if not doubts:
                 return
-    raise _error(pool.files, reader, *next(iter(doubts.items())))
+    raise _error(pool.files, reader, *next(iter(doubts.items())), flag)
 
 
 def _add(doubts: dict[Condition, _Evidence], found: dict[Condition, _Evidence]) -> None:
@@ -129,12 +135,14 @@ def _weigh(evidence: _Evidence, condition: Condition, values: FieldValues, rows:
                 evidence.error = f"{rows.where(int(at[np.argmax(indices == index)]))}: {problem}\n{fix}."
 
 
-def _error(files: Sequence[File], reader: Reader, condition: Condition, evidence: _Evidence) -> DsirError:
+def _error(
+    files: Sequence[File], reader: Reader, condition: Condition, evidence: _Evidence, flag: str
+) -> DsirError:
     if evidence.error:
         return DsirError(evidence.error)
     for file in files:
         with open_span(Span(file), reader, keep=None, verify=False) as cursor:
             for rows in cursor.rows():
                 if len(rows.batch):
-                    return rows.no_such_field(condition.field, FLAG)
-    return DsirError(f"The pool has no rows for {FLAG} to choose from. Check its path and {reader.flag}.")
+                    return rows.no_such_field(condition.field, flag)
+    return DsirError(f"The pool has no rows for {flag} to choose from. Check its path and {reader.flag}.")

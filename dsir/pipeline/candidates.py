@@ -1,32 +1,27 @@
-"""Which documents a budget takes: Gumbel top-k sampling, and its exact cut-off. Arrays in, arrays out.
+"""Which documents a budget takes: Gumbel top-k sampling. Arrays in, arrays out.
 
 A document's key is its log-weight plus Gumbel noise. Taking the highest keys draws documents without
-replacement, in proportion to their weights. The cut-off is found without sorting or even gathering the keys.
+replacement, in proportion to their weights. `cutoffs.py` finds how far down the budget reaches.
 
-A document's rank is a 128-bit number: its key, mapped so that the best comes first, and then its number in
-the pool, which gives a tie to the earlier document. The cut-off is the rank of the first document that does
-not fit. Each round learns 16 more of its bits from a histogram of the documents that share the bits so far.
-Histograms add up, so each shard makes its own. Without ties, a billion documents take three rounds.
+Without noise, keys are often equal, as in a column of whole numbers. A hash of the text then breaks the tie,
+so that the first files have no advantage. Between copies of a text, the earlier one comes first.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dsir.filters.base import KEPT, with_length_reasons
-from dsir.sampling import gumbel, gumbel_of_copies
+from dsir.pipeline.cutoffs import Cutoff, Prefix, Ranks, UInt64s, key_ranks
+from dsir.sampling import gumbel, gumbel_of_copies, uniform
 from dsir.simd.jit import Bytes, Floats, Integers
 
 NOT_SELECTED = -1
-_BITS = 16
-BINS = 1 << _BITS
-_DIGITS = 128 // _BITS
+_NUMBER_BITS = 40  # of the half of a rank that breaks ties; the hash has the others
+_ORDER_TIE_BITS = 16  # of that hash, that `Draw.orders` has in place of the last bits of a key
 _SLICE_DOCUMENTS = 1 << 16  # few enough that the steps from a score to a digit stay in the processor's cache
-
-Prefix = tuple[int, ...]  # the leading 16-bit digits of a rank
 
 
 @dataclass(frozen=True)
@@ -42,6 +37,7 @@ class DocumentScores:
     check_reasons: Bytes | None = None  # from the checks for leaks and copies
     # Under --no-dedupe, two rows: each document's index among the exact copies of its text, and their count.
     copies: Integers | None = None
+    groups: Integers | None = None  # under --per, the id of each document's group
 
     def sizes(self, unit: str) -> Integers:
         """Return each document's size in documents, tokens or bytes."""
@@ -56,44 +52,6 @@ class DocumentScores:
 
 
 @dataclass(frozen=True)
-class Cutoff:
-    """Where one target's share of the budget ends."""
-
-    prefix: Prefix  # of the first rank that is not taken; its other digits are zero
-    size: int  # of all that is taken, in the budget's unit
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether every candidate fitted."""
-        return not self.prefix
-
-    @property
-    def key(self) -> float | None:
-        """No document that is taken has a lower key, and no other candidate has a higher one."""
-        if self.exhausted:
-            return None
-        bits = np.uint64(self._rank >> 64).view(np.int64)
-        return float((bits if bits < 0 else bits ^ np.iinfo(np.int64).max).view(np.float64))
-
-    @property
-    def _rank(self) -> int:
-        return sum(digit << _BITS * (_DIGITS - 1 - k) for k, digit in enumerate(self.prefix))
-
-    def is_within(self, other: "Cutoff") -> bool:
-        """Return whether `other` takes every document that this one does."""
-        return other.exhausted or (not self.exhausted and self._rank <= other._rank)
-
-    def takes(self, keys: Floats, numbers: Integers) -> NDArray[np.bool_]:
-        """Return whether each document, given by its key and number, ranks before the cut-off."""
-        if self.exhausted:
-            return np.ones(len(keys), bool)
-        high, low = map(np.uint64, divmod(self._rank, 1 << 64))
-        highs = _key_ranks(keys)
-        taken: NDArray[np.bool_] = (highs < high) | (highs == high) & (numbers.astype(np.uint64) < low)
-        return taken
-
-
-@dataclass(frozen=True)
 class Draw:
     """How documents are drawn. Targets draw in turn, each with its own noise, from what is left."""
 
@@ -104,43 +62,33 @@ class Draw:
     temperature: float = 1.0
     dedupe: bool = False  # whether copies are dropped
 
-    def candidates(
-        self, scores: DocumentScores, selected_by: Integers, target: int
-    ) -> tuple[NDArray[np.intp], Floats]:
-        """Return the indices and keys of the documents that a target may draw."""
+    def candidates(self, scores: DocumentScores, selected_by: Integers | None = None) -> NDArray[np.intp]:
+        """Return the indices of the documents that are not dropped, and that no target has selected."""
         free = with_length_reasons(scores.drop_reasons, scores.tokens, self.min_tokens) == KEPT
-        free &= selected_by == NOT_SELECTED
+        if selected_by is not None:
+            free &= selected_by == NOT_SELECTED
         if scores.check_reasons is not None:
             free &= scores.check_reasons == KEPT
-        indices = np.flatnonzero(free)
-        return indices, self._keys(scores, indices, target)
-
-    def is_above(self, scores: DocumentScores, keys: Sequence[float]) -> NDArray[np.bool_]:
-        """Return whether each document passes the filters, and reaches any target's value in `keys`."""
-        above = np.zeros(len(scores.numbers), bool)
-        for target, lowest in enumerate(keys):
-            indices, found = self.candidates(scores, np.full(len(above), NOT_SELECTED), target)
-            above[indices[found >= lowest]] = True
-        return above
+        return np.flatnonzero(free)
 
     def selected_by(self, scores: DocumentScores, cutoffs: Sequence[Cutoff]) -> Integers:
         """Return the target that selects each document, or NOT_SELECTED."""
         targets = np.full(len(scores.numbers), NOT_SELECTED, np.int64)
         for at, part in scores.slices():
             for target, cutoff in enumerate(cutoffs):
-                indices, keys = self.candidates(part, targets[at], target)
-                targets[at][indices[cutoff.takes(keys, part.numbers[indices])]] = target
+                indices = self.candidates(part, targets[at])
+                targets[at][indices[cutoff.takes(self._ranks(part, indices, target))]] = target
         return targets
 
     def histogram(self, scores: DocumentScores, cutoffs: Sequence[Cutoff], prefix: Prefix) -> Integers:
         """Return these documents' histogram for the cut-off of the target that comes after `cutoffs`."""
-        digits, sizes = [], []
+        bins, sizes = [], []
         for _, part in scores.slices():
-            indices, keys = self.candidates(part, self.selected_by(part, cutoffs), len(cutoffs))
-            with_prefix, part_digits = next_digits(keys, part.numbers[indices], prefix)
-            digits.append(part_digits)
+            indices = self.candidates(part, self.selected_by(part, cutoffs))
+            with_prefix, part_bins = prefix.next_bins(self._ranks(part, indices, len(cutoffs)))
+            bins.append(part_bins)
             sizes.append(part.sizes(self.unit)[indices[with_prefix]])
-        return histogram(np.concatenate(digits), np.concatenate(sizes))
+        return prefix.histogram(np.concatenate(bins), np.concatenate(sizes))
 
     def drop_reasons(self, scores: DocumentScores, cutoffs: Sequence[Cutoff]) -> Bytes:
         """Return each document's drop reason. A leak or a copy counts only if its key is above a cut-off."""
@@ -148,22 +96,28 @@ class Draw:
         if scores.check_reasons is not None:
             indices = np.flatnonzero(scores.check_reasons != KEPT)
             for target, cutoff in enumerate(cutoffs):
-                above = indices[cutoff.takes(self._keys(scores, indices, target), scores.numbers[indices])]
+                above = indices[cutoff.takes(self._ranks(scores, indices, target))]
                 reasons[above] = scores.check_reasons[above]
         return reasons
 
     def orders(
         self, scores: DocumentScores, indices: NDArray[np.intp], targets: Integers, target_count: int
-    ) -> NDArray[np.uint64]:
+    ) -> UInt64s:
         """Return integers that rise in the order in which documents are drawn: by target, then by key."""
         target_bits = np.uint64(target_count.bit_length())
         orders = targets.astype(np.uint64) << np.uint64(64) - target_bits
         for target in range(target_count):
             drawn = targets == target
-            orders[drawn] |= _key_ranks(self._keys(scores, indices[drawn], target)) >> target_bits
+            ranks = self._ranks(scores, indices[drawn], target)
+            order = ranks.high >> target_bits
+            if self.top_k:
+                tie_bits = np.uint64(_ORDER_TIE_BITS)
+                order = order >> tie_bits << tie_bits | ranks.low >> np.uint64(64) - tie_bits
+            orders[drawn] |= order
         return orders
 
-    def _keys(self, scores: DocumentScores, indices: NDArray[np.intp], target: int) -> Floats:
+    def keys(self, scores: DocumentScores, indices: NDArray[np.intp], target: int) -> Floats:
+        """Return some documents' keys for a target."""
         log_weights: Floats = scores.scores[target][indices] / self.temperature
         if self.top_k:
             return log_weights
@@ -175,59 +129,10 @@ class Draw:
             noise[at] = gumbel_of_copies(digests[at], copy_indices, counts, self.seed, target)
         return log_weights + noise
 
-
-def next_digits(
-    keys: Floats, numbers: Integers, prefix: Prefix
-) -> tuple[NDArray[np.intp], NDArray[np.uint16]]:
-    """Return the indices of the documents whose ranks begin with `prefix`, and each one's next digit."""
-    halves = _key_ranks(keys), numbers.astype(np.uint64)
-
-    def digit(k: int, indices: NDArray[np.intp] | slice) -> NDArray[np.uint16]:
-        half, shift = divmod(_BITS * k, 64)
-        return (halves[half][indices] >> np.uint64(64 - _BITS - shift)).astype(np.uint16)
-
-    indices = np.flatnonzero(digit(0, slice(None)) == prefix[0]) if prefix else np.arange(len(keys))
-    for k, wanted in enumerate(prefix[1:], 1):
-        indices = indices[digit(k, indices) == wanted]
-    return indices, digit(len(prefix), indices)
-
-
-def histogram(digits: NDArray[np.uint16], sizes: Integers) -> Integers:
-    """Return two rows: for each digit, how many documents have it, and their total size."""
-    return np.array([np.bincount(digits, weights, BINS) for weights in (None, sizes)], np.int64)
-
-
-def find_cutoff(pool_histogram: Callable[[Prefix], Integers], budget: int) -> Cutoff:
-    """Return the cut-off that takes documents from the best key down, until one does not fit."""
-    prefix: Prefix = ()
-    taken = 0
-    while True:
-        counts, sizes = pool_histogram(prefix)
-        digit = int(np.searchsorted(np.cumsum(sizes), budget - taken, "right"))
-        taken += int(sizes[:digit].sum())
-        if digit == BINS:
-            return Cutoff((), taken)
-        prefix += (digit,)
-        if counts[digit] == 1:
-            return Cutoff(prefix, taken)
-
-
-def find_cutoffs(
-    next_cutoff: Callable[[Sequence[Cutoff], int], Cutoff], budget: int, shares: Sequence[float]
-) -> list[Cutoff]:
-    """Return each target's cut-off. `next_cutoff` finds one, given the earlier targets' and a quota.
-
-    A target's quota is its share of the budget, rounded down. The last target gets all that is left.
-    """
-    exact = [Fraction(repr(share)) for share in shares]  # 0.29 of 100 is 29, which floats get wrong
-    cutoffs: list[Cutoff] = []
-    for share in exact[:-1]:
-        cutoffs.append(next_cutoff(tuple(cutoffs), budget * share // sum(exact)))
-    left = budget - sum(cutoff.size for cutoff in cutoffs)
-    return [*cutoffs, next_cutoff(tuple(cutoffs), left)]
-
-
-def _key_ranks(keys: Floats) -> NDArray[np.uint64]:
-    """Return integers that rise as the keys fall."""
-    bits = (keys + 0.0).view(np.int64)  # the sum turns -0.0 into 0.0
-    return np.where(bits < 0, bits, bits ^ np.iinfo(np.int64).max).view(np.uint64)
+    def _ranks(self, scores: DocumentScores, indices: NDArray[np.intp], target: int) -> Ranks:
+        low = scores.numbers[indices].astype(np.uint64)
+        if self.top_k:
+            hashes = uniform(scores.digests[indices], "ties", self.seed) * 2 ** (64 - _NUMBER_BITS)
+            low |= hashes.astype(np.uint64) << np.uint64(_NUMBER_BITS)
+        groups = None if scores.groups is None else scores.groups[indices]
+        return Ranks(key_ranks(self.keys(scores, indices, target)), low, groups)

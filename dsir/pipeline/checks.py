@@ -16,7 +16,8 @@ from dsir.filters.contamination import Contamination, matching_words
 from dsir.filters.copies import Ranking, Sketches
 from dsir.io.records import Reader
 from dsir.io.shards import estimated_bytes
-from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
+from dsir.pipeline.candidates import NOT_SELECTED, Draw
+from dsir.pipeline.cutoffs import Cutoff
 from dsir.pipeline.dedupe import find_duplicates
 from dsir.pipeline.fetch import RowFetcher
 from dsir.pipeline.findings import LEAK_COLUMNS, Findings
@@ -79,7 +80,7 @@ def check_candidates(
         key=key,
         spool=spool,
         fills_spool=spool.has_room(to_spool),
-        pool_rate=sample_rate(pool.totals["documents"], pool.totals["bytes"]),
+        pool_rate=sample_rate(pool.matching_totals["documents"], pool.totals["bytes"]),
     )
     results = [
         result for shard in in_order(executor.map(task.run, pool.shards, "Checking")) for result in shard

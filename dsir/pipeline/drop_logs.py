@@ -12,7 +12,8 @@ from dsir.filters.base import KEPT
 from dsir.filters.contamination import Contamination
 from dsir.io.records import without_surrogates
 from dsir.logs import Log
-from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, Draw
+from dsir.pipeline.candidates import NOT_SELECTED, Draw
+from dsir.pipeline.cutoffs import Cutoff
 from dsir.pipeline.findings import Findings, load_leaks
 from dsir.pipeline.scored import ScoredShard, Segment
 from dsir.pipeline.sketch_blocks import BlockCopies

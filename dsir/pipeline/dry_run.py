@@ -1,36 +1,39 @@
 """The draw, tried on a sample: for --dry-run's estimates, and to convert a budget of --tokenizer's tokens."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
 import pyarrow as pa
 
 from dsir.errors import DsirError
-from dsir.features.documents import Documents
 from dsir.features.hashing import digest_to_uniform
 from dsir.filters.base import Filter, apply_filters
 from dsir.io.formats import open_span
+from dsir.io.reading import JoinedRows
 from dsir.io.shards import Span, plan_shards
 from dsir.io.sources import Source
 from dsir.io.tables import as_strings
 from dsir.io.writer import OutputFormat, compressing, parquet_writer
 from dsir.logs import Log
 from dsir.pipeline import sample as sampling
+from dsir.pipeline.budget import UNITS, Budget
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.cleaning import cleaned
-from dsir.pipeline.config import UNITS, Budget, FitConfig
+from dsir.pipeline.config import FitConfig
+from dsir.pipeline.expected import ExpectedDraw
 from dsir.pipeline.layout import may_spill
-from dsir.pipeline.provisional import TOP_K_SCALE, provisional_cutoffs
+from dsir.pipeline.provisional import provisional_cutoffs
 from dsir.pipeline.reach import first_reach
+from dsir.pipeline.row_fields import WantedFields
 from dsir.pipeline.sample import PoolSampler, SamplingJob
 from dsir.pipeline.spool import needs_spool
 from dsir.reporting import samples
 from dsir.reporting.text import excerpt
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import JsonObject, Ledger
-from dsir.sampling import inclusion_probabilities, lowest_keys
+from dsir.sampling import lowest_keys
 from dsir.scorers import base
 from dsir.scorers.base import PoolSample
 from dsir.scorers.model import SelectionModel, budget_shares
@@ -61,7 +64,7 @@ class TrialDraw:
     share: float  # the budget, as a share of the pool
     log_weights: Floats  # targets × the sample's documents
     chances: Floats  # how many copies of each document each target takes, on average
-    cutoffs: list[float]
+    cutoffs: list[float]  # for each target; under --per, that of the largest group
     pool_ratio: float  # the budget's tokens for each of dsir's, in the pool
     ratios: list[float]  # the same, in what each target takes
 
@@ -92,16 +95,18 @@ def try_draw(
     from_heads: bool,
 ) -> TrialDraw:
     """Sample the pool, and work out what `draw` is expected to take from the sample."""
-    reading = SamplingJob(
-        model.features, model.scorer.counts_fresh_ngrams, model.chunk, filters, draw.min_tokens
-    )
+    reading = replace(SamplingJob.of(model, config.budget.per), filters=filters, min_tokens=draw.min_tokens)
     sampler = PoolSampler(config.pool, reading, ledger, executor, "Sampling", from_heads)
     target_shares = budget_shares(model.targets)
     sample = random_sample = sampler.sample_random(sampling.KEPT_BYTES)
-    share = config.budget.share_of(sample)
+    share = _share_of_pool(config.budget, model, draw, sample)
     pool_ratio = config.budget.token_ratio(sample)
-    if share * sample.represented_bytes < base.ENOUGH_BYTES and not sample.is_complete and len(sample.kept):
-        to_read = min(2 * base.ENOUGH_BYTES / share, MAX_READ_BYTES) / sample.pool_totals["memory"]
+    is_too_small = share * sample.represented_bytes < base.ENOUGH_BYTES and not sample.is_complete
+    # The best documents of the whole pool would not stand for each group's.
+    if is_too_small and len(sample.kept) and not config.budget.per:
+        to_read = (
+            min(2 * base.ENOUGH_BYTES / max(share, 1e-12), MAX_READ_BYTES) / sample.pool_totals["memory"]
+        )
         max_bytes = [sampling.KEPT_BYTES * part for part in target_shares]
         sample = sampler.sample_best(
             sample, 1.0 if sample.is_whole_pool else to_read, model.scorer, max_bytes
@@ -110,25 +115,41 @@ def try_draw(
     sample = cleaned(sample, config.filters.dedupe, contamination, executor.local)
     log_weights = model.scorer.score(sample.documents())[0] / draw.temperature
     budget = min(share, 1) * sample.read_totals[draw.unit] * sample.kept_share * pool_ratio
-    sizes = sample.sizes(draw.unit)
+    expected = ExpectedDraw.of(draw, sample)
     copies = sample.copies
-    scale = TOP_K_SCALE if draw.top_k else 1
     tokenizer = config.budget.counting_tokenizer
     chances, cutoffs, ratios = [], [], []
-    for logits, part in zip(log_weights * scale, target_shares, strict=True):
+    for k, part in enumerate(target_shares):
+        quotas = budget * part * expected.group_shares
         ratio = pool_ratio
         if tokenizer and len(sample.kept):
             for _ in range(2):  # the ratio decides which documents fit, and they decide the ratio
-                taken = inclusion_probabilities(logits, sizes, copies, budget * part / ratio)[0]
+                taken = expected.filling(log_weights[k], copies, quotas / ratio)[0]
                 ratio = tokenizer.ratio(sample.kept.texts, model.features, taken)
-        taken, cutoff = inclusion_probabilities(logits, sizes, copies, budget * part / ratio)
+        if config.budget.min_score:
+            of_groups = np.array([config.budget.min_score[k]])
+            taken = expected.above(log_weights[k], copies, of_groups)
+        else:
+            taken, of_groups = expected.filling(log_weights[k], copies, quotas / ratio)
         copies = copies - taken
         chances.append(taken)
-        cutoffs.append(cutoff / scale)
+        cutoffs.append(float(of_groups[expected.group_shares.argmax()]))
         ratios.append(ratio)
     return TrialDraw(
         random_sample, sample, share, log_weights, np.array(chances), cutoffs, pool_ratio, ratios
     )
+
+
+def _share_of_pool(budget: Budget, model: SelectionModel, draw: Draw, sample: PoolSample) -> float:
+    """Return the share of the pool that a budget takes, given a random sample."""
+    if budget.min_score is None:
+        return budget.share_of(sample)
+    expected = ExpectedDraw.of(draw, sample)
+    left = sample.copies
+    for scores, cutoff in zip(model.scorer.score(sample.documents())[0], budget.min_score, strict=True):
+        left = left - expected.above(scores / draw.temperature, left, np.array([cutoff]))
+    total = float((sample.copies * expected.sizes).sum())
+    return float(((sample.copies - left) * expected.sizes).sum()) / max(total, 1)
 
 
 def forecast(
@@ -198,12 +219,15 @@ def _warn_of_failure(config: FitConfig, trial: TrialDraw, selected_documents: in
     if not trial.random_sample.read_totals["passed_memory"]:
         log.warning("No sampled document passes the filters, so expect the run to fail. Change the filters.")
     elif not selected_documents:
-        log.warning("The budget holds less than one document, so expect the run to fail. Raise it.")
+        if config.budget.min_score:
+            log.warning("No sampled document reaches --min-score, so expect the run to fail. Lower it.")
+        else:
+            log.warning("The budget holds less than one document, so expect the run to fail. Raise it.")
 
 
 def _ledger_bytes_per_document(config: FitConfig, model: SelectionModel) -> int:
-    """Its sizes and offset and digest, a score for each target, a chunk's range, and a drop reason."""
-    optional = ((8, model.chunk), (1, config.filters.flags))
+    """Its sizes, offset and digest, each target's score, a chunk's range, a group and a drop reason."""
+    optional = ((8, model.chunk), (8, config.budget.per), (1, config.filters.flags))
     return 28 + 8 * len(model.targets) + sum(size for size, is_stored in optional if is_stored)
 
 
@@ -239,6 +263,7 @@ def _time_scoring(pool: Source, model: SelectionModel, filters: tuple[Filter, ..
     ends = np.cumsum([shard.size for shard in shards])
     # Shards are picked in proportion to their size, so that each stands for an equal part of the pool.
     picks = np.searchsorted(ends, (np.arange(_TIMED_SHARDS) + 0.5) / _TIMED_SHARDS * ends[-1])
+    fields = WantedFields(model.scorer.fields)
     read_seconds = score_seconds = 0.0
     for pick, times in zip(*np.unique(picks, return_counts=True), strict=True):
         bytes_read: list[int] = []
@@ -248,10 +273,10 @@ def _time_scoring(pool: Source, model: SelectionModel, filters: tuple[Filter, ..
         for span in shards[pick].spans:
             # A range of Parquet may hold no row group, or one that is far larger than the range.
             timed = Span(span.file) if span.file.format == "parquet" else span
-            with open_span(timed, pool.reader, bytes_read.append, verify=False) as file:
+            with open_span(timed, pool.reader, bytes_read.append, fields.names, verify=False) as file:
                 for block in file.rows():
                     block_start = perf_counter()
-                    documents = Documents.of(block.batch, model.chunk)
+                    documents, _ = fields.documents([block], JoinedRows.of([block]), pool.reader, model.chunk)
                     apply_filters(filters, documents)
                     model.scorer.score(documents)
                     scoring += perf_counter() - block_start

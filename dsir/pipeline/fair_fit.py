@@ -34,6 +34,7 @@ def fit_fairly(
     plan_spooling: Callable[[Fitted], Spooling | None] | None = None,
 ) -> FairFit:
     """Return a run's model. `plan_spooling` says, for a model, which rows to keep while scoring by it."""
+    config.fields.check(config.pool, executor)
     fitted = get_model(config, filters, ledger, executor, from_heads=True)
     model = fitted.model
     probes = Probes.of(config.pool.files if fitted.head_share else [], fitted.head_share)
@@ -43,7 +44,7 @@ def fit_fairly(
         return FairFit(model, spooling)
 
     start = perf_counter()
-    job = ScoringJob.of(model, filters)
+    job = ScoringJob.of(model, filters, config.budget.per)
     (scored,) = score_pool(
         config.pool, [job], ledger, executor, None, spooling, probes.shards, probes.settles_it
     )

@@ -20,7 +20,8 @@ from dsir.io.rows import Records
 from dsir.io.shards import Span
 from dsir.io.tables import TableRecords
 from dsir.io.writer import OutputFormat
-from dsir.pipeline.candidates import NOT_SELECTED, Cutoff, DocumentScores, Draw
+from dsir.pipeline.candidates import NOT_SELECTED, DocumentScores, Draw
+from dsir.pipeline.cutoffs import Cutoff
 from dsir.pipeline.report_samples import FetchedDocuments, ReportSampling
 from dsir.pipeline.scored import ScoredShard, Segment
 from dsir.pipeline.spool import Spool, SpooledBlock

@@ -9,6 +9,8 @@ from dsir.io.shards import estimated_total_bytes
 from dsir.logs import Log
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.config import FitConfig
+from dsir.pipeline.cutoffs import ONE_GROUP
+from dsir.pipeline.expected import ExpectedDraw
 from dsir.pipeline.fit import Fitted
 from dsir.pipeline.reach import first_reach
 from dsir.pipeline.report_samples import sample_rate
@@ -19,7 +21,6 @@ from dsir.runtime.atomic import remove_folder
 from dsir.runtime.config import cache_key, record_of
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Ledger
-from dsir.sampling import inclusion_probabilities
 from dsir.scorers.base import PoolSample
 from dsir.scorers.model import SelectionModel, budget_shares
 from dsir.simd.jit import Floats
@@ -35,13 +36,20 @@ _REMOTE_MARGIN = 1.6  # a second download costs money, so this allows for half o
 _STANDARD_ERRORS = 3
 _SPARE_DOCUMENTS = 10
 _RATE_MARGIN = 2
-TOP_K_SCALE = 1e3  # log-weights that are multiplied by this leave the noise no say
 
 
 class Provisional(NamedTuple):
-    cutoffs: list[float]
+    """The fields of a `Spooling`, as the ledger stores them, and the spool's expected size."""
+
+    cutoffs: list[list[float]]
+    groups: list[int]
     pool_rate: float
     spool_bytes: float
+
+    @classmethod
+    def of_all(cls, model: SelectionModel, pool_rate: float, spool_bytes: float) -> "Provisional":
+        """Return the plan that keeps every row."""
+        return cls([[-np.inf]] * len(model.targets), ONE_GROUP.tolist(), pool_rate, spool_bytes)
 
 
 def plan_spooling(
@@ -59,11 +67,11 @@ def plan_spooling(
         return None
     key = cache_key("provisional", config.pool, record_of(config.budget), model.scorer, filters, draw)
     size = estimated_total_bytes(config.pool.files)
-    plan = Provisional([-np.inf] * len(model.targets), 1.0, size)
+    plan = Provisional.of_all(model, 1.0, size)
     if entry := spool.ledger.get(key):
         plan = Provisional(**entry[0])
     elif size > WHOLE_BYTES:
-        job = SamplingJob(model.features, model.scorer.counts_fresh_ngrams, model.chunk)
+        job = SamplingJob.of(model, config.budget.per)
         sampler = PoolSampler(config.pool, job, ledger, executor, "Sampling", fitted.from_heads)
         sample = fitted.sample or sampler.sample_part(SAMPLE_BYTES, SAMPLE_BYTES)
         plan = provisional_cutoffs(config, model, filters, draw, sample)
@@ -75,7 +83,7 @@ def plan_spooling(
         remove_folder(spool.folder)
         return None
     spool.ledger.put(key, plan._asdict())
-    return Spooling(spool, draw, plan.cutoffs, plan.pool_rate)
+    return Spooling(spool, draw, np.array(plan.cutoffs), np.array(plan.groups), plan.pool_rate)
 
 
 def provisional_cutoffs(
@@ -85,42 +93,55 @@ def provisional_cutoffs(
     totals = sample.pool_totals
     pool_rate = _RATE_MARGIN * sample_rate(round(totals["documents"]), round(totals["bytes"]))
     if not len(sample.kept):
-        return Provisional([-np.inf] * len(model.targets), pool_rate, totals["bytes"])
-    files = config.pool.files
-    share = config.budget.share_of(sample)
-    reach = MARGIN * first_reach(share, totals["documents"], draw.dedupe and not draw.top_k)
-    if not config.budget.fraction:
-        reach *= _SIZE_MARGIN
-    if any(file.remote for file in files):
-        reach *= _REMOTE_MARGIN
-    wanted = reach * sample.read_totals[draw.unit] * sample.kept_share
-
+        return Provisional.of_all(model, pool_rate, totals["bytes"])
     documents = sample.documents()
     scores, tokens = model.scorer.score(documents)
     passed = with_length_reasons(apply_filters(filters, documents), tokens, draw.min_tokens) == KEPT
-    scale = TOP_K_SCALE if draw.top_k else 1
-    sizes = sample.sizes(draw.unit)
+    expected = ExpectedDraw.of(draw, sample)
     copies = sample.copies * passed
     spooled = min(pool_rate, 1) * sample.copies
-    cutoffs = []
-    for logits, part in zip(scores * scale / draw.temperature, budget_shares(model.targets), strict=True):
-        taken = inclusion_probabilities(logits, sizes, copies, wanted * part)[0]
-        quota = _with_error(wanted * part, taken, sizes)
-        chances, cutoff = inclusion_probabilities(logits, sizes, copies, quota)
-        cutoffs.append(cutoff / scale if quota < (copies * sizes).sum() else -np.inf)
-        spooled += chances * (1 - spooled / sample.copies)
+    quotas = _reach(config, draw, sample, expected) * sample.read_totals[draw.unit] * sample.kept_share
+    all_cutoffs = []
+    for k, part in enumerate(budget_shares(model.targets)):
+        log_weights = scores[k] / draw.temperature
+        if config.budget.min_score:
+            cutoffs = np.array([config.budget.min_score[k]])
+            taken = expected.above(log_weights, copies, cutoffs)
+        else:
+            taken = expected.filling(log_weights, copies, quotas * part)[0]
+            generous = _with_error(quotas * part, taken, expected)
+            cutoffs = expected.filling(log_weights, copies, generous)[1]
+            cutoffs[generous >= expected.totals(copies * expected.sizes)] = -np.inf
+        all_cutoffs.append(cutoffs.tolist())
+        spooled += expected.above(log_weights, copies, cutoffs) * (1 - spooled / sample.copies)
         copies = copies - taken
 
+    files = config.pool.files
     chunks = sample.kept["row_documents"]
     if model.chunk:  # a row is kept whole if any of its chunks is
         spooled = sample.copies * np.minimum(spooled.sum() / sample.copies.sum() * chunks, 1)
     record_sizes = sample.kept.texts.sizes + sample.kept["extra_bytes"] / sample.copies / chunks
     stands_for = totals["memory"] / sample.represented_bytes
     in_spool = sum(file.size for file in files if needs_spool(file)) / sum(file.size for file in files)
-    return Provisional(cutoffs, pool_rate, float((spooled * record_sizes).sum() * stands_for * in_spool))
+    spool_bytes = float((spooled * record_sizes).sum() * stands_for * in_spool)
+    return Provisional(all_cutoffs, expected.groups.tolist(), pool_rate, spool_bytes)
 
 
-def _with_error(quota: float, taken: Floats, sizes: Floats) -> float:
-    """Return `quota`, and as much again as chance may have added to the documents that are `taken`."""
-    typical_size = (taken * sizes**2).sum() / max((taken * sizes).sum(), 1e-300)
-    return float(quota + _STANDARD_ERRORS * np.sqrt(quota * typical_size) + _SPARE_DOCUMENTS * typical_size)
+def _reach(config: FitConfig, draw: Draw, sample: PoolSample, expected: ExpectedDraw) -> Floats:
+    """Return the share of the pool that each group's candidates may take up."""
+    share = config.budget.share_of(sample)
+    documents = sample.pool_totals["documents"] * expected.totals(sample.copies) / sample.copies.sum()
+    reach = np.array([first_reach(share, count, draw.dedupe and not draw.top_k) for count in documents])
+    margin = MARGIN
+    if not config.budget.fraction:
+        margin *= _SIZE_MARGIN
+    if any(file.remote for file in config.pool.files):
+        margin *= _REMOTE_MARGIN
+    return np.asarray(margin * reach * expected.group_shares)
+
+
+def _with_error(quotas: Floats, taken: Floats, expected: ExpectedDraw) -> Floats:
+    """Return the groups' `quotas`, and as much again as chance may have added to what is `taken` of each."""
+    sizes = expected.sizes
+    typical = expected.totals(taken * sizes**2) / np.maximum(expected.totals(taken * sizes), 1e-300)
+    return np.asarray(quotas + _STANDARD_ERRORS * np.sqrt(quotas * typical) + _SPARE_DOCUMENTS * typical)

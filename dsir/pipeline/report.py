@@ -25,7 +25,7 @@ from dsir.pipeline import sample
 from dsir.pipeline.candidates import NOT_SELECTED
 from dsir.pipeline.drop_logs import Tally
 from dsir.pipeline.row_origins import RowOrigins, spans_of
-from dsir.reporting import kl, samples
+from dsir.reporting import kl, samples, validation
 from dsir.reporting.kl import Comparison, Measure
 from dsir.reporting.page import render
 from dsir.reporting.samples import SAMPLE_BYTES, ReportSamples
@@ -75,8 +75,10 @@ def build_report(
     ngrams = min(
         int(model.kl_features.ngram_count(t).sum()) for t in threads.call_each(token_counts, equal_samples)
     )
-    judged_on = "tenth"
-    if any(counts.target is None for counts in model.heldout):
+    judged_on: str | None = "tenth"
+    if model.is_quality:
+        judged_on = None
+    elif any(counts.target is None for counts in model.heldout):
         judged_on = "heldout"
     elif any(target.in_sample for target in model.targets):
         judged_on = "target"
@@ -97,16 +99,17 @@ def build_report(
             **copies.for_report(),
         },
         "equal_to_target": sampled.equal_to_target if len(model.target_digests) else None,
+        "validation": validation_figures(model, cutoffs[0]),
         "warnings": recorded_warnings(),
         "parts": [],
         "targets": [{"name": t.name, **_NO_FIGURES, "in_sample": t.in_sample} for t in model.targets],
     }
     if not ngrams:
         return report
-    count_groups = partial(kl.grouped_counts, features=model.kl_features, most=ngrams)
-    _add_kl_figures(
-        report, model, Comparison(*threads.call_each(count_groups, equal_samples)), texts, threads
-    )
+    if not model.is_quality:
+        count_groups = partial(kl.grouped_counts, features=model.kl_features, most=ngrams)
+        comparison = Comparison(*threads.call_each(count_groups, equal_samples))
+        _add_kl_figures(report, model, comparison, texts, threads)
     report["lengths"] = samples.lengths(selected["tokens"], pool["tokens"])
     report["hosts"] = samples.hosts(selected, pool)
     if "domain" in pool.columns:
@@ -115,17 +118,27 @@ def build_report(
             log.warning("No sampled row has a value in --domain-field. Check the field's name.")
     by_target = [selected.take(selected["target"] == k) for k in range(len(model.targets))]
     pool_counts, *counts = threads.call_each(partial(_count_ngrams, model), [pool, *by_target])
-    rejected = pool.take((pool["target"] == NOT_SELECTED) & (pool["tokens"] > 0))
+    scored = pool.take(~np.isnan(pool["log_weights"][:, 0]))
+    rejected = scored.take((scored["target"] == NOT_SELECTED) & (scored["tokens"] > 0))
     examples = samples.Examples(sources, reason_names())
     for k, (entry, rows) in enumerate(zip(report["targets"], by_target, strict=True)):
-        if len(rows):
-            entry["scores"] = samples.scores(rows["log_weights"][:, k], pool["log_weights"][:, k], cutoffs[k])
+        if len(rows) and len(scored):
+            entry["scores"] = samples.scores(
+                rows["log_weights"][:, k], scored["log_weights"][:, k], cutoffs[k]
+            )
             entry["ngrams"] = model.scorer.top_ngrams(
                 k, (counts[k], rows.texts), (pool_counts, pool.texts), _NGRAMS_SHOWN
             )
             entry["examples"] = examples.of(rows, rejected, k, cutoffs[k])
     report["warnings"] = recorded_warnings()
     return report
+
+
+def validation_figures(model: SelectionModel, cutoff: float | None) -> JsonObject | None:
+    """Return how well a model that was fitted to labels predicts held-out ones, or None for another model."""
+    if model.validation is None:
+        return None
+    return validation.figures(model.validation, None if cutoff is None else cutoff * model.temperature)
 
 
 def _warn_of_remaining(leaks: int, copies: int, documents: int) -> None:

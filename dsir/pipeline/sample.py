@@ -1,13 +1,12 @@
 """Sampling the pool: reading a part of it, to count its n-grams and keep some of its documents in memory."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
 
 import numpy as np
 
-from dsir.features.documents import Documents
 from dsir.features.hashing import digest_to_uniform, digests
 from dsir.features.ngrams import Features
 from dsir.filters.base import KEPT, Filter, apply_filters, with_length_reasons
@@ -17,11 +16,14 @@ from dsir.io.rows import RowBlock, SkippedRecords
 from dsir.io.sample_plan import ShardSample, plan_sample
 from dsir.io.shards import Shard, Span, estimated_total_bytes, plan_shards
 from dsir.io.sources import Source
+from dsir.pipeline.groups import group_ids
+from dsir.pipeline.row_fields import WantedFields
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress
 from dsir.runtime.ledger import Ledger, sparse
 from dsir.sampling import ROW_BYTES, RowSample, lowest_keys
-from dsir.scorers.base import PoolSample, Scorer
+from dsir.scorers.base import FIELD_PREFIX, PoolSample, Scorer
+from dsir.scorers.model import SelectionModel
 from dsir.simd.jit import Floats, Integers
 
 # A pool with less text than this is read whole, so that how it is stored cannot change the model.
@@ -31,6 +33,8 @@ KEPT_BYTES = 32 << 20  # of documents in memory
 REFERENCE_NGRAMS_PER_BUCKET = 100_000  # where the paper's package stops counting
 _SAMPLE_BYTES_PER_BUCKET = 256
 _SIZE_ERROR = 1.5  # the factor by which a sample may overstate the pool's size
+_FEW_MATCHES = 0.25  # of a sample; if less meets --where, a larger one is read
+_MAX_READ_FOR_MATCHES = 0.05  # of the pool, for that
 _WORTH_STORING = 64  # a result that is this many times smaller than its shard goes in the ledger
 _TOTALS = ("documents", "tokens", "bytes", "memory", "passed_memory", "skipped")
 
@@ -44,6 +48,13 @@ class SamplingJob:
     chunk: int | None
     filters: tuple[Filter, ...] = ()
     min_tokens: int = 0
+    fields: WantedFields = field(default_factory=WantedFields)
+
+    @classmethod
+    def of(cls, model: SelectionModel, per: str | None) -> "SamplingJob":
+        """Return the job for a sample that `model` can score, and that has the groups of the field `per`."""
+        fields = WantedFields(model.scorer.fields, per)
+        return cls(model.features, model.scorer.counts_fresh_ngrams, model.chunk, fields=fields)
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,8 @@ class _KeepRule:
         if not len(merged):
             return merged, max_keys
         # Equal chunks may come from different rows. The most novel one stands for all, whichever came first.
-        order = np.argsort(-merged["novelty"], kind="stable")
+        of_rows = [name for name in merged.columns if name == "group" or name.startswith(FIELD_PREFIX)]
+        order = np.lexsort([-merged[name] for name in (*of_rows, "novelty")])
         text_ids = merged["digest"][:, 0]
         distinct = order[np.unique(text_ids[order], return_index=True)[1]]
         keys = merged["keys"][distinct]
@@ -106,8 +118,18 @@ class PoolSampler:
 
     def sample_part(self, wanted_bytes: int, max_bytes: int) -> PoolSample:
         """Count about `wanted_bytes` from all over the pool, and keep `max_bytes` of random documents."""
-        parts = plan_sample(plan_shards(self.pool.files), wanted_bytes, self.from_heads)
-        return self._read(parts, _KeepRule([max_bytes]))
+        shards = plan_shards(self.pool.files)
+        keep = _KeepRule([max_bytes])
+        sample = self._read(plan_sample(shards, wanted_bytes, self.from_heads), keep)
+        found = sample.read_totals["memory"]
+        if not self.pool.reader.where or found >= _FEW_MATCHES * wanted_bytes:
+            return sample
+        # So few rows meet --where that more must be read to find a sample of them.
+        more = _FEW_MATCHES * wanted_bytes**2 / max(found, 1)
+        more = min(more, _MAX_READ_FOR_MATCHES * estimated_total_bytes(self.pool.files))
+        if more < 2 * wanted_bytes:
+            return sample
+        return self._read(plan_sample(shards, int(more), self.from_heads), keep)
 
     def sample_heads(self, max_bytes: int) -> PoolSample:
         """Count the start of each file, as the paper's package does, and keep `max_bytes` of it at random."""
@@ -198,9 +220,7 @@ class _SampleTask:
         for size_is_guess, blocks in self._file_groups(item, progress):
             ngrams_left = self.max_ngrams
             for group in group_small(blocks, lambda block: int(block.sizes.sum())):
-                sample, block_totals, ngrams_left = self._add(
-                    JoinedRows.of(group), max_keys, ngrams_left, counts
-                )
+                sample, block_totals, ngrams_left = self._add(group, max_keys, ngrams_left, counts)
                 totals[int(size_is_guess)] += block_totals
                 samples.append(sample)
                 added_bytes += sample.cost
@@ -226,11 +246,12 @@ class _SampleTask:
         def group_of(pair: tuple[Span, Iterator[RowBlock]]) -> tuple[bool, Span | None]:
             return pair[0] in guessed, None if self.max_ngrams is None else pair[0]
 
-        for (size_is_guess, _), files in groupby(read_blocks(item, self.reader, progress), group_of):
+        spans = read_blocks(item, self.reader, progress, self.job.fields.names)
+        for (size_is_guess, _), files in groupby(spans, group_of):
             yield size_is_guess, (block for _, blocks in files for block in blocks)
 
     def _add(
-        self, rows: JoinedRows, max_keys: Floats, ngrams_left: int | None, counts: Integers
+        self, blocks: Sequence[RowBlock], max_keys: Floats, ngrams_left: int | None, counts: Integers
     ) -> tuple[RowSample, list[int], int | None]:
         """Return the rows' documents within `max_keys`, their totals, and the new `ngrams_left`.
 
@@ -238,7 +259,8 @@ class _SampleTask:
         """
         job = self.job
         features = job.features
-        documents = Documents.of(rows.batch, job.chunk)
+        rows = JoinedRows.of(blocks)
+        documents, per_names = job.fields.documents(blocks, rows, self.reader, job.chunk)
         texts = documents.texts
         if self.keep.scorer is None:
             tokens = features.extract(texts, fresh=job.fresh, counts=counts).tokens
@@ -268,9 +290,14 @@ class _SampleTask:
             copies=np.ones(len(at)),
             extra_bytes=(rows.sizes - rows.batch.sizes)[documents.rows[at]].astype(float),
         )
-        memory = texts.sizes + ROW_BYTES
+        sample.columns |= {FIELD_PREFIX + name: numbers[at] for name, numbers in documents.fields.items()}
+        if per_names is not None:
+            sample.columns["group"] = group_ids(per_names.take(at))
+        # The rows that fail --where are no part of the pool.
+        in_pool = np.ones(len(texts), bool) if documents.matches is None else documents.matches
+        memory = (texts.sizes + ROW_BYTES) * in_pool
         totals = [
-            len(texts),
+            in_pool.sum(),
             tokens.sum(),
             texts.sizes.sum(),
             memory.sum(),

@@ -18,7 +18,7 @@ from dsir.batch import Batch
 from dsir.features.documents import Documents
 from dsir.features.hashing import digests
 from dsir.features.words import Words
-from dsir.filters.base import Filter, apply_filters, reason_names
+from dsir.filters.base import KEPT, Filter, apply_filters, reason_code, reason_names
 from dsir.filters.contamination import Contamination
 from dsir.io.files import File
 from dsir.io.formats import open_span
@@ -29,8 +29,10 @@ from dsir.io.rows import Records, RowBlock, SkippedRecords
 from dsir.io.shards import Shard, ShardTask, plan_shards
 from dsir.io.sources import Source
 from dsir.logs import Log
+from dsir.pipeline.budget import UNITS
 from dsir.pipeline.candidates import DocumentScores
-from dsir.pipeline.config import UNITS
+from dsir.pipeline.groups import GroupCounter, GroupEntry, group_entries, group_ids
+from dsir.pipeline.row_fields import WantedFields
 from dsir.pipeline.scored import ScoredPool, ScoredShard, SegmentEntry
 from dsir.pipeline.spool import SpooledBlock, is_spooled
 from dsir.pipeline.spooling import Spooling
@@ -39,7 +41,7 @@ from dsir.runtime.executor import Executor, Progress, ordered, run_on_idle_worke
 from dsir.runtime.ledger import JsonObject, Ledger, digest
 from dsir.scorers.base import Scorer
 from dsir.scorers.model import SelectionModel
-from dsir.simd.jit import Floats, Integers
+from dsir.simd.jit import Bytes, Floats, Integers
 
 log = Log(__name__)
 
@@ -52,13 +54,18 @@ class ScoringJob:
     target_count: int
     chunk: int | None = None
     filters: tuple[Filter, ...] = ()
+    per: str | None = None  # the field that names a row's group
     # For `dsir score`, which has no candidates, and so searches every row. A selection can use such scores
     # too.
     contamination: Contamination | None = None
 
     @classmethod
-    def of(cls, model: SelectionModel, filters: tuple[Filter, ...]) -> "ScoringJob":
-        return cls(model.scorer, len(model.targets), model.chunk, filters)
+    def of(cls, model: SelectionModel, filters: tuple[Filter, ...], per: str | None) -> "ScoringJob":
+        return cls(model.scorer, len(model.targets), model.chunk, filters, per)
+
+    @property
+    def fields(self) -> WantedFields:
+        return WantedFields(self.scorer.fields, self.per)
 
 
 def score_pool(
@@ -126,6 +133,7 @@ class _BatchScores(NamedTuple):
 
     arrays: dict[str, NDArray[Any]]  # by their names in the ledger
     rows: Integers  # for each document, its row's index in the batch
+    groups: list[GroupEntry]  # of --per
 
 
 class _ScoredBlocks(NamedTuple):
@@ -207,19 +215,26 @@ class _ScoreTask:
         first_span, first_offset = start
         groups = _combine(jobs)
         spooling = self._spooling_of(shard)
+        keep = [name for job in jobs for name in job.fields.names]
 
         def read() -> Iterator[tuple[int, UnparsedBlock]]:
             for index, span in enumerate(shard.spans[first_span:], first_span):
-                with open_span(span, self.reader, progress, whole=True) as file:
+                with open_span(span, self.reader, progress, keep, whole=True) as file:
                     for block in file.unparsed(first_offset if index == first_span else None):
                         yield index, block
 
         def score(unparsed: list[tuple[int, UnparsedBlock]]) -> SegmentBlock[_ScoredBlocks]:
             blocks = [(span, block.rows()) for span, block in unparsed]
-            rows = JoinedRows.of([block for _, block in blocks])
-            results = {k: result for group in groups for k, result in _score_batch(group, rows.batch).items()}
+            row_blocks = [block for _, block in blocks]
+            rows = JoinedRows.of(row_blocks)
+            results: dict[int, _BatchScores] = {}
+            for group in groups:
+                job = group.combined
+                results |= _score_batch(
+                    group, *job.fields.documents(row_blocks, rows, self.reader, job.chunk)
+                )
             _add_leak_reasons(jobs, results, rows.batch)
-            spooled = _rows_to_spool(spooling, [block for _, block in blocks], results[0]) if spooling else []
+            spooled = _rows_to_spool(spooling, row_blocks, results[0]) if spooling else []
             scored = _ScoredBlocks(blocks, rows, [results[k] for k in range(len(jobs))], spooled)
             last_span, last_block = blocks[-1]
             documents = max(len(result.rows) for result in scored.results)
@@ -235,7 +250,7 @@ def _rows_to_spool(
 ) -> list[SpooledBlock]:
     """Return the records that `spooling` keeps of each block, with their indices among all their rows."""
     arrays = result.arrays
-    names = ("scores", "tokens", "bytes", "digests", "drop_reasons")
+    names = ("scores", "tokens", "bytes", "digests", "drop_reasons", "groups")
     scores = DocumentScores(result.rows, **{name: arrays[name] for name in names if name in arrays})
     kept = np.unique(result.rows[spooling.keeps(scores)])
     spooled = []
@@ -287,19 +302,26 @@ def _combine(jobs: Sequence[ScoringJob]) -> list[_JobGroup]:
     return groups
 
 
-def _score_batch(group: _JobGroup, rows: Batch) -> dict[int, _BatchScores]:
-    """Cut, filter and score some rows. Returns the results of each job of the group, by its index."""
+def _score_batch(group: _JobGroup, documents: Documents, per_names: Batch | None) -> dict[int, _BatchScores]:
+    """Filter and score some documents. Returns the results of each job of the group, by its index.
+
+    `per_names` has the name of each document's group under --per.
+    """
     job = group.combined
-    documents = Documents.of(rows, job.chunk)
     scores, tokens = job.scorer.score(documents)
     small = {"tokens": tokens, "bytes": documents.texts.sizes, **documents.char_ranges}
     arrays: dict[str, NDArray[Any]] = {name: column.astype(np.uint32) for name, column in small.items()}
-    if job.filters:
+    if job.filters or documents.fields or documents.matches is not None:
         arrays["drop_reasons"] = apply_filters(job.filters, documents)
     arrays["digests"] = digests(documents.texts)[:, 0]
-    scores = _checked(scores, job, len(documents))
+    entries = []
+    if per_names is not None:
+        arrays["groups"] = group_ids(per_names)
+        entries = group_entries(per_names, arrays["groups"], tokens, documents.texts.sizes)
+    scores = _checked(scores, job, arrays.get("drop_reasons"), len(documents))
     return {
-        k: _BatchScores({"scores": scores[at], **arrays}, documents.rows) for k, at in group.targets.items()
+        k: _BatchScores({"scores": scores[at], **arrays}, documents.rows, entries)
+        for k, at in group.targets.items()
     }
 
 
@@ -311,9 +333,10 @@ def _add_leak_reasons(jobs: Sequence[ScoringJob], results: Mapping[int, _BatchSc
             results[k].arrays["leak_reasons"] = job.contamination.drop_reasons(rows, words())[results[k].rows]
 
 
-def _checked(scores: Floats, job: ScoringJob, documents: int) -> Floats:
+def _checked(scores: Floats, job: ScoringJob, reasons: Bytes | None, documents: int) -> Floats:
     """Return a scorer's scores as 64-bit floats. A wrong shape or a NaN would select the wrong documents."""
-    if scores.shape != (job.target_count, documents) or np.isnan(scores).any():
+    kept = slice(None) if reasons is None else reasons == KEPT
+    if scores.shape != (job.target_count, documents) or np.isnan(scores[:, kept]).any():
         raise ValueError(f"the {job.scorer.name} scorer must give a number for each target and document")
     return scores.astype(np.float64, copy=False)
 
@@ -328,6 +351,7 @@ class _SegmentBuilder:
         self._row_counts: Counter[int] = Counter()  # by span
         self._totals = Counter(dict.fromkeys(UNITS, 0))
         self._skipped = SkippedRecords()
+        self._groups = GroupCounter()
 
     @property
     def rows(self) -> int:
@@ -341,6 +365,7 @@ class _SegmentBuilder:
         offsets = scored.rows.row_offsets[result.rows]
         sizes = scored.rows.sizes[result.rows].astype(np.uint32)
         self._arrays.append({**result.arrays, "row_offsets": offsets, "row_sizes": sizes})
+        self._groups.add(result.groups)
         self._totals["documents"] += len(result.rows)
         for unit in ("tokens", "bytes"):
             self._totals[unit] += int(result.arrays[unit].sum(dtype=np.int64))
@@ -350,6 +375,8 @@ class _SegmentBuilder:
         arrays = {name: np.concatenate([part[name] for part in self._arrays], axis=-1) for name in names}
         metadata = {
             **self._totals,
+            "unmatched": int(np.count_nonzero(arrays.get("drop_reasons", KEPT) == reason_code("where"))),
+            "groups": self._groups.entries,
             "row_counts": list(self._row_counts.items()),
             "skipped": self._skipped.stored(),
             "arrays": sorted(arrays),

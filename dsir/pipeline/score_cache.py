@@ -120,7 +120,5 @@ def _differences(manifest: JsonObject, fitted_chunk: int | None, record: JsonObj
     """Return the flags by which a score run differs from this run. The cache key decides reuse."""
     scored = {"chunk": fitted_chunk, **manifest["settings"]}
     wanted = record["settings"]
-    names = [
-        name for name in ("text_field", "on_error", "chunk", *FILTERS) if scored.get(name) != wanted.get(name)
-    ]
-    return [flag_of(name) for name in names]
+    names = ("text_field", "on_error", "chunk", "where", "per", *FILTERS)
+    return [flag_of(name) for name in names if scored.get(name) != wanted.get(name)]

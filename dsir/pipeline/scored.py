@@ -9,11 +9,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from dsir.filters.base import reason_code
 from dsir.io.rows import SkippedRecords
 from dsir.io.shards import Shard
+from dsir.pipeline.budget import UNITS
 from dsir.pipeline.candidates import DocumentScores
-from dsir.pipeline.config import UNITS
+from dsir.pipeline.cutoffs import ONE_GROUP
 from dsir.pipeline.findings import Findings
+from dsir.pipeline.groups import GroupCounter, GroupSizes
 from dsir.pipeline.spooling import pool_priorities
 from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.simd.jit import Bytes, Integers
@@ -44,7 +47,7 @@ class Segment:
 
     def scores(self) -> DocumentScores:
         """Return its documents' scores, with the findings."""
-        names = ["scores", "tokens", "bytes", "digests", *self.array_names & {"drop_reasons"}]
+        names = ["scores", "tokens", "bytes", "digests", *self.array_names & {"drop_reasons", "groups"}]
         arrays = dict(zip(names, self.ledger.arrays(self.ledger_key, *names), strict=True))
         numbers = np.arange(self.first, self.first + self.documents)
         copies = None
@@ -61,13 +64,17 @@ class Segment:
             digests=arrays["digests"],
             drop_reasons=arrays.get("drop_reasons"),
             copies=copies,
+            groups=arrays.get("groups"),
         )
         return self.findings.applied_to(scores) if self.findings else scores
 
     def in_pool_sample(self, rate: float, seed: int) -> NDArray[np.bool_]:
         """Return whether each document is in the report's sample of the pool, which has this `rate`."""
         (text_digests,) = self.ledger.arrays(self.ledger_key, "digests")
-        return pool_priorities(text_digests, self.digest_before, seed) < rate
+        in_sample = pool_priorities(text_digests, self.digest_before, seed) < rate
+        if "drop_reasons" in self.array_names:
+            in_sample &= self.ledger.arrays(self.ledger_key, "drop_reasons")[0] != reason_code("where")
+        return in_sample
 
     def leak_reasons(self) -> Bytes:
         """Return each document's drop reason from `ScoringJob.contamination`, which the job must have had."""
@@ -137,6 +144,8 @@ class ScoredPool:
     totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(UNITS, 0))
     skipped: SkippedRecords = field(default_factory=SkippedRecords)
     reused: int = 0  # documents whose scores were in a ledger already
+    unmatched: int = 0  # documents that fail --where; they count as empty in `totals`
+    _groups: GroupCounter = field(default_factory=GroupCounter)
     _rows_so_far: Counter[str] = field(default_factory=Counter)  # of the last file
     _last_digest: int = 0
 
@@ -157,12 +166,25 @@ class ScoredPool:
                 )
                 self._last_digest = metadata["last_digest"]
             self.skipped.add(SkippedRecords(**metadata["skipped"]))
+            self.unmatched += metadata["unmatched"]
+            self._groups.add(metadata["groups"])
             for unit in UNITS:
                 self.totals[unit] += metadata[unit]
         last_path = shard.spans[-1].file.path
         self._rows_so_far = Counter({last_path: self._rows_so_far[last_path]})
         if segments:
             self.shards.append(ScoredShard(shard, segments, files))
+
+    @property
+    def matching_totals(self) -> dict[str, int]:
+        """The totals without the documents that fail --where."""
+        return self.totals | {"documents": self.totals["documents"] - self.unmatched}
+
+    def group_sizes(self) -> GroupSizes:
+        """Return the groups of --per, or else all documents that meet --where as one group."""
+        if self._groups.entries:
+            return self._groups.sizes()
+        return GroupSizes(ONE_GROUP, [""], np.array([[self.matching_totals[unit] for unit in UNITS]]))
 
     @property
     def segments(self) -> list[Segment]:

@@ -18,12 +18,12 @@ from dsir.io.rows import SkippedRecords
 from dsir.io.shards import Shard, plan_shards
 from dsir.io.sources import Source
 from dsir.logs import Log
-from dsir.reporting import kl
+from dsir.reporting import kl, validation
 from dsir.reporting.top_ngrams import thin_texts
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import sparse
 from dsir.sampling import Reservoir, RowSample
-from dsir.scorers.model import HeldoutCounts, TargetSummary
+from dsir.scorers.model import HeldoutCounts, SelectionModel, TargetSummary
 from dsir.simd.jit import Integers
 
 log = Log(__name__)
@@ -206,9 +206,11 @@ class TargetReader:
         )
 
 
-def warn_of_small_targets(targets: Sequence[TargetSummary]) -> None:
-    """Log a warning for each target that is too small to trust."""
-    for target in targets:
+def warn_of_weak_signal(model: SelectionModel) -> None:
+    """Log a warning for each target that is too small to trust, or for labels that were not learned."""
+    if model.validation and (warning := validation.figures(model.validation, None)["warning"]):
+        log.warning(warning)
+    for target in () if model.is_quality else model.targets:
         if target.tokens < (_MIN_TOKENS if target.documents >= _MIN_DOCUMENTS else _MIN_TOKENS_OF_FEW):
             log.warning(
                 f"The target {target.name} is too small to trust (documents: {target.documents:,}, tokens: "

@@ -21,6 +21,9 @@ def rows(manifest: dict[str, Any]) -> list[tuple[str, str]]:
         listed.append(("Selection", _files(inputs["selected"])))
     listed.append(("Pool", _files(inputs["pool"])))
     listed += [("Target", _files(target["files"])) for target in inputs.get("target", ())]
+    listed += [("Avoid", _files(files)) for files in inputs.get("avoid", ())]
+    if "labels" in inputs:
+        listed.append(("Labels", _files(inputs["labels"])))
     if "model" in inputs:
         listed.append(("Model", inputs["model"]["path"]))
     listed += [("Held out", _files(source["files"])) for source in inputs.get("heldout", ())]

@@ -70,12 +70,16 @@ def target_shares(manifest: dict[str, Any]) -> list[dict[str, Any]]:
 def is_whole(side: str, report: dict[str, Any], manifest: dict[str, Any]) -> bool:
     """Return whether the report's sample of the `pool` or of the `selected` is known to be all of it."""
     documents = manifest["documents"].get("read" if side == "pool" else "selected")
+    if side == "pool" and documents:
+        documents -= manifest.get("filtered", {}).get("where", 0)
     return bool(report["sample_documents"][side] == documents)
 
 
 def reason(name: str, manifest: dict[str, Any]) -> str:
     """Describe the rows that have a drop reason, given the reason's stored name."""
     return {
+        "where": "failing --where",
+        "no_score": "without a score",
         "min_tokens": f"under {manifest['settings'].get('min_tokens', 0):,} tokens",
         "excluded": "matching --exclude",
         "contaminated": "containing a target's or held-out example",

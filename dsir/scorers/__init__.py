@@ -1,7 +1,14 @@
-"""Scorers: each gives every document a score. The command line reads this table, so it imports no scorer."""
+"""Scorers: each gives every document a score. --help reads these tables, so they import no scorer."""
 
-# From each scorer's `name`, which is its value of --method, to its class.
+# From the `name` of each scorer that is fitted to --target, which is its value of --method, to its class.
 SCORERS = {
     "match": "dsir.scorers.match:MatchScorer",
     "dsir": "dsir.scorers.dsir:DsirScorer",
+}
+
+# The same for the quality signals. Their own flags choose them, and by default their top scores are taken.
+QUALITY_SCORERS = {
+    "labels": "dsir.scorers.labels:LabelsScorer",
+    "fasttext": "dsir.scorers.fasttext:FastTextScorer",
+    "column": "dsir.scorers.column:ColumnScorer",
 }

@@ -13,11 +13,12 @@ from dsir.features.documents import Documents
 from dsir.features.ngrams import Features
 from dsir.runtime.ledger import JsonObject
 from dsir.sampling import RowSample
-from dsir.scorers import SCORERS
+from dsir.scorers import QUALITY_SCORERS, SCORERS
 from dsir.simd.jit import Floats, Integers
 
 # A draw from a sample stands for the real draw if it selects at least this much text.
 ENOUGH_BYTES = 3 << 19
+FIELD_PREFIX = "field:"  # of a sample's columns that hold the numbers in `Scorer.fields`
 
 # The n-gram counts of some text, and a sample of that text.
 CountedText = tuple[Integers, Batch]
@@ -37,6 +38,13 @@ class Scorer(Protocol):
     """
 
     name: ClassVar[str]  # as a model file and a manifest store it
+    # Whether the counts that it is fitted on leave out an n-gram that repeats a recent one in its document.
+    counts_fresh_ngrams: ClassVar[bool] = False
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The fields of a row, besides its text, whose numbers `score` needs in `documents.fields`."""
+        return ()
 
     @abstractmethod
     def score(self, documents: Documents) -> tuple[Floats, Integers]:
@@ -74,8 +82,6 @@ class TargetScorer(Scorer, Protocol):
     default_buckets: ClassVar[int] = 1 << 16
     default_min_tokens: ClassVar[int] = 0
     default_temperature: ClassVar[float] = 1.0
-    # Whether the counts that it is fitted on leave out an n-gram that repeats a recent one in its document.
-    counts_fresh_ngrams: ClassVar[bool] = False
     # Whether it is fitted for one budget, on the documents that pass the filters, and not on the pool as it
     # is.
     depends_on_budget: ClassVar[bool] = False
@@ -91,6 +97,11 @@ def scorer_class(name: str) -> type[TargetScorer]:
     return cast(type[TargetScorer], resolve_name(SCORERS[name]))
 
 
+def stored_scorer(name: str, values: Mapping[str, Any]) -> Scorer:
+    """Return the scorer of either table that has this `name`, from the values that it stored."""
+    return cast(type[Scorer], resolve_name((SCORERS | QUALITY_SCORERS)[name])).from_stored(values)
+
+
 @dataclass(frozen=True)
 class PoolSample:
     """What was learned by reading a part of the pool, or all of it.
@@ -102,7 +113,8 @@ class PoolSample:
     features: Features
     counts: Integers  # of the n-grams of the documents that were read and pass the filters
     # Some of those documents, each text once, with its `tokens`, `digest`, `keys`, its row's `novelty` and
-    # `row_documents`, its number of `copies`, and the `extra_bytes` of those copies' other fields.
+    # `row_documents`, its number of `copies`, and the `extra_bytes` of those copies' other fields. It may
+    # also have the id of its `group`, and the scorer's fields, each after FIELD_PREFIX.
     kept: RowSample
     read_totals: dict[str, float]
     pool_totals: dict[str, float]  # estimated
@@ -122,7 +134,12 @@ class PoolSample:
     def documents(self) -> Documents:
         """Return the kept documents, ready to be scored."""
         known_novelty = {self.features: self.kept["novelty"]} if len(self.kept) else {}
-        return replace(Documents.of(self.kept.texts), known_novelty=known_novelty)
+        fields = {
+            name.removeprefix(FIELD_PREFIX): self.kept[name]
+            for name in self.kept.columns
+            if name.startswith(FIELD_PREFIX)
+        }
+        return replace(Documents.of(self.kept.texts), known_novelty=known_novelty, fields=fields)
 
     @property
     def copies(self) -> Floats:

@@ -18,13 +18,16 @@ from dsir.filters.contamination import Contamination
 from dsir.filters.examples import ExampleIndex
 from dsir.filters.rarity import PoolCounts
 from dsir.runtime.ledger import JsonObject, sparse
-from dsir.scorers import SCORERS
-from dsir.scorers.base import Scorer, scorer_class
+from dsir.scorers import QUALITY_SCORERS, SCORERS
+from dsir.scorers.base import Scorer, stored_scorer
+from dsir.scorers.validation import Validation
 from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
 FORMAT_VERSION = 3
 COMPAT = "compat"  # the array in which `dsir.compat` stores an object, with or without a model
+STORED_NGRAMS = 50  # for `dsir explain`, of those that raise a score and of those that lower it
+NO_NGRAMS = Features(ngrams=1, buckets=1)  # those of a model that does not go by dsir's n-grams
 # The stored names of the fields of `TargetSummary` and of `Features`, in their order.
 _TARGET_KEYS = ("name", "share", "documents", "tokens", "skipped", "in_sample", "skipped_lines")
 _FEATURES_KEYS = ("kind", "ngrams", "buckets", "seed")
@@ -42,7 +45,7 @@ _RESERVED_NAMES = (
 
 @dataclass(frozen=True)
 class TargetSummary:
-    """A target that the scorer gives a score for."""
+    """A target that the scorer gives a score for. A quality signal counts as one target."""
 
     name: str
     share: float  # of the budget, relative to the other targets' shares
@@ -51,6 +54,11 @@ class TargetSummary:
     skipped: int  # bad records
     in_sample: bool  # nothing was held out, so the report measures by the text that was fitted
     skipped_lines: list[JsonObject] = field(default_factory=list)
+
+    @classmethod
+    def named(cls, name: str) -> "TargetSummary":
+        """Return the target of a signal that is fitted on no text."""
+        return cls(name, share=1.0, documents=0, tokens=0, skipped=0, in_sample=False)
 
     def stored(self) -> JsonObject:
         """Return the target as a model file stores it."""
@@ -105,6 +113,30 @@ class SelectionModel:
     examples: tuple[ExampleIndex, ...] = ()  # of the targets, --heldout and --exclude
     # What the examples' words were weighed by. None if `examples` lacks the targets', as before format 3.
     pool_words: PoolCounts | None = None
+    takes_top: bool = False  # whether the draw has no noise, even without --top-k
+    validation: Validation | None = None  # of a fit to labels
+
+    @classmethod
+    def of_quality(
+        cls, scorer: Scorer, target: TargetSummary, features: Features = NO_NGRAMS
+    ) -> "SelectionModel":
+        """Return the model of a quality signal. It has no counts, since KL reduction does not judge it."""
+        return cls(
+            scorer=scorer,
+            features=features,
+            targets=(target,),
+            target_counts=features.zeros()[None],
+            pool_counts=features.zeros(),
+            kl_features=NO_NGRAMS,
+            heldout=(),
+            target_digests=np.empty(0, np.int64),
+            pool_words=PoolCounts.unknown(),
+            takes_top=True,
+        )
+
+    @property
+    def is_quality(self) -> bool:
+        return self.scorer.name in QUALITY_SCORERS
 
     def contamination(self, decontaminate: bool) -> Contamination:
         """Return the examples that a selection by this model is checked against."""
@@ -142,6 +174,11 @@ class SelectionModel:
         }
         arrays: dict[str, Any] = {}
         self._add_examples(header, arrays)
+        if self.is_quality:
+            header |= {"takes_top": self.takes_top, "validation": None}
+        if self.validation:
+            header["validation"], of_validation = self.validation.stored()
+            arrays |= {f"validation_{name}": array for name, array in of_validation.items()}
         for name, value in self.scorer.stored().items():
             if name in _RESERVED_NAMES or name in arrays or (name in header and name != "usual_novelty"):
                 raise ValueError(f"the {self.scorer.name} scorer stores {name!r}, which the model file uses")
@@ -200,7 +237,7 @@ class SelectionModel:
 
     @classmethod
     def _from_stored(cls, values: JsonObject, name: str) -> "SelectionModel":
-        if values["method"] not in SCORERS:
+        if values["method"] not in SCORERS | QUALITY_SCORERS:
             raise DsirError(
                 f"{name} uses --method {values['method']}, which this dsir lacks. Upgrade to use it."
             )
@@ -222,8 +259,11 @@ class SelectionModel:
             pool_words = PoolCounts(
                 sampled["rows"], sampled["words"], values["pool_words"], values["pool_runs"]
             )
+        validation = None
+        if values.get("validation"):
+            validation = Validation.from_stored(values["validation"], _with_prefix("validation_", values))
         return cls(
-            scorer=scorer_class(values["method"]).from_stored(values),
+            scorer=stored_scorer(values["method"], values),
             features=values["features"],
             targets=targets,
             target_counts=values["target_counts"],
@@ -241,6 +281,8 @@ class SelectionModel:
             top_ngrams=values.get("ngrams", []),
             examples=tuple(_stored_examples(values)),
             pool_words=pool_words,
+            takes_top=values.get("takes_top", False),
+            validation=validation,
         )
 
 
@@ -262,11 +304,12 @@ def opened_model(path: AnyPath) -> Iterator[BinaryIO]:
 
 def _stored_examples(values: JsonObject) -> Iterator[ExampleIndex]:
     for k, header in enumerate(values.get("examples", ())):
-        prefix = f"examples_{k}_"
-        arrays = {
-            name.removeprefix(prefix): array for name, array in values.items() if name.startswith(prefix)
-        }
-        yield ExampleIndex.from_stored(header, arrays)
+        yield ExampleIndex.from_stored(header, _with_prefix(f"examples_{k}_", values))
+
+
+def _with_prefix(prefix: str, values: JsonObject) -> JsonObject:
+    """Return the values whose names begin with `prefix`, under the rest of their names."""
+    return {name.removeprefix(prefix): array for name, array in values.items() if name.startswith(prefix)}
 
 
 def _upgrade_version_1(values: JsonObject) -> None:

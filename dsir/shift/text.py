@@ -1,11 +1,12 @@
 """Density ratios for texts, from the n-gram counts of a dsir model."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from dsir.errors import DataError, plain_os_errors
+from dsir.errors import DataError, UsageError, plain_os_errors
 from dsir.options import positive_number
 from dsir.shift import weights
 from dsir.simd.jit import Floats, Integers
@@ -29,12 +30,17 @@ def text_density_ratio(
     """
     # Imported here, so that users of the estimators alone need not wait for them.
     from dsir.io import in_memory
-    from dsir.pipeline.config import ModelFile
+    from dsir.pipeline.model_file import ModelFile
 
     weights.check_clip(clip)
     temperature = positive_number("temperature", temperature)
     with plain_os_errors():
         fitted = ModelFile.load(model, {}, "The model").model
+    if fitted.is_quality:
+        raise UsageError(
+            f"The model {os.fspath(model)} has a quality signal, which gives no density ratio. Fit one to a "
+            "target alone."
+        )
     tables = np.array([_log_ratios(counts, fitted.pool_counts) for counts in fitted.target_counts])
     # If the scorer counted only fresh n-grams, its counts can judge only those.
     fresh = fitted.scorer.counts_fresh_ngrams
