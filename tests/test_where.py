@@ -133,6 +133,7 @@ EXPECTED = {
     f"id < {-BIG}": [5],
     f"id < {10**400}": [0, 1, 2, 3, 5],
     "score = 0.1": [0],
+    "score = '0.1'": [0],
     "score >= 0.7": [1, 3],
     "score != 2": [0, 1, 5],
     "ok = true": [0, 3, 5],
@@ -186,7 +187,7 @@ def test_a_misspelt_field_or_a_wrong_type_is_found_before_any_work(tmp_path, for
         "ok = yes",
         "tags > 1",
     ]
-    for where in [*wrong_types, "year > 2024-01-01", "lang < 3"]:
+    for where in [*wrong_types, "year > 2024-01-01", "year in 2020,abc", "lang < 3"]:
         with pytest.raises(DsirError, match=r"(line|row) \d+: the field .* cannot compare.\n\w+"):
             check(pool, where, on_error=on_error)
     for where, nearest in {"lnag != en": "lang", "meta.hots = null": "meta.host"}.items():

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, time
 from typing import Any, Protocol
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -122,13 +123,13 @@ class RowFields(Protocol):
 
 
 def plain(value: Any) -> Any:
-    """Return a Python object with valid strings in place of its bytes and its times, also within lists."""
+    """Return a Python object with valid strings in place of its bytes, times and UUIDs, also within lists."""
     if isinstance(value, list):
         return list(map(plain, value))
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    if isinstance(value, str):
-        return without_surrogates(value)
+    if isinstance(value, str | UUID):
+        return without_surrogates(str(value))
     return value.isoformat() if isinstance(value, date | time) else value
 
 

@@ -30,6 +30,16 @@ _SECOND_CONDITION = re.compile(rf"(\s(and|or)\s|&&|\|\||\s[&|]\s).*({_OPERATOR})
 _ITEM = re.compile(rf"\s*({QUOTED}|[^,]*?)\s*(?:,|\Z)", re.DOTALL)
 _QUOTE_MARKS = "\"'“\u2018"
 _HOW_TO_WRITE = "Write FIELD OP VALUE, as in 'language = en'. OP is one of: = != < <= > >= in, not in, ~ !~"
+_FIX_BY_KIND_OF_VALUE = {
+    "number": "Compare it with a number, as in 1234.5",
+    "boolean": "Compare it with true or false",
+    "time": "Compare it with a date or a time, as in 2024-01-31 or 2024-01-31T12:00",
+}
+_FIX_FOR_TEXT = {  # by the kind of the condition
+    "number": "Store numbers as in 1234.5, or compare this field with a word or with = and a value in quotes",
+    "boolean": "Store true or false, or compare this field with a word or a value in quotes",
+    "time": "Store dates in ISO 8601, as in 2024-01-31, or search the string with ~",
+}
 
 Kind = Literal["number", "boolean", "time", "text", "pattern"]
 _READERS: dict[Kind, Callable[[Any], Any]] = {
@@ -121,8 +131,8 @@ class Condition:
             return False
         if self.kind != "text" or not self.values:
             return True
-        types = set(map(_spelled_kind, self.values)) | {"text"}
-        return any(_spelled_kind(item) in types for item in items)
+        kinds = set(map(_spelled_kind, self.values))
+        return any(kind == "text" or kinds == {kind} for kind in map(_spelled_kind, items))
 
     def mismatch(self, value: Any) -> tuple[str, str]:
         """Return the problem with a value of the wrong type, and the fix, as a `BadRecord` has them."""
@@ -131,15 +141,9 @@ class Condition:
         if isinstance(item, dict):
             inner = next(iter(item), "NAME")
             return problem, "Name a field inside it, as in " + shown(f"{self.field}.{inner}")
-        fix = {
-            "number": "Compare it with a number, as in 1234.5",
-            "boolean": "Compare it with true or false",
-            "time": "Compare it with a date or a time, as in 2024-01-31 or 2024-01-31T12:00",
-            "text": "Mend the value, or compare it with a word or a string in quotes",
-        }[_spelled_kind(item)]
-        if self.kind == "time" and _spelled_kind(item) == "text":
-            fix = "Store dates in ISO 8601, as in 2024-01-31, or search the string with ~"
-        return problem, fix
+        if _spelled_kind(item) == "text":
+            return problem, _FIX_FOR_TEXT.get(self.kind, "Name another field")
+        return problem, _FIX_BY_KIND_OF_VALUE[_spelled_kind(item)]
 
     def _items(self, value: Any) -> Iterator[Any]:
         """Yield the value, or the items of a list, less those that are missing."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from dsir.io.columns import STRING_LISTS, FieldValues, Mask, as_mask
 from dsir.io.conditions import ORDERS, Condition, Kind, WrongType
-from dsir.io.values import as_float
+from dsir.io.values import as_float, exact_number_of
 
 FAILS, MATCHES, WRONG_TYPE = range(3)
 
@@ -42,7 +42,7 @@ def outcome(condition: Condition, value: Any) -> int:
 
 def in_precision_of(condition: Condition, kind: pa.DataType) -> Condition:
     """Return the condition for a column of narrow floats, in which 0.1 is 0.10000000149 or the like."""
-    if condition.kind != "number" or kind not in (pa.float16(), pa.float32()):
+    if kind not in (pa.float16(), pa.float32()) or None in map(exact_number_of, condition.values):
         return condition
     values = []
     for value in condition.values:

@@ -210,6 +210,8 @@ def has_field(record: dict[str, Any], field: str) -> bool:
 
 def field_names(record: Any) -> list[str]:
     """Return the dotted paths of a record's values."""
+    if isinstance(record, list) and record:
+        return field_names(record[0])
     if not isinstance(record, dict):
         return []
     names = []
