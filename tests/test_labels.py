@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import prose, topic_text, write, write_texts
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import sparse, stats
 from sklearn import linear_model, metrics
@@ -19,7 +19,7 @@ from sklearn import linear_model, metrics
 from dsir.batch import Batch
 from dsir.errors import DsirError
 from dsir.features.documents import Documents
-from dsir.features.ngrams import Features, token_counts
+from dsir.features.ngrams import KINDS, Features, token_counts
 from dsir.io.records import Reader
 from dsir.io.sources import Source
 from dsir.logs import recording_warnings
@@ -83,24 +83,24 @@ def plain_vector(words, features):
     listed = features.extract(Batch.of([" ".join(words)]), listing=True).listed.tolist()
     vector = np.zeros(features.buckets)
     squares = 0
-    for length in range(1, features.ngrams + 1):
-        count = max(len(words) - length + 1, 0)
-        buckets = listed[:count]
-        listed = listed[count:]
-        for k in range(windows):
-            window = buckets[k * len(words) // windows : (k + 1) * len(words) // windows]
-            for bucket, occurrences in Counter(window).items():
-                value = round(math.log1p(occurrences) * (40 if length == 1 else 20)) / 40
-                vector[bucket] += value
-                squares += value**2
+    for k in range(windows):
+        window = listed[k * len(words) // windows : (k + 1) * len(words) // windows]
+        for bucket, count in Counter(window).items():
+            value = round(math.log1p(count) * 40) / 40
+            vector[bucket] += value
+            squares += value**2
+    for bucket in listed[len(words) :]:
+        vector[bucket] += 0.275
+        squares += 0.275**2
     return vector / windows / math.sqrt(squares / windows + 30)
 
 
 @settings(max_examples=40)
+@example([40_000, 30_000], 170, FEATURES)  # the counts wrap around
 @given(
     st.lists(st.sampled_from([0, 1, 2, 3, 17, 511, 512, 513, 1025, 2600]), max_size=4),
     st.sampled_from([1, 5, 3000]),
-    st.builds(Features, ngrams=st.integers(1, 4), buckets=st.sampled_from([1, 64, 4096, 70_000])),
+    st.builds(Features, st.sampled_from(KINDS), st.integers(1, 4), st.sampled_from([1, 64, 4096, 70_000])),
 )
 def test_the_kernels_give_the_vectors_of_plain_python(lengths, vocabulary, features):
     rng = np.random.default_rng(0)
@@ -140,6 +140,9 @@ def test_ridge_agrees_with_scikit_learn_for_one_penalty_after_another(seed, heig
         model = ridge.solve(penalty, tolerance=1e-16)
         assert model.coefficients == pytest.approx(peer.coef_, abs=1e-6)
         assert model.predict(matrix) == pytest.approx(peer.predict(dense), abs=1e-6)
+    peer = linear_model.Ridge(1, fit_intercept=False).fit(dense, labels - 2, weights)
+    model = Ridge(matrix, labels, weights, intercept=2).solve(1, tolerance=1e-16)
+    assert model.predict(matrix) == pytest.approx(peer.predict(dense) + 2, abs=1e-6)
 
 
 @settings(max_examples=10)
@@ -188,6 +191,37 @@ def test_length_repetition_and_a_few_lucky_words_do_not_win(fitted):
     assert max(short, unknown) < np.median(scores_of(fitted.scorer, best))
 
 
+def test_a_list_of_words_does_not_win(tmp_path):
+    rng = np.random.default_rng(9)
+    rows = [{"text": topic_text(rng, "bg"[k % 2], 200, 300), "y": k % 2 * 4} for k in range(100)]
+    with Threads(1, quiet=True) as executor:
+        source = Source.find(write(tmp_path / "rows.jsonl", rows), Reader())
+        scorer = fit_to_labels(source, "y", None, Features(buckets=1 << 16), executor).scorer
+    words = [f"g{rank}" for rank in range(1, 300)]
+    lists = ["\n".join(words), ", ".join(words)]
+    assert scores_of(replace(scorer, usual_reuse=1e-9), lists).min() > 2
+    assert scores_of(scorer, lists).max() < 0.5
+
+
+def test_unknown_text_does_not_win_when_the_good_examples_are_the_short_ones(tmp_path):
+    rng = np.random.default_rng(10)
+    good = [topic_text(rng, "good", 12) for _ in range(100)]
+    bad = [topic_text(rng, "bad", 300) for _ in range(100)]
+    scorer = fit_examples(tmp_path, good, bad).scorer
+    assert scores_of(scorer, ["drei kurze Wörter", prose(rng, 10).replace("w", "x")]).max() < 0.2
+    assert np.median(scores_of(scorer, [topic_text(rng, "good", 12) for _ in range(20)])) > 0.9
+
+
+def test_the_highest_scores_are_not_understated(tmp_path):
+    rows = graded_rows(400, label=[0, 0, 0, 1, 5].__getitem__)
+    scorer = fit(write(tmp_path / "rows.jsonl", rows)).scorer
+    scores = scores_of(scorer, [row["text"] for row in graded_rows(seed=1)])
+    labels = np.resize([0, 0, 0, 1, 5], len(scores))
+    top = np.argsort(scores)[-15:]
+    assert scores[top].mean() == pytest.approx(labels[top].mean(), abs=0.8)
+    assert scorer.top_slope > 1.5
+
+
 def test_chunks_are_scored_as_rows_unless_their_row_repeats_itself(fitted):
     rng = np.random.default_rng(4)
     pieces = [graded(rng, grade) + " " for grade in (0, 4, 2)]
@@ -197,7 +231,7 @@ def test_chunks_are_scored_as_rows_unless_their_row_repeats_itself(fitted):
 
 
 def test_an_explanation_adds_up_to_the_score(fitted):
-    text = graded(np.random.default_rng(5), 1, 700)
+    text = graded(np.random.default_rng(5), 0, 700)
     scores, tokens = fitted.scorer.score(Documents.of(Batch.of([text, ""])))
     assert tokens.tolist() == token_counts(Batch.of([text, ""])).tolist()
     ngrams = fitted.scorer.explain(text, 0, 0.5).ngrams

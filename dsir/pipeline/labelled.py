@@ -148,7 +148,7 @@ class _LabelledRows:
         unscaled = np.ones(self.features.buckets)
         call_each = self.executor.local.call_each
         matrix = SparseMatrix(self.store.block, first_rows, texts["scale"], unscaled, call_each)
-        sizes = DampedSizes(texts["tokens"], texts["scale"], texts["novelty"])
+        sizes = DampedSizes(texts["tokens"], texts["scale"], texts["novelty"], texts["reuse"])
         labelled = LabelledTexts(matrix, labels, texts["group"], sizes)
         scorer, validation = fit_scorer(self.features, labelled, is_classes)
 
@@ -197,6 +197,7 @@ class _LabelledRows:
             tokens=sizes.tokens,
             scale=sizes.scales,
             novelty=sizes.novelty,
+            reuse=sizes.reuse,
         )
         keys = digest_to_uniform(digests(block.batch)[:, 0])
         texts = RowSample(text=block.batch, key=keys, digest=vector_digests)

@@ -36,9 +36,9 @@ def figures(validation: HeldOutScores, cutoff: float | None) -> dict[str, Any]:
     scores = validation.predictions
     labels = validation.labels
     weights = validation.weights
-    spearman = _spearman(scores, labels, weights)
+    spearman = rank_correlation(scores, labels, weights)
     warning = None
-    if _spearman(scores, labels, np.ones(len(labels))) * math.sqrt(len(labels) - 1) < _Z_OF_CHANCE:
+    if rank_correlation(scores, labels, np.ones(len(labels))) * math.sqrt(len(labels) - 1) < _Z_OF_CHANCE:
         warning = (
             "The model predicts held-out labels no better than chance could (Spearman's correlation is "
             f"{spearman:.2f}, on {len(labels):,} texts). Check that the labels belong to their texts, or "
@@ -110,8 +110,8 @@ def _ranks(values: Floats, weights: Floats) -> Floats:
     return ranks
 
 
-def _spearman(scores: Floats, labels: Floats, weights: Floats) -> float:
-    """Return the correlation of the ranks, or 0 if either side has one value only."""
+def rank_correlation(scores: Floats, labels: Floats, weights: Floats) -> float:
+    """Return Spearman's correlation of weighted pairs, or 0 if either side has one value only."""
     x, y = (_ranks(values, weights) / weights.sum() - 0.5 for values in (scores, labels))
     spread = math.sqrt(_mean(x * x, weights) * _mean(y * y, weights))
     return _mean(x * y, weights) / spread if spread > 1e-12 else 0.0

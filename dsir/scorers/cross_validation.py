@@ -1,7 +1,7 @@
 """Fitting a `LabelsScorer`: ridge regression, with the penalty that does best on held-out texts.
 
-Classes are fitted as the labels 0 and 1, which ranks web pages as well as logistic regression does in less
-time. A logistic curve through the held-out predictions then turns them into probabilities (Platt 1999).
+Classes are fitted as the labels 0 and 1, which ranks web pages as well as logistic regression does, in less
+time. The held-out predictions then calibrate the scores, which changes no text's rank.
 """
 
 import math
@@ -12,21 +12,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.features.ngrams import Features
+from dsir.reporting.validation import rank_correlation
 from dsir.scorers import validation
+from dsir.scorers.calibration import bent_line, logistic_curve
 from dsir.scorers.damped import WINDOW, DampedSizes
-from dsir.scorers.labels import LabelsScorer, penalised, penalties_of
+from dsir.scorers.labels import LabelsScorer
 from dsir.scorers.match import usual_novelty
-from dsir.scorers.regression import Ridge, SparseMatrix, SparseRows, fit_logistic, sigmoid
+from dsir.scorers.regression import LinearFit, Ridge, SparseMatrix
 from dsir.scorers.validation import Validation
 from dsir.simd.jit import Floats, Integers
 
 FOLDS = 5
 ENOUGH_HELD_OUT = 20_000  # texts; no further fold is held out once there are this many
-_PENALTIES = [3.0**power for power in range(4, -5, -1)]  # a text's vector has a squared norm of about 1 to 5
+_PENALTIES = [2.0**power for power in range(5, -7, -1)]  # a text's vector has a squared norm of about 1 to 5
 _LEAST_GAIN = 0.001  # in held-out loss, for which a penalty under 1 is lowered further
 _FOLD_TOLERANCE = 1e-4
 _MAX_GROUP_SHARE = 0.05  # of the texts; a larger group shares boilerplate, and is not kept in one fold
-_LEAST_SLOPE = 1e-3  # in log-odds for each standard deviation; with no slope, all scores would be equal
+_REUSE_OF_PROSE = 0.08  # over 99% of web pages have more
+_KEPT_CORRELATION = 0.8  # a low intercept must keep this much of the held-out rank correlation
 
 
 class LabelledTexts(NamedTuple):
@@ -44,7 +47,8 @@ class _Choice(NamedTuple):
     penalty: float
     loss: float
     predictions: Floats  # of every text; 0 for those that are not held out
-    coefficients: Floats  # the mean of the folds'
+    model: LinearFit  # the mean of the folds'
+    fixed_intercept: float | None
 
 
 def fit_scorer(features: Features, texts: LabelledTexts, is_classes: bool) -> tuple[LabelsScorer, Validation]:
@@ -56,25 +60,29 @@ def fit_scorer(features: Features, texts: LabelledTexts, is_classes: bool) -> tu
     folds = _folds(texts)
     held_out_folds = min(FOLDS, math.ceil(FOLDS * ENOUGH_HELD_OUT / len(labels)))
     is_held_out = folds < held_out_folds
-    choice = _choose_penalty(matrix, labels, folds, held_out_folds)
-    model = Ridge(matrix, labels, np.ones(len(labels)), choice.coefficients).solve(choice.penalty)
+    is_high = labels >= min(labels.mean(), labels.max())
+    baseline = float(labels[labels <= max(labels.mean(), labels.min())].mean())
+    choice = _choose(matrix, labels, folds, held_out_folds, baseline)
+    ridge = Ridge(matrix, labels, np.ones(len(labels)), choice.model.coefficients, choice.fixed_intercept)
+    model = ridge.solve(choice.penalty)
 
-    baseline = float(labels.mean())
-    usual = usual_novelty(features, [float(np.median(texts.sizes.novelty[labels >= baseline]))])[0]
-    predictions = penalised(choice.predictions, baseline, penalties_of(texts.sizes.novelty, usual))
-    predictions = predictions[is_held_out]
-    slope, shift = _calibration(predictions, labels[is_held_out]) if is_classes else (unit, 0.0)
+    calibrate = logistic_curve if is_classes else bent_line
+    slope, shift, knee, top_slope = calibrate(choice.predictions[is_held_out], labels[is_held_out])
+    # Wanted texts that are logs or lists set lower limits than prose does.
+    novelty = usual_novelty(features, [float(np.median(texts.sizes.novelty[is_high]))])[0]
+    reuse = min(_REUSE_OF_PROSE, 0.6 * float(np.median(texts.sizes.reuse[is_high])))
     scorer = LabelsScorer(
         features=features,
-        table=slope * model.coefficients * rarities,
-        intercept=slope * model.intercept + shift,
-        baseline=slope * baseline + shift,
-        usual_novelty=usual,
+        table=unit * slope * model.coefficients * rarities,
+        intercept=unit * (slope * model.intercept + shift),
+        baseline=unit * (slope * baseline + shift),
+        usual_novelty=novelty,
+        usual_reuse=reuse,
+        knee=unit * knee,
+        top_slope=top_slope,
         is_probability=is_classes,
     )
-    scores = slope * predictions + shift
-    if is_classes:
-        scores = sigmoid(scores)
+    scores = scorer.scores_of(unit * (slope * choice.predictions + shift), texts.sizes)[is_held_out]
     held_out_labels = texts.labels[is_held_out]
     kept, weights = _bounded_sample(held_out_labels, is_classes)
     return scorer, Validation(
@@ -89,13 +97,13 @@ def fit_scorer(features: Features, texts: LabelledTexts, is_classes: bool) -> tu
 
 
 def _rarities(texts: LabelledTexts) -> Floats:
-    """Return a scale for each bucket: the square root of its inverse frequency in windows, as in tf-idf."""
+    """Return a scale for each bucket, which is larger for a rare one, as in tf-idf."""
     buckets = len(texts.matrix.column_scales)
-    windows_with = np.zeros(buckets, np.int64)
+    entries = np.zeros(buckets, np.int64)
     for k in range(texts.matrix.block_count):
-        windows_with += np.bincount(texts.matrix.block(k).columns, minlength=buckets)
+        entries += np.bincount(texts.matrix.block(k).columns, minlength=buckets)
     windows = np.ceil(texts.sizes.tokens / WINDOW).sum()
-    rarities: Floats = np.sqrt(np.log1p((windows + 1) / (windows_with + 1)))
+    rarities: Floats = np.sqrt(np.log1p((windows + 1) / (entries + 1)))
     return rarities
 
 
@@ -109,10 +117,33 @@ def _folds(texts: LabelledTexts) -> Integers:
     return np.argsort(order)[groups] % FOLDS
 
 
-def _choose_penalty(matrix: SparseMatrix, labels: Floats, folds: Integers, held_out_folds: int) -> _Choice:
+def _choose(
+    matrix: SparseMatrix, labels: Floats, folds: Integers, held_out_folds: int, baseline: float
+) -> _Choice:
+    """Choose the penalty, and whether to hold the intercept down to the baseline.
+
+    A text that the model knows nothing of, as in another language, scores about the intercept. That comes out
+    high if the wanted texts are the shorter ones, for example. It stays so only if the fit depends on it.
+    """
+    free = _choose_penalty(matrix, labels, folds, held_out_folds, None)
+    rows = np.flatnonzero(folds < held_out_folds)
+    low_rows = rows[labels[rows] <= max(labels.mean(), labels[rows].min())]
+    if free.model.intercept <= max(baseline, np.quantile(free.predictions[low_rows], 0.75)):
+        return free
+    fixed = _choose_penalty(matrix, labels, folds, held_out_folds, baseline)
+
+    def correlation(choice: _Choice) -> float:
+        return rank_correlation(choice.predictions[rows], labels[rows], np.ones(len(rows)))
+
+    return fixed if correlation(fixed) >= _KEPT_CORRELATION * correlation(free) else free
+
+
+def _choose_penalty(
+    matrix: SparseMatrix, labels: Floats, folds: Integers, held_out_folds: int, intercept: float | None
+) -> _Choice:
     """Lower the penalty step by step, for as long as that lowers the squared error on held-out texts."""
     masks = [folds == fold for fold in range(held_out_folds)]
-    ridges = [Ridge(matrix, labels, np.where(mask, 0.0, 1.0)) for mask in masks]
+    ridges = [Ridge(matrix, labels, np.where(mask, 0.0, 1.0), intercept=intercept) for mask in masks]
     held_out = [replace(matrix, row_scales=matrix.row_scales * mask) for mask in masks]
 
     def tried(penalty: float) -> _Choice:
@@ -121,7 +152,9 @@ def _choose_penalty(matrix: SparseMatrix, labels: Floats, folds: Integers, held_
         for model, rows, mask in zip(models, held_out, masks, strict=True):
             predictions[mask] = model.predict(rows)[mask]
         loss = float(((predictions - labels)[folds < held_out_folds] ** 2).mean())
-        return _Choice(penalty, loss, predictions, np.mean([model.coefficients for model in models], axis=0))
+        coefficients = np.mean([model.coefficients for model in models], axis=0)
+        mean = LinearFit(coefficients, float(np.mean([model.intercept for model in models])))
+        return _Choice(penalty, loss, predictions, mean, intercept)
 
     best = tried(_PENALTIES[0])
     for penalty in _PENALTIES[1:]:
@@ -131,20 +164,6 @@ def _choose_penalty(matrix: SparseMatrix, labels: Floats, folds: Integers, held_
             break
         best = choice
     return best
-
-
-def _calibration(predictions: Floats, labels: Floats) -> tuple[float, float]:
-    """Return the slope and the shift that turn predictions into the log-odds of the label 1."""
-    ones = labels.sum()
-    zeros = len(labels) - ones
-    # Labels short of 0 and 1 keep the slope finite if the classes do not overlap.
-    softened = np.where(labels == 1, (ones + 1) / (ones + 2), 1 / (zeros + 2))
-    mean = float(predictions.mean())
-    spread = max(float(predictions.std()), 1e-9)
-    column = SparseRows(np.arange(len(labels) + 1), np.zeros(len(labels), np.uint32), predictions - mean)
-    curve = fit_logistic(SparseMatrix.of(column, 1), softened, penalty=0.01 * spread**2)
-    slope = max(float(curve.coefficients[0]), _LEAST_SLOPE / spread)
-    return slope, curve.intercept - slope * mean
 
 
 def _bounded_sample(labels: Floats, is_classes: bool) -> tuple[NDArray[np.bool_], Floats]:

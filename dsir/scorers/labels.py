@@ -13,12 +13,13 @@ from dsir.features.ngrams import Features
 from dsir.reporting.top_ngrams import top_ngrams
 from dsir.runtime.ledger import JsonObject
 from dsir.scorers.base import CountedText, Explanation, Scorer
-from dsir.scorers.damped import damped_rows, damped_sums
+from dsir.scorers.damped import DampedSizes, damped_rows, damped_sums
 from dsir.scorers.dsir import ngram_weights
 from dsir.scorers.regression import sigmoid
 from dsir.simd.jit import Floats, Integers
 
-_LEAST_NOVELTY = 0.3  # as a share of the usual novelty; a document with less scores at most the baseline
+_LEAST_SHARE = 0.3  # of the usual novelty or reuse; a document with less scores at most the baseline
+_NUMBERS = ("intercept", "baseline", "usual_novelty", "usual_reuse", "knee", "top_slope")
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,26 @@ class LabelsScorer(Scorer):
     features: Features
     table: Floats  # a weight for each bucket
     intercept: float
-    baseline: float  # the prediction for an average labelled row
+    baseline: float  # the prediction for a typical text whose label is under the mean
     usual_novelty: float  # a document with less is penalised for repetition
+    usual_reuse: float  # a document with less is penalised as a list of words
+    knee: float  # above this prediction, scores rise `top_slope` times as fast
+    top_slope: float
     is_probability: bool  # whether predictions are log-odds, and scores their probabilities
 
     def score(self, documents: Documents) -> tuple[Floats, Integers]:
         sums, sizes = damped_sums(self.features, documents.texts, self.table)
         novelty = np.minimum(sizes.novelty, documents.row_novelty(self.features))
-        scores = penalised(sums + self.intercept, self.baseline, penalties_of(novelty, self.usual_novelty))
-        if self.is_probability:
-            scores = sigmoid(scores)
+        scores = self.scores_of(sums + self.intercept, sizes._replace(novelty=novelty))
         return scores[None], sizes.tokens
+
+    def scores_of(self, predictions: Floats, sizes: DampedSizes) -> Floats:
+        """Return the scores of some linear predictions. A penalty lowers only what is above the baseline."""
+        scores: Floats = predictions - np.maximum(predictions - self.baseline, 0) * (
+            1 - self._penalties(sizes)
+        )
+        scores += (self.top_slope - 1) * np.maximum(scores - self.knee, 0)
+        return sigmoid(scores) if self.is_probability else scores
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -47,6 +57,9 @@ class LabelsScorer(Scorer):
             "intercept": self.intercept,
             "baseline": self.baseline,
             "usual_novelty": self.usual_novelty,
+            "usual_reuse": self.usual_reuse,
+            "knee": self.knee,
+            "top_slope": self.top_slope,
             "is_probability": self.is_probability,
         }
 
@@ -56,14 +69,12 @@ class LabelsScorer(Scorer):
         table = np.asarray(values["table"])
         if table.shape != (features.buckets,) or table.dtype != np.float64 or not np.isfinite(table).all():
             raise ValueError("the table does not fit the header")
-        intercept, baseline, usual = (
-            float(values[key]) for key in ("intercept", "baseline", "usual_novelty")
-        )
-        if not (math.isfinite(intercept + baseline) and 0 < usual <= 1):
-            raise ValueError("the header's numbers are out of range")
-        if not isinstance(values["is_probability"], bool):
-            raise ValueError("is_probability must be true or false")
-        return cls(features, table, intercept, baseline, usual, values["is_probability"])
+        intercept, baseline, novelty, reuse, knee, top_slope = (float(values[name]) for name in _NUMBERS)
+        is_probability = values["is_probability"]
+        are_finite = math.isfinite(intercept + baseline + novelty + reuse + knee + top_slope)
+        if not (are_finite and min(novelty, reuse, top_slope) > 0 and isinstance(is_probability, bool)):
+            raise ValueError("the header's values are out of range")
+        return cls(features, table, intercept, baseline, novelty, reuse, knee, top_slope, is_probability)
 
     def explain(self, text: str, target: int, temperature: float) -> Explanation:
         """The weights add up to the prediction less the intercept. For a probability, they are log-odds."""
@@ -77,20 +88,14 @@ class LabelsScorer(Scorer):
         scale = sizes.scales[0] / temperature
         return Explanation(
             ngram_weights(text, self.features, enumerate(buckets.tolist()), table, scale),
-            float(penalties_of(sizes.novelty, self.usual_novelty)[0]),
+            float(self._penalties(sizes)[0]),
         )
 
     def top_ngrams(self, target: int, wanted: CountedText, pool: CountedText, count: int) -> JsonObject:
         return top_ngrams(self.table, self.features, False, wanted, pool, count)
 
-
-def penalties_of(novelty: Floats, usual_novelty: float) -> Floats:
-    """Return factors that fall from 1 to 0 as novelty falls under the usual."""
-    penalties: Floats = np.clip((novelty / usual_novelty - _LEAST_NOVELTY) / (1 - _LEAST_NOVELTY), 0, 1)
-    return penalties
-
-
-def penalised(predictions: Floats, baseline: float, penalties: Floats) -> Floats:
-    """Multiply the part of each prediction that is above the baseline by its penalty."""
-    lowered: Floats = predictions - np.maximum(predictions - baseline, 0) * (1 - penalties)
-    return lowered
+    def _penalties(self, sizes: DampedSizes) -> Floats:
+        """Return factors that fall from 1 to 0 as novelty or reuse falls under the usual."""
+        relative = np.minimum(sizes.novelty / self.usual_novelty, sizes.reuse / self.usual_reuse)
+        penalties: Floats = np.clip((relative - _LEAST_SHARE) / (1 - _LEAST_SHARE), 0, 1)
+        return penalties

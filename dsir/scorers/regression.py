@@ -119,19 +119,31 @@ class LinearFit(NamedTuple):
 class Ridge:
     """Weighted least squares, to be solved for one penalty after another. A weight of 0 leaves a row out.
 
-    Each solution starts from the one before, and the first from the coefficients `start`.
+    Each solution starts from the one before, and the first from the coefficients `start`. The
+    intercept is fitted unless it is given.
     """
 
     def __init__(
-        self, matrix: SparseMatrix, labels: Floats, weights: Floats, start: Floats | None = None
+        self,
+        matrix: SparseMatrix,
+        labels: Floats,
+        weights: Floats,
+        start: Floats | None = None,
+        intercept: float | None = None,
     ) -> None:
         self._matrix = matrix
         self._weights = weights
-        self._mean_label = float(np.average(labels, weights=weights))
-        self._mean_row = matrix.transposed_times(weights / weights.sum())
-        centred = labels - self._mean_label
-        self._constant_loss = _dot(weights, centred**2)
         self._coefficients = np.zeros(len(matrix.column_scales))
+        mean_label = float(np.average(labels, weights=weights))
+        self._constant_loss = _dot(weights, (labels - mean_label) ** 2)
+        # The model goes through one known point: the mean row with its label, or the origin.
+        if intercept is None:
+            self._centre = matrix.transposed_times(weights / weights.sum())
+            self._centre_label = mean_label
+        else:
+            self._centre = np.zeros(len(matrix.column_scales))
+            self._centre_label = intercept
+        centred = labels - self._centre_label
         # Minus the gradient of the loss, without the penalty.
         self._descent = matrix.transposed_times(weights * centred)
         if start is not None:
@@ -147,7 +159,7 @@ class Ridge:
         gains: deque[float] = deque([np.inf], _JUDGED_STEPS)
         for _ in range(_MAX_STEPS):
             # The loss is within size / penalty of its least value.
-            if min(size / penalty, sum(gains)) <= tolerance * self._constant_loss:
+            if min(size / penalty, sum(gains)) <= tolerance * self._constant_loss + 1e-300:
                 break
             image = self._curvature_times(direction) + penalty * direction
             step = size / _dot(direction, image)
@@ -159,11 +171,11 @@ class Ridge:
             direction = residual + size / previous_size * direction
         self._coefficients = coefficients
         self._descent = residual + penalty * coefficients
-        return LinearFit(coefficients, self._mean_label - _dot(self._mean_row, coefficients))
+        return LinearFit(coefficients, self._centre_label - _dot(self._centre, coefficients))
 
     def _curvature_times(self, vector: Floats) -> Floats:
-        """Return X' W X v for the rows less their mean, which takes the intercept out of the problem."""
-        return self._matrix.normal_times(vector, -_dot(self._mean_row, vector), self._weights)
+        """Return X' W X v for the rows less the centre, which takes the intercept out of the problem."""
+        return self._matrix.normal_times(vector, -_dot(self._centre, vector), self._weights)
 
 
 def fit_logistic(
