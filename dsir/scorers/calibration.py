@@ -20,6 +20,12 @@ class Calibration(NamedTuple):
     knee: float = 0.0
     top_slope: float = 1.0
 
+    def apply(self, predictions: Floats) -> Floats:
+        """Return the calibrated predictions."""
+        straight = self.slope * predictions + self.shift
+        bent: Floats = straight + (self.top_slope - 1) * np.maximum(straight - self.knee, 0)
+        return bent
+
 
 def logistic_curve(predictions: Floats, labels: Floats) -> Calibration:
     """Return what turns predictions into the log-odds of the label 1, by Platt's method."""
@@ -28,7 +34,7 @@ def logistic_curve(predictions: Floats, labels: Floats) -> Calibration:
     # Labels short of 0 and 1 keep the slope finite if the classes do not overlap.
     softened = np.where(labels == 1, (ones + 1) / (ones + 2), 1 / (zeros + 2))
     mean = float(predictions.mean())
-    penalty = 0.01 * float(predictions.var()) + 1e-6
+    penalty = 0.01 * float(predictions.var()) + 1e-12
     curve = fit_logistic(_matrix_of([predictions - mean]), softened, penalty)
     slope = max(float(curve.coefficients[0]), _LEAST_SLOPE)
     return Calibration(slope, curve.intercept - slope * mean)

@@ -5,7 +5,7 @@ time. The held-out predictions then calibrate the scores, which changes no text'
 """
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,8 @@ from dsir.simd.jit import Floats, Integers
 FOLDS = 5
 ENOUGH_HELD_OUT = 20_000  # texts; no further fold is held out once there are this many
 _PENALTIES = [2.0**power for power in range(5, -7, -1)]  # a text's vector has a squared norm of about 1 to 5
-_LEAST_GAIN = 0.001  # in held-out loss, for which a penalty under 1 is lowered further
+_LOSS_MARGIN = 0.001  # held-out losses that differ by less than this share count as alike
+_RARE_SHARE = 1 / 3  # of the texts; with a smaller class, weights that balance the classes are tried too
 _FOLD_TOLERANCE = 1e-4
 _MAX_GROUP_SHARE = 0.05  # of the texts; a larger group shares boilerplate, and is not kept in one fold
 _REUSE_OF_PROSE = 0.08  # over 99% of web pages have more
@@ -42,13 +43,14 @@ class LabelledTexts(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    """A penalty, and how it does on the held-out texts."""
+    """The settings of a ridge regression, and how they do on the held-out texts."""
 
     penalty: float
+    weights: Floats  # of the texts
+    fixed_intercept: float | None
     loss: float
     predictions: Floats  # of every text; 0 for those that are not held out
     model: LinearFit  # the mean of the folds'
-    fixed_intercept: float | None
 
 
 def fit_scorer(features: Features, texts: LabelledTexts, is_classes: bool) -> tuple[LabelsScorer, Validation]:
@@ -59,11 +61,12 @@ def fit_scorer(features: Features, texts: LabelledTexts, is_classes: bool) -> tu
     labels = texts.labels / unit
     folds = _folds(texts)
     held_out_folds = min(FOLDS, math.ceil(FOLDS * ENOUGH_HELD_OUT / len(labels)))
-    is_held_out = folds < held_out_folds
+    search = _Search(matrix, labels, is_classes, [folds == fold for fold in range(held_out_folds)])
+    is_held_out = search.is_held_out
     is_high = labels >= min(labels.mean(), labels.max())
     baseline = float(labels[labels <= max(labels.mean(), labels.min())].mean())
-    choice = _choose(matrix, labels, folds, held_out_folds, baseline)
-    ridge = Ridge(matrix, labels, np.ones(len(labels)), choice.model.coefficients, choice.fixed_intercept)
+    choice = search.best(baseline)
+    ridge = Ridge(matrix, labels, choice.weights, choice.model.coefficients, choice.fixed_intercept)
     model = ridge.solve(choice.penalty)
 
     calibrate = logistic_curve if is_classes else bent_line
@@ -117,53 +120,82 @@ def _folds(texts: LabelledTexts) -> Integers:
     return np.argsort(order)[groups] % FOLDS
 
 
-def _choose(
-    matrix: SparseMatrix, labels: Floats, folds: Integers, held_out_folds: int, baseline: float
-) -> _Choice:
-    """Choose the penalty, and whether to hold the intercept down to the baseline.
+@dataclass(frozen=True)
+class _Search:
+    """Tries the settings of a ridge regression on held-out folds."""
 
-    A text that the model knows nothing of, as in another language, scores about the intercept. That comes out
-    high if the wanted texts are the shorter ones, for example. It stays so only if the fit depends on it.
-    """
-    free = _choose_penalty(matrix, labels, folds, held_out_folds, None)
-    rows = np.flatnonzero(folds < held_out_folds)
-    low_rows = rows[labels[rows] <= max(labels.mean(), labels[rows].min())]
-    if free.model.intercept <= max(baseline, np.quantile(free.predictions[low_rows], 0.75)):
-        return free
-    fixed = _choose_penalty(matrix, labels, folds, held_out_folds, baseline)
+    matrix: SparseMatrix
+    labels: Floats
+    is_classes: bool
+    folds: list[NDArray[np.bool_]]  # the texts of each fold that is held out
 
-    def correlation(choice: _Choice) -> float:
-        return rank_correlation(choice.predictions[rows], labels[rows], np.ones(len(rows)))
+    @property
+    def is_held_out(self) -> NDArray[np.bool_]:
+        is_in_a_fold: NDArray[np.bool_] = np.logical_or.reduce(self.folds)
+        return is_in_a_fold
 
-    return fixed if correlation(fixed) >= _KEPT_CORRELATION * correlation(free) else free
+    def best(self, baseline: float) -> _Choice:
+        """Choose the texts' weights, the penalty, and whether to hold the intercept down to the baseline.
 
+        A text that the model knows nothing of, as in another language, scores about the intercept. That comes
+        out high if the wanted texts are the shorter ones. It stays so only if the fit depends on it.
+        """
+        choices = [self._best_penalty(weights, None) for weights in self._weightings()]
+        free = min(choices, key=lambda choice: choice.loss)
+        rows = np.flatnonzero(self.is_held_out)
+        labels = self.labels[rows]
+        low_rows = rows[labels <= max(self.labels.mean(), labels.min())]
+        if free.model.intercept <= max(baseline, np.quantile(free.predictions[low_rows], 0.75)):
+            return free
+        fixed = self._best_penalty(np.ones(len(self.labels)), baseline)
 
-def _choose_penalty(
-    matrix: SparseMatrix, labels: Floats, folds: Integers, held_out_folds: int, intercept: float | None
-) -> _Choice:
-    """Lower the penalty step by step, for as long as that lowers the squared error on held-out texts."""
-    masks = [folds == fold for fold in range(held_out_folds)]
-    ridges = [Ridge(matrix, labels, np.where(mask, 0.0, 1.0), intercept=intercept) for mask in masks]
-    held_out = [replace(matrix, row_scales=matrix.row_scales * mask) for mask in masks]
+        def correlation(choice: _Choice) -> float:
+            return rank_correlation(choice.predictions[rows], labels, np.ones(len(rows)))
 
-    def tried(penalty: float) -> _Choice:
-        models = [ridge.solve(penalty, _FOLD_TOLERANCE) for ridge in ridges]
-        predictions = np.zeros(len(labels))
-        for model, rows, mask in zip(models, held_out, masks, strict=True):
-            predictions[mask] = model.predict(rows)[mask]
-        loss = float(((predictions - labels)[folds < held_out_folds] ** 2).mean())
-        coefficients = np.mean([model.coefficients for model in models], axis=0)
-        mean = LinearFit(coefficients, float(np.mean([model.intercept for model in models])))
-        return _Choice(penalty, loss, predictions, mean, intercept)
+        return fixed if correlation(fixed) >= _KEPT_CORRELATION * correlation(free) else free
 
-    best = tried(_PENALTIES[0])
-    for penalty in _PENALTIES[1:]:
-        choice = tried(penalty)
-        least_gain = _LEAST_GAIN if penalty < 1 else 0
-        if choice.loss >= (1 - least_gain) * best.loss:
-            break
-        best = choice
-    return best
+    def _weightings(self) -> list[Floats]:
+        """Return equal weights, and for a rare class balanced ones too, unless the input is large."""
+        equal = np.ones(len(self.labels))
+        share = self.labels.mean()
+        if not self.is_classes or min(share, 1 - share) > _RARE_SHARE or len(self.folds) < FOLDS:
+            return [equal]
+        return [equal, 0.5 / np.where(self.labels == 1, share, 1 - share)]
+
+    def _best_penalty(self, weights: Floats, intercept: float | None) -> _Choice:
+        """Lower the penalty step by step, until the held-out loss rises or has settled."""
+        ridges = [
+            Ridge(self.matrix, self.labels, weights * ~fold, intercept=intercept) for fold in self.folds
+        ]
+
+        def tried(penalty: float) -> _Choice:
+            models = [ridge.solve(penalty, _FOLD_TOLERANCE) for ridge in ridges]
+            predictions = np.zeros(len(self.labels))
+            for model, fold in zip(models, self.folds, strict=True):
+                only_fold = replace(self.matrix, row_scales=self.matrix.row_scales * fold)
+                predictions[fold] = model.predict(only_fold)[fold]
+            coefficients = np.mean([model.coefficients for model in models], axis=0)
+            mean = LinearFit(coefficients, float(np.mean([model.intercept for model in models])))
+            return _Choice(penalty, weights, intercept, self._loss(predictions), predictions, mean)
+
+        best = tried(_PENALTIES[0])
+        for penalty in _PENALTIES[1:]:
+            choice = tried(penalty)
+            gain = best.loss - choice.loss
+            if gain > 0:
+                best = choice
+            if gain < -_LOSS_MARGIN * best.loss or (penalty < 1 and gain < _LOSS_MARGIN * best.loss):
+                break
+        return best
+
+    def _loss(self, predictions: Floats) -> float:
+        """Return the mean squared error, or for classes the log-loss, of calibrated held-out predictions."""
+        labels = self.labels[self.is_held_out]
+        predictions = predictions[self.is_held_out]
+        if not self.is_classes:
+            return float(((bent_line(predictions, labels).apply(predictions) - labels) ** 2).mean())
+        log_odds = logistic_curve(predictions, labels).apply(predictions)
+        return float((np.logaddexp(0, log_odds) - labels * log_odds).mean())
 
 
 def _bounded_sample(labels: Floats, is_classes: bool) -> tuple[NDArray[np.bool_], Floats]:
