@@ -7,7 +7,7 @@ are put in the order of their digests. So the fit does not depend on the order o
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from threading import Lock
+from threading import Lock, Semaphore
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,7 @@ DEFAULT_BUCKETS = 1 << 16
 MIN_TEXTS = 20
 _STORED_NGRAMS = 50
 _SAMPLE_BYTES = 4 << 20  # of each of two samples, in which the top n-grams are looked up
+_MAX_BLOCKS_AT_ONCE = 4  # making a block's vectors takes about ten times its size in memory
 _RUN_WORDS = 5  # texts are grouped by their least run of this many words
 
 
@@ -116,6 +117,7 @@ class _LabelledRows:
         default_factory=lambda: [Reservoir(_SAMPLE_BYTES, distinct=True) for _ in range(2)]
     )
     _lock: Lock = field(default_factory=Lock)
+    _turns: Semaphore = field(default_factory=lambda: Semaphore(_MAX_BLOCKS_AT_ONCE))
 
     def read(self, source: Source, labels: LabelField | float, role: str) -> LabelTally:
         """Add the rows of a source, with the labels in a field or with one label for all."""
@@ -173,7 +175,8 @@ class _LabelledRows:
             for block in blocks:
                 skipped.note(span.file, block)
                 if len(block.batch):
-                    self._add_block(block, labels, tally)
+                    with self._turns:
+                        self._add_block(block, labels, tally)
         return skipped, tally
 
     def _add_block(self, block: RowBlock, given: LabelField | float, tally: LabelTally) -> None:
@@ -215,7 +218,7 @@ def _digests_of(rows: SparseRows) -> Integers:
 
 
 def _least_runs(texts: Batch, fallbacks: Integers) -> Integers:
-    """Return each text's MinHash: two texts have the same as often as they have a run in common."""
+    """Return each text's MinHash: the chance that two have the same is the share of their runs in common."""
     words = Words.of(texts)
     runs = np.append(words.runs(_RUN_WORDS), 0)
     least = np.minimum.reduceat(runs, words.bounds[:-1])

@@ -45,9 +45,8 @@ class LabelsScorer(Scorer):
 
     def scores_of(self, predictions: Floats, sizes: DampedSizes) -> Floats:
         """Return the scores of some linear predictions. A penalty lowers only what is above the baseline."""
-        scores: Floats = predictions - np.maximum(predictions - self.baseline, 0) * (
-            1 - self._penalties(sizes)
-        )
+        above_baseline = np.maximum(predictions - self.baseline, 0)
+        scores: Floats = predictions - above_baseline * (1 - self._penalties(sizes))
         scores += (self.top_slope - 1) * np.maximum(scores - self.knee, 0)
         return sigmoid(scores) if self.is_probability else scores
 
@@ -77,7 +76,7 @@ class LabelsScorer(Scorer):
         return cls(features, table, intercept, baseline, novelty, reuse, knee, top_slope, is_probability)
 
     def explain(self, text: str, target: int, temperature: float) -> Explanation:
-        """The weights add up to the prediction less the intercept. For a probability, they are log-odds."""
+        """The weights add up to the linear prediction less the intercept. For classes they are log-odds."""
         texts = Batch.of([text])
         row, sizes = damped_rows(self.features, texts)
         buckets = self.features.extract(texts, listing=True).listed
