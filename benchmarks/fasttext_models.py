@@ -3,7 +3,7 @@
     python benchmarks/fasttext_models.py CORPUS [--model FILE LABEL]...
 
 Without --model it trains a model of each kind, on the corpus's own text with k-means clusters as labels.
-Each row of the corpus is scored by both. They take turns at each batch, on one thread, and are timed by
+Each row of the corpus is scored by both. To be timed they take turns at every sixth batch, on one thread, by
 processor time. Neither time has reading or loading in it. dsir's includes counting its own tokens.
 """
 
@@ -26,10 +26,11 @@ from dsir.scorers.fasttext import convert
 
 TOLERANCE = 1e-4
 BATCH_CHARS = 2_000_000
+TIMED_EVERY = 6  # batches
 TRAINING_ROWS = 3000
 TRAINING_WORDS = 500  # of each row
 # Each thread initialises a tenth of the input matrix.
-TRAINING = {"epoch": 10, "lr": 0.5, "thread": 11, "verbose": 0}
+TRAINING = {"epoch": 5, "lr": 1.0, "thread": 11, "verbose": 0}
 # For each model: its number of labels, and its options. The defaults are 100 dimensions and 2 million
 # buckets.
 KINDS = {
@@ -68,29 +69,35 @@ def trained_models(texts, kinds, folder):
         yield kind, folder / "model.bin", label
 
 
+def differences_of(scorer, library, texts):
+    scores = scorer.score(Documents.of(Batch.of(texts)))[0][0]
+    # Without the negative threshold, hierarchical softmax would leave out the unlikely labels.
+    predictions = (library.predict(text.replace("\n", " "), k=-1, threshold=-1.0) for text in texts)
+    expected = [dict(zip(*prediction, strict=True)).get(scorer.label, 0) for prediction in predictions]
+    return abs(scores - expected)
+
+
+def seconds_of(scorer, library, texts):
+    """Time the library at its quickest, which is for the top label alone, and then dsir."""
+    documents = Documents.of(Batch.of(texts))
+    lines = [text.replace("\n", " ") for text in texts]
+    start = time.process_time()
+    for line in lines:
+        library.predict(line)
+    middle = time.process_time()
+    scorer.score(documents)
+    return middle - start, time.process_time() - middle
+
+
 def compare(path, label, batches, rounds):
     """Return a model's figures, as a row of the table."""
     scorer = convert(path, label)
     library = fasttext.load_model(str(path))
-    scorer.score(Documents.of(Batch.of(["to compile the kernels"])))
-    seconds = np.zeros((rounds, 2))
-    differences = []
-    megabytes = 0
-    for texts in batches:
-        documents = Documents.of(Batch.of(texts))
-        megabytes += len(documents.texts.joined) / 1e6
-        lines = [text.replace("\n", " ") for text in texts]
-        # The library is timed at its quickest, which is for the top label alone.
-        for turn in range(rounds):
-            start = time.process_time()
-            for line in lines:
-                library.predict(line)
-            middle = time.process_time()
-            scores = scorer.score(documents)[0][0]
-            seconds[turn] += middle - start, time.process_time() - middle
-        predictions = (library.predict(line, k=-1, threshold=-1.0) for line in lines)
-        expected = [dict(zip(*prediction, strict=True)).get(scorer.label, 0) for prediction in predictions]
-        differences.extend(abs(scores - expected))
+    differences = np.concatenate([differences_of(scorer, library, texts) for texts in batches])
+    timed = batches[::TIMED_EVERY]
+    megabytes = sum(len(text.encode()) for texts in timed for text in texts) / 1e6
+    seconds = np.array([[seconds_of(scorer, library, texts) for texts in timed] for _ in range(rounds)])
+    seconds = seconds.sum(axis=1)
     stored_bytes = sum(getattr(value, "nbytes", 0) for value in scorer.stored().values())
     return [
         f"{rounded(path.stat().st_size / 1e6)} → {rounded(stored_bytes / 1e6)}",
