@@ -15,6 +15,7 @@ from fasttext_fixtures import library_probabilities
 from helpers import POOL, ROOT, texts_in
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_compiled import AVX2, CHECKED, HAS_AVX2, python
 
 from dsir.batch import Batch
 from dsir.errors import DsirError, UsageError
@@ -233,6 +234,16 @@ def test_a_row_keeps_only_what_the_label_needs(name, columns):
     assert scorer_of(name).table.weights.shape[1] == columns
 
 
+def test_a_text_of_one_letter_tokens_fits_the_buffers(tmp_path):
+    rng = np.random.default_rng(0)
+    model = PlainModel(["a"], ["@0", "@1"], rng.normal(size=(50, 2)), rng.normal(size=(2, 2)), word_ngrams=2)
+    text = " ".join("b" * 999)
+    for maxn in (0, 3):
+        model.maxn = maxn
+        scores = scores_of(convert(model.save(tmp_path / "model.bin"), "0"), [text])
+        assert scores == pytest.approx(model.probability(text, 0), abs=1e-6)
+
+
 def test_ngrams_without_buckets_are_left_out(tmp_path):
     model = one_dimension({"a": 1.0})
     model.word_ngrams = model.maxn = 3
@@ -399,3 +410,14 @@ def test_a_model_is_read_from_an_object_store():
     assert is_fasttext_file(url)
     assert cache_key(convert(url, "0")) == cache_key(scorer_of("pruned.ftz"))
     url.unlink(missing_ok=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "processor",
+    [{}, pytest.param(AVX2, marks=HAS_AVX2), {"NUMBA_CPU_NAME": "generic"}],
+    ids=["this", "AVX2", "generic"],
+)
+def test_the_kernel_passes_its_tests_with_bounds_checks(processor):
+    done = python("-m", "pytest", "-qx", "tests/test_fasttext.py", **CHECKED, **processor)
+    assert done.returncode == 0, done.stdout[-3000:]

@@ -5,7 +5,7 @@ Tokens that are labels are left out. The features are the tokens that are known 
 of each token, and the n-grams of tokens. `fasttext_table.py` lists them in plain Python.
 
 A known word's row includes its character n-grams, so only those of unknown tokens are hashed. Each step is a
-loop of its own with few branches, since a wrong guess that waits for memory costs more than the whole step.
+loop of its own with few branches, so that many of its reads from memory are under way at once.
 
 Words are found in a hash table, whose slot has 37 bits of a word's key and 1 + the word's index, or is zero.
 So about one unknown token in 10^11 is taken for a word.
@@ -46,7 +46,7 @@ from dsir.simd.vectors import (
     put,
 )
 
-# fastText's hashes: 32-bit FNV-1a of signed bytes, and the factor that chains those of tokens.
+# fastText hashes a string by 32-bit FNV-1a of its signed bytes, and chains the hashes of tokens by a factor.
 FNV_START = 2166136261
 CHAIN = 116049371
 END_OF_LINE = b"</s>"
@@ -82,8 +82,8 @@ class FeatureTables(NamedTuple):
     word_features: UInt32s  # how many features each word's row is the sum of
     weights: NDArray[np.float32]  # the rows of the words and then of the buckets, end to end
     buckets: int
-    # Empty, unless the model is pruned. Then for each 32 buckets: in the low half a mask
-    # of those that have a row, and in the high half the number of earlier ones that do.
+    # Empty, unless the model is pruned. Then for each 32 buckets: in the low half a mask of those that have
+    # a row, and in the high half the number of earlier ones that do.
     bucket_ranks: Integers
     word_ngrams: int
     min_chars: int
@@ -107,10 +107,10 @@ class FeatureScratch(NamedTuple):
     partial_sums: Floats  # one for each column
 
     @classmethod
-    def allocate(cls, longest: int, columns: int) -> "FeatureScratch":
+    def allocate(cls, longest: int, columns: int, has_characters: bool) -> "FeatureScratch":
         """Allocate for documents of up to `longest` bytes. Pages that are never touched take no memory."""
         tokens = longest // 2 + 2 * WIDTH
-        characters = longest + 3 * tokens
+        characters = longest + 3 * tokens if has_characters else 0
         return cls(
             starts=np.empty(tokens, np.uint32),
             ends=np.empty(tokens, np.uint32),
@@ -118,7 +118,7 @@ class FeatureScratch(NamedTuple):
             hashes=np.empty(tokens, np.uint32),
             tails=np.empty(2 * tokens, np.int64),
             entries=np.empty(tokens, np.uint32),
-            rows=np.empty(characters, np.uint32),
+            rows=np.empty(max(tokens, characters), np.uint32),
             characters=np.empty(characters, np.uint32),
             states=np.empty(characters, np.uint32),
             is_open=np.empty(characters, np.uint32),
@@ -155,7 +155,8 @@ def sum_features(
         rows = _keep_below(scratch.entries, tokens, tables.word_count, scratch.rows)
         _add_rows(tables.weights, 0, rows, scratch, sums[document])
         features = rows
-        items = longest = 0
+        items = 0
+        longest = 0
         if tables.max_chars:
             features = 0
             for k in range(rows):
@@ -183,7 +184,9 @@ def _split(data: Bytes, start: int, stop: int, starts: UInt32s, ends: UInt32s) -
 
     Returns the number of tokens, and whether one may be `</s>` or begin with `__label__`.
     """
-    started = ended = markers = 0
+    started = 0
+    ended = 0
+    markers = 0
     before = 1  # whether the byte before this vector is a separator
     for at in range(start, stop, WIDTH):
         prefetch(data, at + AHEAD)
@@ -202,7 +205,11 @@ def _hash_tokens(
     data: Bytes, start: int, tokens: int, tables: FeatureTables, scratch: FeatureScratch
 ) -> None:
     """Fill `keys` and `hashes`, for the tokens and then for an end of line."""
-    starts, ends, keys, hashes, tails = scratch[:5]
+    starts = scratch.starts
+    ends = scratch.ends
+    keys = scratch.keys
+    hashes = scratch.hashes
+    tails = scratch.tails
     for t in range(tokens):
         key, state, low, high = _read_token(data, start + get(starts, t), start + get(ends, t))
         prefetch(tables.slots, _first_slot(tables.slots, key))
@@ -253,13 +260,16 @@ def _look_up(tokens: int, slots: Integers, scratch: FeatureScratch) -> int:
 @helper
 def _drop_labels(data: Bytes, start: int, tokens: int, tables: FeatureTables, scratch: FeatureScratch) -> int:
     """Keep the tokens that are no labels, up to the first end of line. Returns how many there are."""
-    starts, ends, keys, hashes, _, entries = scratch[:6]
+    starts = scratch.starts
+    ends = scratch.ends
+    hashes = scratch.hashes
+    entries = scratch.entries
     kept = 0
     for t in range(tokens):
         entry = _signed(get(entries, t))
         put(entries, kept, entry)
         put(hashes, kept, get(hashes, t))
-        if get(keys, t) == _end_key():
+        if get(scratch.keys, t) == _end_key():
             break
         first = get(starts, t)
         last = get(ends, t)
@@ -335,7 +345,8 @@ def _spell(data: Bytes, start: int, tokens: int, word_count: int, scratch: Featu
         unknown = append_positions(chosen, at, scratch.rows, unknown)
     characters = scratch.characters
     put(characters, 0, 0)
-    last = longest = 0
+    last = 0
+    longest = 0
     for k in range(unknown):
         t = get(scratch.rows, k)
         before = last

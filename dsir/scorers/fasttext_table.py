@@ -87,7 +87,7 @@ class FastTextTable:
         columns = self.weights.shape[1]
         sums = np.zeros((len(texts), columns))
         counts = np.empty(len(texts), np.int64)
-        scratch = FeatureScratch.allocate(int(texts.sizes.max(initial=0)), columns)
+        scratch = FeatureScratch.allocate(int(texts.sizes.max(initial=0)), columns, self.max_chars > 0)
         tables = self._kernel_tables._replace(skips_label_prefix=skips_label_prefix)
         fasttext_kernel.sum_features(texts.data, texts.offsets, tables, scratch, sums, counts)
         return sums, counts
