@@ -159,6 +159,7 @@ def scenarios(folder, lines, target):
         "select, sorted files": partial(dsir.select, by_length, target=target, fraction=0.2, quiet=True),
         "select --model --no-dedupe": partial(select_by_model, dedupe=False),
         "select --model, too thin a margin": with_thin_margin,
+        "select --avoid --where": partial(select, avoid=pool / "b.*", where="text ~ '[.]$'"),
         "score": partial(dsir.score, pool, model=model, quiet=True),
         "report": partial(dsir.report, pool / "[ab].*", pool=pool, target=target, quiet=True),
         "blend": partial(dsir.blend, domain=domains, weights=weights, tokens=tokens, quiet=True),

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import dsir
-from dsir.reporting.text import excerpt
+from dsir.reporting.text import excerpt, figure
 
 from . import options, summary
 from .help import TopicCommand, topic
@@ -94,9 +94,9 @@ def _forecast(forecast: dict[str, Any]) -> list[str]:
         f"Time          about {_duration(forecast['seconds'])} with {counted(forecast['workers'], 'worker')}",
     ]
     for target in forecast["targets"]:
-        lines += ["", f"Rows at the margin for {target['name']} (cut-off {target['cutoff']:.4g})"]
+        lines += ["", f"Rows at the margin for {target['name']} (cut-off {figure(target['cutoff'])})"]
         for row in target["margin"]:
-            lines.append(f"{row['log_weight']:9.4g}  {excerpt(' '.join(row['text'].split()), 200)}")
+            lines.append(f"{figure(row['log_weight']):>9}  {excerpt(' '.join(row['text'].split()), 200)}")
     return lines
 
 

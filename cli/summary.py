@@ -33,13 +33,13 @@ def inputs(manifest: dict[str, Any]) -> list[str]:
 
 
 def cutoffs(manifest: dict[str, Any]) -> list[str]:
-    """Return the line on the cut-off that a selection reached, with every digit, for --min-score."""
+    """Return the line on the cut-off that a selection reached."""
     if groups := manifest.get("groups"):
         line = f"Cut-off       one for each {manifest['settings']['per']} ({counted(len(groups), 'group')})"
         scores = [group["min_score"] for group in groups if group["min_score"] is not None]
-        return [f"{line}, from {min(scores):.4g} to {max(scores):.4g}" if scores else line]
+        return [f"{line}, from {text.figure(min(scores))} to {text.figure(max(scores))}" if scores else line]
     scores = [target.get("min_score") for target in manifest["targets"]]
-    return [] if None in scores else [f"Cut-off       {','.join(map(repr, scores))}"]
+    return [] if None in scores else [f"Cut-off       {','.join(map(text.rounded_down, scores))}"]
 
 
 def amounts(counts: dict[str, int]) -> str:

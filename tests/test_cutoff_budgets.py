@@ -9,6 +9,7 @@ from storing import store
 
 import dsir
 from dsir import DsirError, UsageError
+from dsir.reporting.text import rounded_down
 
 RNG = np.random.default_rng(0)
 TOPICS = {"law": (300, 3.0), "art": (200, 1.0), "sea": (100, -2.0)}  # rows, and their mean score
@@ -133,6 +134,21 @@ def test_the_reported_cutoff_judges_each_shard_as_the_first_run_did(tmp_path, ta
     assert records_in(again.out / "data") == [
         row for row in records_in(first.out / "data") if row["meta"]["domain"] == "contracts"
     ]
+
+
+@pytest.mark.parametrize(
+    ("cutoff", "shown"),
+    [
+        (0.3, "0.3"),
+        (2.71828182, "2.718281"),
+        (-2.71828182, "-2.718282"),
+        (1.23456789e-6, "1.234567e-06"),
+        (0.99999912345678, "0.9999991234567"),
+        (1700000000123.0, "1700000000123.0"),
+    ],
+)
+def test_a_printed_cutoff_is_short_and_takes_no_fewer_rows(cutoff, shown):
+    assert rounded_down(cutoff) == shown
 
 
 def test_a_fixed_cutoff_drops_copies_and_leaks(tmp_path):

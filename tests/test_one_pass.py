@@ -14,6 +14,7 @@ import pytest
 from helpers import noise_of, run, snapshot, table_in, texts_in, topic_text, write, write_texts
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from storing import store as store_records
 
 import dsir
 from dsir import DsirError
@@ -127,6 +128,28 @@ def test_the_bytes_that_are_read_are_little_more_than_the_pool(tmp_path, monkeyp
     # Each time that a Parquet file is opened, Arrow reads its last 64 kB, which is much of these.
     footers = sum(size for size in sizes if 65_000 < size <= 65_536) if suffix == "parquet" else 0
     assert 0.9 < (sum(sizes) - footers) / sum(path.stat().st_size for path in pool.iterdir()) < 1.4
+
+
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [
+        ("jsonl.zst", {"fraction": 0.1, "per": "group"}),
+        ("jsonl.zst", {"min_score": 0.9}),
+        ("parquet", {"docs": 150, "per": "group", "where": "id >= 2500"}),
+    ],
+    ids=str,
+)
+def test_a_column_is_spooled_by_each_groups_cutoff(tmp_path, read_again, spooled_bytes, suffix, options):
+    rng = np.random.default_rng(0)
+    rows = [
+        {"id": k, "text": text, "group": k % 3, "score": rng.random() - k % 3} for k, text in enumerate(TEXTS)
+    ]
+    pool = tmp_path / "pool"
+    for k in range(3):
+        store_records(pool / f"{k}.{suffix}", rows[2_000 * k : 2_000 * (k + 1)])
+    dsir.select(pool, score_field="score", out=tmp_path / "out", quiet=True, **options)
+    assert not read_again
+    assert sum(spooled_bytes) < sum(map(len, TEXTS)) / 2  # so small a sample needs wide margins
 
 
 @pytest.mark.parametrize(

@@ -67,10 +67,12 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
                 assert snapshot(tmp_path / "held/ray") == snapshot(tmp_path / "held/threads")
             with subtests.test("the other commands"):
                 write(tmp_path / "weights.json", b'{"code": 0.5, "astronomy": 0.5}')
+                by_labels = {"labels": POOL, "label_field": "meta.domain", "label": "code"}
                 for job in (
                     partial(dsir.report, "ray/data", pool=POOL, target=CONTRACTS),
                     partial(dsir.blend, POOL, weights="weights.json", tokens="20K"),
                     partial(dsir.sample, POOL, docs=50, where="text ~ the"),
+                    partial(dsir.select, POOL, **by_labels, docs=50, per="meta.domain", where="text ~ the"),
                     partial(dsir.mix, POOL, steps=5, repeats=1),
                 ):
                     outs = [

@@ -40,7 +40,7 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
     )
     environment.filters |= {"number": "{:,.0f}".format, "nats": "{:.3f}".format, "percent": text.percent}
-    environment.filters["figure"] = "{:.4g}".format
+    environment.filters["figure"] = text.figure
     return environment
 
 

@@ -1,9 +1,11 @@
 """Text for people: the wording that the terminal and the page share, and users' text made safe to show."""
 
 import re
+from decimal import ROUND_FLOOR, Context, Decimal
 from typing import Any
 
 _EXCERPT_CHARS = 400
+_CUTOFF_DIGITS = 7
 # Controls but for tab and newline, line separators, what overrides the direction of text, and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -47,6 +49,20 @@ def percent(share: float) -> str:
     if 0 < share < 0.001:
         return f"{100 * share:.2g}%"
     return "over 99.9%" if 0.9995 <= share < 1 else f"{share:.1%}"
+
+
+def figure(score: float) -> str:
+    """Return a score with two decimals, or with four significant digits if it is small."""
+    return f"{score:.2f}" if abs(score) >= 10 else f"{score:#.4g}"
+
+
+def rounded_down(cutoff: float) -> str:
+    """Return a cut-off as it is shown for --min-score: short, and never above a row that it took."""
+    exact = Decimal(repr(cutoff))
+    digits = max(_CUTOFF_DIGITS, exact.adjusted() + 1)
+    if 0 < cutoff < 1:  # near 1, probabilities differ only after their nines
+        digits -= (1 - exact).adjusted() + 1
+    return repr(float(Context(digits, ROUND_FLOOR).plus(exact)))
 
 
 def target_shares(manifest: dict[str, Any]) -> list[dict[str, Any]]:
