@@ -95,7 +95,8 @@ def _calibration(validation: HeldOutScores) -> list[dict[str, Any]]:
         if validation.is_classes:
             interval = _wilson_interval(label, count)
         else:
-            error = _Z * math.sqrt(_mean((labels - label) ** 2, weights) / max(count - 1, 1))
+            spread = math.hypot(*(labels - label) * np.sqrt(weights / weights.sum()))  # this cannot overflow
+            error = _Z * spread / math.sqrt(max(count - 1, 1))
             interval = [label - error, label + error]
         score = _mean(validation.predictions[rows], weights)
         bins.append({"texts": len(rows), "score": score, "label": label, "interval": interval})
