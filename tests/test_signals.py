@@ -128,11 +128,11 @@ def test_each_chunk_has_its_rows_column(tmp_path, folder):
     )
 
 
-@pytest.mark.parametrize("meta", [{}, {"score": None}, {"score": ""}])
+@pytest.mark.parametrize("meta", [{}, {"score": None}, {"score": ""}, {"score": "n/a"}])
 def test_a_row_without_a_score_stops_the_run_or_is_counted(tmp_path, meta):
     pool = write(tmp_path / "pool.jsonl", [*POOL[:9], POOL[9] | {"meta": meta}])
     options = {"score_field": "meta.score", "docs": 10, "quiet": True}
-    with pytest.raises(DsirError, match=r'pool.jsonl, line 10: the field "meta.score" is missing'):
+    with pytest.raises(DsirError, match=r'pool.jsonl, line 10: the field "meta.score" is (missing|"n/a")'):
         dsir.select(pool, out=tmp_path / "a", **options)
     result = dsir.select(pool, out=tmp_path / "b", on_error="skip", **options)
     assert records_in(result.out / "data") == POOL[:9]

@@ -15,8 +15,7 @@ from dsir.batch import Batch
 from dsir.errors import DsirError
 from dsir.io import stream
 from dsir.io.all_strings import blank_rows, text_or_strings
-from dsir.io.columns import FieldValues
-from dsir.io.columns import as_strings as as_strings
+from dsir.io.columns import FieldValues, as_strings
 from dsir.io.files import Partition
 from dsir.io.json_lines import LineRecords
 from dsir.io.records import (

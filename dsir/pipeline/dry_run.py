@@ -10,11 +10,11 @@ import pyarrow as pa
 from dsir.errors import DsirError
 from dsir.features.hashing import digest_to_uniform
 from dsir.filters.base import Filter, apply_filters
+from dsir.io.columns import as_strings
 from dsir.io.formats import open_span
 from dsir.io.reading import JoinedRows
 from dsir.io.shards import Span, plan_shards
 from dsir.io.sources import Source
-from dsir.io.tables import as_strings
 from dsir.io.writer import OutputFormat, compressing, parquet_writer
 from dsir.logs import Log
 from dsir.pipeline import sample as sampling

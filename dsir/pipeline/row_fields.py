@@ -44,7 +44,7 @@ class WantedFields:
     ) -> tuple[Documents, Batch | None]:
         """Return the documents of `blocks`, whose `rows` are joined, and under --per each one's group's name.
 
-        A missing number raises DsirError, unless the reader skips bad records.
+        A row without a number raises DsirError, unless the reader skips bad records.
         """
         documents = Documents.of(rows.batch, chunk)
         numbers = {}
@@ -59,13 +59,16 @@ class WantedFields:
 
 
 def _numbers(block: RowBlock, field: str, reader: Reader) -> Floats:
-    """Return a field of each row. It is not read of a row without text, as one that fails --where is."""
+    """Return a field of each row, or NaN. A row without text, as one that fails --where, needs no number."""
+    if reader.skips and len(block.batch):
+        found = block.fields.values(field).numbers()
+        return np.where(np.isfinite(found), found, np.nan)
     with_text = np.flatnonzero(block.batch.sizes)
     numbers = np.full(len(block.batch), np.nan)
     if len(with_text):
         numbers[with_text] = block.numbers(field, SCORE_FLAG, with_text)
     missing = with_text[np.isnan(numbers[with_text])]
-    if len(missing) and not reader.skips:
+    if len(missing):
         raise DsirError(
             f'{block.where(int(missing[0]))}: the field "{field}" is missing or empty, so the row has no '
             f"score.\nCheck {SCORE_FLAG}, or add --on-error skip to leave such rows out."
