@@ -4,6 +4,7 @@ from typing import Any
 import click
 
 import dsir
+from dsir.scorers import QUALITY_SCORERS
 
 from . import options
 from .help import TopicCommand, topic
@@ -34,24 +35,29 @@ def explain(as_json: bool, **given: Any) -> None:
     if given["text"] == "-":
         given["text"] = sys.stdin.buffer.read().decode("utf-8-sig", "replace")
     result = run(dsir.explain, given)
+    is_quality = result.settings["method"] in QUALITY_SCORERS
+    signal, score = ("Signal", "Score") if is_quality else ("Target", "Log-weight")
+    sides = ("texts with high labels", "the others") if is_quality else ("the target", "the pool")
     lines = []
     for target in result.targets:
-        lines += ["", f"Target      {target['name']}"]
+        lines += ["", f"{signal:<12}{target['name']}"]
         if "log_weight" in target:
-            lines.append(f"Log-weight  {target['log_weight']:.3f} for {counted(target['tokens'], 'token')}")
+            lines.append(f"{score:<12}{target['log_weight']:.3f} for {counted(target['tokens'], 'token')}")
             if target["merit"] < 1 and target["tokens"]:
-                lines.append(f"Repetitive  The text keeps {target['merit']:.0%} of a positive score.")
+                kept = "what it scores above a poor text" if is_quality else "a positive score"
+                problem = "Penalised " if is_quality else "Repetitive"
+                lines.append(f"{problem}  The text keeps {target['merit']:.0%} of {kept}.")
         for title, side in (("Raises the score", "raising"), ("Lowers the score", "lowering")):
             if target[side]:
-                lines += ["", title, *map(_line, target[side])]
+                lines += ["", title, *(_line(entry, sides) for entry in target[side])]
     show(as_json, vars(result), lines[1:])
 
 
-def _line(entry: dict[str, Any]) -> str:
+def _line(entry: dict[str, Any], sides: tuple[str, str]) -> str:
     note = ""
     if "count" in entry:
         note = f"{entry['count']:,} times" if entry["count"] > 1 else ""
     elif "occurrences" in entry:  # a model without these has the frequencies of buckets, not of n-grams
-        note = f"{entry['per_million']:,.0f} per million n-grams in the target"
-        note += f", {entry['pool_per_million']:,.0f} in the pool"
+        note = f"{entry['per_million']:,.0f} per million n-grams in {sides[0]}"
+        note += f", {entry['pool_per_million']:,.0f} in {sides[1]}"
     return f"{entry['weight']:+9.3f}  {entry['ngram']:<24}  {note}".rstrip()

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 import pytest
 from dsir_cli.main import main
 from helpers import ASTRONOMY, CONTRACTS, POOL, ROOT, cli, texts_in, write
+from test_fasttext import one_dimension
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The examples of quality-corpus.md build on each other, and have a test of their own.
@@ -122,10 +123,13 @@ def test_the_shell_examples_run(checkout, model):
     files |= {"crawl/0/0.jsonl.zst": POOL / "forum.jsonl", "other-tool/0.jsonl": POOL / "contracts.jsonl"}
     for name, path in (files | {"papers/0.jsonl": ASTRONOMY, "evals/0.jsonl": ASTRONOMY}).items():
         fields = ("text", "content", "question", "answer")
+        others = {"meta": {"source": name}, "language": "en", "topic": name}
         write(
             checkout / name,
-            [dict.fromkeys(fields, text) | {"meta": {"source": name}} for text in texts_in(path)],
+            [dict.fromkeys(fields, text) | others for text in texts_in(path)],
         )
+    write(checkout / "rated.jsonl", [{"text": text, "score": len(text)} for text in texts_in(CONTRACTS)])
+    one_dimension({"the": 1.0}, labels=("__label__hq", "__label__cc")).save(checkout / "quality.bin")
     write(checkout / "out/model.npz", model.read_bytes())
     ran = set()
     for arguments in (command for page in EXAMPLE_PAGES for command in commands(page)):

@@ -86,6 +86,6 @@ def test_the_page_leads_from_a_crawl_to_its_best_pages(tmp_path, monkeypatch, ra
     assert topics["sport"] == pytest.approx(topics["science"], rel=0.25)
     scores = dsir.Model("edu.npz").score([row["text"] for row in next_rows])
     wanted = [
-        row for row, score in zip(next_rows, scores, strict=True) if score >= 2.5 and row["language"] == "en"
+        row for row, score in zip(next_rows, scores, strict=True) if score >= 1.9 and row["language"] == "en"
     ]
     assert records_in(tmp_path / "edu-next/data") == wanted

@@ -33,6 +33,7 @@ from dsir.scorers.base import CountedText
 from dsir.scorers.cross_validation import FOLDS, LabelledTexts, fit_scorer
 from dsir.scorers.damped import DampedSizes, damped_rows
 from dsir.scorers.labels import LabelsScorer
+from dsir.scorers.model import STORED_NGRAMS
 from dsir.scorers.regression import SparseMatrix, SparseRows
 from dsir.scorers.validation import Validation
 from dsir.simd.jit import Floats, Integers
@@ -41,7 +42,7 @@ log = Log(__name__)
 
 DEFAULT_BUCKETS = 1 << 16
 MIN_TEXTS = 20
-_STORED_NGRAMS = 50
+_LISTED_SHARE = 0.03  # of the texts on its side, that must have an n-gram for `dsir explain` to list it
 _SAMPLE_BYTES = 4 << 20  # of each of two samples, in which the top n-grams are looked up
 _MAX_BLOCKS_AT_ONCE = 4  # making a block's vectors takes about ten times its size in memory
 _RUN_WORDS = 5  # texts are grouped by their least run of this many words
@@ -157,13 +158,16 @@ class _LabelledRows:
         sample = RowSample.join(sample.rows() for sample in self._samples)
         is_high = labels[np.searchsorted(texts["digest"], sample["digest"])] > labels.mean()
         high, low = (self._counted(sample.texts.take(mask)) for mask in (is_high, ~is_high))
-        top_ngrams = scorer.top_ngrams(0, high, low, _STORED_NGRAMS)
+        top_ngrams = scorer.top_ngrams(0, high, low, STORED_NGRAMS)
         return LabelFit(scorer, validation, len(rows), int(rows["tokens"].sum()), self._skipped, top_ngrams)
 
     def _counted(self, texts: Batch) -> CountedText:
-        counts = self.features.zeros()
-        self.features.count(texts, counts)
-        return counts, thin_texts(texts)
+        """Count the texts that have each bucket. A word that few texts use says little, however often they do."""
+        rows, _ = damped_rows(self.features, texts)
+        owners = np.repeat(np.arange(len(texts)), np.diff(rows.bounds))
+        pairs = np.unique(owners * self.features.buckets + rows.columns)
+        counts = np.bincount(pairs % self.features.buckets, minlength=self.features.buckets)
+        return counts * (counts >= _LISTED_SHARE * len(texts)), thin_texts(texts)
 
     def _read_shard(
         self, source: Source, labels: LabelField | float, shard: Shard, progress: Progress
