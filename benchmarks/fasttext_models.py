@@ -22,7 +22,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from dsir.batch import Batch
 from dsir.features.documents import Documents
-from dsir.scorers.fasttext import convert
+from dsir.scorers.fasttext.scorer import convert
 
 TOLERANCE = 1e-4
 BATCH_CHARS = 2_000_000

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import pytest
 from dsir_cli.main import main
 from helpers import ASTRONOMY, CONTRACTS, POOL, ROOT, cli, texts_in, write
-from test_fasttext import one_dimension
+from plain_fasttext import one_dimension
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The examples of quality-corpus.md build on each other, and have a test of their own.

@@ -3,10 +3,8 @@
 import json
 import math
 import pickle
-import struct
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache
 
 import fsspec
 import numpy as np
@@ -15,6 +13,7 @@ from fasttext_fixtures import library_probabilities
 from helpers import POOL, ROOT, texts_in
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from plain_fasttext import LOSS_CODES, PlainModel, one_dimension, sigmoid
 from test_compiled import AVX2, CHECKED, HAS_AVX2, python
 
 from dsir.batch import Batch
@@ -22,13 +21,12 @@ from dsir.errors import DsirError, UsageError
 from dsir.features.documents import Documents
 from dsir.features.ngrams import token_counts
 from dsir.runtime.config import cache_key
-from dsir.scorers.fasttext import FastTextScorer, convert, is_fasttext_file
+from dsir.scorers.fasttext.scorer import FastTextScorer, convert, is_fasttext_file
 from dsir.stores.url import Url
 
 STORED = ROOT / "tests" / "stored" / "fasttext"
 RECORDED = json.loads((STORED / "probabilities.json").read_text())
 TEXTS = RECORDED["texts"]
-LOSS_CODES = {"hs": 1, "ns": 2, "softmax": 3, "ova": 4}
 
 
 @cache
@@ -38,87 +36,6 @@ def scorer_of(name, label="0"):
 
 def scores_of(scorer, texts):
     return scorer.score(Documents.of(Batch.of(texts)))[0][0]
-
-
-def fnv(data):
-    signed = np.frombuffer(data, np.int8).tolist()
-    return reduce(lambda state, byte: (state ^ byte) * 16777619 % 2**32, signed, 2166136261)
-
-
-def sigmoid(x):
-    return 1 / (1 + math.exp(-x))
-
-
-@dataclass
-class PlainModel:
-    """A classifier with both its layers, which predicts one feature at a time and writes fastText's file."""
-
-    words: list
-    labels: list
-    input: np.ndarray
-    output: np.ndarray
-    loss: str = "softmax"
-    word_ngrams: int = 1
-    minn: int = 0
-    maxn: int = 0
-
-    @property
-    def buckets(self):
-        return len(self.input) - len(self.words)
-
-    def save(self, path, kind=3, version=12):
-        options = self.word_ngrams, LOSS_CODES[self.loss], kind, self.buckets, self.minn, self.maxn
-        data = struct.pack("<14id", 793712314, version, self.input.shape[1], 5, 5, 1, 5, *options, 100, 1e-4)
-        data += struct.pack("<3i2q", len(self.words + self.labels), len(self.words), len(self.labels), 99, -1)
-        for is_label, names in enumerate([self.words, self.labels]):
-            for k, name in enumerate(names):
-                # The tree of such counts is a chain, in which label k is k + 1 steps from the root.
-                count = 3 ** max(len(self.labels) - k, 0) if self.loss == "hs" else 1
-                data += name.encode(errors="surrogateescape") + struct.pack("<xqb", count, is_label)
-        for matrix in (self.input, self.output):
-            data += struct.pack("<?2q", False, *matrix.shape) + matrix.astype("<f4").tobytes()
-        path.write_bytes(data)
-        return path
-
-    def rows(self, text):
-        rows = []
-        hashes = []
-        for token in [*text.translate(dict.fromkeys(b"\0\t\n\v\f\r", " ")).split(" "), "</s>"]:
-            if (
-                not token
-                or token in self.labels
-                or (token.startswith("__label__") and token not in self.words)
-            ):
-                continue
-            hashes.append(int(np.uint32(fnv(token.encode())).view(np.int32)))
-            if token in self.words:
-                rows.append(self.words.index(token))
-            if token == "</s>":
-                break
-            marked = f"<{token}>"
-            for start in range(len(marked)):
-                for stop in range(start + max(self.minn, 1), min(start + self.maxn, len(marked)) + 1):
-                    if stop > 1 and start < len(marked) - 1:
-                        rows.append(len(self.words) + fnv(marked[start:stop].encode()) % self.buckets)
-        for length in range(2, self.word_ngrams + 1):
-            for start in range(len(hashes) - length + 1):
-                chain = reduce(lambda chain, value: chain * 116049371 + value, hashes[start : start + length])
-                rows.append(len(self.words) + chain % 2**64 % self.buckets)
-        return rows
-
-    def probability(self, text, label):
-        if not (rows := self.rows(text)):
-            return 0
-        outputs = self.output @ self.input[rows].mean(axis=0)
-        if self.loss == "softmax":
-            return np.exp(outputs[label]) / np.exp(outputs).sum()
-        if self.loss == "hs":
-            from_root = outputs[:-1][::-1]
-            turns = [*-from_root[:label], *from_root[label : label + 1]]
-            return math.prod(sigmoid(turn) + 1e-5 for turn in turns)
-        if abs(outputs[label]) > 8:
-            return float(outputs[label] > 0)
-        return sigmoid(int((outputs[label] + 8) * 32) / 32 - 8)
 
 
 PIECES = [
@@ -170,14 +87,6 @@ def plain_models(draw, losses=tuple(LOSS_CODES)):
     return model, draw(st.integers(0, len(labels) - 1))
 
 
-def one_dimension(word_values, loss="softmax", labels=("__label__yes", "__label__no")):
-    """A model in which the first label's log-odds are the mean of the values of a text's words."""
-    output = np.eye(len(labels), 1)
-    return PlainModel(
-        list(word_values), list(labels), np.array([*word_values.values()])[:, None], output, loss
-    )
-
-
 @pytest.mark.parametrize("name", RECORDED["models"])
 def test_a_trained_model_gives_the_librarys_probabilities(name):
     for label, expected in RECORDED["models"][name].items():
@@ -210,8 +119,8 @@ def test_any_model_equals_the_library(tmp_path, model_and_label, texts):
 
 
 def test_every_word_of_a_large_dictionary_is_found_and_no_other(tmp_path, monkeypatch):
-    monkeypatch.setattr("dsir.scorers.fasttext_file._PIECE_BYTES", 37)
-    monkeypatch.setattr("dsir.scorers.fasttext_folding._PIECE_NUMBERS", 999)
+    monkeypatch.setattr("dsir.scorers.fasttext.file._PIECE_BYTES", 37)
+    monkeypatch.setattr("dsir.scorers.fasttext.folding._PIECE_NUMBERS", 999)
     values = {f"{'long' * (k % 9)}{k}": k / 20_000 for k in range(20_000)}
     scorer = convert(one_dimension(values | {"caf\udce9": 1}).save(tmp_path / "model.bin"), "yes")
     np.testing.assert_allclose(scores_of(scorer, values), [*map(sigmoid, values.values())], atol=1e-7)
@@ -260,7 +169,7 @@ def test_a_score_is_the_same_in_any_batch_on_any_thread_and_after_storing(name, 
     unpickled = pickle.loads(pickle.dumps(scorer))
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(lambda text: scores_of(unpickled, [text])[0], texts)) == expected
-    monkeypatch.setattr("dsir.scorers.fasttext._NUMBERS_AT_ONCE", 7)
+    monkeypatch.setattr("dsir.scorers.fasttext.scorer._NUMBERS_AT_ONCE", 7)
     restored = FastTextScorer.from_stored(scorer.stored())
     assert scores_of(restored, texts).tolist() == expected
     assert scores_of(restored, []).shape == (0,)

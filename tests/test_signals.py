@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from helpers import CONTRACTS, cli, records_in, table_in, topic_text, write
-from test_fasttext import one_dimension
+from plain_fasttext import one_dimension
 
 import dsir
 from dsir import DsirError, UsageError

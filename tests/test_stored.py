@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from dsir_cli.main import main
-from helpers import ROOT, cli, table_in, texts_in
+from helpers import ROOT, cli, table_in, texts_in, write
 
 import dsir
 from dsir.batch import Batch
@@ -124,6 +124,17 @@ def test_stored_hashes_find_their_examples():
     assert contamination.drop_reasons(Batch.of(pages)).tolist() == reasons
     index = load_examples(STORED / "examples-format-1.npz")
     assert index.find(Words.of(Batch.of(pages))).examples.tolist() == [0, 1, 2, 3, -1, -1]
+
+
+@pytest.mark.parametrize("name", ["labels", "classes", "fasttext", "column"])
+def test_a_stored_model_of_a_quality_signal_scores_as_it_did(tmp_path, name):
+    folder = STORED / "quality-format-3"
+    recorded = json.loads((folder / "scores.json").read_text("utf-8"))
+    rows = write(tmp_path / "rows.jsonl", recorded["rows"])
+    result = dsir.select(rows, model=folder / f"{name}.npz", min_score=-9, out=tmp_path / "out", quiet=True)
+    scores = [row["log_weight"] for row in table_in(result.out / "index")]
+    assert scores == pytest.approx(recorded[name], rel=1e-9)
+    assert bool(result.report["validation"]) == (name in ("labels", "classes"))
 
 
 def test_a_saved_selector_weighs_as_its_cache_says(tmp_path, monkeypatch, no_processes, caplog):

@@ -162,7 +162,7 @@ class _LabelledRows:
         return LabelFit(scorer, validation, len(rows), int(rows["tokens"].sum()), self._skipped, top_ngrams)
 
     def _counted(self, texts: Batch) -> CountedText:
-        """Count the texts that have each bucket. A word that few texts use says little, however often they do."""
+        """Count the texts that have each bucket. A word that few texts use says little."""
         rows, _ = damped_rows(self.features, texts)
         owners = np.repeat(np.arange(len(texts)), np.diff(rows.bounds))
         pairs = np.unique(owners * self.features.buckets + rows.columns)

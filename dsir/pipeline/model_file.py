@@ -11,7 +11,7 @@ from dsir.io.sources import PathLike, Source
 from dsir.pipeline.scorer_config import ScorerConfig
 from dsir.runtime.config import Options, cache_key, record_of
 from dsir.runtime.ledger import JsonObject
-from dsir.scorers.fasttext import FastTextScorer, convert, is_fasttext_file
+from dsir.scorers.fasttext.scorer import FastTextScorer, convert, is_fasttext_file
 from dsir.scorers.model import STORED_NGRAMS, SelectionModel, TargetSummary
 from dsir.stores.url import strip_file_scheme, to_path
 

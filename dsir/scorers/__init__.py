@@ -9,6 +9,6 @@ SCORERS = {
 # The same for the quality signals. Their own flags choose them, and by default their top scores are taken.
 QUALITY_SCORERS = {
     "labels": "dsir.scorers.labels:LabelsScorer",
-    "fasttext": "dsir.scorers.fasttext:FastTextScorer",
+    "fasttext": "dsir.scorers.fasttext.scorer:FastTextScorer",
     "column": "dsir.scorers.column:ColumnScorer",
 }

@@ -147,10 +147,9 @@ class SelectionModel:
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in (self.arrays() | other_arrays).items():
                 member = zipfile.ZipInfo(f"{name}.npy")
-                # The examples may be large, and hashes do not compress.
-                member.compress_type = (
-                    zipfile.ZIP_STORED if name.startswith("examples_") else zipfile.ZIP_DEFLATED
-                )
+                # These may be large, and hardly compress.
+                is_large = name.startswith(("examples_", "fasttext_weights"))
+                member.compress_type = zipfile.ZIP_STORED if is_large else zipfile.ZIP_DEFLATED
                 with archive.open(member, "w", force_zip64=True) as opened:
                     np.save(opened, array, allow_pickle=False)
 

@@ -2,7 +2,7 @@
 
 A token is what lies between ASCII white space or NULs. A text ends at its first `</s>`, or is given one.
 Tokens that are labels are left out. The features are the tokens that are known words, the character n-grams
-of each token, and the n-grams of tokens. `fasttext_table.py` lists them in plain Python.
+of each token, and the n-grams of tokens. `table.py` lists them in plain Python.
 
 A known word's row includes its character n-grams, so only those of unknown tokens are hashed. Each step is a
 loop of its own with few branches, so that many of its reads from memory are under way at once.
@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.scorers.fasttext_vectors import (
+from dsir.scorers.fasttext.vectors import (
     FNV_PRIME,
     below,
     divide,

@@ -10,9 +10,9 @@ import numpy as np
 
 from dsir.batch import Batch
 from dsir.features.hashing import indices_in
-from dsir.scorers import fasttext_kernel
-from dsir.scorers.fasttext_file import Float32s
-from dsir.scorers.fasttext_kernel import (
+from dsir.scorers.fasttext import kernel
+from dsir.scorers.fasttext.file import Float32s
+from dsir.scorers.fasttext.kernel import (
     CHAIN,
     END_OF_LINE,
     FNV_START,
@@ -22,7 +22,7 @@ from dsir.scorers.fasttext_kernel import (
     FeatureScratch,
     FeatureTables,
 )
-from dsir.scorers.fasttext_vectors import FNV_PRIME
+from dsir.scorers.fasttext.vectors import FNV_PRIME
 from dsir.simd.jit import Floats, Integers, UInt32s
 
 _INT32_LIMIT = 1 << 31
@@ -30,7 +30,7 @@ _INT32_LIMIT = 1 << 31
 
 @dataclass(frozen=True, eq=False)
 class FastTextTable:
-    """Turns a text into the sum of its features' rows. `fasttext_kernel.py` says what the features are.
+    """Turns a text into the sum of its features' rows. `kernel.py` says what the features are.
 
     Raises ValueError unless its fields fit each other, since the kernel checks no bounds.
     """
@@ -89,7 +89,7 @@ class FastTextTable:
         counts = np.empty(len(texts), np.int64)
         scratch = FeatureScratch.allocate(int(texts.sizes.max(initial=0)), columns, self.max_chars > 0)
         tables = self._kernel_tables._replace(skips_label_prefix=skips_label_prefix)
-        fasttext_kernel.sum_features(texts.data, texts.offsets, tables, scratch, sums, counts)
+        kernel.sum_features(texts.data, texts.offsets, tables, scratch, sums, counts)
         return sums, counts
 
     def listed_features(self, text: str) -> Iterator[tuple[str, list[int]]]:
@@ -134,7 +134,7 @@ class FastTextTable:
     @cached_property
     def _kernel_tables(self) -> FeatureTables:
         slots = _empty_slots(groups=3 * len(self.dictionary) // SLOT_GROUP + 1)
-        fasttext_kernel.index_words(self.dictionary.data, self.dictionary.offsets, slots)
+        kernel.index_words(self.dictionary.data, self.dictionary.offsets, slots)
         return FeatureTables(
             slots=slots,
             word_count=self.word_count,

@@ -12,8 +12,8 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from dsir.batch import Batch
-from dsir.scorers.fasttext_file import FastTextFile, Float32s
-from dsir.scorers.fasttext_table import FastTextTable
+from dsir.scorers.fasttext.file import FastTextFile, Float32s
+from dsir.scorers.fasttext.table import FastTextTable
 from dsir.simd.jit import Floats
 
 _PIECE_NUMBERS = 1 << 20  # how much of the input matrix is held at once

@@ -18,10 +18,10 @@ from dsir.features.ngrams import token_counts
 from dsir.runtime.config import cache_key
 from dsir.runtime.ledger import JsonObject
 from dsir.scorers.base import CountedText, Explanation, Scorer
-from dsir.scorers.fasttext_file import LOSSES, MAGIC, FastTextFile
-from dsir.scorers.fasttext_folding import fold
-from dsir.scorers.fasttext_kernel import LABEL_PREFIX
-from dsir.scorers.fasttext_table import FastTextTable, check_array
+from dsir.scorers.fasttext.file import LOSSES, MAGIC, FastTextFile
+from dsir.scorers.fasttext.folding import fold
+from dsir.scorers.fasttext.kernel import LABEL_PREFIX
+from dsir.scorers.fasttext.table import FastTextTable, check_array
 from dsir.simd.jit import Floats, Integers
 from dsir.stores.url import AnyPath
 
@@ -41,7 +41,7 @@ class FastTextScorer(Scorer):
     label: str  # as the model spells it, prefix included
     loss: str  # by fastText's names
     table: FastTextTable
-    to_margins: Floats | None  # as `fasttext_folding.fold` returns it
+    to_margins: Floats | None  # as `folding.fold` returns it
 
     def __post_init__(self) -> None:
         if not isinstance(self.label, str) or self.loss not in LOSSES.values():
