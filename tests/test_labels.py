@@ -38,7 +38,7 @@ FEATURES = Features(buckets=4096)
 
 @pytest.fixture(autouse=True)
 def brief_top_ngrams(monkeypatch):
-    monkeypatch.setattr("dsir.pipeline.labelled._STORED_NGRAMS", 3)
+    monkeypatch.setattr("dsir.pipeline.labelled.STORED_NGRAMS", 3)
 
 
 def graded(rng, grade, words=60):
