@@ -2,20 +2,23 @@
 
     make extras
     python benchmarks/quality.py CORPUS [--task law+reviews --task no:news ...] [--train TASK ...]
+    python benchmarks/quality.py WEB --suite web
 
 CORPUS has the folders raw, target and heldout, each with one JSON Lines file for each domain. A task
 names the target's domains, and `no:` takes them out of the pool. Every selection is judged by its KL
 reduction on the held-out text. The --train tasks, at the first budget, are also judged by a transformer.
+
+WEB has web pages in raw, and a file for each of five benchmarks in target and in heldout.
 """
 
 import argparse
 import hashlib
 import json
-import statistics
 import sys
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import rivals
@@ -25,7 +28,16 @@ import dsir
 from dsir.batch import Batch
 from dsir.features.ngrams import Features
 
-TASKS = [
+
+class Suite(NamedTuple):
+    tasks: list[str]
+    trained_on_a_cpu: list[str]
+    budgets: list[float]
+    seeds: int
+    warm_up: float  # the share of the transformer's steps during which its learning rate rises
+
+
+DOMAIN_TASKS = [
     "biomedical+law+reviews",
     "python_docs+fiction",
     "law",
@@ -34,7 +46,14 @@ TASKS = [
     "no:speeches+code",
     "no:biomedical",
 ]
-TRAINED_ON_A_CPU = ["biomedical+law+reviews", "no:python_docs", "no:news"]
+WEB_TASKS = ["arc", "mmlu", "lambada", "gsm8k", "piqa", "arc+mmlu+lambada+gsm8k+piqa"]
+SUITES = {
+    "domains": Suite(
+        DOMAIN_TASKS, ["biomedical+law+reviews", "no:python_docs", "no:news"], [0.1, 0.02], 1, 0.05
+    ),
+    # These runs have under 500 steps. After a warm-up of 5%, the model would not learn to copy.
+    "web": Suite(WEB_TASKS, WEB_TASKS, [0.05], 3, 0.3),
+}
 UNCHECKED = {"dedupe": False, "decontaminate": False}  # as the other rules are
 RULES = {
     "random": rivals.random,
@@ -42,6 +61,7 @@ RULES = {
     "dsir, chunks": {"method": "dsir", "chunk": 128, **UNCHECKED},
     "logistic": rivals.logistic,
     "fastText": rivals.fasttext,
+    "BETR": rivals.betr,
     "match, unchecked": {"method": "match", **UNCHECKED},
     "match": {"method": "match"},
 }
@@ -70,15 +90,15 @@ class Task:
         )
         self.sizes = np.array([len(text.encode()) for text in self.pool])
 
-    def selections(self, rule, shares):
+    def selections(self, rule, shares, seed):
         """The texts that a rule takes for each share of the pool's bytes."""
         budgets = [int(share * self.sizes.sum()) for share in shares]
         with tempfile.TemporaryDirectory(prefix="dsir-quality-") as scratch:
             if callable(rule):
-                order = np.argsort(-rule(self.pool, self.target, Path(scratch)), kind="stable")
+                order = np.argsort(-rule(self.pool, self.target, seed, Path(scratch)), kind="stable")
                 filled = np.cumsum(self.sizes[order])
                 return [[self.pool[row] for row in sorted(order[filled <= budget])] for budget in budgets]
-            options = {"target": self.target_files, "quiet": True, **rule}
+            options = {"target": self.target_files, "seed": seed, "quiet": True, **rule}
             outs = [
                 dsir.select(self.pool_files, out=f"{scratch}/{n}", bytes=n, **options).out for n in budgets
             ]
@@ -99,67 +119,122 @@ def pool_tokenizer(corpus):
     return judge.train_tokenizer(t for path in sorted((corpus / "raw").iterdir()) for t in read(path)[::5])
 
 
-def trained(corpus, task, selection, seed, store):
-    """Bits per byte. A result is kept in `store` under a digest of the texts and of the judge's source."""
+@cache
+def trained(corpus, selection, seed, warm_up):
+    """A transformer, which is kept since a random selection is the same for every task on its pool."""
+    import judge
+
+    return judge.trained_on(selection, pool_tokenizer(corpus), seed, warm_up)
+
+
+def bits_per_byte(corpus, task, selection, seed, warm_up, store):
+    """A result is kept in `store` under a digest of the texts and of the judge's source."""
     import judge
 
     source = Path(judge.__file__).read_text("utf-8")
-    ingredients = json.dumps([str(corpus.resolve()), source, selection, task.heldout, seed])
+    ingredients = json.dumps([str(corpus.resolve()), source, selection, task.heldout, seed, warm_up])
     entry = store / hashlib.sha256(ingredients.encode()).hexdigest()
     if not entry.exists():
-        entry.write_text(repr(judge.bits_per_byte(selection, task.heldout, pool_tokenizer(corpus), seed)))
+        model = trained(corpus, tuple(selection), seed, warm_up)
+        entry.write_text(repr(judge.loss(model, task.heldout, pool_tokenizer(corpus))))
     return float(entry.read_text())
 
 
-def table(title, rows, best):
+def with_mean(results):
+    """Add a row to `results`, which is task → rule → a figure for each seed."""
+    rows = list(results.values())
+    return results | {"Mean": {rule: np.mean([row[rule] for row in rows], axis=0) for rule in rows[0]}}
+
+
+def print_table(title, rows):
     names = list(next(iter(rows.values())))
-    rows = rows | {"Mean": {name: statistics.mean(row[name] for row in rows.values()) for name in names}}
     print(f"\n{title}\n\n| Task | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
     for task, row in rows.items():
-        cells = (f"**{v:.3f}**" if v == best(row.values()) else f"{v:.3f}" for v in row.values())
-        print(f"| {task} | {' | '.join(cells)} |")
+        print(f"| {task} | {' | '.join(row.values())} |")
 
 
-def main():
+def means(row, best):
+    """Each rule's mean over the seeds, with the best in bold."""
+    figures = {rule: np.mean(runs) for rule, runs in row.items()}
+    cells = {rule: f"{figure:.3f}" for rule, figure in figures.items()}
+    winner = best(figures, key=figures.get)
+    return cells | {winner: f"**{cells[winner]}**"}
+
+
+def leads(row):
+    """How much higher each rule's loss is than the default's with the same seed, and the standard error."""
+    cells = {}
+    for rule, runs in row.items():
+        if rule != "match":
+            gaps = np.subtract(runs, row["match"])
+            cells[rule] = f"{gaps.mean():+.3f} ± {gaps.std(ddof=1) / np.sqrt(len(gaps)):.3f}"
+    return cells
+
+
+def parse_options():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("--task", action="append", help=f"default: {' '.join(TASKS)}")
-    parser.add_argument("--train", nargs="*", help="default: all tasks on a GPU, else three")
+    parser.add_argument("--suite", choices=SUITES, default="domains", help="sets the other defaults")
+    parser.add_argument("--task", action="append")
+    parser.add_argument("--train", nargs="*", help="default: all tasks, but three of `domains` on a CPU")
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
-    parser.add_argument("--budgets", nargs="+", type=float, default=[0.1, 0.02])
-    parser.add_argument("--seeds", type=int, default=1, help="transformers to train for each selection")
+    parser.add_argument("--budgets", nargs="+", type=float)
+    parser.add_argument("--seeds", type=int, help="each makes its own selection and trains its own model")
+    parser.add_argument("--warm-up", type=float, help="as a share of the transformer's steps")
     parser.add_argument("--cache", type=Path, help="a folder that keeps the transformers' results")
     options = parser.parse_args()
-    tasks, train = options.task or TASKS, options.train
-    if train is None:
+    suite = SUITES[options.suite]
+    if options.train is None:
         import torch
 
-        train = tasks if torch.cuda.is_available() or options.task else TRAINED_ON_A_CPU
-    reductions, losses = {share: {} for share in options.budgets}, {}
+        options.train = options.task or (suite.tasks if torch.cuda.is_available() else suite.trained_on_a_cpu)
+    options.task = options.task or suite.tasks
+    options.budgets = options.budgets or suite.budgets
+    options.seeds = options.seeds or suite.seeds
+    options.warm_up = options.warm_up or suite.warm_up
+    return options
+
+
+def measure(options, store):
+    """Return the KL reductions at each budget, and the losses, as task → rule → a figure for each seed."""
+    reductions = {share: {} for share in options.budgets}
+    losses = {}
+    for name in options.task:
+        task = Task(options.corpus, name)
+        for seed in range(options.seeds):
+            baselines = [task.kl(texts) for texts in task.selections(rivals.random, options.budgets, seed)]
+            for rule in options.rules:
+                selections = task.selections(RULES[rule], options.budgets, seed)
+                figures = [kl - task.kl(texts) for kl, texts in zip(baselines, selections, strict=True)]
+                tables = list(reductions.values())
+                if name in options.train:
+                    figures.append(
+                        bits_per_byte(options.corpus, task, selections[0], seed, options.warm_up, store)
+                    )
+                    tables.append(losses)
+                for results, figure in zip(tables, figures, strict=True):
+                    results.setdefault(name, {}).setdefault(rule, []).append(figure)
+                print(name, rule, seed, *(f"{figure:.4f}" for figure in figures), sep="\t", file=sys.stderr)
+    return reductions, losses
+
+
+def main():
+    options = parse_options()
     with tempfile.TemporaryDirectory(prefix="dsir-quality-") as scratch:
         store = options.cache or Path(scratch)
         store.mkdir(parents=True, exist_ok=True)
-        for name in tasks:
-            task = Task(options.corpus, name)
-            baselines = [task.kl(texts) for texts in task.selections(rivals.random, options.budgets)]
-            for rule in options.rules:
-                selections = task.selections(RULES[rule], options.budgets)
-                for share, baseline, texts in zip(options.budgets, baselines, selections, strict=True):
-                    reductions[share].setdefault(name, {})[rule] = baseline - task.kl(texts)
-                figures = [rows[name][rule] for rows in reductions.values()]
-                if name in train:
-                    runs = [
-                        trained(options.corpus, task, selections[0], k, store) for k in range(options.seeds)
-                    ]
-                    losses.setdefault(name, {})[rule] = statistics.mean(runs)
-                    figures += runs
-                print(name, rule, *(f"{figure:.3f}" for figure in figures), file=sys.stderr)
-    for share, rows in reductions.items():
-        table(f"KL reduction in nats at {share:.0%}; higher is better", rows, max)
+        reductions, losses = measure(options, store)
+    for share, results in reductions.items():
+        rows = {task: means(row, max) for task, row in with_mean(results).items()}
+        print_table(f"KL reduction in nats at {share:.0%}; higher is better", rows)
     if losses:
-        table(f"Bits per byte at {options.budgets[0]:.0%}; lower is better", losses, min)
+        rows = {task: means(row, min) for task, row in with_mean(losses).items()}
+        print_table(f"Bits per byte at {options.budgets[0]:.0%}; lower is better", rows)
+    if losses and options.seeds > 1 and "match" in options.rules:
+        rows = {task: leads(row) for task, row in with_mean(losses).items()}
+        print_table("The lead of match in bits per byte, with its standard error over the seeds", rows)
 
 
 if __name__ == "__main__":
