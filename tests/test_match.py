@@ -9,6 +9,7 @@ from helpers import (
     ASTRONOMY,
     CONTRACTS,
     POOL,
+    ROOT,
     noise_of,
     records_in,
     run,
@@ -27,6 +28,7 @@ from dsir.features.ngrams import KINDS, Features
 from dsir.features.tally import FAR
 from dsir.pipeline.sample import PoolSampler
 from dsir.sampling import gumbel, inclusion_probabilities
+from dsir.scorers.contrast import classifier_table, pool_passages, target_passages
 from dsir.scorers.model import SelectionModel
 
 TEXTS = texts_in(POOL)
@@ -78,22 +80,36 @@ def dense():
 
 
 @pytest.mark.parametrize("fraction", [0.5, 0.1, 0.01])
-def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, dense, fraction):
-    """Worked out again with dense matrices, from the stored model alone."""
+def test_the_table_is_a_fixed_point_of_its_formula(tmp_path, dense, fraction, monkeypatch):
+    """Worked out again with dense matrices, from the stored model and the classifier's weights alone."""
     x, tokens, novelty = dense
+    fitted = []
+
+    def recorded(*arguments):
+        fitted.append(classifier_table(*arguments))
+        return fitted[-1].copy()
+
+    monkeypatch.setattr("dsir.scorers.match.classifier_table", recorded)
     run(tmp_path, target=[CONTRACTS, ASTRONOMY], fraction=fraction, buckets=4096, dedupe=False)
     model = np.load(tmp_path / "model.npz")
     usual = json.loads(str(model["header"]))["usual_novelty"][0]
+    average = x.sum(0) / x.sum()
+    neutral = max(int(0.4 * np.median(x.sum(1))), 30)
+
+    def spread(table):
+        return np.sqrt(np.mean((x @ (table - average @ table) / (x.sum(1) + 30)) ** 2))
 
     def log_weights(table):
-        means = x @ table / (x.sum(1) + 30)
+        means = (x + neutral * average) @ table / (x.sum(1) + neutral)
         return np.minimum(means, means * np.interp(novelty, [0.3 * usual, usual], [0, 1])) / 0.03
 
     logits = log_weights(model["tables"][0])
     have = inclusion_probabilities(logits, tokens, np.ones(len(x)), fraction * tokens.sum())[0] @ x
     s, q, p = have + 0.1 * fraction * x.sum(0) + 0.5, x.sum(0) + 0.5, model["target_counts"][0]
     s, q, p = s / s.sum(), q / q.sum(), p / p.sum()
-    again = log_weights(np.log(0.8 * p / q + 0.2) + p / s)
+    ratios = np.log(0.8 * p / q + 0.2)
+    classifier = (fitted[0] - average @ fitted[0]) * min(spread(ratios), 0.15) / spread(fitted[0])
+    again = log_weights(2 * ratios + 3 * classifier + 3 * p / s)
     order = np.argsort(-logits - noise_of(TEXTS))
     rows = np.sort(order[np.cumsum(tokens[order]) <= fraction * tokens.sum()])
     assert np.sqrt(np.mean((again - logits)[rows] ** 2)) < 0.1
@@ -277,3 +293,70 @@ def test_a_model_says_when_it_was_fitted_for_another_run(tmp_path, caplog):
     run(tmp_path / "unlike", model=model, fraction=0.01)
     assert "fitted to select 40% of a pool" in caplog.text
     assert "fitted with --quality-filter" in caplog.text
+
+
+def test_the_classifier_is_scikit_learns(monkeypatch):
+    from sklearn.linear_model import LogisticRegression
+
+    monkeypatch.setattr("dsir.scorers.contrast._POOL_PASSAGES", 150)
+    monkeypatch.setattr("dsir.scorers.contrast._TOLERANCE", 1e-10)
+    features = Features(buckets=512)
+    target = Batch.of(texts_in(CONTRACTS)[:30])
+    wanted = target_passages(target)
+    passages = Batch.join([wanted, pool_passages(Batch.of(TEXTS), wanted.sizes)])
+    x = np.array([np.bincount(fresh_buckets(text, features), minlength=512) for text in passages])
+    rows = x / np.sqrt(x.sum(1, keepdims=True) + 1)
+    scales = (rows.sum(0) + 1) ** -0.5
+    scales /= np.sqrt((x / (x.sum(1, keepdims=True) + 1) @ scales**2).mean())
+    peer = LogisticRegression(C=10, class_weight="balanced", solver="newton-cholesky", tol=1e-10)
+    peer.fit(rows * scales, np.arange(len(x)) < len(wanted))
+    table = classifier_table(features, target, Batch.of(TEXTS))
+    np.testing.assert_allclose(table, peer.coef_[0] * scales, atol=1e-3)
+
+
+@given(
+    st.lists(st.text("a é漢🙂", max_size=30), min_size=1, max_size=5),
+    st.lists(st.integers(1, 40), min_size=1),
+)
+def test_pool_passages_are_whole_characters_of_their_documents(texts, sizes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dsir.scorers.contrast._POOL_PASSAGES", 20)
+        passages = pool_passages(Batch.of(texts), np.array(sizes))
+    assert len(passages) == 20
+    for k, passage in enumerate(passages):
+        text = texts[k * len(texts) // 20]
+        size = min(sizes[k % len(sizes)], len(text.encode()))
+        assert passage in text
+        assert size - 6 <= len(passage.encode()) <= size
+
+
+@pytest.mark.parametrize(("target", "pool"), [([], ["a"]), (["a"], []), ([""], [""]), ([" "], [" "])])
+def test_a_classifier_without_text_has_no_weights(target, pool):
+    assert not classifier_table(Features(buckets=8), Batch.of(target), Batch.of(pool)).any()
+
+
+def test_a_few_of_the_targets_words_do_not_outrank_a_page_on_its_topic(tmp_path):
+    rng = np.random.default_rng(0)
+    others = [topic_text(rng, "bcdefg"[k % 6], 400) for k in range(120)]
+    pages = [topic_text(rng, "a", 200) + " " + topic_text(rng, "b", 200) for _ in range(5)]
+    scraps = [topic_text(rng, "a", 20) for _ in range(5)]
+    pool = write_texts(tmp_path / "pool.jsonl", [*others, *pages, *scraps])
+    target = write_texts(tmp_path / "target.jsonl", [topic_text(rng, "a", 30) for _ in range(300)])
+    run(tmp_path / "out", pool, target=target, docs=20)
+    model = dsir.Model(tmp_path / "out/model.npz")
+    assert model.score(pages).min() > model.score(scraps).max()
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_model_scores_by_its_formats_formula(version):
+    path = ROOT / f"tests/stored/model-format-{version}.npz"
+    with np.load(path) as stored:
+        assert stored["format_version"] == version
+        header = json.loads(str(stored["header"]))
+        table = stored["tables"][0]
+    count = 30 if version == 3 else header["neutral_ngrams"]
+    value = 0 if version == 3 else header["neutral_values"][0]
+    text = "The tenant shall pay the rent, and the landlord shall keep the roof in good repair."
+    buckets = fresh_buckets(text, Features(buckets=len(table)))
+    wanted = (table[buckets].sum() + count * value) / (len(buckets) + count) / 0.03
+    assert dsir.Model(path).score([text]).ravel()[0] == pytest.approx(wanted)

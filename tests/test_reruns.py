@@ -18,6 +18,7 @@ import dsir
 from dsir import DsirError
 from dsir.pipeline import score as scoring
 from dsir.runtime.executor import Threads
+from dsir.runtime.ledger import RESULTS_VERSION
 from dsir.runtime.output_folder import OutputFolder
 
 LINES = lines_in(POOL)
@@ -376,7 +377,7 @@ def test_a_report_reads_a_shard_of_the_selection_once(tmp_path, monkeypatch):
 def test_a_new_results_version_redoes_the_work_and_keeps_stored_digests(tmp_path, scored, monkeypatch):
     select(tmp_path / "old", work_dir=tmp_path / "work")
     assert scored() == ROWS
-    monkeypatch.setattr("dsir.runtime.ledger.RESULTS_VERSION", 2)
+    monkeypatch.setattr("dsir.runtime.ledger.RESULTS_VERSION", RESULTS_VERSION + 1)
     select(tmp_path / "new", work_dir=tmp_path / "work")
     assert scored() == ROWS
     assert snapshot(tmp_path / "new")["model.npz"] == snapshot(tmp_path / "old")["model.npz"]

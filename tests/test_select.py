@@ -290,7 +290,7 @@ def test_each_target_with_a_share_gets_its_own_scores(tmp_path):
 def test_every_stored_file_has_a_format_version(tmp_path):
     select(tmp_path, docs=10)
     versions = [json.loads(path.read_text())["format_version"] for path in tmp_path.glob("*.json")]
-    assert np.load(tmp_path / "model.npz")["format_version"] == 3
+    assert np.load(tmp_path / "model.npz")["format_version"] == 4
     versions.append(int(pq.read_metadata(tmp_path / "index/part-00000.parquet").metadata[b"format_version"]))
     assert versions == [1] * 4
     entries = [

@@ -64,7 +64,8 @@ def store():
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_finished_run_is_known_and_summed_up(store, command):
+def test_a_finished_run_is_known_and_summed_up(store, command, monkeypatch):
+    monkeypatch.setattr("dsir.runtime.output_folder.RESULTS_VERSION", 1)  # as when the runs were stored
     result = cli(command, *COMMANDS[command].split(), "--out", f"{URL}/{command}", "--workers", 1)
     assert (result.exit_code, "already holds this run" in result.stderr) == (0, True)
     assert f"{URL}/{command}/" in result.stdout

@@ -25,7 +25,7 @@ from dsir.stores.url import AnyPath, Url, size_of
 
 FORMAT_VERSION = 1
 # Raise this with any change that gives other rows, buckets, scores or random draws for the same input.
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 
 _DIGEST_PREFIX = (1, 1)
 _HEADER = "header.json"

@@ -24,7 +24,7 @@ from dsir.scorers.validation import Validation
 from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 COMPAT = "compat"  # the array in which `dsir.compat` stores an object, with or without a model
 STORED_NGRAMS = 50  # for `dsir explain`, of those that raise a score and of those that lower it
 NO_NGRAMS = Features(ngrams=1, buckets=1)  # those of a model that does not go by dsir's n-grams
