@@ -26,8 +26,8 @@ from dsir.io.records import Reader
 from dsir.io.sources import Source
 from dsir.options import amount_of
 from dsir.pipeline.candidates import Draw
+from dsir.pipeline.cutoff_search import CutoffSearch
 from dsir.pipeline.scored import ScoredPool
-from dsir.pipeline.threshold import CutoffSearch
 from dsir.runtime.executor import Threads
 from dsir.runtime.ledger import Ledger
 from dsir.runtime.output_folder import OutputFolder

@@ -41,6 +41,8 @@ def explain(as_json: bool, **given: Any) -> None:
     lines = []
     for target in result.targets:
         lines += ["", f"{signal:<12}{target['name']}"]
+        if result.settings["method"] == "column":
+            lines.append("The score is read from each row, so no n-gram changes it.")
         if "log_weight" in target:
             lines.append(f"{score:<12}{target['log_weight']:.3f} for {counted(target['tokens'], 'token')}")
             if target["merit"] < 1 and target["tokens"]:

@@ -95,7 +95,8 @@ quiet = switch("--quiet", "Show no progress.")
 heldout = option(
     "--heldout",
     "PATH",
-    "Text like the target's that is not fitted, for the report to measure by.  "
+    "Text like the target's that is not fitted, for the report to measure by. Under a quality "
+    "signal, it is only kept out.  "
     "[default: a tenth of the target]",
     multiple=True,
 )

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import dsir
-from dsir.reporting.text import excerpt, figure
+from dsir.reporting.text import excerpt, figure, pool_size
 
 from . import options, summary
 from .help import TopicCommand, topic
@@ -60,9 +60,10 @@ def select(as_json: bool, **given: Any) -> None:
     report = result.report
     counts = {key: manifest[key] for key in ("documents", "tokens", "bytes")}
     documents, tokens, text = counts.values()
+    pool_documents = pool_size("documents", manifest) or 0
     lines = [
         *summary.inputs(manifest),
-        f"Selected      {documents['selected']:,} of {counted(documents['read'], 'document')}",
+        f"Selected      {documents['selected']:,} of {counted(pool_documents, 'document')}",
         f"              {tokens['selected']:,} of {tokens['read']:,} tokens "
         f"({100 * tokens['selected'] / tokens['read']:.3g}%), {size(text['selected'])} of text",
     ]
@@ -93,8 +94,9 @@ def _forecast(forecast: dict[str, Any]) -> list[str]:
         f"Work space    about {size(forecast['work_bytes'])}{spool}",
         f"Time          about {_duration(forecast['seconds'])} with {counted(forecast['workers'], 'worker')}",
     ]
+    group = f" of the largest {forecast['per']}" if forecast["per"] else ""
     for target in forecast["targets"]:
-        lines += ["", f"Rows at the margin for {target['name']} (cut-off {figure(target['cutoff'])})"]
+        lines += ["", f"Rows at the margin for {target['name']} (cut-off{group} {figure(target['cutoff'])})"]
         for row in target["margin"]:
             lines.append(f"{figure(row['log_weight']):>9}  {excerpt(' '.join(row['text'].split()), 200)}")
     return lines

@@ -55,7 +55,7 @@ def tiny_units(monkeypatch):
     monkeypatch.setattr("dsir.io.shards.SHARD_BYTES", 100_000)
     monkeypatch.setattr("dsir.io.shards.SMALL_BYTES", 20_000)
     monkeypatch.setattr("dsir.io.reading.SEGMENT_BYTES", 30_000)
-    monkeypatch.setattr("dsir.pipeline.threshold.TASK_DOCUMENTS", 500)
+    monkeypatch.setattr("dsir.pipeline.cutoff_search.TASK_DOCUMENTS", 500)
     monkeypatch.setattr("dsir.pipeline.sketch_blocks.BLOCK_HASHES", 2_000)
     monkeypatch.setattr("dsir.pipeline.copy_search.PARTITION_HASHES", 3_000)
 

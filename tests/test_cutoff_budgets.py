@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from helpers import ASTRONOMY, CONTRACTS, POOL, cli, prose, records_in, run, snapshot, table_in, write
 from storing import store
@@ -69,6 +70,32 @@ def test_a_group_full_of_copies_still_gives_its_share(tmp_path):
     rows = records_in(result.out / "data")
     assert Counter(row["topic"] for row in rows) == {"law": 30, "art": 20, "sea": 50}
     assert len({row["text"] for row in rows}) == 100
+
+
+@pytest.mark.parametrize("own_rows", [0, 40])
+def test_a_row_that_misses_its_groups_cutoff_does_not_push_out_its_copy(tmp_path, own_rows):
+    rows = [row | {"topic": "a", "score": 200 - k} for k, row in enumerate(ROWS[:100])]
+    rows += [row | {"topic": "b", "score": row["score"] - 100, "id": 1000 + row["id"]} for row in rows[50:70]]
+    rows += [row | {"topic": "b", "score": -k} for k, row in enumerate(ROWS[100 : 100 + own_rows])]
+    _, ids = select(tmp_path / "out", write(tmp_path / "pool.jsonl", rows), docs=len(rows) // 5, per="topic")
+    assert ids == best(rows[:100], 20) | best(rows[100:], (20 + own_rows) // 5)
+
+
+def test_nor_does_it_once_other_copies_have_moved_the_cutoff(tmp_path):
+    a = [row | {"topic": "a", "score": 200 - k} for k, row in enumerate(ROWS[:100])]
+    # The first ten of b copy selected rows of a, and the next ten copy rows that a does not select.
+    b = [row | {"topic": "b", "score": -k, "id": 1000 + k} for k, row in enumerate(a[:10] + a[50:60])]
+    b += [row | {"topic": "b", "score": -100 - k} for k, row in enumerate(ROWS[100:180])]
+    _, ids = select(tmp_path / "out", write(tmp_path / "pool.jsonl", a + b), docs=20, per="topic")
+    assert ids == best(a, 10) | {row["id"] for row in b[10:20]}
+
+
+def test_copies_in_two_groups_are_chosen_whatever_their_order(tmp_path):
+    rows = [row | {"topic": "a", "score": row["id"] % 5} for row in ROWS[:100]]
+    rows += [row | {"topic": "b", "score": row["id"] % 5, "id": 1000 + row["id"]} for row in ROWS[50:150]]
+    _, forwards = select(tmp_path / "a", write(tmp_path / "a.jsonl", rows), docs=21, per="topic")
+    _, backwards = select(tmp_path / "b", write(tmp_path / "b.jsonl", rows[::-1]), docs=21, per="topic")
+    assert forwards == backwards
 
 
 def test_rows_without_the_field_are_a_group_of_their_own(tmp_path):
@@ -149,6 +176,27 @@ def test_the_reported_cutoff_judges_each_shard_as_the_first_run_did(tmp_path, ta
 )
 def test_a_printed_cutoff_is_short_and_takes_no_fewer_rows(cutoff, shown):
     assert rounded_down(cutoff) == shown
+
+
+def test_a_float32_column_reaches_the_cutoff_that_it_spells(tmp_path):
+    scores = pa.array([4.0, 4.1, 4.2], pa.float32())
+    table = pa.table({"id": [0, 1, 2], "text": [row["text"] for row in ROWS[:3]], "score": scores})
+    for k, cutoff in enumerate([4.1, scores[1].as_py()]):
+        assert select(tmp_path / str(k), table, min_score=cutoff)[1] == {1, 2}
+
+
+def test_the_newer_of_two_copies_stays(tmp_path):
+    rows = [
+        row | {"score": 1_750_000_000_000 + k % 2, "id": k} for k, row in enumerate(np.repeat(ROWS[:40], 2))
+    ]
+    assert select(tmp_path / "out", write(tmp_path / "p.jsonl", rows), min_score=0)[1] == set(range(1, 80, 2))
+
+
+@pytest.mark.parametrize("scores", [[1e16], [1.0, 2.0, -1.7976931348623157e308]])
+def test_huge_scores_are_reported(tmp_path, scores):
+    rows = [row | {"score": scores[row["id"] % len(scores)]} for row in ROWS[:30]]
+    result, _ = select(tmp_path / "out", write(tmp_path / "pool.jsonl", rows), docs=10)
+    assert result.report["targets"][0]["scores"]["cutoff"] == max(scores)
 
 
 def test_a_fixed_cutoff_drops_copies_and_leaks(tmp_path):

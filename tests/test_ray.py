@@ -33,7 +33,7 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
     monkeypatch.setattr("dsir.io.shards.SHARD_BYTES", 100_000)
     monkeypatch.setattr("dsir.io.shards.SMALL_BYTES", 20_000)
     monkeypatch.setattr("dsir.pipeline.sketch_blocks.BLOCK_HASHES", 2_000)
-    monkeypatch.setattr("dsir.pipeline.threshold.TASK_DOCUMENTS", 500)
+    monkeypatch.setattr("dsir.pipeline.cutoff_search.TASK_DOCUMENTS", 500)
     monkeypatch.chdir(tmp_path)  # which is not the workers' folder
     options = {"target": CONTRACTS, "docs": 300, "dedupe": True, "exclude": CONTRACTS, "quiet": True}
     plan = shards.plan_shards(paths.find([str(POOL)])[0])

@@ -1,6 +1,7 @@
 """Every quality signal works in every command, and gives the same scores in each."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -116,6 +117,29 @@ def test_a_temperature_turns_the_top_into_a_sample_and_the_model_keeps_it(tmp_pa
     assert np.mean(scores) + 0.5 < np.mean(selected) < np.mean(scores[-50:]) - 0.1
     with pytest.raises(DsirError, match="is another model"):
         dsir.fit(pool, score_field="meta.score", out=model, quiet=True)
+
+
+def test_a_finished_run_is_not_kept_for_a_model_with_other_examples(tmp_path, folder):
+    select = partial(dsir.select, folder / "pool.jsonl.gz", quiet=True, overwrite=True)
+    model = dsir.fit(
+        folder / "pool.jsonl.gz", score_field="meta.score", out=tmp_path / "m.npz", quiet=True
+    ).out
+    for exclude in (None, dsir.Texts([POOL[0]["text"]])):
+        first = select(model=model, docs=5, exclude=exclude, out=tmp_path / "first")
+        second = select(model=first.out / "model.npz", min_score=0, out=tmp_path / "second")
+    assert records_in(second.out / "data") == POOL[1:]
+
+
+def test_no_command_replaces_a_sample_that_was_labelled(tmp_path, folder):
+    pool = folder / "pool.jsonl.gz"
+    (part,) = (dsir.sample(pool, docs=50, out=tmp_path / "sample", quiet=True).out / "data").iterdir()
+    write(part, rows := [row | {"edu": row["meta"]["score"]} for row in records_in(part)])
+    select = partial(dsir.select, pool, docs=5, quiet=True, overwrite=True)
+    with pytest.raises(DsirError, match="labels in it would be lost"):
+        select(score_field="meta.score", out=tmp_path / "sample")
+    assert records_in(part) == rows
+    result = select(labels=tmp_path / "sample", label_field="edu", out=tmp_path / "out")
+    assert result.report["validation"]["texts"] == 50
 
 
 def test_each_chunk_has_its_rows_column(tmp_path, folder):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from dsir.commands.run import CommandConfig, Run, RunOptions, StepsResult, run_command
-from dsir.errors import DsirError, plain_os_errors
+from dsir.errors import plain_os_errors
 from dsir.io.condition_check import check_conditions
 from dsir.io.records import Fields, Reader
 from dsir.io.rows import SkippedRecords
@@ -16,10 +16,8 @@ from dsir.options import Amount, amount_of, whole_number
 from dsir.pipeline.config import files_record
 from dsir.pipeline.fair_sample import FairSampleJob
 from dsir.pipeline.layout import OutputConfig, with_schema
-from dsir.runtime.atomic import read_json
 from dsir.runtime.config import Options, input_files, section, setting
-from dsir.runtime.output_folder import MANIFEST
-from dsir.stores.url import AnyPath, size_of
+from dsir.stores.url import AnyPath
 
 log = Log(__name__)
 
@@ -112,7 +110,7 @@ def sample(
         The output folder and the manifest.
     """
     config = SampleConfig.from_options(locals())
-    finished = run_command(config, _steps, _refuse_edited)
+    finished = run_command(config, _steps)
     SkippedRecords.in_manifest(finished.manifest).warn("the pool")
     if finished.manifest["budget"]["exhausted"]:
         log.warning(
@@ -122,21 +120,6 @@ def sample(
             f"{config.docs:,}",
         )
     return SampleResult(finished.out, finished.manifest)
-
-
-def _refuse_edited(out: AnyPath) -> bool:
-    """Raise if a finished sample's file has changed, since labels may have been added to it."""
-    manifest = read_json(out / MANIFEST) or {}
-    if manifest.get("command") != SampleConfig.command:
-        return True
-    for output in manifest.get("outputs", ()):
-        path = out / output["path"]
-        if size_of(path) not in (None, output["size"]):
-            raise DsirError(
-                f"{path} was edited after it was sampled, and any labels in it would be lost.\n"
-                "Choose another --out, or move that file away."
-            )
-    return True
 
 
 def _steps(config: SampleConfig, run: Run) -> StepsResult:

@@ -279,7 +279,7 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     finder = SelectionFinder(scored, checking, run.ledger, spool, run.executor)
     amount = None
     if fit.budget.min_score:
-        selection = finder.above(fit.budget.min_score)
+        selection = finder.above(fit.min_keys)
     else:
         amount, shares = _exact_budget(config, run, model, filters, scored)
         if fit.model_file:
@@ -341,7 +341,7 @@ def _exact_budget(
     """Return the budget in a unit that the scores count, and the targets' shares of it."""
     budget = config.fit.budget
     if budget.counting_tokenizer is None:
-        return budget.exact_amount(scored.totals), [target.share for target in model.targets]
+        return budget.exact_amount(scored.matching_totals), [target.share for target in model.targets]
     from_heads = Probes.of(config.fit.pool.files, 0).heads_are_typical(scored, run.executor)
     trial = try_draw(config.fit, model, filters, config.draw, run.ledger, run.executor, from_heads)
     return trial.converted_budget(budget, scored.totals["tokens"], budget_shares(model.targets))

@@ -99,6 +99,11 @@ class Ranking:
         return equal
 
     @property
+    def order_bits(self) -> int:
+        """How many of an order's high bits count."""
+        return 63 - self._order_shift
+
+    @property
     def _order_shift(self) -> int:
         return self.documents.bit_length() + _LEVEL_BITS
 

@@ -4,7 +4,8 @@ A document's key is its log-weight plus Gumbel noise. Taking the highest keys dr
 replacement, in proportion to their weights. `cutoffs.py` finds how far down the budget reaches.
 
 Without noise, keys are often equal, as in a column of whole numbers. A hash of the text then breaks the tie,
-so that the first files have no advantage. Between copies of a text, the earlier one comes first.
+so that the first files have no advantage. The hash takes in the group of --per. Between
+copies of a text in one group, the earlier one comes first.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,13 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.filters.base import KEPT, with_length_reasons
-from dsir.pipeline.cutoffs import Cutoff, Prefix, Ranks, UInt64s, key_ranks
+from dsir.pipeline.cutoffs import Cutoff, Prefix, Ranks, key_ranks
 from dsir.sampling import gumbel, gumbel_of_copies, uniform
 from dsir.simd.jit import Bytes, Floats, Integers
 
 NOT_SELECTED = -1
 _NUMBER_BITS = 40  # of the half of a rank that breaks ties; the hash has the others
-_ORDER_TIE_BITS = 16  # of that hash, that `Draw.orders` has in place of the last bits of a key
 _SLICE_DOCUMENTS = 1 << 16  # few enough that the steps from a score to a digit stay in the processor's cache
 
 
@@ -77,7 +77,7 @@ class Draw:
         for at, part in scores.slices():
             for target, cutoff in enumerate(cutoffs):
                 indices = self.candidates(part, targets[at])
-                targets[at][indices[cutoff.takes(self._ranks(part, indices, target))]] = target
+                targets[at][indices[cutoff.takes(self.ranks(part, indices, target))]] = target
         return targets
 
     def histogram(self, scores: DocumentScores, cutoffs: Sequence[Cutoff], prefix: Prefix) -> Integers:
@@ -85,7 +85,7 @@ class Draw:
         bins, sizes = [], []
         for _, part in scores.slices():
             indices = self.candidates(part, self.selected_by(part, cutoffs))
-            with_prefix, part_bins = prefix.next_bins(self._ranks(part, indices, len(cutoffs)))
+            with_prefix, part_bins = prefix.next_bins(self.ranks(part, indices, len(cutoffs)))
             bins.append(part_bins)
             sizes.append(part.sizes(self.unit)[indices[with_prefix]])
         return prefix.histogram(np.concatenate(bins), np.concatenate(sizes))
@@ -96,25 +96,9 @@ class Draw:
         if scores.check_reasons is not None:
             indices = np.flatnonzero(scores.check_reasons != KEPT)
             for target, cutoff in enumerate(cutoffs):
-                above = indices[cutoff.takes(self._ranks(scores, indices, target))]
+                above = indices[cutoff.takes(self.ranks(scores, indices, target))]
                 reasons[above] = scores.check_reasons[above]
         return reasons
-
-    def orders(
-        self, scores: DocumentScores, indices: NDArray[np.intp], targets: Integers, target_count: int
-    ) -> UInt64s:
-        """Return integers that rise in the order in which documents are drawn: by target, then by key."""
-        target_bits = np.uint64(target_count.bit_length())
-        orders = targets.astype(np.uint64) << np.uint64(64) - target_bits
-        for target in range(target_count):
-            drawn = targets == target
-            ranks = self._ranks(scores, indices[drawn], target)
-            order = ranks.high >> target_bits
-            if self.top_k:
-                tie_bits = np.uint64(_ORDER_TIE_BITS)
-                order = order >> tie_bits << tie_bits | ranks.low >> np.uint64(64) - tie_bits
-            orders[drawn] |= order
-        return orders
 
     def keys(self, scores: DocumentScores, indices: NDArray[np.intp], target: int) -> Floats:
         """Return some documents' keys for a target."""
@@ -129,10 +113,16 @@ class Draw:
             noise[at] = gumbel_of_copies(digests[at], copy_indices, counts, self.seed, target)
         return log_weights + noise
 
-    def _ranks(self, scores: DocumentScores, indices: NDArray[np.intp], target: int) -> Ranks:
+    def has_ties(self, scores: DocumentScores) -> bool:
+        """Return whether documents may have equal keys although it matters which of them comes first."""
+        return self.top_k or scores.groups is not None
+
+    def ranks(self, scores: DocumentScores, indices: NDArray[np.intp], target: int) -> Ranks:
+        """Return some documents' ranks for a target."""
         low = scores.numbers[indices].astype(np.uint64)
-        if self.top_k:
-            hashes = uniform(scores.digests[indices], "ties", self.seed) * 2 ** (64 - _NUMBER_BITS)
-            low |= hashes.astype(np.uint64) << np.uint64(_NUMBER_BITS)
         groups = None if scores.groups is None else scores.groups[indices]
+        if self.has_ties(scores):
+            digests = scores.digests[indices] if groups is None else scores.digests[indices] ^ groups
+            hashes = uniform(digests, "ties", self.seed) * 2 ** (64 - _NUMBER_BITS)
+            low |= hashes.astype(np.uint64) << np.uint64(_NUMBER_BITS)
         return Ranks(key_ranks(self.keys(scores, indices, target)), low, groups)

@@ -21,6 +21,7 @@ from dsir.pipeline.cutoffs import Cutoff
 from dsir.pipeline.dedupe import find_duplicates
 from dsir.pipeline.fetch import RowFetcher
 from dsir.pipeline.findings import LEAK_COLUMNS, Findings
+from dsir.pipeline.ordering import Ordering
 from dsir.pipeline.report_samples import FetchedDocuments, sample_rate
 from dsir.pipeline.scored import ScoredPool, ScoredShard, Segment
 from dsir.pipeline.sketch_blocks import SketchBlock, SketchWriter, remove_entries
@@ -55,12 +56,13 @@ def check_candidates(
     job: CheckJob,
     pool: ScoredPool,
     cutoffs: Sequence[Cutoff],
+    ordering: Ordering,
     ledger: Ledger,
     spool: Spool,
     executor: Executor,
 ) -> CheckedPool:
     """Check the documents that `cutoffs` would select, unless the ledger has the result."""
-    key = cache_key("checks", pool.segment_keys, job, cutoffs)
+    key = cache_key("checks", pool.segment_keys, job, cutoffs, ordering)
     if entry := ledger.get(key):
         checked = _with_findings(pool, entry[0]["findings"], ledger, job)
         shards = [shard for shard in checked.shards if any(segment.findings for segment in shard.segments)]
@@ -75,6 +77,7 @@ def check_candidates(
     task = _CheckTask(
         job=job,
         cutoffs=cutoffs,
+        ordering=ordering,
         ranking=Ranking(pool.totals["documents"]),
         ledger=ledger,
         key=key,
@@ -131,6 +134,7 @@ class _CheckTask:
 
     job: CheckJob
     cutoffs: Sequence[Cutoff]
+    ordering: Ordering
     ranking: Ranking
     ledger: Ledger
     key: str
@@ -179,7 +183,8 @@ class _CheckTask:
         if to_spool:
             is_wanted |= segment.in_pool_sample(self.pool_rate, draw.seed)
         at = np.flatnonzero(is_wanted)
-        columns = RowSample(target=targets[at], order=draw.orders(scores, at, targets[at], len(self.cutoffs)))
+        orders = self.ordering.orders(draw, scores, at, targets[at], self.ranking.order_bits)
+        columns = RowSample(target=targets[at], order=orders)
         return fetcher.documents(shard, segment, scores, at, columns, whole_records=False, to_spool=to_spool)
 
     def _check_batch(self, fetched: FetchedDocuments) -> _BatchResult:

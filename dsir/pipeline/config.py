@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pkgutil import resolve_name
 from typing import Any
 
+import numpy as np
+
 from dsir.errors import DsirError, UsageError, flag_of
 from dsir.filters import FILTERS
 from dsir.filters.base import Filter
@@ -20,6 +22,8 @@ from dsir.pipeline.row_fields import WantedFields
 from dsir.pipeline.scorer_config import ScorerConfig
 from dsir.pipeline.signals import QualitySignal, signal_flag
 from dsir.runtime.config import Options, cache_key, input_files, record_of, section, setting
+
+_FLOAT32_WHOLE_NUMBERS = 1 << 24  # a larger score, such as a time, is not kept in float32
 
 
 def refuse_unknown_keywords(function: str, filter_options: Options) -> None:
@@ -159,6 +163,12 @@ class FitConfig:
         return WantedFields((self.quality.score_field,) if self.quality.score_field else (), self.budget.per)
 
     @property
+    def min_keys(self) -> list[float]:
+        """Each target's lowest key under --min-score, or none under another budget."""
+        min_scores = self.budget.min_score or ()
+        return list(map(_lowest_spelling, min_scores) if self.fields.numbers else min_scores)
+
+    @property
     def filter_flags(self) -> list[str]:
         """The flags that keep documents out of the fit of a scorer that depends on the budget."""
         return ["--where", *self.filters.flags] if self.pool.reader.where else self.filters.flags
@@ -178,6 +188,13 @@ class FitConfig:
         elif self.filters.dedupe or self.filters.decontaminate or self.filters.exclude:
             parts += record_of(replace(self.filters, values={})).values()
         return cache_key(*parts)
+
+
+def _lowest_spelling(score: float) -> float:
+    """Return the lowest number that a column may hold for `score`. In float32, 4.1 is a little under 4.1."""
+    if abs(score) < _FLOAT32_WHOLE_NUMBERS and float(str(np.float32(score))) == score:
+        return min(score, float(np.float32(score)))
+    return score
 
 
 def find_targets_and_heldout(options: Options, reader: Reader) -> tuple[list[Source], list[Source]]:

@@ -44,6 +44,7 @@ log = Log(__name__)
 FORMAT_VERSION = 1
 MAX_READ_BYTES = 2 << 30
 _ROWS_SHOWN = 5
+_FEW_PER_GROUP = 3
 _TIMED_SHARDS = 8
 _TIMED_BYTES = 16 << 20
 _COMPRESSED_BYTES = 4 << 20
@@ -127,7 +128,7 @@ def try_draw(
                 taken = expected.filling(log_weights[k], copies, quotas / ratio)[0]
                 ratio = tokenizer.ratio(sample.kept.texts, model.features, taken)
         if config.budget.min_score:
-            of_groups = np.array([config.budget.min_score[k]])
+            of_groups = np.array([config.min_keys[k]])
             taken = expected.above(log_weights[k], copies, of_groups)
         else:
             taken, of_groups = expected.filling(log_weights[k], copies, quotas / ratio)
@@ -206,6 +207,7 @@ def forecast(
         "spool_bytes": round(spool_bytes),
         "seconds": (read_seconds + score_seconds + write_seconds) / workers,
         "workers": workers,
+        "per": config.budget.per,
         "targets": [
             {"name": target.name, "cutoff": trial.cutoffs[k], "margin": _rows_near_cutoff(trial, k)}
             for k, target in enumerate(model.targets)
@@ -216,6 +218,12 @@ def forecast(
 def _warn_of_failure(config: FitConfig, trial: TrialDraw, selected_documents: int) -> None:
     if trial.share > 1:
         log.warning(f"The budget is about {trial.share:.3g} times the pool, so the run would fail. Lower it.")
+    groups = len(np.unique(trial.sample.kept["group"])) if config.budget.per and len(trial.sample.kept) else 0
+    if selected_documents < _FEW_PER_GROUP * groups:
+        log.warning(
+            f"The budget has only a few documents for each of the {groups:,} groups of --per, so expect much "
+            "of it to stay unused. Raise it, or name a field with fewer values."
+        )
     if not trial.random_sample.read_totals["passed_memory"]:
         log.warning("No sampled document passes the filters, so expect the run to fail. Change the filters.")
     elif not selected_documents:

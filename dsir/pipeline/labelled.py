@@ -42,6 +42,7 @@ log = Log(__name__)
 
 DEFAULT_BUCKETS = 1 << 16
 MIN_TEXTS = 20
+_MAX_LABEL = 1e30
 _LISTED_SHARE = 0.03  # of the texts on its side, that must have an n-gram for `dsir explain` to list it
 _SAMPLE_BYTES = 4 << 20  # of each of two samples, in which the top n-grams are looked up
 _MAX_BLOCKS_AT_ONCE = 4  # making a block's vectors takes about ten times its size in memory
@@ -73,6 +74,11 @@ def fit_to_labels(
         labels = rows.joined()["label"]
         if labels.min() == labels.max():
             raise _one_label_error(label_field, tally, float(labels[0]))
+        if np.abs(labels).max() > _MAX_LABEL:
+            raise DsirError(
+                f'The field "{field}" of {source.name} has a label of size {np.abs(labels).max():.3g}.\n'
+                "That is too large to fit. If it stands for a missing label, write null instead."
+            )
         is_classes = bool(np.isin(labels, (0, 1)).all())
         wanted = shown(label) if label is not None else "true or 1"
         return rows.fit(is_classes, source.name, (f"the classes other than {wanted}", f"the class {wanted}"))

@@ -62,7 +62,14 @@ class ModelFile:
 
     def record(self) -> JsonObject:
         """Return how a run records this model. `select --scores` finds a model's scores by the digest."""
-        return {"path": self.path, "digest": cache_key(self.model.scorer, self.model.fitted_on)}
+        model = self.model
+        # A quality signal's scores do not depend on the pool that it was fitted beside.
+        fitted_on = "" if model.is_quality else model.fitted_on
+        record = {"path": self.path, "digest": cache_key(model.scorer, fitted_on)}
+        if model.pool_words:  # `select` stores a model with its own run's examples and settings
+            examples = [(index.reason, index.inputs_digest) for index in model.examples]
+            record["state"] = cache_key(examples, model.target_digests, model.fitted_on, self.config)
+        return record
 
 
 def _converted(name: str, label: object) -> SelectionModel:
@@ -77,7 +84,7 @@ def check_label(label: str | None, files: Sequence[ModelFile]) -> None:
     if label is None or any(file.is_converted for file in files):
         return
     scorer = files[0].model.scorer
-    if isinstance(scorer, FastTextScorer) and scorer.label.endswith(str(label)):
+    if isinstance(scorer, FastTextScorer) and label in (scorer.label, scorer.label.rpartition("__")[2]):
         return
     raise UsageError(
         f"--label chooses a class of --labels or of a fastText file, and {files[0].path} is a dsir model, "

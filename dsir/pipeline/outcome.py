@@ -27,14 +27,14 @@ def summarise(
     summary = selection.pool.for_manifest()
     for unit in UNITS:
         summary[unit]["selected"] = selection.total(unit)
-    summary["documents"]["filtered"] = sum(selection.dropped.values())
+    summary["documents"]["filtered"] = sum(selection.counts.dropped.values())
     can_apply = {"where": config.pool.reader.where, "no_score": model.scorer.fields}
     summary["filtered"] = {
-        name: count for name, count in selection.dropped.items() if can_apply.get(name, True)
+        name: count for name, count in selection.counts.dropped.items() if can_apply.get(name, True)
     }
-    # Targets × groups. A later run with these as its --min-score takes the same rows, and any that tie.
+    # Targets × groups.
     min_scores = [
-        [key if math.isfinite(key) else None for key in row] for row in selection.lowest_keys.tolist()
+        [key if math.isfinite(key) else None for key in row] for row in selection.counts.lowest_keys.tolist()
     ]
     if budget.min_score:
         min_scores = [[score] for score in budget.min_score]
@@ -47,7 +47,7 @@ def summarise(
     }
     summary["targets"] = [
         target.for_manifest()
-        | {"selected": _by_unit(selection.selected[k].sum(axis=0))}
+        | {"selected": _by_unit(selection.counts.selected[k].sum(axis=0))}
         | {"min_score": None if budget.per else min_scores[k][0]}
         for k, target in enumerate(model.targets)
     ]
@@ -57,7 +57,7 @@ def summarise(
             {
                 "name": name or None,
                 "read": _by_unit(groups.sizes[k]),
-                "selected": _by_unit(selection.selected[:, k].sum(axis=0)),
+                "selected": _by_unit(selection.counts.selected[:, k].sum(axis=0)),
                 "min_score": min_scores[0][k] if is_single else None,
             }
             for k, name in enumerate(groups.names)
@@ -109,7 +109,13 @@ def refuse_empty(manifest: JsonObject) -> None:
         dropped = f" Left out: {left_out(manifest)}." if left_out(manifest) else ""
         raise DsirError(
             f"Nothing was selected: no document that passes the filters reaches --min-score.{dropped}\n"
-            "Lower it. A run with --fraction reports its cut-off, and reuses these scores."
+            "Lower it. A run with --fraction reports its cut-off."
+        )
+    if "groups" in manifest:
+        raise DsirError(
+            f"Nothing was selected: --per divides the budget among {len(manifest['groups']):,} groups, and "
+            "each one's best document is larger than its share.\n"
+            "Raise the budget, or name a field with fewer values."
         )
     raise DsirError(
         f"Nothing was selected: the best document is larger than the budget of "

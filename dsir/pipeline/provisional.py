@@ -105,7 +105,7 @@ def provisional_cutoffs(
     for k, part in enumerate(budget_shares(model.targets)):
         log_weights = scores[k] / draw.temperature
         if config.budget.min_score:
-            cutoffs = np.array([config.budget.min_score[k]])
+            cutoffs = np.array([config.min_keys[k]])
             taken = expected.above(log_weights, copies, cutoffs)
         else:
             taken = expected.filling(log_weights, copies, quotas * part)[0]

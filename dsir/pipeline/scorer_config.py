@@ -103,6 +103,8 @@ class ScorerConfig:
             config = replace(
                 config, temperature=_checked_temperature(options["temperature"]), takes_top=False
             )
+        if self.is_quality and options.get("top_k"):  # a temperature would only rescale the scores
+            config = replace(config, temperature=1.0, takes_top=True)
         return config
 
     def applied_to(self, model: SelectionModel) -> SelectionModel:

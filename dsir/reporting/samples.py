@@ -23,6 +23,7 @@ _MAX_DOMAINS = 20
 _HOSTS = 10  # the largest of each sample are listed
 _MAX_NAME_CHARS = 80
 _SCORE_BINS = 48
+_MAX_SCORE = 1e100  # that is plotted; a column may have the largest float for a missing value
 _EXAMPLES = 5
 
 
@@ -155,10 +156,12 @@ def lengths(selected: Integers, pool: Integers) -> dict[str, Any]:
 
 def scores(selected: Floats, pool: Floats, cutoff: float | None) -> dict[str, Any]:
     """Return histograms of documents' scores. The outer bins also hold what lies beyond them."""
+    pool, selected = (np.clip(values, -_MAX_SCORE, _MAX_SCORE) for values in (pool, selected))
     covered = [*np.quantile(pool, [0.01, 0.995]), *np.quantile(selected, [0.01, 0.98])]
     if cutoff is not None:
-        covered.append(cutoff)
-    margin = 0.03 * (max(covered) - min(covered)) or 1
+        covered.append(np.clip(cutoff, -_MAX_SCORE, _MAX_SCORE))
+    # The bins of nearly equal scores must still have different edges.
+    margin = max(0.03 * (max(covered) - min(covered)) or 1, 1e-9 * abs(covered[0]))
     edges = np.linspace(min(covered) - margin, max(covered) + margin, _SCORE_BINS + 1)
     shares = {"pool": _shares(pool, edges), "selected": _shares(selected, edges)}
     return {"cutoff": cutoff, "edges": edges.tolist(), **shares}

@@ -52,8 +52,8 @@ def percent(share: float) -> str:
 
 
 def figure(score: float) -> str:
-    """Return a score with two decimals, or with four significant digits if it is small."""
-    return f"{score:.2f}" if abs(score) >= 10 else f"{score:#.4g}"
+    """Return a score with two decimals, or with four significant digits if it is small or huge."""
+    return f"{score:.2f}" if 10 <= abs(score) < 1e15 else f"{score:#.4g}"
 
 
 def rounded_down(cutoff: float) -> str:
@@ -83,11 +83,17 @@ def target_shares(manifest: dict[str, Any]) -> list[dict[str, Any]]:
     ]
 
 
+def pool_size(unit: str, manifest: dict[str, Any]) -> int | None:
+    """Return the size of the pool without the rows that fail --where, if all of it was read."""
+    size: int | None = manifest[unit].get("read")
+    if size and unit == "documents":
+        size -= manifest.get("filtered", {}).get("where", 0)
+    return size
+
+
 def is_whole(side: str, report: dict[str, Any], manifest: dict[str, Any]) -> bool:
     """Return whether the report's sample of the `pool` or of the `selected` is known to be all of it."""
-    documents = manifest["documents"].get("read" if side == "pool" else "selected")
-    if side == "pool" and documents:
-        documents -= manifest.get("filtered", {}).get("where", 0)
+    documents = pool_size("documents", manifest) if side == "pool" else manifest["documents"].get("selected")
     return bool(report["sample_documents"][side] == documents)
 
 

@@ -7,7 +7,7 @@ that list is ever replaced or removed. manifest.json comes last, and shows that 
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -164,7 +164,10 @@ class OutputFolder:
                 f"{self.path} was written by a later version of dsir. Upgrade, or choose another --out."
             )
         self._is_same_run = all(earlier.get(key) == value for key, value in self._run.items())
-        present = set(self._file_sizes())
+        sizes = self._file_sizes()
+        if earlier.get("command") == "sample":
+            self._refuse_edited(sizes)
+        present = set(sizes)
         self._owned_files = present.intersection(earlier.get("outputs", ()))
         foreign = sorted(present - self._owned_files - ({_RUN, MANIFEST} if earlier else set()))
         if in_the_way := [name for name in foreign if name.split("/")[0] in self._reserved_names]:
@@ -190,6 +193,15 @@ class OutputFolder:
                 "Choose another --out, or add --overwrite to write beside what is there."
             )
         return earlier
+
+    def _refuse_edited(self, sizes: Mapping[str, int]) -> None:
+        """Raise if a finished sample's file has changed, since labels may have been added to it."""
+        for output in (read_json(self.path / MANIFEST) or {}).get("outputs", ()):
+            if sizes.get(output["path"], output["size"]) != output["size"]:
+                raise DsirError(
+                    f"{self.path / output['path']} was edited after it was sampled, and any labels in it "
+                    "would be lost.\nChoose another --out, or move that file away."
+                )
 
     def _file_sizes(self) -> dict[str, int]:
         """Return sizes by relative path: of the top level but for locks and work, and of the part files."""
