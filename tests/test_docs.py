@@ -24,8 +24,8 @@ STAND_INS = {
     r"\$SLURM_ARRAY_TASK_ID/64": "1/1",
     r"[\d.]+[MB]\b": "9K",
 }
-# A dry run's forecast of the time, and the digits of an exported weight that rounding errors may change.
-MACHINE_DEPENDENT = re.compile(r"(?<=^Time ).*|(?<=0\.\d{4})\d+", re.MULTILINE)
+# A dry run's forecast of the time, and the digits of a weight or a cut-off that rounding errors may change.
+MACHINE_DEPENDENT = re.compile(r"(?<=^Time ).*|(?<=0\.\d{4})\d+|(?<=^Cut-off {7}\d{3}\.\d)\d+", re.MULTILINE)
 
 
 def blocks(page, language):

@@ -33,13 +33,13 @@ def extract(
     for document in range(len(lengths)):
         tokens = tokenize(data, offsets[document], offsets[document + 1], table, text, starts, ends)
         hash_tokens(text, starts, ends, tokens, seed, hashes)
-        count = _bucket_ngrams(hashes, tokens, ngrams, n_buckets, starts, buckets)  # `starts` is free again
+        count = bucket_ngrams(hashes, tokens, ngrams, n_buckets, starts, buckets)  # `starts` is free again
         clock = tally(buckets, count, clock, document, buffers)
         lengths[document] = tokens
 
 
 @helper
-def _bucket_ngrams(
+def bucket_ngrams(
     hashes: UInt32s, tokens: int, ngrams: int, n_buckets: int, chains: UInt32s, buckets: UInt32s
 ) -> int:
     """Bucket the unigrams, then the bigrams, and so on, and return how many n-grams there are.

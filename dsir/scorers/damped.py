@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from dsir.batch import Batch
 from dsir.features import tokenizer
-from dsir.features.fast import _bucket_ngrams
+from dsir.features.fast import bucket_ngrams
 from dsir.features.hashing import hash_tokens
 from dsir.features.ngrams import Features, scratch_for
 from dsir.features.tokenizer import CharacterTable, tokenize
@@ -120,7 +120,7 @@ def _sum_texts(
     for document in range(len(lengths)):
         tokens = tokenize(data, offsets[document], offsets[document + 1], characters, text, starts, ends)
         hash_tokens(text, starts, ends, tokens, seed, hashes)
-        count = _bucket_ngrams(hashes, tokens, ngrams, len(table), starts, buckets)
+        count = bucket_ngrams(hashes, tokens, ngrams, len(table), starts, buckets)
         base = _sum_document(buckets[:count], tokens, table, totals, document, base)
         lengths[document] = tokens
 
