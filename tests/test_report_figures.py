@@ -264,7 +264,8 @@ def assert_plots(figure, kind, values, edges, scale=float):
     for tick in ticks:
         value = scale(float(tick.text.removeprefix("cut-off ").replace(",", "")))
         at = np.interp(float(tick.attributes["x"]), ends, list(map(scale, edges)))
-        assert at == pytest.approx(value, abs=0.06)
+        # A place is rounded to a tenth of a pixel, and the plot is 800 wide.
+        assert at == pytest.approx(value, abs=0.01 + (scale(edges[-1]) - scale(edges[0])) / 8000)
 
 
 def test_lengths(either):
