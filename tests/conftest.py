@@ -42,6 +42,13 @@ def brief_report(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def brief_classifier(request, monkeypatch):
+    """`match`'s classifier is a third of the cost of a small run. Its own tests have it whole."""
+    if not request.node.get_closest_marker("full_report") and request.path.name != "test_match.py":
+        monkeypatch.setattr("dsir.scorers.contrast._POOL_PASSAGES", 600)
+
+
+@pytest.fixture(autouse=True)
 def no_waiting_for_the_disk(monkeypatch):
     """No test cuts the power."""
     monkeypatch.setattr(os, "fsync", lambda _: None)
