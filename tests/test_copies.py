@@ -210,7 +210,15 @@ def test_a_text_with_many_copies_has_the_chance_of_one_with_none(tmp_path, model
 
 
 @pytest.mark.parametrize("method", ["match", "dsir"])
-def test_copies_do_not_steer_the_fit(tmp_path, method):
+def test_copies_do_not_steer_the_fit(tmp_path, monkeypatch, method):
+    # Which passages the classifier draws depends on the order of the sample, so its input is compared.
+    negatives = []
+
+    def classifier_table(features, target, pool):
+        negatives.append(sorted(pool[k].rstrip() for k in range(len(pool))))
+        return np.zeros(features.buckets)
+
+    monkeypatch.setattr("dsir.scorers.match.classifier_table", classifier_table)
     rng = np.random.default_rng(0)
     texts = [f"{text[:200]} {prose(rng, 80)}" for text in TEXTS[::5]]
     copies = [text + "\n" * (k % 3) for text in texts[:20] for k in range(30)]
@@ -221,6 +229,7 @@ def test_copies_do_not_steer_the_fit(tmp_path, method):
             pool, target=CONTRACTS, docs=30, method=method, out=tmp_path / f"{name}.npz", quiet=True
         ).out
         models.append(SelectionModel.load(out))
+    assert negatives == ([sorted(texts)] * 2 if method == "match" else [])
     np.testing.assert_array_equal(models[0].pool_counts, models[1].pool_counts)
     np.testing.assert_allclose(models[0].scorer.tables, models[1].scorer.tables, rtol=1e-3, atol=1e-3)
 

@@ -19,6 +19,8 @@ from dsir.simd.jit import Floats
 
 PROBES = 8
 HEAD_BYTES = 1 << 20  # of a probe, at least; the shorter head that a sample reads would tell too little
+# A compared head is this many times the sampled one. Rows that a model was fitted on score a little lower.
+_HEAD_FACTOR = 2
 _MAX_COMPARED = 4096  # documents of each head
 _WHOLE_FACTOR = 4  # this many times as many are drawn from the whole probe
 _MAX_SEGMENTS = 64  # that are read of each probe
@@ -107,7 +109,7 @@ def _head_and_whole(sampled_share: float, shard: ScoredShard) -> tuple[Floats, F
     documents = sum(segment.documents for segment in shard.segments)
     first = shard.segments[0]
     least = int(np.searchsorted(np.cumsum(first.output_sizes()), HEAD_BYTES)) + 1
-    head = _measures(first)[:, : max(least, int(sampled_share * documents))]
+    head = _measures(first)[:, : max(least, int(_HEAD_FACTOR * sampled_share * documents))]
     count = min(head.shape[1], _MAX_COMPARED)
     segments = shard.segments[:: len(shard.segments) // _MAX_SEGMENTS + 1]
     sizes = np.array([segment.documents for segment in segments])
