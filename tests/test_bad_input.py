@@ -155,7 +155,7 @@ def test_a_file_that_is_no_model(tmp_path):
     good = dict(np.load("good.npz"))
     np.savez("short.npz", **good | {"tables": good["tables"][:, :5]})
     np.savez("pickled.npz", **good | {"tables": np.array([{}])})
-    np.savez("later.npz", **good | {"format_version": 4})
+    np.savez("later.npz", **good | {"format_version": good["format_version"] + 1})
     np.save("array.npy", good["tables"])
     write(tmp_path / "cut.npz", (tmp_path / "good.npz").read_bytes()[:-50])
     for name in ("short.npz", "pickled.npz", "array.npy", "cut.npz", CONTRACTS):

@@ -103,7 +103,11 @@ def selection_in(out):
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plain")
-    with patch("dsir.reporting.kl.KL_FEATURES", SMALL_JUDGE):
+    with (  # as the fixtures of conftest.py do for each test
+        patch("dsir.reporting.kl.KL_FEATURES", SMALL_JUDGE),
+        patch("dsir.reporting.top_ngrams.NAMING_BYTES", 5_000),
+        patch("dsir.scorers.contrast._POOL_PASSAGES", 600),
+    ):
         return run(folder / "out", store(folder / "a.jsonl", RECORDS), docs=60, domain_field="domain")
 
 

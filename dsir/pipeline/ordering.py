@@ -37,7 +37,7 @@ class Ordering:
         for k in reversed(range(len(self.tiers))):
             tier_indices[draw.selected_by(scores, self.tiers[k])[indices] != NOT_SELECTED] = k
         leading_bits = ((len(self.tiers) + 1) * self.target_count).bit_length()
-        orders = (tier_indices * self.target_count + targets).astype(np.uint64) << np.uint64(
+        orders: UInt64s = (tier_indices * self.target_count + targets).astype(np.uint64) << np.uint64(
             64 - leading_bits
         )
         above_ties = np.uint64(bits - bits // _TIE_SHARE)
@@ -57,4 +57,5 @@ class Ordering:
             return ranks
         best, worst = key_ranks(np.array(self.key_range)).tolist()
         unused_bits = 64 - max(worst - best, 1).bit_length()
-        return np.asarray((ranks - np.uint64(best)) << np.uint64(unused_bits))
+        spread: UInt64s = (ranks - np.uint64(best)) << np.uint64(unused_bits)
+        return spread
