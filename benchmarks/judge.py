@@ -5,6 +5,7 @@ its bits per byte on held-out text. Every contender gets the same tokenizer, sta
 import io
 import math
 
+import fast_judge
 import numpy as np
 import torch
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
@@ -113,10 +114,18 @@ def windows_of(texts, tokenizer):
     return torch.from_numpy(padded).to(DEVICE).unfold(0, CONTEXT + 1, CONTEXT)
 
 
+def untrained(width, layers):
+    """A new model, in C++ where that can run, since it takes half the time."""
+    model = Transformer(width, layers).to(DEVICE)
+    if DEVICE == "cpu" and fast_judge.IS_AVAILABLE:
+        return fast_judge.FastTransformer(model)
+    return model
+
+
 def trained(windows, seed, width=WIDTH, layers=LAYERS, warm_up=0.05):
     """One pass over the windows, in random order. The rate rises during the share `warm_up` of the steps."""
     torch.manual_seed(seed)
-    model = Transformer(width, layers).to(DEVICE)
+    model = untrained(width, layers)
     rate = RATE * WIDTH / width
     batches = torch.randperm(len(windows)).split(BATCH)
     optimizer = torch.optim.AdamW(model.parameters(), rate, (0.9, 0.98), weight_decay=0.05, fused=True)
