@@ -9,6 +9,7 @@ import click
 import dsir
 
 from .blend import blend
+from .compare import compare
 from .explain import explain
 from .export import export
 from .fit import fit
@@ -17,11 +18,12 @@ from .report import report
 from .sample import sample
 from .score import score
 from .select import select
+from .sweep import sweep
 from .trees import trees
 
 
 @click.group(
-    commands=[select, report, explain, fit, score, sample, mix, export, blend, trees],
+    commands=[select, report, compare, sweep, explain, fit, score, sample, mix, export, blend, trees],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(dsir.__version__, prog_name="dsir")

@@ -7,14 +7,14 @@ from dsir.reporting import text
 
 from . import options, summary
 from .help import TopicCommand, topic
-from .options import choice, once, option, switch
+from .options import choice, option, switch
 from .terminal import run, show, table
 
 
 @click.command(
     cls=TopicCommand,
     short_help="Find a weight for each domain, and check the weights.",
-    example="dsir mix corpus/ --train-tokens 300B --max-epochs 4 --out mixture",
+    example="dsir mix corpus/ --train-tokens 300B --out mixture",
 )
 @click.argument("pool", nargs=-1)
 @topic(
@@ -38,21 +38,27 @@ from .terminal import run, show, table
 @topic(
     "Limits on the weights",
     option("--train-tokens", "N", "The number of tokens in your own training run, such as 300B."),
-    option("--max-epochs", "E", "The most times that your training run may repeat any domain.", type=float),
+    option(
+        "--max-epochs",
+        "E",
+        "The most times that your training run may repeat any domain.  [default: 4 with --train-tokens]",
+        type=float,
+    ),
     option("--pin", "NAME=SHARE", "Fix a domain's weight. 0 leaves the domain out.", multiple=True),
 )
 @topic(
     "Method",
     choice(
         "--method",
-        ["doremi", "group-dro", "cvar", "target"],
-        "doremi favours the domains on which a proxy lags a reference model, group-dro and cvar those with "
-        "the highest loss, and target those that resemble --target.  [default: doremi; target with --target]",
+        ["doremi", "search", "group-dro", "cvar", "target"],
+        "search looks for the lowest loss on --target, or without one on the mean of the domains. doremi favours "
+        "the domains on which a proxy lags a reference model, group-dro and cvar those with the highest loss, "
+        "and target those whose words resemble --target's.  [default: doremi; search with --target]",
     ),
     option(
         "--target",
         "PATH[=SHARE]",
-        "Examples of the text that the mixture should resemble. SHARE is its weight among several targets, "
+        "Text that the trained model should predict well. SHARE is its weight among several targets, "
         "by default its tokens. `dsir blend` keeps the examples out.",
         multiple=True,
     ),
@@ -103,25 +109,8 @@ from .terminal import run, show, table
     ),
     switch("--paper", "Use the DoReMi paper's settings."),
 )
-@topic(
-    "Proxy model",
-    choice("--proxy", ["ngram", "transformer"], "The kind of small model to train.  [default: ngram]"),
-    choice("--size", ["tiny", "small", "base"], "The size of the transformer.  [default: tiny]"),
-    choice("--device", ["cpu", "cuda"], "Where the transformer trains.  [default: cuda if there is a GPU]"),
-    option(
-        "--steps",
-        "N",
-        "The steps of each proxy's run.  [default: depends on the proxy and the pool]",
-        type=int,
-    ),
-    once("--tokenizer", "NAME", "Train and count with this tokenizer.json or Hub model."),
-    option(
-        "--repeats",
-        "N",
-        "Train with N seeds, and average the results.  [default: 5; 1 for transformer]",
-        type=int,
-    ),
-    option("--seed", "N", "The seed of the proxies' runs.  [default: 0]", type=int),
+@options.proxy(
+    repeats="5; 1 for transformer", tokenizer_help="Train and count with this tokenizer.json or Hub model."
 )
 @topic("Reading the pool", *options.reading)
 @options.running

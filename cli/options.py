@@ -47,7 +47,7 @@ def target(required: bool) -> Decorator:
     return option("--target", "PATH[=SHARE]", help, multiple=True, required=required)
 
 
-def signals(model_help: str) -> tuple[Decorator, ...]:
+def signals(model_help: str, heldout_help: str | None = None) -> tuple[Decorator, ...]:
     """Return the flags that say what to select by."""
     return (
         target(required=False),
@@ -71,8 +71,31 @@ def signals(model_help: str) -> tuple[Decorator, ...]:
             "NAME",
             "The wanted class, of --labels or of a fastText --model. The score is its probability.",
         ),
-        heldout,
+        option("--heldout", "PATH", heldout_help, multiple=True) if heldout_help else heldout,
         target_field,
+    )
+
+
+def proxy(repeats: str, tokenizer_help: str) -> Decorator:
+    """Return the flags that choose a proxy. `repeats` describes the default of --repeats."""
+    return topic(
+        "Proxy model",
+        choice("--proxy", ["ngram", "transformer"], "The kind of small model to train.  [default: ngram]"),
+        choice("--size", ["tiny", "small", "base"], "The size of the transformer.  [default: tiny]"),
+        choice(
+            "--device", ["cpu", "cuda"], "Where the transformer trains.  [default: cuda if there is a GPU]"
+        ),
+        option(
+            "--steps",
+            "N",
+            "The steps of each proxy's run.  [default: depends on the proxy and on how much text there is]",
+            type=int,
+        ),
+        once("--tokenizer", "NAME", tokenizer_help),
+        option(
+            "--repeats", "N", f"Train with N seeds, and average the results.  [default: {repeats}]", type=int
+        ),
+        option("--seed", "N", "The seed of all that is random.  [default: 0]", type=int),
     )
 
 
@@ -121,6 +144,7 @@ min_tokens = option(
 report_domains = once("--domain-field", "FIELD", "The field that names a row's domain, for the report.")
 fasttext_label = once("--label", "NAME", "The class of a fastText classifier whose probability is the score.")
 SIGNAL_TOPIC = "Signal (give one of --target, --labels, --score-field and --model)"
+per = once("--per", "FIELD", "Give each value of this field, such as a topic, its share of the budget.")
 
 budget = topic(
     "Budget (give one of the first five)",
@@ -131,7 +155,7 @@ budget = topic(
     once(
         "--min-score", "X", "A fixed cut-off, such as the one that an earlier run with this model reported."
     ),
-    once("--per", "FIELD", "Give each value of this field, such as a topic, its share of the budget."),
+    per,
     once(
         "--tokenizer",
         "NAME",

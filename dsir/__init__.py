@@ -8,6 +8,7 @@ from dsir.errors import DsirError, UsageError
 __version__ = "0.1.0"
 __all__ = [
     "BlendResult",
+    "CompareResult",
     "DsirError",
     "ExplainResult",
     "FitResult",
@@ -17,9 +18,11 @@ __all__ = [
     "SampleResult",
     "ScoreResult",
     "SelectResult",
+    "SweepResult",
     "Texts",
     "UsageError",
     "blend",
+    "compare",
     "explain",
     "export",
     "fit",
@@ -28,10 +31,12 @@ __all__ = [
     "sample",
     "score",
     "select",
+    "sweep",
 ]
 
 if TYPE_CHECKING:
     from dsir.commands.blend import BlendResult, blend
+    from dsir.commands.compare import CompareResult, compare
     from dsir.commands.explain import ExplainResult, explain
     from dsir.commands.export import export
     from dsir.commands.fit import FitResult, fit
@@ -40,6 +45,7 @@ if TYPE_CHECKING:
     from dsir.commands.sample import SampleResult, sample
     from dsir.commands.score import ScoreResult, score
     from dsir.commands.select import SelectResult, select
+    from dsir.commands.sweep import SweepResult, sweep
     from dsir.io.in_memory import Texts
     from dsir.model import Model
 else:

@@ -5,8 +5,9 @@ import pytest
 from helpers import texts_in, write_texts
 
 from dsir.io.records import Reader
-from dsir.mixture.counts import PIECE_BYTES, count_domains
+from dsir.mixture.counts import count_domains
 from dsir.mixture.domains import Domains
+from dsir.proxies.pieces import PIECE_BYTES
 from dsir.runtime.executor import Threads
 from dsir.runtime.ledger import Ledger
 

@@ -30,6 +30,7 @@ def test_the_fast_judge_has_pytorchs_loss_and_gradient(monkeypatch, width, layer
     loss.backward()
     fast.backward(windows, 1)
     assert fast(windows) == pytest.approx(loss.item(), rel=1e-3)
+    # Rounding to bfloat16 switches some ReLUs, which moves a gradient by several percent.
     gradients = fast.weights.grad.split([parameter.numel() for parameter in model.parameters()])
     for (name, parameter), gradient in zip(model.named_parameters(), gradients, strict=True):
-        assert (gradient - parameter.grad.flatten()).norm() < 0.06 * parameter.grad.norm(), name
+        assert (gradient - parameter.grad.flatten()).norm() < 0.15 * parameter.grad.norm(), name

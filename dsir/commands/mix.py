@@ -1,12 +1,11 @@
 """`dsir mix`: a weight for each domain, and evidence of whether the weights help."""
 
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, StepsResult, run_command
-from dsir.errors import DsirError, UsageError, needs_extra, plain_os_errors
+from dsir.errors import DsirError, UsageError, plain_os_errors
 from dsir.features.subwords import Tokenizer
 from dsir.io.records import Fields, Reader
 from dsir.io.shards import estimated_total_bytes
@@ -25,24 +24,22 @@ from dsir.logs import Log
 from dsir.mixture.check import check_weights, compared_mixtures
 from dsir.mixture.clusters import Clusters
 from dsir.mixture.constraints import MixConstraints, Pins
+from dsir.mixture.counts import WORD_SAMPLE_BYTES
 from dsir.mixture.domains import MAX_DOMAINS, Domains, DomainsConfig
-from dsir.mixture.methods import ProxyData, SearchConfig, WeightSearch
-from dsir.mixture.samples import DomainSample, sample_domains, sample_targets
+from dsir.mixture.methods import SearchConfig
+from dsir.mixture.samples import DomainSample, count_pool, sample_domains, sample_targets
+from dsir.mixture.search import ProxyData, WeightSearch
 from dsir.mixture.weights import CLUSTERS_FILE, WEIGHTS_FILE, WeightsFile
 from dsir.options import Amount, whole_number
 from dsir.pipeline.blend_examples import EXAMPLES_FILE, index_targets, write_examples
 from dsir.pipeline.config import shares_record
+from dsir.pipeline.heldout_leaks import HeldoutLeaks
 from dsir.pipeline.report import PAGE, REPORT, sample_pool, write_report
-from dsir.proxies.ngram import new_ngram_proxy
 from dsir.proxies.training import ProxyFactory, TrialRunner
 from dsir.runtime.atomic import atomic_write, read_json, write_json
 from dsir.runtime.config import Options, input_files, section, setting, unrecorded
-from dsir.runtime.executor import Threads
 from dsir.runtime.ledger import JsonObject
 from dsir.stores.url import AnyPath, to_path
-
-if TYPE_CHECKING:
-    from dsir.proxies.transformer import TorchSession
 
 log = Log(__name__)
 
@@ -162,8 +159,9 @@ def mix(
         domain: Each domain's data, as {name: data} or as "NAME=PATH" strings. `pool` is then optional.
         domain_field: The field that names a row's domain, such as "meta.source".
         clusters: Find this many domains by clustering the rows' words.
-        method: "doremi", "group-dro", "cvar" or "target". The default is "doremi", or "target" with `target`.
-        target: Example text that the mixture should resemble. Several may have shares, as {path: share}.
+        method: "doremi", "search", "group-dro", "cvar" or "target". The default is "doremi", or "search"
+            with `target`.
+        target: Text that the trained model should predict well. Several may have shares, as {path: share}.
             `blend` keeps its examples out.
         target_field: The field that holds the text in `target`. The default is `text_field`.
         proxy: The small model that finds and checks the weights: "ngram" or "transformer".
@@ -179,8 +177,9 @@ def mix(
         step_size: The learning rate of the weights, for "doremi" and "group-dro". The default is 5 / steps.
         group_adjustment: For "group-dro", add this over the square root of a domain's documents to its loss.
         alpha: For "cvar", the worst fraction of the pool to put the weight on (0.2).
-        train_tokens: The length of the training run that the weights are for, such as "300B".
-        max_epochs: Cap the weights, so that a run of `train_tokens` sees no domain more often than this.
+        train_tokens: The length of the training run that the weights are for, such as "300B". The proxies
+            then repeat each domain as often as that run would.
+        max_epochs: Cap the weights, so that a run of `train_tokens` sees no domain more often than this (4).
         pin: Fixed shares, as {name: share} or as "NAME=SHARE" strings. A share of 0 leaves a domain out.
         compare: Files of other weights to include in the check.
         keep_found: Write the weights that were found even if a usual mixture beats them in the check.
@@ -200,14 +199,9 @@ def mix(
     options = dict(locals())
     search = SearchConfig.from_options(options)
     constraints = MixConstraints.from_options(options)
-    with ExitStack() as stack:
-        new_proxy: ProxyFactory = new_ngram_proxy
-        if search.proxy == "transformer":
-            session = stack.enter_context(_torch_session(device))
-            if not session.is_leader:  # under torchrun, only the leader may touch a file
-                session.follow()
-                return MixResult(to_path(out), {}, {}, {})
-            new_proxy = session.new_proxy
+    with search.proxy.started() as new_proxy:
+        if new_proxy is None:
+            return MixResult(to_path(out), {}, {}, {})
         config = MixConfig.from_options(options, search, constraints)
         finished = run_command(config, partial(_steps, new_proxy), partial(_is_unedited, overwrite))
     for warning in finished.report["warnings"]:
@@ -226,36 +220,38 @@ def _steps(new_proxy: ProxyFactory, config: MixConfig, run: Run) -> StepsResult:
         log.info("Clustering %s rows.", f"{len(rows):,}")
         domains = replace(domains, clusters=Clusters.fit(rows, config.clusters))
 
-    # 3. Count the domains, and sample and tokenize their text.
-    max_bytes = config.search.sample_bytes
-    sample = sample_domains(
-        domains, config.constraints, config.tokenizer, max_bytes, run.ledger, run.executor
-    )
-    data = ProxyData.of(sample, targets, config.tokenizer, config.search)
+    # 3. Count the domains, and sample their text.
+    constraints = config.constraints
+    counts = count_pool(domains, constraints, config.search.sample_bytes, run.ledger, run.executor)
+
+    # 4. Index the targets' examples, which the proxies and `dsir blend` keep out.
+    target_bytes = estimated_total_bytes([file for target in config.targets for file in target.files])
+    examples = None
+    find_leaks = None
+    if targets:
+        if target_bytes <= MAX_INDEXED_BYTES:
+            examples = index_targets(config.targets, counts.pieces(WORD_SAMPLE_BYTES), run.executor)
+        scored = [text for target in targets for text in (target.text.heldout, target.validation)]
+        find_leaks = HeldoutLeaks.of([examples] if examples else [], scored).find
+    sample = sample_domains(domains, counts, constraints, config.tokenizer, find_leaks)
+    del counts  # its sample is large
     compared = compared_mixtures(sample, config.compared)
 
-    # 4. Find weights, and check them. Proxies train on this machine, where the sample is.
-    with ExitStack() as stack:
-        threads = run.executor.local
-        if config.search.proxy == "transformer":  # PyTorch has threads of its own
-            threads = stack.enter_context(Threads(1, threads.quiet))
+    # 5. Find weights, and check them.
+    proxy = config.search.proxy
+    method = config.search.method
+    data = ProxyData.of(
+        sample, targets, config.tokenizer, config.search.spec, proxy.steps, constraints.train_tokens
+    )
+    with proxy.training_threads(run.executor.local) as threads:
         runner = TrialRunner(data.spec, data.vocabulary_size, new_proxy, run.ledger, threads)
-        search = WeightSearch(config.search, sample, targets, data, runner)
-        weights = config.search.method.find(search)
-        report = check_weights(search, weights, compared, config.constraints, config.keep_found)
-
-    # 5. Index the targets' examples, which `dsir blend` keeps out.
-    examples = None
-    if (
-        estimated_total_bytes([file for target in config.targets for file in target.files])
-        > MAX_INDEXED_BYTES
-    ):
+        search = WeightSearch(proxy, sample, targets, data, runner)
+        report = check_weights(search, method, method.find(search), compared, constraints, config.keep_found)
+    if target_bytes > MAX_INDEXED_BYTES:
         report["warnings"].append(
             "The target is too large to index, so `dsir blend` will not keep its examples out. "
             "Give it any benchmarks as --exclude."
         )
-    elif config.targets:
-        examples = index_targets(config.targets, sample.pieces, run.executor)
 
     # 6. Write the weights and the report.
     side_files = {CLUSTERS_FILE: domains.clusters, EXAMPLES_FILE: examples}
@@ -283,7 +279,7 @@ def _weights_file(
         text_field=config.pool.text_field,
         split_by=config.split_by,
         domain_field=config.pool.domain_field,
-        train_tokens=config.constraints.train_tokens if config.constraints.max_epochs else None,
+        train_tokens=config.constraints.train_tokens,
         max_epochs=config.constraints.max_epochs,
         has_examples=has_examples,
     )
@@ -305,11 +301,3 @@ def _is_unedited(overwrite: bool, out: AnyPath) -> bool:
             f"{path} has been edited, and this run would replace it.\nMove it elsewhere, or add --overwrite."
         )
     return is_unedited
-
-
-def _torch_session(device: str | None) -> "TorchSession":
-    try:
-        from dsir.proxies.transformer import TorchSession
-    except ImportError:
-        raise DsirError(needs_extra("--proxy transformer", "torch")) from None
-    return TorchSession(device)

@@ -146,6 +146,6 @@ def _steps(config: SampleConfig, run: Run) -> StepsResult:
         "filtered": sum(filtered.values()),
         "skipped": skipped.count,
     }
-    budget = {"unit": "docs", "amount": config.docs, "exhausted": len(rows) < config.docs}
+    budget = {"unit": "documents", "amount": config.docs, "exhausted": len(rows) < config.docs}
     summary = {"documents": documents, "filtered": filtered, "budget": budget}
     return StepsResult(summary | skipped.for_manifest() | pool.for_manifest())

@@ -19,7 +19,7 @@ from dsir.commands.run import (
     output_paths,
     run_command,
 )
-from dsir.errors import DsirError, UsageError, plain_os_errors
+from dsir.errors import UsageError, plain_os_errors
 from dsir.filters.base import Filter
 from dsir.filters.contamination import Contamination
 from dsir.io.records import Fields, domain_field_of
@@ -32,14 +32,14 @@ from dsir.pipeline.checks import CheckJob
 from dsir.pipeline.config import FitConfig, refuse_unknown_keywords
 from dsir.pipeline.drop_logs import COPIES_LOG, LEAKS_LOG, Tally, log_names, write_logs
 from dsir.pipeline.dry_run import forecast, try_draw
-from dsir.pipeline.fair_fit import fit_fairly
+from dsir.pipeline.fair_fit import fit_fairly, score_fitted
 from dsir.pipeline.fetch import FetchJob
 from dsir.pipeline.layout import OutputConfig, plan_parts, with_schema
 from dsir.pipeline.outcome import refuse_empty, summarise, warn_of_other_budget, warn_of_shortfall
 from dsir.pipeline.provisional import plan_spooling
 from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
 from dsir.pipeline.report_samples import ReportSampling, SampleRates
-from dsir.pipeline.score import ScoringJob, log_reuse, score_pool
+from dsir.pipeline.score import log_reuse
 from dsir.pipeline.score_cache import find_score_caches
 from dsir.pipeline.scored import ScoredPool
 from dsir.pipeline.sorted_files import Probes
@@ -51,12 +51,11 @@ from dsir.reporting.samples import ReportSamples
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.config import Options, section, setting, unrecorded
 from dsir.runtime.ledger import Ledger
+from dsir.runtime.output_folder import MODEL_FILE
 from dsir.scorers.model import SelectionModel, budget_shares
 from dsir.stores.url import AnyPath, to_path
 
 log = Log(__name__)
-
-_MODEL = "model.npz"
 
 
 @dataclass(frozen=True)
@@ -114,15 +113,7 @@ class SelectConfig(CommandConfig):
 
     @property
     def draw(self) -> Draw:
-        scorer = self.fit.scorer
-        return Draw(
-            self.fit.budget.unit,
-            self.seed,
-            self.top_k,
-            scorer.min_tokens,
-            scorer.temperature,
-            self.fit.filters.dedupe,
-        )
+        return self.fit.draw(self.seed, self.top_k)
 
 
 @plain_os_errors()
@@ -264,14 +255,8 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     warn_of_weak_signal(model)
 
     # 2. Score and filter every document, and keep those rows in the spool.
-    scoring = ScoringJob.of(model, filters, fit.budget.per)
-    (scored,) = score_pool(fit.pool, [scoring], run.ledger, run.executor, caches, fitted.spooling)
-    scored.reused -= fitted.probed_documents
+    scored = score_fitted(fit, filters, fitted, caches, run.ledger, run.executor)
     log_reuse([scored], run.folder.was_used or bool(caches))
-    if not scored.totals["tokens"]:
-        raise fit.pool.empty_error("pool", scored.skipped)
-    if fit.budget.per and scored.group_sizes().names == [""]:
-        raise DsirError(f'No row has a value in the field "{fit.budget.per}" of --per. Name another field.')
 
     # 3. Find the cut-off that fills the budget without the leaks and the copies.
     contamination = model.contamination(fit.filters.decontaminate)
@@ -365,8 +350,8 @@ def _write(
     output = with_schema(output, [pool.files[k] for k in used], pool.reader, bool(model.chunk), run.executor)
     groups = plan_parts(scored, selection, output, config.shuffle, out.absolute(), run.executor.workers)
     names = ["/".join(str(path).split("/")[-2:]) for group in groups for path in group.paths]
-    run.folder.begin([*names, _MODEL, REPORT, PAGE, *log_names(contamination, selection.draw.dedupe)])
-    with atomic_write(out / _MODEL) as file:
+    run.folder.begin([*names, MODEL_FILE, REPORT, PAGE, *log_names(contamination, selection.draw.dedupe)])
+    with atomic_write(out / MODEL_FILE) as file:
         model.save(file)
     tallies = write_logs(out, selection, contamination, sources, run.executor)
     rates = SampleRates.of(scored.matching_totals, {unit: selection.total(unit) for unit in UNITS})

@@ -112,11 +112,11 @@ def find_targets(given: TargetData, reader: Reader) -> list[Source]:
     return sources
 
 
-def find_each(given: Data | None, reader: Reader, which_splits: WhichSplits = "usual") -> list[Source]:
-    """Return a source of its own for each of the inputs in `given`, which may include standard input."""
-    return [
-        Source.find(name, reader, streams=True, which_splits=which_splits) for name in _list_inputs(given)
-    ]
+def find_each(
+    given: Data | None, reader: Reader, which_splits: WhichSplits = "usual", streams: bool = True
+) -> list[Source]:
+    """Return a source of its own for each input in `given`. With `streams`, one may be standard input."""
+    return [Source.find(name, reader, None, streams, which_splits) for name in _list_inputs(given)]
 
 
 def named_paths(flag: str, given: NamedPaths | None, known: Collection[str] = ()) -> dict[str, list[str]]:

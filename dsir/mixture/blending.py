@@ -287,7 +287,7 @@ def warn_of_shares(manifest: JsonObject) -> None:
             "More than 1%% off the weight, since rows are not cut: %s. Raise --tokens.", some_of(missed)
         )
     if heavy := [f"{name} {row['epochs']:,.1f} times" for name, row in rows if row["epochs"] > MANY_EPOCHS]:
-        log.warning("Heavy repetition: %s. `dsir mix --train-tokens --max-epochs` caps that.", some_of(heavy))
+        log.warning("Heavy repetition: %s. `dsir mix --train-tokens` caps that.", some_of(heavy))
     if thinned := [name for name, row in rows if row["epochs"] > MANY_EPOCHS and row.get("filtered")]:
         log.warning(
             "Leaks and copies were dropped from %s, and what is left is repeated more often. "

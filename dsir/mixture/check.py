@@ -1,16 +1,15 @@
 """The check: fresh proxies are trained on the found weights and on others, to choose what to write."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from itertools import compress
 
 import numpy as np
 
 from dsir.errors import DsirError, some_of
 from dsir.mixture.constraints import MixConstraints, refuse_unknown_domains
-from dsir.mixture.methods import CHECKING, FoundWeights, ProxyData, WeightSearch
 from dsir.mixture.samples import DomainSample, normalized
-from dsir.proxies.training import ProxyObjective, TrainNewProxy, Trial, bits_per_byte
+from dsir.mixture.search import CHECKING, FoundWeights, MixMethod, WeightSearch
+from dsir.proxies.training import ProxySpec
 from dsir.reporting.mixture import build_report, check_rows, mixture_to_write, trajectory_rows
 from dsir.runtime.ledger import JsonObject
 from dsir.simd.jit import Floats, Integers
@@ -36,6 +35,7 @@ def compared_mixtures(sample: DomainSample, files: Mapping[str, Mapping[str, flo
 
 def check_weights(
     search: WeightSearch,
+    method: MixMethod,
     weights: FoundWeights,
     compared: Mapping[str, Floats],
     constraints: MixConstraints,
@@ -46,7 +46,6 @@ def check_weights(
     The report's weights are those of a usual mixture that beat the found ones, unless `keep_found`.
     """
     sample = search.sample
-    method = search.config.method
     by_repeat = np.zeros((len(weights.by_repeat), len(sample.names)))
     by_repeat[:, sample.trained] = weights.by_repeat
     usual = {
@@ -55,14 +54,12 @@ def check_weights(
         "square-root": np.sqrt(sample.natural),
         "uniform": sample.natural > 0,
     }
-    mixtures = {name: sample.limits.apply(normalized(shares)) for name, shares in usual.items()} | {
-        **compared
-    }
-    losses = _heldout_losses(search, mixtures)
+    mixtures = {name: sample.limits.apply(normalized(shares)) for name, shares in usual.items()}
+    mixtures.update(compared)
+    losses, spec = _heldout_losses(search, mixtures)
     trained = list(compress(sample.names, sample.trained))
     unlearned = [] if method.counts_unlearned else _unlearned(trained, losses, search.data.byte_entropies)
-    target_shares = np.array([target.share for target in search.targets], float)
-    check = check_rows(sample.names, trained, mixtures, losses, target_shares, unlearned)
+    check = check_rows(sample.names, trained, mixtures, losses, search.target_shares, unlearned)
     written = "found" if keep_found else mixture_to_write(check, method.fallbacks)
     summary = {
         "method": method.name,
@@ -72,38 +69,27 @@ def check_weights(
         "unlearned": unlearned,
         "train_tokens": constraints.train_tokens,
         "max_epochs": constraints.max_epochs,
-        "proxy": {
-            "name": search.config.proxy,
-            "vocabulary": search.data.vocabulary_size,
-            "repeats": search.config.repeats,
-            "steps": search.data.spec.steps,
-            "tokens": search.data.spec.tokens,
-        },
+        "leaks": sample.leaks,
+        "kept_leaks": sample.kept_leaks,
+        "proxy": search.proxy.for_report(spec, search.data.vocabulary_size),
     }
     return build_report(summary, trajectory_rows(trained, weights.rounds), check, weights.has_signal)
 
 
-def _heldout_losses(search: WeightSearch, mixtures: Mapping[str, Floats]) -> dict[str, Floats]:
-    """Return the held-out bits per byte of fresh proxies on each mixture: repeats × texts.
+def _heldout_losses(
+    search: WeightSearch, mixtures: Mapping[str, Floats]
+) -> tuple[dict[str, Floats], ProxySpec]:
+    """Return the held-out losses of fresh proxies on each mixture, as repeats × texts × blocks, and their run.
 
-    Domains that are alike are trained on as one, and each has the mean of their losses. Otherwise a mixture
-    could win by which of them happen to have more text, or harder held-out text.
+    Each of some domains that are alike has the mean of their losses, since none is truly the hardest.
     """
-    trials = []
-    for mixture in mixtures.values():
-        shares = np.bincount(search.data.groups, mixture[search.sample.trained])
-        trials += search.trials(CHECKING, shares / shares.sum())
-    losses = search.runner.map(partial(_trial_losses, search.data), search.data.key, trials, "Checking them")
-    return dict(zip(mixtures, np.split(losses, len(mixtures)), strict=True))
-
-
-def _trial_losses(data: ProxyData, trial: Trial, train: TrainNewProxy) -> Floats:
-    proxy, _ = train(ProxyObjective(trial.mixture), data.training.merged(data.groups))
-    losses = bits_per_byte(proxy, data.heldout)
-    domains = slice(len(data.groups))  # the targets come after them
-    group_means = np.bincount(data.groups, losses[domains]) / np.bincount(data.groups)
-    losses[domains] = group_means[data.groups]
-    return losses
+    data = search.data
+    trained = [mixture[search.sample.trained] for mixture in mixtures.values()]
+    losses, spec = search.train_on(trained, data.training, data.heldout, CHECKING, "Checking them")
+    for group in np.flatnonzero(np.bincount(data.groups) > 1):
+        members = np.flatnonzero(data.groups == group)  # the targets come after the domains
+        losses[:, :, members] = losses[:, :, members].mean(axis=2, keepdims=True)
+    return dict(zip(mixtures, losses, strict=True)), spec
 
 
 def _unlearned(trained: Sequence[str], losses: Mapping[str, Floats], entropies: Floats) -> list[str]:
@@ -112,7 +98,7 @@ def _unlearned(trained: Sequence[str], losses: Mapping[str, Floats], entropies: 
     More weight lowers even their loss, so they would make a mixture win by spending on noise. If nothing at
     all was learned, no domain is named.
     """
-    best = np.min([by_repeat.mean(axis=0) for by_repeat in losses.values()], axis=0)
+    best = np.min([by_repeat.mean(axis=(0, 2)) for by_repeat in losses.values()], axis=0)
     unlearned = best[: len(trained)] >= entropies
     return [] if unlearned.all() else list(compress(trained, unlearned))
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from dsir.errors import DsirError, UsageError, some_of
 from dsir.io.sources import path_names
 from dsir.options import amount_of, number_up_to, positive_number
+from dsir.reporting.mixture import MANY_EPOCHS
 from dsir.runtime.config import Options, setting
 from dsir.simd.jit import Floats
 
@@ -62,6 +63,8 @@ class MixConstraints:
             raise UsageError(
                 "--max-epochs needs --train-tokens, the length of the run that the weights are for."
             )
+        if max_epochs is None and train_tokens is not None:
+            max_epochs = MANY_EPOCHS
         return cls(
             _parse_pins(options["pin"]),
             None if train_tokens is None else int(amount_of("tokens", train_tokens, "--train-tokens")),

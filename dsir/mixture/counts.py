@@ -1,7 +1,6 @@
 """The one pass over a mixture's pool, which finds each domain's size and a bounded sample of its text.
 
-The sample is made of pieces of rows, so that a few books cannot fill it. Each piece has a random key that
-depends on its row's text alone, and the sample is the pieces with the lowest keys.
+The sample is made of pieces of rows: see `proxies/pieces.py`.
 
 A shard keeps only the pieces under the key limits that earlier shards have set, so the ledger grows with the
 logarithm of the pool. An entry says up to which keys it is complete, since a changed pool may have higher
@@ -18,22 +17,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.batch import Batch
-from dsir.features.hashing import digests
 from dsir.features.ngrams import token_counts
 from dsir.io import shards
 from dsir.io.reading import Position, ShardWithLimits, finished_segments, read_segments
 from dsir.io.rows import SkippedRecords
 from dsir.mixture.domains import NO_DOMAIN, DomainBlock, Domains
 from dsir.mixture.weights import LENGTH_BINS, length_histograms
+from dsir.proxies.pieces import PIECE_BYTES, pieces_within
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, LedgerEntry
-from dsir.sampling import Reservoir, RowSample, lowest_keys, uniform
-from dsir.simd.jit import Floats, Integers
+from dsir.sampling import Reservoir, RowSample, lowest_keys
+from dsir.simd.jit import Integers
 
-PIECE_BYTES = 4096
 WORD_SAMPLE_BYTES = 8 << 20  # enough to tell which of an example's words are rare in the pool
-_KEY_LABEL = "census"  # hashed into the pieces' keys, so another label would give another sample
 
 
 @dataclass(frozen=True)
@@ -102,7 +99,7 @@ class DomainCounts:
                 limits[k] = min(key_limits[name], self._samples[name].limit)
                 self.complete_to[name] = float(limits[k])
         if self._max_bytes:
-            pieces, piece_rows = _pieces(rows.batch, np.where(tokens, limits[domains], 0))
+            pieces, piece_rows = pieces_within(rows.batch, np.where(tokens, limits[domains], 0), PIECE_BYTES)
             piece_domains = domains[piece_rows]
             for k in np.unique(piece_domains).tolist():
                 self._samples[names[k]].add(pieces.take(piece_domains == k))
@@ -227,19 +224,3 @@ def _count_shard(
         ledger.put(cache_key(shard_key, segment.start), metadata | {"next": segment.next}, **arrays)
         total.add_entry(metadata, arrays)
     return total.to_entry()
-
-
-def _pieces(batch: Batch, key_limits: Floats) -> tuple[RowSample, Integers]:
-    """Cut rows into pieces. Return the pieces whose keys are within their row's limit, and those rows."""
-    rows = np.repeat(np.arange(len(batch)), -(-batch.sizes // PIECE_BYTES))
-    offsets = (np.arange(len(rows)) - np.searchsorted(rows, rows)) * PIECE_BYTES
-    row_hashes = digests(batch)[rows, 0]
-    keys = uniform(row_hashes + offsets, _KEY_LABEL)
-    kept = keys <= key_limits[rows]
-    rows = rows[kept]
-    row_ends = batch.offsets[rows + 1]
-    cuts = np.minimum(batch.offsets[rows] + offsets[kept] + [[0], [PIECE_BYTES]], row_ends)
-    for _ in range(3):  # back to the start of a UTF-8 character
-        cuts -= (cuts < row_ends) & (batch.data[cuts] >> 6 == 0b10)
-    texts = Batch.gather(batch.data, cuts[0], cuts[1] - cuts[0])
-    return RowSample(text=texts, key=keys[kept], row_hash=row_hashes[kept], offset=offsets[kept]), rows

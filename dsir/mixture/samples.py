@@ -1,7 +1,7 @@
 """What `dsir mix` has to work with: the domains' sizes and samples, and the targets' samples."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
@@ -17,18 +17,18 @@ from dsir.io.sources import Source
 from dsir.mixture.alike import alike_groups
 from dsir.mixture.clusters import distinctive_words
 from dsir.mixture.constraints import MixConstraints, WeightLimits, refuse_unknown_domains
-from dsir.mixture.counts import WORD_SAMPLE_BYTES, DomainCounts, count_domains
+from dsir.mixture.counts import DomainCounts, count_domains
 from dsir.mixture.domains import NAMING_ADVICE, Domains
 from dsir.mixture.weights import DomainInfo, totals_of
 from dsir.proxies.windows import SplitText
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import JsonObject, Ledger
-from dsir.sampling import RowSample
 from dsir.simd.jit import Floats, Integers
 
 _MIN_BYTES = 2_000  # of distinct text, to learn a weight from
 _MANY_DOMAINS = 20  # with more than this, and most of a single row, the domain field is an id
 _TARGET_SAMPLE_BYTES = 32 << 20
+_VALIDATION_CHARACTERS = 1 << 19
 # In a sample of under this many rows, but of at least this many pieces, each piece counts as a document.
 _FEW_ROWS = 3
 _MANY_PIECES = 16
@@ -44,7 +44,8 @@ class DomainSample:
     texts: list[SplitText]  # of the trained domains
     groups: Integers  # of the trained domains; those that are alike have the same number
     skipped: SkippedRecords
-    pieces: RowSample  # a smaller sample of all domains, as `DomainCounts.pieces` gives it
+    leaks: dict[str, int]  # by domain, the pieces of its sample that have a target's text
+    kept_leaks: list[str]  # the domains that have too little else, so that those pieces stay
 
     @property
     def names(self) -> list[str]:
@@ -66,21 +67,32 @@ class MixTarget:
     text: SplitText
     share: float  # among the targets, up to a common factor
 
+    @property
+    def validation(self) -> str:
+        """The text that a search may score its proxies on."""
+        return self.text.training[:_VALIDATION_CHARACTERS]
 
-def sample_domains(
-    domains: Domains,
-    constraints: MixConstraints,
-    tokenizer: Tokenizer | None,
-    max_bytes: int,
-    ledger: Ledger,
-    executor: Executor,
-) -> DomainSample:
-    """Count the pool and sample `max_bytes` of it. Fail if it cannot be mixed within the `constraints`."""
+
+def count_pool(
+    domains: Domains, constraints: MixConstraints, max_bytes: int, ledger: Ledger, executor: Executor
+) -> DomainCounts:
+    """Count the pool and sample `max_bytes` of it. Fail if it has no domains to mix."""
     if domains.by_file:  # then the names are known before any row is read
         _refuse_single_domain(domains.names)
         refuse_unknown_domains("--pin", constraints.pins, domains.names)
     counts = count_domains(domains, max_bytes, ledger, executor)
     _refuse_unusable(domains, counts, constraints.pins)
+    return counts
+
+
+def sample_domains(
+    domains: Domains,
+    counts: DomainCounts,
+    constraints: MixConstraints,
+    tokenizer: Tokenizer | None,
+    find_leaks: Callable[[Batch], NDArray[np.bool_]] | None,
+) -> DomainSample:
+    """Return the domains' sizes and their texts, less leaks. Fail if the `constraints` cannot be met."""
     names = sorted(counts.sizes)
     samples = {name: counts.sample(name) for name in names}
     infos = _describe(domains, counts, samples, tokenizer)
@@ -103,13 +115,23 @@ def sample_domains(
         raise DsirError("The pins leave nothing for the domains that are large enough to weigh. Lower them.")
     texts = []
     excerpts = []
+    leaks = {}
+    kept_leaks = []
     for name in compress(names, trained):
-        texts.append(_split_text(samples[name]))
-        excerpts.append(_excerpts(samples[name], counts.sample_row_hashes(name), len(texts[-1].heldout)))
+        pieces = samples[name]
+        row_hashes = counts.sample_row_hashes(name)
+        if find_leaks and (is_leak := find_leaks(pieces)).any():
+            leaks[name] = int(is_leak.sum())
+            if pieces.sizes[~is_leak].sum() < _MIN_BYTES:
+                kept_leaks.append(name)
+            else:
+                pieces = pieces.take(~is_leak)
+                row_hashes = row_hashes[~is_leak]
+        texts.append(_split_text(pieces))
+        excerpts.append(_excerpts(pieces, row_hashes, len(texts[-1].heldout)))
     groups = alike_groups(excerpts)
-    pieces = counts.pieces(WORD_SAMPLE_BYTES)
     return DomainSample(
-        infos, tokens, limits, list(too_small), trained, texts, groups, counts.skipped, pieces
+        infos, tokens, limits, list(too_small), trained, texts, groups, counts.skipped, leaks, kept_leaks
     )
 
 

@@ -17,6 +17,7 @@ from dsir.filters.base import Filter
 from dsir.io.records import Reader
 from dsir.io.sources import Source, find_each, find_targets, is_given
 from dsir.pipeline.budget import Budget
+from dsir.pipeline.candidates import Draw
 from dsir.pipeline.model_file import ModelFile, check_label
 from dsir.pipeline.row_fields import WantedFields
 from dsir.pipeline.scorer_config import ScorerConfig
@@ -172,6 +173,11 @@ class FitConfig:
     def filter_flags(self) -> list[str]:
         """The flags that keep documents out of the fit of a scorer that depends on the budget."""
         return ["--where", *self.filters.flags] if self.pool.reader.where else self.filters.flags
+
+    def draw(self, seed: int, top_k: bool) -> Draw:
+        """Return how documents are drawn by this model's scores."""
+        scorer = self.scorer
+        return Draw(self.budget.unit, seed, top_k, scorer.min_tokens, scorer.temperature, self.filters.dedupe)
 
     def digest(self) -> str:
         """Return a digest of all that a fitted model depends on. Model files store it as `fitted_on`."""

@@ -1,14 +1,17 @@
 """Fitting on a fair sample at the least cost: on the files' heads, and again if they prove to be sorted."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import NamedTuple
 
+from dsir.errors import DsirError
 from dsir.filters.base import Filter
+from dsir.io.files import File
 from dsir.logs import Log
 from dsir.pipeline.config import FitConfig
 from dsir.pipeline.fit import Fitted, get_model
 from dsir.pipeline.score import ScoringJob, score_pool
+from dsir.pipeline.scored import ScoredPool
 from dsir.pipeline.sorted_files import Probes
 from dsir.pipeline.spooling import Spooling
 from dsir.runtime.executor import Executor
@@ -58,3 +61,23 @@ def fit_fairly(
         spooling.spool.remove(scored.segment_keys)
     fitted = get_model(config, filters, ledger, executor, from_heads=False)
     return FairFit(fitted.model, plan_spooling(fitted) if plan_spooling else None)
+
+
+def score_fitted(
+    config: FitConfig,
+    filters: tuple[Filter, ...],
+    fitted: FairFit,
+    caches: Mapping[File, Ledger],
+    ledger: Ledger,
+    executor: Executor,
+) -> ScoredPool:
+    """Score the rest of the pool by a run's model. Fail if the pool has no text, or no groups for --per."""
+    per = config.budget.per
+    job = ScoringJob.of(fitted.model, filters, per)
+    (scored,) = score_pool(config.pool, [job], ledger, executor, caches, fitted.spooling)
+    scored.reused -= fitted.probed_documents
+    if not scored.totals["tokens"]:
+        raise config.pool.empty_error("pool", scored.skipped)
+    if per and scored.group_sizes().names == [""]:
+        raise DsirError(f'No row has a value in the field "{per}" of --per. Name another field.')
+    return scored

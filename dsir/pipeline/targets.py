@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dsir.batch import Batch
 from dsir.features.documents import Documents
@@ -178,10 +179,7 @@ class TargetReader:
             for file, block in group:
                 total.skipped.note(file, block)
             texts = JoinedRows.of([block for _, block in group]).batch
-            # Splitting by the text keeps copies on one side, however the target is cut into files.
-            data = texts.data.data
-            checksums = [zlib.crc32(data[start:stop]) for start, stop in pairwise(texts.offsets.tolist())]
-            in_tenth = np.array(checksums, np.int64) % 10 == 0
+            in_tenth = is_in_tenth(texts)
             self._count(total, 0, texts.take(~in_tenth))
             self._count(total, 1, texts.take(in_tenth))
         return total
@@ -204,6 +202,16 @@ class TargetReader:
         total.samples[side].add(
             RowSample(text=rows, key=digest_to_uniform(row_digests[:, 1])).take(tokens > 0)
         )
+
+
+def is_in_tenth(rows: Batch) -> NDArray[np.bool_]:
+    """Return which of a target's rows may be held out.
+
+    Splitting by the text keeps copies on one side, however the target is cut into files.
+    """
+    data = rows.data.data
+    checksums = [zlib.crc32(data[start:stop]) for start, stop in pairwise(rows.offsets.tolist())]
+    return np.asarray(np.array(checksums, np.int64) % 10 == 0)
 
 
 def warn_of_weak_signal(model: SelectionModel) -> None:

@@ -36,10 +36,15 @@ _FEW_COPIES = 0.002  # of the selected documents; so few beyond the first tier a
 class Selection:
     """Which documents are selected: those whose keys are above `cutoffs`, less the leaks and the copies."""
 
-    pool: ScoredPool  # with the findings of the checks
+    checked: CheckedPool
     draw: Draw
     cutoffs: list[Cutoff]
     counts: Counts
+
+    @property
+    def pool(self) -> ScoredPool:
+        """The pool, with the findings of the checks."""
+        return self.checked.pool
 
     def total(self, unit: str) -> int:
         return int(self.counts.sizes(unit).sum())
@@ -84,7 +89,7 @@ class SelectionFinder:
         share = sizes.sum() / totals[draw.unit]
         lower = self._lower_cutoffs(sizes * first_reach(share, totals["documents"], True) / share)
         checked = self._check(lower, [cutoffs] if len(cutoffs) > 1 else [])
-        return Selection(checked.pool, draw, cutoffs, self._search(checked).count(cutoffs))
+        return Selection(checked, draw, cutoffs, self._search(checked).count(cutoffs))
 
     def filling(self, budget: int, shares: Sequence[float]) -> Selection:
         """Return the selection that fills `budget`, in the draw's unit, with the targets' `shares` of it."""
@@ -113,7 +118,7 @@ class SelectionFinder:
                 left = search.count(lower).sizes(draw.unit)
                 reaches = reaches * np.where(is_checked, 1, growth(share * whole, left))
                 continue
-            selection = Selection(checked.pool, draw, cutoffs, search.count(cutoffs))
+            selection = Selection(checked, draw, cutoffs, search.count(cutoffs))
             if len(tiers) != 1:
                 return selection
             copies_beyond = (
@@ -122,6 +127,16 @@ class SelectionFinder:
             if copies_beyond <= _FEW_COPIES * selection.total("documents"):
                 return selection
             tiers.append(cutoffs)
+
+    def also_filling(self, other: Selection, budget: int, shares: Sequence[float]) -> Selection:
+        """Return the selection that fills `budget`, given the leaks and copies that were found for an `other`.
+
+        Nothing more is checked, so a larger budget than the other's may take some.
+        """
+        search = self._search(other.checked)
+        sizes = self._pool.group_sizes().in_unit(other.draw.unit)
+        cutoffs = find_cutoffs(search.cutoff, budget, shares, sizes)
+        return replace(other, cutoffs=cutoffs, counts=search.count(cutoffs))
 
     def _lower_cutoffs(self, reaches: Floats) -> list[Cutoff]:
         """Return the cut-offs of the candidates, given how much is to be checked, as targets × groups."""
@@ -133,7 +148,7 @@ class SelectionFinder:
     def _checked(self, cutoffs: list[Cutoff]) -> Selection:
         """Return what `cutoffs` select, once just those documents are checked."""
         checked = self._check(cutoffs, [])
-        return Selection(checked.pool, self._job.draw, cutoffs, self._search(checked).count(cutoffs))
+        return Selection(checked, self._job.draw, cutoffs, self._search(checked).count(cutoffs))
 
     def _check(self, cutoffs: Sequence[Cutoff], tiers: Sequence[Sequence[Cutoff]]) -> CheckedPool:
         ordering = Ordering(len(cutoffs), tuple(tiers))

@@ -1,1 +1,1 @@
-"""The small language models that `dsir mix` trains."""
+"""The small language models that `dsir mix`, `compare` and `sweep` train."""

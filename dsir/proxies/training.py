@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.features.subwords import Tokens
+from dsir.proxies.repetition import COUNT_MODEL_DECAY, Repetition
 from dsir.proxies.windows import BatchSampler, Windows, predicted_tokens
 from dsir.robust.rules import UpdateRule
 from dsir.runtime.config import cache_key
@@ -24,6 +25,7 @@ from dsir.simd.jit import Floats, Integers
 _CHECKPOINT_SECONDS = 60.0
 _MIN_STEPS = 30
 _SCORING_BATCH = 256  # windows
+_BLOCKS = 16  # of a held-out text, to tell how much a loss depends on which text was held out
 _RULE_INPUTS = "rule_inputs"  # an array in a checkpoint
 
 ProxyState = Mapping[str, NDArray[Any]]
@@ -56,10 +58,46 @@ class ProxySpec:
     layers: int = 0
     width: int = 0
     learning_rate: float = 0.0
+    repeat_decay: float = 0.0  # see repetition.py
+
+    @property
+    def windows(self) -> int:
+        return self.steps * self.batch
 
     @property
     def tokens(self) -> int:
-        return self.steps * self.batch * self.context
+        return self.windows * self.context
+
+    @property
+    def thinning(self) -> float:
+        """A run stands for one that is this many times as long, which leaves a count model fresh text for repeats."""
+        return max(self.repeat_decay, 1)
+
+    def shortened(self, windows: float) -> "ProxySpec":
+        """Return a run of at most so many `windows`, but of one at least. A very short one has small batches."""
+        if windows >= self.windows:
+            return self
+        batch = min(self.batch, max(int(windows) // _MIN_STEPS, 1))
+        return replace(self, batch=batch, steps=min(max(int(windows) // batch, 1), self.steps))
+
+    def standing_for(self, tokens: float, domains: int = 1) -> "ProxySpec":
+        """Return the longest run that can stand for the user's of so many `tokens`, in the proxy's vocabulary.
+
+        A batch still holds all `domains`.
+        """
+        return self.shortened(max(tokens / self.thinning / self.context, _MIN_STEPS * domains))
+
+    def repetition(self, text: Windows) -> Repetition | None:
+        """Return how a run repeats the texts, if their sizes beside the user's run are known."""
+        if text.run_shares is None:
+            return None
+        return Repetition(np.maximum(text.run_shares * self.windows, 1), self.repeat_decay)
+
+    def windows_needed(self, text: Windows, mixture: Floats) -> Floats:
+        """Return how many different windows of each text a run on the `mixture` takes."""
+        repetition = self.repetition(text)
+        draws = mixture * self.windows
+        return repetition.fresh(draws) if repetition else draws
 
     def fitted(self, windows: Integers, steps: int | None) -> "ProxySpec":
         """Adapt the run to domains with so many `windows` each, and to the `steps` that the user asked for.
@@ -77,7 +115,7 @@ ProxyFactory = Callable[[ProxySpec, int, int], Proxy]
 
 # Counting a text twice only makes a count model overconfident. A transformer gains from about four
 # passes (Muennighoff et al. 2023).
-NGRAM_SPEC = ProxySpec(steps=500, batch=80, context=64, epochs=1)
+NGRAM_SPEC = ProxySpec(steps=500, batch=80, context=64, epochs=1, repeat_decay=COUNT_MODEL_DECAY)
 TRANSFORMER_SPECS = {
     "tiny": ProxySpec(1200, batch=16, context=128, epochs=4, layers=2, width=64, learning_rate=6e-3),
     "small": ProxySpec(4000, batch=64, context=256, epochs=4, layers=6, width=256, learning_rate=1.5e-3),
@@ -144,28 +182,28 @@ def train(
         steps_done = len(checkpoint[_RULE_INPUTS])
         rule_inputs[:steps_done] = checkpoint[_RULE_INPUTS]
         checkpointer.advance(steps_done)
-    sampler = BatchSampler(text, spec.batch, seed, spec.epochs)
+    sampler = BatchSampler(text, spec.batch, seed, spec.epochs, spec.repetition(text))
     validation_sampler = objective.validation and BatchSampler(objective.validation, spec.batch, (*seed, 1))
     unit = objective.validation.to_bits_per_byte if objective.validation else 1.0
     weighted_draws = np.zeros(domain_count)  # the windows that batches drawn by the weights would have taken
     for step in range(spec.steps):
         # A weight only scales the windows that are drawn. It brings no more text, so it may never close its
         # domain's gap, and would grow for the whole run if its domain's text were not counted as used up.
-        exhausted = sampler.exhausted | (weighted_draws >= spec.epochs * text.counts)
+        exhausted = sampler.is_used_up(weighted_draws)
         # At step 0 the proxy has seen nothing, so its loss tells only of the vocabulary.
         has_excess = objective.learnable is None or objective.learnable & ~exhausted & (step > 0)
-        windows, domains = sampler.draw(objective.sampling)
+        windows, domains, counted = sampler.draw(objective.sampling)
         trajectory[step] = objective.sampling
         if objective.rule:
             scored = (windows, domains)
             if validation_sampler:
-                scored = validation_sampler.draw(np.full(domain_count, 1 / domain_count))
+                scored = validation_sampler.draw(np.full(domain_count, 1 / domain_count))[:2]
             if step >= steps_done:
                 rule_inputs[step] = np.where(has_excess, unit * mean_excess(proxy, objective, *scored), 0)
             trajectory[step] = objective.rule.update(rule_inputs[step])
         weighted_draws += spec.batch * trajectory[step]
         if step >= steps_done:
-            weights = trajectory[step, domains] / objective.sampling[domains]
+            weights = counted * trajectory[step, domains] / objective.sampling[domains]
             proxy.step(windows, weights, (step + 0.5) / spec.steps)
             if checkpointer.advance(1):
                 checkpointer.save({**proxy.state(), _RULE_INPUTS: rule_inputs[: step + 1]})
@@ -185,12 +223,30 @@ def mean_excess(proxy: Proxy, objective: ProxyObjective, windows: Tokens, domain
     return np.maximum(means, 0) if objective.clip else means
 
 
+def token_losses(proxy: Proxy, texts: Windows) -> Floats:
+    """Return the proxy's loss in nats on each token of each window of the `texts`."""
+    batches = np.split(texts.tokens, range(_SCORING_BATCH, len(texts.tokens), _SCORING_BATCH))
+    return np.concatenate([proxy.losses(batch) for batch in batches])
+
+
 def bits_per_byte(proxy: Proxy, texts: Windows) -> Floats:
     """Return the proxy's loss on each of the `texts`."""
-    batches = np.split(texts.tokens, range(_SCORING_BATCH, len(texts.tokens), _SCORING_BATCH))
-    nats = np.concatenate([proxy.losses(batch).sum(axis=1) for batch in batches])
-    bits: Floats = np.add.reduceat(nats, texts.starts) * texts.to_bits_per_byte
-    return bits / np.add.reduceat(predicted_tokens(texts.tokens), texts.starts)
+    return texts.bits_per_byte(token_losses(proxy, texts).sum(axis=1))
+
+
+def block_losses(proxy: Proxy, texts: Windows) -> Floats:
+    """Return the proxy's bits per byte as texts × blocks of consecutive windows.
+
+    Blocks differ in length. So a block's distance from its text's loss is scaled by its length, which makes
+    the mean of the blocks the text's loss, and their spread that loss's sampling error.
+    """
+    nats = token_losses(proxy, texts).sum(axis=1)
+    losses = texts.bits_per_byte(nats)
+    owners = np.repeat(np.arange(len(losses)), texts.counts)
+    blocks = (np.arange(len(owners)) - texts.starts[owners]) * _BLOCKS // texts.counts[owners]
+    excess = nats * texts.to_bits_per_byte[owners] - losses[owners] * predicted_tokens(texts.tokens)
+    sums = np.bincount(owners * _BLOCKS + blocks, excess, len(losses) * _BLOCKS).reshape(-1, _BLOCKS)
+    return np.asarray(losses[:, None] + _BLOCKS * sums / texts.predicted_counts[:, None])
 
 
 @dataclass(frozen=True)
@@ -200,6 +256,7 @@ class Trial:
     seed: tuple[int, int, int]  # --seed, the trial's purpose, and the repeat
     mixture: Floats  # of the reference model, of the batches, or to be checked
     size: int  # steps, for the progress bar
+    text: int = 0  # which one to train on, of several that are not mixed
     name: str = "a training run"
 
     @property
@@ -209,7 +266,7 @@ class Trial:
 
 # Trains a new proxy for an objective, on a text. Returns the proxy, and the weights at each step.
 TrainNewProxy = Callable[[ProxyObjective, Windows], tuple[Proxy, Floats]]
-TrialWork = Callable[[Trial, TrainNewProxy], Floats]
+TrialWork = Callable[[Trial, TrainNewProxy], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -222,12 +279,12 @@ class TrialRunner:
     ledger: Ledger
     executor: Executor
 
-    def map(self, work: TrialWork, work_key: str, trials: Sequence[Trial], label: str) -> Floats:
+    def map(self, work: TrialWork, work_key: str, trials: Sequence[Trial], label: str) -> NDArray[Any]:
         """Stack the results of `work` on each trial. `work_key` must cover all else that `work` uses."""
         results = self.executor.map(partial(self._run, work, work_key), trials, label, unit="step")
         return np.array(in_order(results))
 
-    def _run(self, work: TrialWork, work_key: str, trial: Trial, progress: Progress) -> Floats:
+    def _run(self, work: TrialWork, work_key: str, trial: Trial, progress: Progress) -> NDArray[Any]:
         key = cache_key("trial", work_key, self.spec, self.vocabulary_size, trial)
         if entry := self.ledger.get(key, "result"):
             return entry[1][0]

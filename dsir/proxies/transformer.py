@@ -1,6 +1,6 @@
 """The DoReMi paper's proxy, a small GPT in PyTorch, and the processes that train it under torchrun.
 
-The first process, the leader, does all that `dsir mix` does. The others touch no file: they repeat each of
+The first process, the leader, does all that the command does. The others touch no file: they repeat each of
 its calls to a proxy, on their own copy of the model and their own part of the batch.
 """
 

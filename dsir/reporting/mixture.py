@@ -6,6 +6,7 @@ from operator import itemgetter
 import numpy as np
 
 from dsir.errors import some_of
+from dsir.reporting.differences import MIN_DIFFERENCE_OF_ONE_SEED, Difference
 from dsir.reporting.text import COMPARISONS, MEASURES
 from dsir.runtime.ledger import JsonObject
 from dsir.simd.jit import Floats
@@ -13,9 +14,6 @@ from dsir.simd.jit import Floats
 FORMAT_VERSION = 1
 MANY_EPOCHS = 4  # after which more add little (Muennighoff et al. 2023)
 _TRAJECTORY_POINTS = 50
-# A difference in bits per byte counts if it is above this, and above the 95% margin that the seeds give.
-_MIN_DIFFERENCE = 0.002
-_MIN_DIFFERENCE_OF_ONE_SEED = 0.02
 _MIN_MOVE = 0.05  # of a weight, relative to its start
 _MAX_STANDARD_ERROR = 0.01  # of a weight over the seeds
 
@@ -67,15 +65,15 @@ def check_rows(
 ) -> list[JsonObject]:
     """Return a row of the report for each mixture, with its losses and how the "found" one compares.
 
-    `losses` are repeats × texts: first the `trained` domains, then the targets. The `unlearned` domains are
-    left out of the mean and the worst.
+    `losses` are repeats × texts × blocks: first the `trained` domains, then the targets. The `unlearned`
+    domains are left out of the mean and the worst.
     """
     counted = [k for k, name in enumerate(trained) if name not in unlearned]
 
     def measures_of(by_repeat: Floats) -> dict[str, Floats]:
         domains = by_repeat[:, counted]
         targets = by_repeat[:, len(trained) :]
-        measures = {"mean": domains.mean(axis=1), "worst": domains[:, domains.mean(axis=0).argmax()]}
+        measures = {"mean": domains.mean(axis=1), "worst": domains[:, domains.mean(axis=(0, 2)).argmax()]}
         return measures | ({"target": np.average(targets, 1, target_shares)} if targets.size else {})
 
     of_found = measures_of(losses["found"])
@@ -83,7 +81,7 @@ def check_rows(
     rows = []
     for name, by_repeat in losses.items():
         measures = measures_of(by_repeat)
-        by_domain = dict(zip(trained, by_repeat.mean(axis=0).tolist(), strict=False))
+        by_domain = dict(zip(trained, by_repeat.mean(axis=(0, 2)).tolist(), strict=False))
         row: JsonObject = {"name": name, "weights": dict(zip(names, mixtures[name].tolist(), strict=True))}
         row |= {measure: float(values.mean()) for measure, values in measures.items()}
         row["worst_domain"] = max((trained[k] for k in counted), key=by_domain.__getitem__)
@@ -120,11 +118,11 @@ def _margin(by_repeat: Floats) -> Floats:
 
 
 def _outcome(gains: Floats) -> str:
-    """Judge the found mixture by its gains over another one. Runs with the same seed are paired."""
-    needed = max(_MIN_DIFFERENCE, float(_margin(gains))) if len(gains) > 1 else _MIN_DIFFERENCE_OF_ONE_SEED
-    if abs(gains.mean()) > needed:
-        return "better" if gains.mean() > 0 else "worse"
-    return "undecided" if abs(gains.mean()) > _MIN_DIFFERENCE_OF_ONE_SEED else "no better"
+    """Judge the found mixture by its gains over another one, as seeds × blocks."""
+    gain = Difference.of(gains)
+    if gain.counts:
+        return "better" if gain.mean > 0 else "worse"
+    return "undecided" if abs(gain.mean) > MIN_DIFFERENCE_OF_ONE_SEED else "no better"
 
 
 def _collapsed_onto(domains: Sequence[JsonObject]) -> str | None:
@@ -158,6 +156,8 @@ def _domain_findings(summary: JsonObject) -> list[str]:
             f"{sum(map(len, groups)):,} domains fall into {len(groups):,} groups that are alike within, "
             "and each group was weighed as one. report.json lists them."
         )
+    if left_out := [name for name in summary["leaks"] if name not in summary["kept_leaks"]]:
+        sentences.append(f"Text of the target was found in {some_of(left_out)}, and no proxy trained on it.")
     if summary["unlearned"]:
         sentences.append(
             f"The mean and the worst domain leave out {some_of(summary['unlearned'])}, "
@@ -173,6 +173,11 @@ def _warnings(report: JsonObject) -> list[str]:
         warnings.append(
             f"The check showed the weights that were found to be worse than the {report['written']} mixture, "
             "so that mixture was written instead. Add --keep-found to write them all the same."
+        )
+    if report["kept_leaks"]:
+        warnings.append(
+            f"Nearly all of {some_of(report['kept_leaks'])} is text of the target, so the proxies trained on "
+            "their test, and the check is too kind. `dsir blend` drops such rows. Give a target of other text."
         )
     if not report["signal"]:
         warnings.append(
@@ -196,10 +201,10 @@ def _warnings(report: JsonObject) -> list[str]:
         )
     repeated = sorted((row for row in rows if row["epochs"] > MANY_EPOCHS), key=lambda row: -row["epochs"])
     if repeated and not report["max_epochs"]:
-        run = "your run" if report["train_tokens"] else "a run as long as the pool"
-        flags = "--max-epochs" if report["train_tokens"] else "--train-tokens and --max-epochs"
         times = some_of([f"{row['name']} {row['epochs']:,.1f} times" for row in repeated])
-        warnings.append(f"Heavy repetition: {run} would see {times}. Cap that with {flags}.")
+        warnings.append(
+            f"Heavy repetition: a run as long as the pool would see {times}. Give your run's --train-tokens."
+        )
     return warnings
 
 

@@ -18,8 +18,8 @@ _HEIGHT = 170
 
 def render(report: dict[str, Any], manifest: dict[str, Any], template: str) -> str:
     """Fill the named template with a report and its run's manifest."""
-    tools = {"words": text, "histogram": _histogram, "axis": _axis, "shared_folder": _shared_folder}
-    tools["settings"] = settings
+    tools = {"words": text, "histogram": _histogram, "axis": _axis, "shared_folder": shared_folder}
+    tools |= {"settings": settings, "lines": _lines}
     return _environment().get_template(template).render(report=report, manifest=manifest, **tools)
 
 
@@ -44,7 +44,7 @@ def _environment() -> "Environment":
     return environment
 
 
-def _shared_folder(names: list[str]) -> str:
+def shared_folder(names: list[str]) -> str:
     """Return the longest folder that all the paths begin with."""
     levels = zip(*(name.split("/")[:-1] for name in names), strict=False)
     return "".join(f"{level[0]}/" for level in takewhile(lambda level: len(set(level)) == 1, levels))
@@ -92,4 +92,27 @@ def _histogram(
         "cutoff": None if cutoff is None else x(cutoff),
         "x_ticks": [(x(value), label) for value, label in ticks],
         "y_ticks": [(y(value / 100), f"{label}%") for value, label in _axis([0, 100 * top])["ticks"]],
+    }
+
+
+def _lines(
+    xs: Sequence[float], series: Sequence[Sequence[float]], labels: Sequence[Sequence[str]], width: int
+) -> dict[str, Any]:
+    """Return SVG coordinates for lines through the same `xs`, which go from left to right on a log scale.
+
+    Each x has some lines of `labels`.
+    """
+    axis = _axis([value for values in series for value in values])
+    span = math.log(xs[-1] / xs[0]) or 1.0
+    lefts = [round(width * math.log(x / xs[0]) / span, 1) for x in xs]
+
+    def top(value: float) -> float:
+        return float(round(_HEIGHT * (1 - (value - axis["low"]) / axis["span"]), 1))
+
+    return {
+        "width": width,
+        "height": _HEIGHT,
+        "lines": [list(zip(lefts, map(top, values), strict=True)) for values in series],
+        "x_ticks": list(zip(lefts, labels, strict=True)),
+        "y_ticks": [(top(value), label) for value, label in axis["ticks"]],
     }

@@ -33,7 +33,7 @@ def rows(manifest: dict[str, Any]) -> list[tuple[str, str]]:
             listed.append((flag_of(name), "on" if value is True else str(value or _OFF)))
         excluded = [file for source in inputs.get("exclude", ()) for file in source["files"]]
         listed.append(("--exclude", _files(excluded) if excluded else _OFF))
-    flags = [flag for name, value in settings.items() for flag in _flags(name, value)]
+    flags = [flag for name, value in settings.items() for flag in typed_flags(name, value)]
     return [*listed, ("Other options", " ".join(flags))]
 
 
@@ -42,7 +42,7 @@ def _files(files: Sequence[dict[str, Any]]) -> str:
     return paths if len(files) == 1 else f"{counted(len(files), 'file')}: {paths}"
 
 
-def _flags(name: str, value: Any) -> list[str]:
+def typed_flags(name: str, value: Any) -> list[str]:
     """Return a setting as it is typed. A list repeats its flag, and a switch that is off has none."""
     if isinstance(value, bool):
         return [flag_of(name)] if value else []

@@ -24,7 +24,7 @@ COMPARISONS = {
     "better": "better than {}",
     "no better": "no better than {}",
     "worse": "worse than {}",
-    "undecided": "undecided against {}, where the seeds disagree (raise --repeats)",
+    "undecided": "undecided against {}, where chance is too large (raise --repeats, or add text)",
 }
 MEASURES = {"target": "target", "mean": "mean", "worst": "worst domain"}
 
@@ -63,6 +63,24 @@ def rounded_down(cutoff: float) -> str:
     if 0 < cutoff < 1:  # near 1, probabilities differ only after their nines
         digits -= (1 - exact).adjusted() + 1
     return repr(float(Context(digits, ROUND_FLOOR).plus(exact)))
+
+
+def share_of_pool(fraction: float) -> str:
+    """Return a budget of a sweep, which is all of the pool or one part in a power of two."""
+    return "all" if fraction == 1 else f"1/{1 / fraction:,.0f}"
+
+
+def cutoff_of(min_score: float | list[float] | None) -> str:
+    """Return a budget's cut-off, or one for each target, as it is typed. Under --per there is none."""
+    if min_score is None:
+        return ""
+    return ",".join(map(rounded_down, min_score if isinstance(min_score, list) else [min_score]))
+
+
+def recommendation(budget: dict[str, Any]) -> str:
+    """Say which budget a sweep recommends."""
+    amount = f"{budget['tokens']:,} tokens, which the run reads {budget['epochs']:,.2f} times"
+    return f"Keep {share_of_pool(budget['fraction'])} of the pool: {amount}."
 
 
 def target_shares(manifest: dict[str, Any]) -> list[dict[str, Any]]:

@@ -21,6 +21,7 @@ from dsir.stores.url import AnyPath, Url, size_of
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+MODEL_FILE = "model.npz"
 WORK = ".work"
 MANIFEST = "manifest.json"
 _RUN = "run.json"
@@ -28,7 +29,7 @@ _PART_FOLDERS = ("data", "index", "scores")
 RESERVED_NAMES = (
     _RUN,
     MANIFEST,
-    "model.npz",
+    MODEL_FILE,
     "report.json",
     "report.html",
     "excluded.log",
