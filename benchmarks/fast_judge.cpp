@@ -1,17 +1,18 @@
-// The transformer of judge.py, written out by hand for processors with AVX-512 BF16.
+// The transformer of judge.py, written out by hand for processors with AVX-512 VNNI.
 // fast_judge.py compiles it with the model's sizes, and tests/test_judge.py holds it to PyTorch.
 //
-// Matrices are float32, row by row. A product rounds both sides to bfloat16, and packs them in pairs
+// Matrices are float32, row by row. A product rounds both sides to 16-bit integers, and packs them in pairs
 // along the dimension that it sums over. One window is processed at a time, so that it stays in the cache.
 #include <immintrin.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 
 using Vector = __m512;
-using Pair = uint32_t;  // two bfloat16
+using Pair = uint32_t;  // two 16-bit integers
 #define UNROLLED _Pragma("GCC unroll 8")
 
 constexpr int T = CONTEXT, D = WIDTH, V = VOCABULARY;
@@ -26,83 +27,117 @@ static Vector all(float value) { return _mm512_set1_ps(value); }
 
 // Products of matrices
 
-// Pair each row's neighbouring columns.
-static void pair_columns(const float *from, int stride, int rows, int columns, Pair *to) {
-    for (int r = 0; r < rows; r++)
-        for (int c = 0; c < columns; c += 32) {
-            const float *at = from + r * stride + c;
-            _mm512_storeu_si512(to + (r * columns + c) / 2, (__m512i)_mm512_cvtne2ps_pbh(load(at + 16), load(at)));
-        }
-}
+constexpr auto DITHER = [] {
+    std::array<float, 64 + 16> offsets{};
+    for (int i = 0; i < 64 + 16; i++) offsets[i] = (i * 39 % 64 - 31.5f) / 64;
+    return offsets;
+}();
 
-// Pair each column's neighbouring rows.
-static void pair_rows(const float *from, int stride, int rows, int columns, Pair *to) {
-    alignas(64) uint16_t order[32];
-    for (int i = 0; i < 32; i++) order[i] = i / 2 + 16 * (i % 2);
-    __m512i interleave = _mm512_load_si512(order);
-    for (int r = 0; r < rows; r += 2)
-        for (int c = 0; c < columns; c += 16) {
-            const float *at = from + r * stride + c;
-            __m512i both = (__m512i)_mm512_cvtne2ps_pbh(load(at + stride), load(at));
-            _mm512_storeu_si512(to + r / 2 * columns + c, _mm512_permutexvar_epi16(interleave, both));
-        }
-}
+template <int PAIRS>
+struct Packed {
+    alignas(64) Pair pairs[PAIRS];
+    float unit;  // the value of the integer 1
 
-// Do as pair_rows would for the transpose.
-static void pair_transposed(const float *from, int stride, int rows, int columns, Pair *to) {
-    alignas(64) static Pair pairs[16 * HIDDEN / 2];
-    for (int first = 0; first < rows; first += 16) {
-        pair_columns(from + first * stride, stride, 16, columns, pairs);
-        for (int c = 0; c < columns / 2; c++)
-            for (int r = 0; r < 16; r++) to[c * rows + first + r] = pairs[r * columns / 2 + c];
+    // Pair each row's neighbouring columns.
+    void pair_columns(const float *from, int stride, int rows, int columns) {
+        Vector scale = choose_unit(from, stride, rows, columns);
+        __m512i order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
+        for (int r = 0; r < rows; r++)
+            for (int c = 0; c < columns; c += 32) {
+                const float *at = from + r * stride + c;
+                __m512i both = _mm512_packs_epi32(rounded(at, scale, r), rounded(at + 16, scale, r));
+                _mm512_store_si512(pairs + (r * columns + c) / 2, _mm512_permutexvar_epi64(order, both));
+            }
     }
-}
 
+    // Pair each column's neighbouring rows.
+    void pair_rows(const float *from, int stride, int rows, int columns) {
+        Vector scale = choose_unit(from, stride, rows, columns);
+        for (int r = 0; r < rows; r += 2)
+            for (int c = 0; c < columns; c += 16) {
+                const float *at = from + r * stride + c;
+                __m512i second = _mm512_slli_epi32(rounded(at + stride, scale, r + 1), 16);
+                __m512i both = _mm512_mask_blend_epi16(0xaaaaaaaa, rounded(at, scale, r), second);
+                _mm512_store_si512(pairs + r / 2 * columns + c, both);
+            }
+    }
+
+    // Do as pair_rows would for the transpose.
+    void pair_transposed(const float *from, int stride, int rows, int columns) {
+        static Packed plain;
+        plain.pair_columns(from, stride, rows, columns);
+        unit = plain.unit;
+        for (int c = 0; c < columns / 2; c++)
+            for (int r = 0; r < rows; r++) pairs[c * rows + r] = plain.pairs[r * columns / 2 + c];
+    }
+
+  private:
+    // With the whole matrix's norm under 2^15, no sum of products can overflow. Returns 1 / unit.
+    Vector choose_unit(const float *from, int stride, int rows, int columns) {
+        Vector squares[4] = {};
+        for (int r = 0; r < rows; r += 4)
+            for (int c = 0; c < columns; c += 16)
+                UNROLLED for (int i = 0; i < 4; i++) {
+                    Vector values = load(from + (r + i) * stride + c);
+                    squares[i] += values * values;
+                }
+        unit = sqrtf(_mm512_reduce_add_ps(squares[0] + squares[1] + squares[2] + squares[3]) + 1e-20f) / 32000;
+        return all(1 / unit);
+    }
+
+    // Neighbours round at different points, so that small probabilities are right on average and not all zero.
+    static __m512i rounded(const float *from, Vector scale, int row) {
+        return _mm512_cvtps_epi32(load(from) * scale + load(DITHER.data() + row % 64));
+    }
+};
+
+static Packed<T * std::max(HIDDEN, T) / 2> packed, scratch;  // the left and the right side of a product
 enum Left { PLAIN, TRANSPOSED };
 enum Result { SET, ADD };
 
 // Multiply in tiles of ROWS × 16 VECTORS, which stay in registers.
-template <int ROWS, int VECTORS>
-static void multiply_tiles(int m, int n, int k, const Pair *left, int row_step, int pair_step, const Pair *right,
-                           float *out, int stride, Result result) {
+template <int ROWS, int VECTORS, Left FORM>
+static void multiply_tiles(int m, int n, int k, const Pair *left, const Pair *right, float unit, float *out,
+                           int stride, Result result) {
+    int row_step = FORM == PLAIN ? k / 2 : 1;
+    int pair_step = FORM == PLAIN ? 1 : m;
     for (int column = 0; column < n; column += 16 * VECTORS)
         for (int row = 0; row < m; row += ROWS) {
-            float *tile = out + row * stride + column;
-            Vector sums[ROWS][VECTORS];
+            __m512i sums[ROWS][VECTORS];
             UNROLLED for (int i = 0; i < ROWS; i++)
-                UNROLLED for (int j = 0; j < VECTORS; j++)
-                    sums[i][j] = result == ADD ? load(tile + i * stride + 16 * j) : all(0);
+                UNROLLED for (int j = 0; j < VECTORS; j++) sums[i][j] = _mm512_setzero_si512();
             for (int p = 0; p < k / 2; p++) {
                 __m512i b[VECTORS];
-                UNROLLED for (int j = 0; j < VECTORS; j++) {
-                    b[j] = _mm512_loadu_si512(right + p * n + column + 16 * j);
-                    asm("" : "+v"(b[j]));  // or GCC loads it again for every row
-                }
+                UNROLLED for (int j = 0; j < VECTORS; j++) b[j] = _mm512_load_si512(right + p * n + column + 16 * j);
                 UNROLLED for (int i = 0; i < ROWS; i++) {
                     __m512i a = _mm512_set1_epi32(left[(row + i) * row_step + p * pair_step]);
+                    // With the intrinsic, GCC copies every sum between registers.
                     UNROLLED for (int j = 0; j < VECTORS; j++)
-                        sums[i][j] = _mm512_dpbf16_ps(sums[i][j], (__m512bh)a, (__m512bh)b[j]);
+                        asm("vpdpwssd %2, %1, %0" : "+v"(sums[i][j]) : "v"(a), "v"(b[j]));
                 }
             }
             UNROLLED for (int i = 0; i < ROWS; i++)
-                UNROLLED for (int j = 0; j < VECTORS; j++) store(tile + i * stride + 16 * j, sums[i][j]);
+                UNROLLED for (int j = 0; j < VECTORS; j++) {
+                    float *at = out + (row + i) * stride + column + 16 * j;
+                    store(at, _mm512_cvtepi32_ps(sums[i][j]) * all(unit) + (result == ADD ? load(at) : all(0)));
+                }
         }
 }
 
 // Multiply an m × k matrix by a packed k × n one.
-static void multiply(int m, int n, int k, const float *left, int left_stride, Left form, const Pair *right,
+template <Left FORM, int PAIRS>
+static void multiply(int m, int n, int k, const float *left, int left_stride, const Packed<PAIRS> &right,
                      float *out, int stride, Result result) {
-    alignas(64) static Pair packed[T * std::max(HIDDEN, T) / 2];
-    (form == PLAIN) ? pair_columns(left, left_stride, m, k, packed) : pair_rows(left, left_stride, k, m, packed);
-    int row_step = form == PLAIN ? k / 2 : 1;
-    int pair_step = form == PLAIN ? 1 : m;
-    auto tiles = n % 96 == 0 ? multiply_tiles<4, 6> : n % 64 == 0 ? multiply_tiles<4, 4> : multiply_tiles<8, 2>;
-    tiles(m, n, k, packed, row_step, pair_step, right, out, stride, result);
+    (FORM == PLAIN) ? packed.pair_columns(left, left_stride, m, k) : packed.pair_rows(left, left_stride, k, m);
+    auto tiles = n % 96 == 0   ? multiply_tiles<4, 6, FORM>
+                 : n % 64 == 0 ? multiply_tiles<4, 4, FORM>
+                               : multiply_tiles<8, 2, FORM>;
+    tiles(m, n, k, packed.pairs, right.pairs, packed.unit * right.unit, out, stride, result);
 }
 
 // Layers
 
-// Accurate to 1 in 10,000, which is finer than bfloat16.
+// Accurate to 1 in 10,000, which is finer than the products.
 static Vector exponential(Vector x) {
     x = _mm512_max_ps(x, all(-60)) * all(1.44269504f);
     Vector whole = _mm512_roundscale_ps(x, 0);
@@ -128,7 +163,7 @@ static void softmax(float *x, int n, float scale) {
 struct NormWeights { float gain[D], bias[D]; };
 
 struct Norm {
-    float standard[T * D], out[T * D], inverse_deviation[T];
+    alignas(64) float standard[T * D], out[T * D], inverse_deviation[T];
 
     void forward(const float *__restrict in, const NormWeights &weights) {
         for (int t = 0; t < T; t++, in += D) {
@@ -161,25 +196,23 @@ struct Norm {
     }
 };
 
-alignas(64) static Pair scratch[T * std::max(HIDDEN, T) / 2];
-
 template <int OUT, int IN>
 struct Linear {
-    Pair for_forward[OUT * IN / 2], for_backward[OUT * IN / 2];
+    Packed<OUT * IN / 2> for_forward, for_backward;
 
     void pack(const float *weights) {
-        pair_transposed(weights, IN, OUT, IN, for_forward);
-        pair_rows(weights, IN, OUT, IN, for_backward);
+        for_forward.pair_transposed(weights, IN, OUT, IN);
+        for_backward.pair_rows(weights, IN, OUT, IN);
     }
 
     void forward(const float *in, float *out, Result result) {
-        multiply(T, OUT, IN, in, IN, PLAIN, for_forward, out, OUT, result);
+        multiply<PLAIN>(T, OUT, IN, in, IN, for_forward, out, OUT, result);
     }
 
     void backward(const float *d_out, const float *in, float *d_weights, float *d_in) {
-        multiply(T, IN, OUT, d_out, OUT, PLAIN, for_backward, d_in, IN, SET);
-        pair_rows(in, IN, T, IN, scratch);
-        multiply(OUT, IN, T, d_out, OUT, TRANSPOSED, scratch, d_weights, IN, ADD);
+        multiply<PLAIN>(T, IN, OUT, d_out, OUT, for_backward, d_in, IN, SET);
+        scratch.pair_rows(in, IN, T, IN);
+        multiply<TRANSPOSED>(OUT, IN, T, d_out, OUT, scratch, d_weights, IN, ADD);
     }
 };
 
@@ -203,7 +236,7 @@ struct Block {
     Linear<HIDDEN, D> mlp_in;
     Linear<D, HIDDEN> mlp_out;
     Norm attention_norm, mlp_norm;
-    float qkv[T * QKV], attention[HEADS][T * T], attended[T * D], hidden[T * HIDDEN];
+    alignas(64) float qkv[T * QKV], attention[HEADS][T * T], attended[T * D], hidden[T * HIDDEN];
 
     void pack(const BlockWeights &weights) {
         attention_in.pack(weights.attention_in);
@@ -216,8 +249,8 @@ struct Block {
         float *queries = qkv + HEAD * head, *keys = queries + D, *values = keys + D;
         // The second half of each key comes from the token before.
         for (int t = T - 1; t >= 0; t--) store(keys + t * QKV + 16, t ? load(keys + (t - 1) * QKV + 16) : all(0));
-        pair_transposed(keys, QKV, T, HEAD, scratch);
-        multiply(T, T, HEAD, queries, QKV, PLAIN, scratch, attention[head], T, SET);
+        scratch.pair_transposed(keys, QKV, T, HEAD);
+        multiply<PLAIN>(T, T, HEAD, queries, QKV, scratch, attention[head], T, SET);
         for (int t = 0; t < T; t++) {
             float *row = attention[head] + t * T;
             int end = (t / 16 + 1) * 16;
@@ -225,27 +258,27 @@ struct Block {
             softmax(row, end, ATTENTION_SCALE);
             for (int later = end; later < T; later += 16) store(row + later, all(0));
         }
-        pair_rows(values, QKV, T, HEAD, scratch);
-        multiply(T, HEAD, T, attention[head], T, PLAIN, scratch, attended + HEAD * head, D, SET);
+        scratch.pair_rows(values, QKV, T, HEAD);
+        multiply<PLAIN>(T, HEAD, T, attention[head], T, scratch, attended + HEAD * head, D, SET);
     }
 
     void attend_backward(int head, const float *d_attended, float *d_qkv) {
         alignas(64) static float d_scores[T * T];
         float *queries = qkv + HEAD * head, *keys = queries + D, *values = keys + D;
         float *d_queries = d_qkv + HEAD * head, *d_keys = d_queries + D, *d_values = d_keys + D;
-        pair_rows(d_attended + HEAD * head, D, T, HEAD, scratch);
-        multiply(T, HEAD, T, attention[head], T, TRANSPOSED, scratch, d_values, QKV, SET);
-        pair_transposed(values, QKV, T, HEAD, scratch);
-        multiply(T, T, HEAD, d_attended + HEAD * head, D, PLAIN, scratch, d_scores, T, SET);
+        scratch.pair_rows(d_attended + HEAD * head, D, T, HEAD);
+        multiply<TRANSPOSED>(T, HEAD, T, attention[head], T, scratch, d_values, QKV, SET);
+        scratch.pair_transposed(values, QKV, T, HEAD);
+        multiply<PLAIN>(T, T, HEAD, d_attended + HEAD * head, D, scratch, d_scores, T, SET);
         for (int t = 0; t < T; t++) {
             float *shares = attention[head] + t * T, *row = d_scores + t * T, mean = 0;
             for (int j = 0; j < T; j++) mean += shares[j] * row[j];
             for (int j = 0; j < T; j++) row[j] = shares[j] * (row[j] - mean) * ATTENTION_SCALE;
         }
-        pair_rows(keys, QKV, T, HEAD, scratch);
-        multiply(T, HEAD, T, d_scores, T, PLAIN, scratch, d_queries, QKV, SET);
-        pair_rows(queries, QKV, T, HEAD, scratch);
-        multiply(T, HEAD, T, d_scores, T, TRANSPOSED, scratch, d_keys, QKV, SET);
+        scratch.pair_rows(keys, QKV, T, HEAD);
+        multiply<PLAIN>(T, HEAD, T, d_scores, T, scratch, d_queries, QKV, SET);
+        scratch.pair_rows(queries, QKV, T, HEAD);
+        multiply<TRANSPOSED>(T, HEAD, T, d_scores, T, scratch, d_keys, QKV, SET);
         for (int t = 0; t < T; t++) store(d_keys + t * QKV + 16, t < T - 1 ? load(d_keys + (t + 1) * QKV + 16) : all(0));
     }
 
@@ -293,8 +326,8 @@ alignas(64) static Linear<LOGIT_COLUMNS, D> output[V / LOGIT_COLUMNS];
 static double output_loss(const float *states, const int *labels, float *d_states, float *d_tokens) {
     alignas(64) static float logits[LOGIT_ROWS * LOGIT_STRIDE];
     for (int c = 0; c < V; c += LOGIT_COLUMNS) {
-        const Pair *tokens = output[c / LOGIT_COLUMNS].for_forward;
-        multiply(LOGIT_ROWS, LOGIT_COLUMNS, D, states, D, PLAIN, tokens, logits + c, LOGIT_STRIDE, SET);
+        const auto &tokens = output[c / LOGIT_COLUMNS].for_forward;
+        multiply<PLAIN>(LOGIT_ROWS, LOGIT_COLUMNS, D, states, D, tokens, logits + c, LOGIT_STRIDE, SET);
     }
     double loss = 0;
     for (int t = 0; t < LOGIT_ROWS; t++) {
@@ -308,11 +341,11 @@ static double output_loss(const float *states, const int *labels, float *d_state
         row[labels[t]] -= 1;
     }
     if (!d_tokens) return loss;
-    pair_rows(states, D, LOGIT_ROWS, D, scratch);
+    scratch.pair_rows(states, D, LOGIT_ROWS, D);
     for (int c = 0; c < V; c += LOGIT_COLUMNS) {
-        const Pair *tokens = output[c / LOGIT_COLUMNS].for_backward;
-        multiply(LOGIT_ROWS, D, LOGIT_COLUMNS, logits + c, LOGIT_STRIDE, PLAIN, tokens, d_states, D, c ? ADD : SET);
-        multiply(LOGIT_COLUMNS, D, LOGIT_ROWS, logits + c, LOGIT_STRIDE, TRANSPOSED, scratch, d_tokens + c * D, D, ADD);
+        const auto &tokens = output[c / LOGIT_COLUMNS].for_backward;
+        multiply<PLAIN>(LOGIT_ROWS, D, LOGIT_COLUMNS, logits + c, LOGIT_STRIDE, tokens, d_states, D, c ? ADD : SET);
+        multiply<TRANSPOSED>(LOGIT_COLUMNS, D, LOGIT_ROWS, logits + c, LOGIT_STRIDE, scratch, d_tokens + c * D, D, ADD);
     }
     return loss;
 }

@@ -1,4 +1,4 @@
-"""The judge's forward and backward passes in C++, for a processor with AVX-512 BF16. It needs g++."""
+"""The judge's forward and backward passes in C++, for a processor with AVX-512 VNNI. It needs g++."""
 
 import ctypes
 import shutil
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 SOURCE = Path(__file__).with_suffix(".cpp")
-IS_AVAILABLE = bool(torch.cpu.get_capabilities().get("avx512_bf16") and shutil.which("g++"))
+IS_AVAILABLE = bool(torch.cpu.get_capabilities().get("avx512_vnni") and shutil.which("g++"))
 
 
 @cache

@@ -14,7 +14,7 @@ def test_the_fast_judge_has_pytorchs_loss_and_gradient(monkeypatch, width, layer
     import judge
 
     if not fast_judge.IS_AVAILABLE or judge.DEVICE != "cpu":
-        pytest.skip("needs g++ and AVX-512 BF16, and no GPU")
+        pytest.skip("needs g++ and AVX-512 VNNI, and no GPU")
     monkeypatch.setattr(judge, "BFLOAT16", False)
     monkeypatch.setattr(judge, "PRODUCT_TYPE", torch.float32)
     torch.manual_seed(0)
@@ -30,7 +30,7 @@ def test_the_fast_judge_has_pytorchs_loss_and_gradient(monkeypatch, width, layer
     loss.backward()
     fast.backward(windows, 1)
     assert fast(windows) == pytest.approx(loss.item(), rel=1e-3)
-    # Rounding to bfloat16 switches some ReLUs, which moves a gradient by several percent.
+    # Rounding to 16 bits switches some ReLUs, which moves a gradient by several percent.
     gradients = fast.weights.grad.split([parameter.numel() for parameter in model.parameters()])
     for (name, parameter), gradient in zip(model.named_parameters(), gradients, strict=True):
         assert (gradient - parameter.grad.flatten()).norm() < 0.15 * parameter.grad.norm(), name
