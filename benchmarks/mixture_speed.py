@@ -1,10 +1,13 @@
 """The time and memory of `dsir mix` and `dsir blend`, as the pool grows. Needs Linux.
 
     python benchmarks/mixture_speed.py POOL [--times 10] [--repeats 3]
+    python benchmarks/mixture_speed.py POOL --clusters 24 300 --target FILE
 
 POOL is a folder with a file for each domain. The larger pool has so many copies of each, with other words
 (distinct.py). Every round runs each command once, on all cores and with a seed of its own;
 the table shows medians.
+
+With --clusters, the pool is divided into so many domains, and each default method is run once.
 """
 
 import argparse
@@ -52,6 +55,19 @@ def one_round(pool, out, seed):
     return {"mix": whole, "mix, already counted": training, "blend half the tokens": blend}, report["weights"]
 
 
+def by_number_of_domains(options, out):
+    """Print the time and memory of `dsir mix`, without a target and with one."""
+    print("| Domains | Method | Seconds | Peak memory, MB |\n|--:|---|--:|--:|")
+    timed(
+        "mix", options.pool, "--clusters=2", "--steps=30", "--target", options.target, "--out", out
+    )  # compiles
+    for clusters in options.clusters:
+        for method, flags in {"doremi": [], "search, with a target": ["--target", options.target]}.items():
+            shutil.rmtree(out)
+            seconds, memory, _ = timed("mix", options.pool, "--clusters", clusters, *flags, "--out", out)
+            print(f"| {clusters} | {method} | {seconds:.0f} | {memory / 1e6:,.0f} |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -59,10 +75,17 @@ def main():
     parser.add_argument("pool", type=Path)
     parser.add_argument("--times", type=int, default=10)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--clusters", type=int, nargs="+")
+    parser.add_argument("--target", type=Path)
     options = parser.parse_args()
+    if bool(options.clusters) != bool(options.target):
+        parser.error("--clusters and --target go together")
     with tempfile.TemporaryDirectory(prefix="dsir-mixture-speed-") as name:
         pools = Path(name, "small"), Path(name, "large")
         out = Path(name, "out")
+        if options.clusters:
+            by_number_of_domains(options, out)
+            return
         in_another_process(write_pools, options.pool, *pools, options.times)
         one_round(pools[0], out, 0)  # compiles
         rounds = [[one_round(pool, out, k) for pool in pools] for k in range(options.repeats)]

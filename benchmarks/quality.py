@@ -6,7 +6,8 @@
 
 CORPUS has the folders raw, target and heldout, each with one JSON Lines file for each domain. A task
 names the target's domains, and `no:` takes them out of the pool. Every selection is judged by its KL
-reduction on the held-out text. The --train tasks, at the first budget, are also judged by a transformer.
+reduction on the held-out text. The --train tasks, at the first budget, are also judged by a trained model:
+that of `dsir compare` with the proxy that --judge names, or with `--judge independent` that of judge.py.
 
 WEB has web pages in raw, and a file for each of five benchmarks in target and in heldout.
 """
@@ -140,6 +141,24 @@ def bits_per_byte(corpus, task, selection, seed, warm_up, store):
     return float(entry.read_text())
 
 
+def compared(task, selections, seed, proxy):
+    """Return the bits per byte that `dsir compare` gives each of the `selections`."""
+    named = {f"by {rule}": dsir.Texts(texts) for rule, texts in selections.items()}
+    inputs = {"pool": task.pool_files, "heldout": dsir.Texts(task.heldout)}
+    with tempfile.TemporaryDirectory(prefix="dsir-quality-") as out:
+        means = dsir.compare(named, **inputs, proxy=proxy, seed=seed, out=out, quiet=True).report["mean"]
+    return {rule: means[f"by {rule}"] for rule in selections}
+
+
+def judged(options, task, selections, seed, store):
+    if options.judge != "independent":
+        return compared(task, selections, seed, options.judge)
+    return {
+        rule: bits_per_byte(options.corpus, task, texts, seed, options.warm_up, store)
+        for rule, texts in selections.items()
+    }
+
+
 def with_mean(results):
     """Add a row to `results`, which is task → rule → a figure for each seed."""
     rows = list(results.values())
@@ -178,15 +197,20 @@ def parse_options():
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--suite", choices=SUITES, default="domains", help="sets the other defaults")
     parser.add_argument("--task", action="append")
-    parser.add_argument("--train", nargs="*", help="default: all tasks, but three of `domains` on a CPU")
+    parser.add_argument(
+        "--train", nargs="*", help="default: all, but three of `domains` for a transformer on a CPU"
+    )
+    parser.add_argument("--judge", choices=["ngram", "transformer", "independent"], default="ngram")
     parser.add_argument("--rules", nargs="+", choices=RULES, default=list(RULES))
     parser.add_argument("--budgets", nargs="+", type=float)
     parser.add_argument("--seeds", type=int, help="each makes its own selection and trains its own model")
-    parser.add_argument("--warm-up", type=float, help="as a share of the transformer's steps")
-    parser.add_argument("--cache", type=Path, help="a folder that keeps the transformers' results")
+    parser.add_argument("--warm-up", type=float, help="as a share of the independent judge's steps")
+    parser.add_argument("--cache", type=Path, help="a folder that keeps the independent judge's results")
     options = parser.parse_args()
     suite = SUITES[options.suite]
-    if options.train is None:
+    if options.train is None and options.judge == "ngram":
+        options.train = options.task or suite.tasks
+    elif options.train is None:
         import torch
 
         options.train = options.task or (suite.tasks if torch.cuda.is_available() else suite.trained_on_a_cpu)
@@ -205,18 +229,16 @@ def measure(options, store):
         task = Task(options.corpus, name)
         for seed in range(options.seeds):
             baselines = [task.kl(texts) for texts in task.selections(rivals.random, options.budgets, seed)]
+            at_first_budget = {}
             for rule in options.rules:
                 selections = task.selections(RULES[rule], options.budgets, seed)
-                figures = [kl - task.kl(texts) for kl, texts in zip(baselines, selections, strict=True)]
-                tables = list(reductions.values())
-                if name in options.train:
-                    figures.append(
-                        bits_per_byte(options.corpus, task, selections[0], seed, options.warm_up, store)
-                    )
-                    tables.append(losses)
-                for results, figure in zip(tables, figures, strict=True):
-                    results.setdefault(name, {}).setdefault(rule, []).append(figure)
-                print(name, rule, seed, *(f"{figure:.4f}" for figure in figures), sep="\t", file=sys.stderr)
+                at_first_budget[rule] = selections[0]
+                for results, kl, texts in zip(reductions.values(), baselines, selections, strict=True):
+                    results.setdefault(name, {}).setdefault(rule, []).append(kl - task.kl(texts))
+            if name in options.train:
+                for rule, loss in judged(options, task, at_first_budget, seed, store).items():
+                    losses.setdefault(name, {}).setdefault(rule, []).append(loss)
+                    print(name, rule, seed, f"{loss:.4f}", sep="\t", file=sys.stderr)
     return reductions, losses
 
 

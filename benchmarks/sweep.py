@@ -52,9 +52,7 @@ def main():
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
     folder = options.store / "sweep"
-    print(
-        "| Target | Run | Recommended | Judge's best | Loss above the best | Margin | Judge's loss, by fraction |"
-    )
+    print("| Target | Run | Recommended | Judge's best | Loss above the best | Margin | Each budget's loss |")
     print("|---|---|--:|--:|--:|--:|---|")
     for target, name in TARGETS.items():
         corpus = getattr(options, name)

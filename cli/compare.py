@@ -23,14 +23,14 @@ from .terminal import counted, run, show, table
     option(
         "--pool",
         "POOL",
-        "The pool that the selections were taken from. A random sample of it is compared too. Quote a pattern.",
+        "The selections' pool. A random sample of it is compared too. Quote a pattern.",
         multiple=True,
         required=True,
     ),
     option(
         "--heldout",
         "PATH",
-        "Text to score the models on. Repeat it for several sets. Rows that have its text are not trained on.",
+        "Text to score the models on. Repeat it for several sets. Its text is not trained on.",
         multiple=True,
         required=True,
     ),

@@ -51,9 +51,10 @@ from .terminal import run, show, table
     choice(
         "--method",
         ["doremi", "search", "group-dro", "cvar", "target"],
-        "search looks for the lowest loss on --target, or without one on the mean of the domains. doremi favours "
-        "the domains on which a proxy lags a reference model, group-dro and cvar those with the highest loss, "
-        "and target those whose words resemble --target's.  [default: doremi; search with --target]",
+        "search looks for the lowest loss on --target, or without one on the mean of the domains. "
+        "doremi favours the domains on which a proxy lags a reference model, group-dro and cvar those with "
+        "the highest loss, and target those whose words resemble --target's.  "
+        "[default: doremi; search with --target]",
     ),
     option(
         "--target",

@@ -33,8 +33,8 @@ from .terminal import run, show, table
 @topic("Output", options.out_folder)
 @options.proxy(
     repeats="10; 2 for transformer",
-    tokenizer_help="Train with this tokenizer.json or Hub model, and count --train-tokens in its tokens, not in "
-    "words and punctuation marks.",
+    tokenizer_help="Train with this tokenizer.json or Hub model, and count --train-tokens in its tokens, "
+    "not in words and punctuation marks.",
 )
 @topic("Reading the pool", *options.reading)
 @topic("Filters", options.min_tokens, *options.filters)

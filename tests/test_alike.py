@@ -145,7 +145,7 @@ def test_under_cvar_tied_groups_share_their_weight_by_size():
 )
 def test_the_best_usual_mixture_that_beats_the_found_one_is_written(found, written):
     losses = {"found": found, "natural": [2.2, 3.2], "uniform": [2.0, 3.0], "--compare own": [1.0, 1.0]}
-    repeats = {name: np.array([values, values]) for name, values in losses.items()}
+    repeats = {name: np.array([values, values])[..., None] for name, values in losses.items()}
     rows = check_rows("ab", "ab", dict.fromkeys(losses, np.full(2, 0.5)), repeats, np.empty(0))
     assert mixture_to_write(rows, ["natural", "uniform"]) == written
 

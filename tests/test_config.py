@@ -28,6 +28,7 @@ OTHER_VALUES = {
     **BUDGETS,
     "pool": POOL / "code.jsonl",
     "selected": POOL / "forum.jsonl",
+    "selections": POOL / "forum.jsonl",
     "target": ASTRONOMY,
     "heldout": POOL / "weather.jsonl",
     "exclude": ASTRONOMY,
@@ -85,7 +86,9 @@ class Recorded(Exception):
     pass
 
 
-@pytest.mark.parametrize("command", [dsir.select, dsir.score, dsir.report, dsir.mix, dsir.blend])
+@pytest.mark.parametrize(
+    "command", [dsir.select, dsir.score, dsir.report, dsir.compare, dsir.sweep, dsir.mix, dsir.blend]
+)
 def test_every_option_that_can_change_a_result_is_recorded(command, tmp_path, model, letters, monkeypatch):
     def stop(out, work, record, *_):
         raise Recorded(record)
@@ -102,6 +105,13 @@ def test_every_option_that_can_change_a_result_is_recorded(command, tmp_path, mo
         dsir.select: {"pool": POOL, "target": CONTRACTS, "docs": 5},
         dsir.score: {"pool": POOL, "model": model},
         dsir.report: {"selected": POOL / "code.jsonl", "pool": POOL, "target": CONTRACTS},
+        dsir.compare: {"selections": POOL / "code.jsonl", "pool": POOL, "heldout": CONTRACTS},
+        dsir.sweep: {
+            "pool": POOL,
+            "target": CONTRACTS,
+            "heldout": POOL / "recipes.jsonl",
+            "train_tokens": 9000,
+        },
         dsir.mix: {"pool": POOL},
         dsir.blend: {"pool": POOL, "weights": weights[0], "tokens": 500},
     }[command]
@@ -115,7 +125,7 @@ def test_every_option_that_can_change_a_result_is_recorded(command, tmp_path, mo
         if command is dsir.score:
             before.pop("target", None)
         after = before | ({"docs": None} if command is dsir.select and name in BUDGETS else {})
-        if command is dsir.select and name == "model":
+        if command in (dsir.select, dsir.sweep) and name == "model":
             after["target"] = None
         if name.endswith("_field"):
             after[name] = "id"

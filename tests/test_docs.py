@@ -141,7 +141,9 @@ def test_the_shell_examples_run(checkout, model):
             continue
         if "--out" in arguments:
             shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
-        result = cli(*arguments, *["--steps", 30, "--repeats", 2] * (arguments[0] == "mix"))
+        result = cli(
+            *arguments, *["--steps", 30, "--repeats", 2] * (arguments[0] in ("mix", "compare", "sweep"))
+        )
         assert result.exit_code == 0, (arguments, result.stderr)
         ran.add(arguments[0])
     assert ran == set(main.list_commands(None))

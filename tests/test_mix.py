@@ -14,6 +14,7 @@ from helpers import (
     cli,
     letters_in,
     mix,
+    prose,
     records_in,
     snapshot,
     texts_in,
@@ -27,6 +28,7 @@ from dsir import DsirError
 from dsir.features.twin import tokens as tokens_of
 from dsir.proxies.ngram import NgramProxy
 from dsir.proxies.training import Checkpointer
+from dsir.proxies.windows import SplitText
 
 NAMES = sorted(path.stem for path in POOL.iterdir())
 
@@ -149,13 +151,64 @@ def test_clusters_find_the_topics_and_name_their_words(tmp_path):
     ]
 
 
-def test_a_target_gets_the_mixture_that_it_was_made_of(tmp_path):
+@pytest.mark.parametrize("method", [None, "target"])
+def test_a_target_gets_the_mixture_that_it_was_made_of(tmp_path, method):
     pool = write_domains(tmp_path / "pool", rows=300, a=50, b=50, c=50)
     rng = np.random.default_rng(9)
     target = write_texts(tmp_path / "t.jsonl", [topic_text(rng, topic, 100, 50) for topic in "aaab" * 100])
-    result = mix(tmp_path / "out", pool, target=target)
-    assert result.weights == pytest.approx({"a": 0.75, "b": 0.25, "c": 0}, abs=0.03)
+    result = mix(tmp_path / "out", pool, target=target, method=method)
+    assert result.report["method"] == (method or "search")
+    assert result.weights == pytest.approx({"a": 0.75, "b": 0.25, "c": 0}, abs=0.03 if method else 0.06)
     assert checks_of(result)["uniform"]["found_is"] == {"target": "better"}
+
+
+def test_the_search_never_sees_the_text_that_the_check_scores(tmp_path, pool, monkeypatch):
+    def with_heldout(replacement):
+        def of(text):
+            cut = len(text) // 10
+            return SplitText(text[cut:], replacement(text[:cut]))
+
+        monkeypatch.setattr(SplitText, "of", of)
+        return mix(tmp_path / replacement.__name__, pool, method="search", keep_found=True)
+
+    usual = with_heldout(str)
+    other = with_heldout(str.upper)
+    assert other.weights == usual.weights
+    assert checks_of(other)["found"]["mean"] > checks_of(usual)["found"]["mean"] + 1
+    assert usual.weights["hard"] > usual.weights["easy"]
+
+
+def test_a_domain_gains_nothing_by_holding_the_targets_examples(tmp_path):
+    rng = np.random.default_rng(0)
+    examples = [prose(rng, 60) for _ in range(100)]
+    target = write_texts(tmp_path / "t.jsonl", examples)
+    write_texts(tmp_path / "pool/like.jsonl", [prose(rng, 60) for _ in range(200)])
+    write_texts(tmp_path / "pool/leaky.jsonl", examples + [topic_text(rng, "x", 60) for _ in range(200)])
+    result = mix(tmp_path / "out", tmp_path / "pool", target=target)
+    assert result.weights["leaky"] < 0.05
+    assert (result.report["leaks"], result.report["kept_leaks"]) == ({"leaky": 100}, [])
+
+    write_texts(tmp_path / "pool/leaky.jsonl", examples)
+    report = mix(tmp_path / "all", tmp_path / "pool", target=target).report
+    assert report["kept_leaks"] == ["leaky"]
+    assert "the proxies trained on their test" in " ".join(report["warnings"])
+
+
+def test_the_search_gives_random_characters_no_weight(tmp_path, pool):
+    rng = np.random.default_rng(0)
+    noise = [rng.integers(32, 127, 900, np.uint8).tobytes().decode() for _ in range(200)]
+    write_texts(shutil.copytree(pool, tmp_path / "pool") / "noise.jsonl", noise)
+    assert mix(tmp_path / "out", tmp_path / "pool", method="search").weights["noise"] < 0.02
+
+
+def test_a_runs_length_caps_every_domain_at_four_epochs(tmp_path, pool):
+    target = write_domains(tmp_path / "target", hard=5000) / "hard.jsonl"
+    target = write_texts(target, [" ".join(text.split()[::-1]) for text in texts_in(target)])
+    short = mix(tmp_path / "short", pool, target=target, train_tokens="40K")
+    long = mix(tmp_path / "long", pool, target=target, train_tokens="400K", keep_found=True)
+    assert short.weights["hard"] > 0.9
+    assert 0.2 <= long.weights["hard"] <= 4 * 40_000 / 400_000 + 1e-9
+    assert json.loads((long.out / "weights.json").read_text())["max_epochs"] == 4
 
 
 def test_cvar_raises_no_domain_past_its_share_over_alpha(tmp_path, pool):
@@ -196,10 +249,25 @@ def test_pins_and_caps_hold_for_the_weights_and_what_they_are_checked_against(tm
     assert "Heavy repetition" not in caplog.text
 
 
-def test_without_a_cap_heavy_repetition_is_warned_of(tmp_path, pool, caplog):
-    row = rows_of(mix(tmp_path, pool, train_tokens="1M"))["hard"]
-    assert row["epochs"] == pytest.approx(row["weight"] * 1e6 / 40_000)
-    assert f"hard {row['epochs']:.1f} times" in caplog.text
+def test_without_a_runs_length_heavy_repetition_is_warned_of(tmp_path, pool, caplog):
+    write_domains(shutil.copytree(pool, tmp_path / "pool"), rows=20, small=5000)
+    row = rows_of(mix(tmp_path / "out", tmp_path / "pool", keep_found=True))["small"]
+    assert row["epochs"] == pytest.approx(row["weight"] * 122_000 / 2000)
+    assert f"small {row['epochs']:.1f} times" in caplog.text
+
+
+def test_the_check_sees_the_harm_of_the_real_runs_repeats(tmp_path, pool):
+    """Reading `hard` alone is best for it in a short run, but not once that takes 50 epochs."""
+    own = write(tmp_path / "own.json", b'{"hard": 1}')
+
+    def loss_of_hard(train_tokens):
+        result = mix(tmp_path / train_tokens, pool, train_tokens=train_tokens, max_epochs=99, compare=own)
+        return [checks_of(result)[name]["bits_per_byte"]["hard"] for name in (f"--compare {own}", "uniform")]
+
+    alone, mixed = loss_of_hard("40K")
+    assert alone < mixed
+    alone, mixed = loss_of_hard("2M")
+    assert alone > mixed
 
 
 def test_the_users_own_mixture_is_checked_too(tmp_path, pool):
@@ -372,6 +440,8 @@ def labelled(values):
             "Raise --max-epochs to 8.34, or lower --train-tokens to 240,000",
         ),
         (None, "--train-tokens 200K --max-epochs 2 --pin easy=0.5", "would repeat that domain 2.5 times"),
+        (None, "--train-tokens 1M", "4 epochs of them do not make 1,000,000"),
+        (None, f"--method doremi --target {CONTRACTS}", "--target is for --method search or target"),
         (None, "--max-epochs 2", "needs --train-tokens"),
         (None, "--pin esy=0.5", "Did you mean 'easy'?"),
         (None, "--pin easy=0.6 --pin hard=0.6", "add up to 1.2"),

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 from dsir.mixture.constraints import WeightLimits
-from dsir.mixture.methods import closest_mixture
+from dsir.mixture.convex import best_mixture
 from dsir.reporting.mixture import build_report, check_rows, has_signal
 
 shares = st.lists(st.floats(0.05, 1), min_size=4, max_size=4).map(np.array)
@@ -37,8 +37,9 @@ def test_the_closest_mixture_minimises_the_divergence(cap):
     rng = np.random.default_rng(0)
     domains = rng.dirichlet(np.ones(200), 4)
     target = [0.6, 0.2, 0.1, 0] @ domains + 0.1 * rng.dirichlet(np.ones(200))
-    found = closest_mixture(target, domains, WeightLimits(np.full(4, np.nan), np.full(4, cap)).apply)[-1]
-    assert found == pytest.approx(best(lambda w: -target @ np.log(w @ domains), [(0, cap)] * 4), abs=0.01)
+    limits = WeightLimits(np.full(4, np.nan), np.full(4, cap))
+    found = best_mixture(domains, target, np.arange(4), limits.apply, 1000)[-1]
+    assert found == pytest.approx(best(lambda w: -target @ np.log(w @ domains), [(0, cap)] * 4), abs=0.002)
 
 
 @pytest.mark.parametrize(
@@ -52,9 +53,9 @@ def test_the_closest_mixture_minimises_the_divergence(cap):
     ids=["wins", "trades", "ties", "within the seeds' spread"],
 )
 def test_the_verdict_claims_only_what_the_seeds_support(found, verdict, finding):
-    losses = {"found": np.array(found), "uniform": np.array([[2.0, 3.0], [2.0, 3.0]])}
+    losses = {"found": np.array(found)[..., None], "uniform": np.array([[[2.0], [3.0]]] * 2)}
     rows = check_rows("ab", "ab", dict.fromkeys(losses, np.full(2, 0.5)), losses, np.empty(0))
-    summary = {"domains": [], "written": "found", "alike": [], "unlearned": []}
+    summary = {"domains": [], "written": "found", "alike": [], "unlearned": [], "leaks": {}, "kept_leaks": []}
     report = build_report(summary, [], rows, True)
     assert (report["verdict"], rows[0]["worst_domain"]) == (verdict, "b")
     assert finding in " ".join(report["findings"])

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from dsir.features.subwords import BytePairs
 from dsir.proxies.ngram import DISCOUNT, STRENGTH, NgramProxy
-from dsir.proxies.training import ProxyObjective, ProxySpec, bits_per_byte, mean_excess, train
+from dsir.proxies.repetition import Repetition
+from dsir.proxies.training import ProxyObjective, ProxySpec, bits_per_byte, block_losses, mean_excess, train
 from dsir.proxies.windows import FOLDS, PADDING, BatchSampler, Windows
 from dsir.robust.rules import DoReMi, GroupDro
 
@@ -99,9 +100,60 @@ def test_a_sampler_keeps_the_shares_and_draws_each_window_once_an_epoch():
         Windows(np.arange(60).repeat(2).reshape(-1, 2), np.array([10, 50]), np.ones(2)), 8, [0], 2
     )
     batches = [sampler.draw(np.array([0.3, 0.7])) for _ in range(20)]
-    assert {int((domains == 0).sum()) for _, domains in batches} == {2, 3}
-    drawn = Counter(np.concatenate([tokens[:, 1] for tokens, _ in batches]).tolist())
+    assert {int((domains == 0).sum()) for _, domains, _ in batches} == {2, 3}
+    drawn = Counter(np.concatenate([tokens[:, 1] for tokens, _, _ in batches]).tolist())
     assert drawn == dict.fromkeys(range(60), 2) | {PADDING: 40}
+
+
+def drawn_with(repetition, shares, batches):
+    """Each domain's drawn windows, in order, and their weights. The domains have 1,000 windows each."""
+    text = Windows(np.arange(2000).repeat(2).reshape(-1, 2), np.array([1000, 1000]), np.ones(2))
+    sampler = BatchSampler(text, 10, [0], 1, repetition)
+    tokens, domains, weights = map(
+        np.concatenate, zip(*(sampler.draw(shares) for _ in range(batches)), strict=True)
+    )
+    return [(tokens[domains == k, 1], weights[domains == k]) for k in range(2)]
+
+
+def test_a_network_reads_a_shrunken_text_as_often_as_the_real_run_would():
+    (small, weights), (large, _) = drawn_with(
+        Repetition(np.array([20.0, 5000.0]), 0), np.array([0.5, 0.5]), 24
+    )
+    assert list(Counter(small.tolist()).values()) == [6] * 20
+    assert (len(set(large.tolist())), set(weights.tolist())) == (120, {1})
+
+
+@given(st.integers(5, 60), st.integers(1, 16))
+def test_a_count_model_gets_the_fresh_text_that_its_epochs_are_worth(size, epochs):
+    batches = math.ceil(size * epochs / 10)
+    (windows, weights), _ = drawn_with(Repetition(np.array([size, 1.0]), 15), np.array([1, 0]), batches)
+    epochs = 10 * batches / size
+    worth = size * (1 + 15 * (1 - math.exp(-(epochs - 1) / 15)))  # Muennighoff et al. 2023, equation 5
+    firsts = np.unique(windows, return_index=True)[1]
+    assert len(firsts) == pytest.approx(worth, abs=1)
+    assert (weights[firsts] == 1).all()
+    assert all(1 < weight <= epochs for weight in np.delete(weights, firsts))
+
+
+def test_a_small_domains_repeats_count_for_little_in_a_run_of_mostly_fresh_text():
+    (_, weights), _ = drawn_with(Repetition(np.array([5.0, 5000.0]), 15), np.array([0.1, 0.9]), 100)
+    assert weights.max() == pytest.approx(1000 / 905, abs=0.005)
+
+
+@given(st.integers(1, 5000), st.integers(1, 3000))
+def test_a_shortened_run_is_within_its_text_and_uses_most_of_it(steps, windows):
+    spec = ProxySpec(steps, 80, 64, 1).shortened(windows)
+    assert spec.windows <= windows
+    assert spec.steps <= steps
+    assert spec.steps == steps or spec.windows > 0.96 * windows
+
+
+@given(st.lists(st.text("abcde", min_size=1, max_size=700), min_size=1, max_size=3))
+def test_the_mean_of_a_texts_blocks_is_its_loss(texts):
+    proxy = NgramProxy(LETTERS, 10_000)
+    proxy.step(windows(coin(0.7, 300)).tokens, np.ones(19), 0)
+    by_hand = [proxy.losses(windows(text).tokens).sum() / math.log(2) / len(text) for text in texts]
+    assert block_losses(proxy, windows(*texts)).mean(axis=1) == pytest.approx(by_hand)
 
 
 def kneser_ney(rows, context, token):

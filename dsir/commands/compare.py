@@ -33,7 +33,7 @@ _CURVE = (1 / 27, 1 / 9, 1 / 3, 1)  # the lengths of the runs, as shares of the 
 
 @dataclass(frozen=True)
 class CompareResult(ResultWithReport):
-    """The folder `out`, the `bits_per_byte` of each selection on each held-out set, the `manifest` and `report`.
+    """The folder `out`, the `bits_per_byte` by selection and held-out set, the `manifest` and the `report`.
 
     Under torchrun, all but `out` are empty in every process but the first.
     """
@@ -129,8 +129,8 @@ def compare(
     """Train a small model on equal tokens of each selection and of the pool, and compare the held-out losses.
 
     Args:
-        selections: One selection or a list, from dsir or from other tools. Each is a file, a folder, a pattern
-            or a table. A dict gives them names, and may give each a list of files.
+        selections: One selection or a list, from dsir or from other tools. Each is a file, a folder, a
+            pattern or a table. A dict gives them names, and may give each a list of files.
         pool: The text that they were selected from. A random sample of it is compared too, as "random".
         heldout: The text to score the models on. Each entry of a list is a set of its own. Rows that have its
             text are not trained on.
@@ -230,12 +230,13 @@ def _equal_run(longest: ProxySpec, names: Sequence[str], texts: Sequence[Windows
     if windows // repeats < MIN_WINDOWS:
         raise DsirError(
             f"There is too little text in {_described(name)}: about {windows * longest.context:,} tokens, of "
-            f"which each of {repeats} seeds needs {MIN_WINDOWS * longest.context:,}.\nAdd text, or lower --repeats."
+            f"which each of {repeats} seeds needs {MIN_WINDOWS * longest.context:,}.\n"
+            "Add text, or lower --repeats."
         )
     spec = longest.shortened(windows // repeats)
     if spec.tokens < min(SHORT_RUN_TOKENS, longest.tokens):
         log.warning(
-            f"Each model trains on only {spec.tokens:,} tokens, since {_described(name)} is small. So short a run "
-            "favours narrow text more than a long one would."
+            f"Each model trains on only {spec.tokens:,} tokens, since {_described(name)} is small. "
+            "So short a run favours narrow text more than a long one would."
         )
     return spec

@@ -63,7 +63,7 @@ _SAMPLED_RUNS = 5  # a budget's sample has text for this many runs; more seeds t
 
 @dataclass(frozen=True)
 class SweepResult(ResultWithReport):
-    """The folder `out`, the `fraction` to keep, the `command` that selects it, the `manifest` and the `report`.
+    """The folder `out`, the `fraction` to keep, the `command` that selects it, the `manifest` and `report`.
 
     Under torchrun, all but `out` are empty in every process but the first.
     """
@@ -102,7 +102,7 @@ class SweepConfig(CommandConfig):
         flag = signal_flag(options)
         if flag != "--target" and not is_given(options["heldout"]):
             raise UsageError(
-                f"With {flag}, give --heldout: text that a good model should predict well, such as a benchmark."
+                f"With {flag}, give --heldout: text that a model should predict well, such as a benchmark."
             )
         fit = FitConfig.from_options({**options, "tokens": max(train_tokens // _FITTED_EPOCHS, 1)})
         distinct_names(fit.heldout or fit.targets, "held-out set" if fit.heldout else "target")
@@ -174,12 +174,12 @@ def sweep(
             `tokenizer` is given.
         out: The folder for the model, report.json and report.html.
         target, avoid, labels, label_field, label, score_field, model: The signal, as for `select`.
-        heldout: The text to score the small models on. By default, a tenth of `target` that is not fitted. Any
-            other signal needs it.
+        heldout: The text to score the small models on. By default, a tenth of `target` that is not fitted.
+            Any other signal needs it.
         per, method, features, ngrams, buckets, temperature, chunk, min_tokens, top_k: As for `select`.
         where, quality_filter, dedupe, decontaminate, exclude, **filter_options: As for `select`.
         proxy, size, device, steps: The small model and its longest run, as for `compare`.
-        tokenizer: A tokenizer.json or a Hub model, whose tokens `train_tokens` counts and the models train on.
+        tokenizer: A tokenizer.json or a Hub model, whose tokens are counted and trained on.
         repeats: How many seeds to train with. By default 10, or 2 for the transformer.
         seed: Seeds the draw and the training.
         text_field, target_field, exclude_field, on_error: How to read the inputs, as for `select`.
@@ -278,8 +278,8 @@ def _read_heldout(fit: FitConfig, model: SelectionModel, run: Run) -> HeldoutTex
     for target in model.targets:
         if target.in_sample:
             raise DsirError(
-                f"No tenth of the target {target.name} is held out, and text that was fitted would favour small "
-                "budgets.\nGive other text of its kind as --heldout."
+                f"No tenth of the target {target.name} is held out, and text that was fitted would favour "
+                "small budgets.\nGive other text of its kind as --heldout."
             )
     return HeldoutText.read(fit.targets, pool_words, run.executor, only=is_in_tenth)
 
@@ -312,7 +312,7 @@ def _budget_row(
 
 
 def _select_command(config: SweepConfig, fraction: float) -> str:
-    """Return the command that selects a `fraction` of the pool with the sweep's model, and reuses its scores."""
+    """Return the command that selects a `fraction` of the pool with the sweep's model and scores."""
     fit = config.fit
     out, work = output_paths(config)
     flags: dict[str, object] = {

@@ -79,7 +79,7 @@ def check_weights(
 def _heldout_losses(
     search: WeightSearch, mixtures: Mapping[str, Floats]
 ) -> tuple[dict[str, Floats], ProxySpec]:
-    """Return the held-out losses of fresh proxies on each mixture, as repeats × texts × blocks, and their run.
+    """Return each mixture's held-out losses, as repeats × texts × blocks, and the size of the runs.
 
     Each of some domains that are alike has the mean of their losses, since none is truly the hardest.
     """

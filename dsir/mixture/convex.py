@@ -118,7 +118,7 @@ class SearchGoal(NamedTuple):
 
 @dataclass(frozen=True)
 class SearchMethod(MixMethod):
-    """Searches for the mixture with the lowest loss on the targets, or without any on the mean of the domains.
+    """Searches for the mixture with the lowest loss on the targets, or else on the mean of the domains.
 
     A proxy is trained on each domain alone, and the mixture of their predictions that fits best is found, as
     in MixMin (Thudi et al. 2025). That mixture is too even, since small proxies gain from being averaged
@@ -194,7 +194,7 @@ def _solve(
 
 
 def _with_lower_caps(search: WeightSearch, trajectory: Floats) -> list[Floats]:
-    """Return the trajectory, and then with one more step for each lower cap on epochs that would change it."""
+    """Return the trajectory, and a copy with one more step for each lower epoch cap that changes it."""
     run_shares = search.data.training.run_shares
     trajectories = [trajectory]
     if run_shares is None:

@@ -17,7 +17,7 @@ from dsir.simd.jit import Integers
 
 @dataclass(frozen=True)
 class HeldoutLeaks:
-    """A row is a leak if it contains an example, or if most of it is scored text, as a chunk of an example is."""
+    """A row is a leak if it contains an example, or if it is mostly scored text, as an example's chunk is."""
 
     contamination: Contamination
     runs: Integers  # sorted hashes of the scored text's runs of words

@@ -49,7 +49,7 @@ class HeldoutText:
         executor: Executor,
         only: RowChoice | None = None,
     ) -> "HeldoutText":
-        """Read the `sources`, on this machine. If `only` is given, it says which of their rows to score on."""
+        """Read the `sources`, on this machine. If given, `only` says which of their rows to score on."""
         max_bytes = min(_MAX_BYTES, _MAX_TOTAL_BYTES // len(sources))
         texts = []
         all_skipped = SkippedRecords()
@@ -66,8 +66,8 @@ class HeldoutText:
                 raise source.empty_error("held-out text", skipped)
             if len(text.encode()) < _MIN_BYTES:
                 log.warning(
-                    f"Only {len(text.encode()):,} bytes of {source.name} are held out, so its losses say little. "
-                    "Give more text as --heldout."
+                    f"Only {len(text.encode()):,} bytes of {source.name} are held out, "
+                    "so its losses say little. Give more text as --heldout."
                 )
             skipped.warn(f"the held-out text {source.name}")
             skipped.lines.clear()  # a file may be in several sets

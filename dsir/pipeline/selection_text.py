@@ -35,7 +35,7 @@ Hashes = NDArray[np.uint64]
 
 
 class LowestHashes:
-    """The lowest distinct hashes of a set, which are a random sample of it that other sets' samples line up with."""
+    """The lowest distinct hashes of a set: a random sample that can be compared with another set's."""
 
     def __init__(self) -> None:
         self.hashes: Hashes = np.empty(0, np.uint64)
@@ -88,7 +88,7 @@ class SelectionText:
         return metadata, arrays | self.pieces.rows().arrays("pieces.")
 
     def add_entry(self, metadata: JsonObject, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Add another part, as `to_entry` gave it, but for its skipped records, which must be added in order."""
+        """Add a part that `to_entry` gave. The caller adds its skipped records, in order."""
         for name in _COUNTS:
             self.counts[name] += metadata["counts"][name]
         for name, lowest in self.hashes.items():
@@ -140,8 +140,7 @@ class SelectionReader:
     def _read(self, source: Source, items: Sequence[Shard | ShardSample], role: str) -> SelectionText:
         total = SelectionText(Reservoir(self.max_bytes))
         limit = [1.0]
-        # An item keeps only the pieces within the limit, so its entry depends on the source's other files
-        # too.
+        # An item keeps only the pieces within the limit, so its entry depends on all the source's files.
         key = cache_key("selection text", source, self.leaks, self.max_bytes, OVERLAP_HASHES)
         task = partial(_read_item, source.reader, self.leaks, self.max_bytes, self.ledger, key)
         skipped_by_item = []

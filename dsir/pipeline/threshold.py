@@ -129,7 +129,7 @@ class SelectionFinder:
             tiers.append(cutoffs)
 
     def also_filling(self, other: Selection, budget: int, shares: Sequence[float]) -> Selection:
-        """Return the selection that fills `budget`, given the leaks and copies that were found for an `other`.
+        """Return the selection that fills `budget`, given the leaks and copies found for an `other`.
 
         Nothing more is checked, so a larger budget than the other's may take some.
         """

@@ -70,18 +70,18 @@ class ProxySpec:
 
     @property
     def thinning(self) -> float:
-        """A run stands for one that is this many times as long, which leaves a count model fresh text for repeats."""
+        """How many times shorter than the user's a run must be, to have fresh text for its repeats."""
         return max(self.repeat_decay, 1)
 
     def shortened(self, windows: float) -> "ProxySpec":
-        """Return a run of at most so many `windows`, but of one at least. A very short one has small batches."""
+        """Return a run of at most so many `windows`, and at least one. A short run has small batches."""
         if windows >= self.windows:
             return self
-        batch = min(self.batch, max(int(windows) // _MIN_STEPS, 1))
+        batch = min(self.batch, max(int(windows) // min(self.steps, _MIN_STEPS), 1))
         return replace(self, batch=batch, steps=min(max(int(windows) // batch, 1), self.steps))
 
     def standing_for(self, tokens: float, domains: int = 1) -> "ProxySpec":
-        """Return the longest run that can stand for the user's of so many `tokens`, in the proxy's vocabulary.
+        """Return the longest run that can stand for the user's, of so many of the proxy's `tokens`.
 
         A batch still holds all `domains`.
         """

@@ -95,7 +95,7 @@ class Windows:
         return [Windows(tokens, _lengths([tokens]), np.array([ratio])) for tokens, ratio in pairs]
 
     def part(self, first: int, count: int) -> "Windows":
-        """Return `count` windows of a single text, from the window `first` on, and past its end from its start."""
+        """Return `count` windows of a single text from the window `first` on, wrapping around at its end."""
         return self._with_parts([self.tokens.take(range(first, first + count), axis=0, mode="wrap")])
 
     def thinned(self, tokens: int) -> "Windows":

@@ -91,6 +91,7 @@ def _findings(losses: Mapping[str, Floats], heldout: Sequence[str]) -> list[str]
             sentences.append(f"{measure}, {best} is best.")
         else:
             sentences.append(
-                f"{measure}, {best} is better than {some_of(beaten)}, with no difference from {some_of(level)}."
+                f"{measure}, {best} is better than {some_of(beaten)}, "
+                f"with no difference from {some_of(level)}."
             )
     return sentences

@@ -177,7 +177,7 @@ def _warnings(report: JsonObject) -> list[str]:
     if report["kept_leaks"]:
         warnings.append(
             f"Nearly all of {some_of(report['kept_leaks'])} is text of the target, so the proxies trained on "
-            "their test, and the check is too kind. `dsir blend` drops such rows. Give a target of other text."
+            "their test, and the check overrates them. `dsir blend` drops such rows. Give another target."
         )
     if not report["signal"]:
         warnings.append(

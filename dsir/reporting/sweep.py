@@ -66,6 +66,6 @@ def _warnings(trials: Sequence[JsonObject], best: int) -> list[str]:
     if epochs <= 2 * MANY_EPOCHS:
         return []
     return [
-        f"The run would read this selection {epochs:,.0f} times, and a large model may overfit sooner than the "
-        "proxy does. Find more text like it, or keep more."
+        f"The run would read this selection {epochs:,.0f} times, and a large model may overfit sooner than "
+        "the proxy does. Find more text like it, or keep more."
     ]
