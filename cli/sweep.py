@@ -52,13 +52,12 @@ def sweep(as_json: bool, **given: Any) -> None:
     if not report:  # another process of torchrun prints it
         return
     best = report["recommended"]
-    rows = [["Keep", "Tokens", "Epochs", "Bits per byte", ""]]
+    rows = [["Keep", "Tokens", "Epochs", "Bits per byte", "Above the best", ""]]
     for trial in report["trials"]:
-        remark = "worse" if trial["is_worse"] else "no difference"
-        if trial["fraction"] == best["fraction"]:
-            remark = "best"
+        gap = trial["bits_per_byte"] - min(row["bits_per_byte"] for row in report["trials"])
+        excess = f"{gap:+.3f} ± {trial['interval'][1] - gap:.3f}" if gap else ""
         figures = [f"{trial['tokens']:,}", f"{trial['epochs']:,.2f}", f"{trial['bits_per_byte']:.3f}"]
-        rows.append([text.share_of_pool(trial["fraction"]), *figures, remark])
+        rows.append([text.share_of_pool(trial["fraction"]), *figures, excess, trial["verdict"]])
     lines = [*table(rows), "", text.recommendation(best), *report["findings"], ""]
     if cutoff := text.cutoff_of(best["min_score"]):
         lines.append(f"Cut-off       {cutoff}")

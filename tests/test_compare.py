@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from helpers import cli, snapshot, topic_text, write, write_texts
+from helpers import cli, prose, snapshot, topic_text, write, write_texts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -127,6 +127,35 @@ def test_leaks_are_counted_and_teach_nothing(tmp_path, files):
     assert result.bits_per_byte["leaky"] == result.bits_per_byte["clean"]
 
 
+def test_a_long_quotation_is_a_leak_whether_it_is_scored_or_not_but_boilerplate_is_none(
+    tmp_path, files, monkeypatch
+):
+    monkeypatch.setattr("dsir.pipeline.heldout_text._MAX_BYTES", 8000)
+    rng = np.random.default_rng(0)
+    licence = prose(rng, 150)
+    books = [prose(rng, 3000).split() for _ in range(4)]
+    heldout = write_texts(tmp_path / "books.jsonl", [f"{licence} {' '.join(book)}" for book in books])
+    quotations = [" ".join(book[at : at + 150]) for book in books for at in range(0, 3000, 600)]
+    selections = {
+        "quoting": dsir.Texts(OTHER[:100] + [f"{prose(rng, 300)} {text}" for text in quotations]),
+        "licensed": dsir.Texts([f"{licence} {prose(rng, 600)}" for _ in range(10)]),
+    }
+    counts = compare(tmp_path / "out", files, selections, heldout=heldout, repeats=2).report["selections"]
+    assert [counts[name]["leaked_documents"] for name in counts] == [20, 0, 0]
+
+
+def test_a_small_sample_of_a_pool_with_copies_has_as_few_as_any_random_sample(tmp_path, files, monkeypatch):
+    sampled = []
+    monkeypatch.setattr(
+        "dsir.commands.compare.shuffled_text",
+        lambda pieces, seed: sampled.append(pieces["row_hash"]) or shuffled_text(pieces, seed),
+    )
+    compare(tmp_path, files, files["good"], pool=dsir.Texts(5 * OTHER), steps=1, repeats=2)
+    rows = sampled[-1]
+    distinct = len(OTHER) * (1 - (1 - len(rows) / (5 * len(OTHER))) ** 5)
+    assert len(set(rows.tolist())) == pytest.approx(distinct, rel=0.1)
+
+
 def test_the_result_does_not_depend_on_the_workers_or_on_how_a_selection_is_stored(
     tmp_path, files, tiny_units
 ):
@@ -145,6 +174,7 @@ def test_a_folder_of_select_is_a_selection_and_names_stay_text(tmp_path, files):
     result = cli("compare", name, *inputs, "--steps=2", "--out", tmp_path / "out")
     assert (result.exit_code, "\x1b" in result.output) == (0, False)
     assert "better" in result.stdout
+    assert "as its target, so the comparison favours it" in result.stderr
     assert "<script" not in (tmp_path / "out/report.html").read_text("utf-8")
 
 

@@ -29,6 +29,14 @@ def test_several_comparisons_share_the_error_rate():
 
 
 @pytest.mark.parametrize(
+    ("mean", "margin", "verdict"),
+    [(-0.05, 0.04, "better"), (0.05, 0.04, "worse"), (0.05, 0.06, "no difference"), (0.3, 0.4, "undecided")],
+)
+def test_a_large_difference_within_its_interval_is_not_called_none(mean, margin, verdict):
+    assert Difference(mean, margin).verdict == verdict
+
+
+@pytest.mark.parametrize(
     ("gap", "seeds", "counts"), [(0, 5, False), (0.005, 5, False), (0.015, 5, True), (0.015, 1, False)]
 )
 def test_a_certain_difference_must_also_be_large_enough(gap, seeds, counts):

@@ -64,7 +64,7 @@ def test_where_all_rows_are_equally_good_repeats_only_do_harm(tmp_path, files):
     result = sweep(tmp_path / "out", files, 2 * TOKENS, pool=write(tmp_path / "pool.jsonl", records))
     losses = [trial["bits_per_byte"] for trial in result.report["trials"]]
     assert (result.fraction, losses) == (1, sorted(losses))
-    assert result.report["trials"][-1]["is_worse"]
+    assert result.report["trials"][-1]["verdict"] == "worse"
 
 
 def test_the_command_selects_the_recommended_rows_without_scoring_again(tmp_path, files, monkeypatch):
@@ -89,6 +89,7 @@ def test_the_command_has_every_option_that_shaped_the_budgets(tmp_path, files, m
         "where": "score < -20",
         "per": "side",
         "dedupe": False,
+        "decontaminate": False,
         "exclude": write_texts(tmp_path / "exclude.jsonl", texts[30:40]),
         "chunk": 30,
         "temperature": 50,
@@ -103,6 +104,12 @@ def test_the_command_has_every_option_that_shaped_the_budgets(tmp_path, files, m
     ]
     assert best["min_score"] is None
     assert manifest["filtered"]["excluded"] > 0
+
+
+def test_with_a_tokenizer_the_grid_is_in_its_tokens(tmp_path, files, letters):
+    trials = sweep(tmp_path / "out", files, 2 * TOKENS, tokenizer=letters, steps=1).report["trials"]
+    assert trials[0]["tokens"] > 3 * TOKENS
+    assert 8 < trials[-1]["epochs"] < 17  # the tokens of a budget are estimated from its own text
 
 
 def test_copies_count_once_and_leaks_teach_nothing(tmp_path, files):
@@ -149,9 +156,10 @@ def test_the_budgets_reach_from_the_whole_pool_to_between_8_and_16_epochs(pool_t
         ("--score-field score", "With --score-field, give --heldout"),
         ("--score-field score --target {target}", "give the text of --target as --heldout"),
         ("--target {few}", "No tenth of the target"),
+        ("--score-field score --heldout {heldout} --train-tokens 8M", "even the whole pool 100 times"),
         ("--target {target} --train-tokens 0", "--train-tokens"),
         ("--score-field score --heldout {heldout} --min-tokens 999", "no document passes the filters"),
-        ("--score-field score --heldout {heldout} --where score=0", "no choice to make"),
+        ("--score-field score --heldout {heldout} --where score=0 --train-tokens 99", "no choice to make"),
     ],
 )
 def test_bad_input_gets_a_clear_message(tmp_path, files, flags, message):

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, StepsResult, run_command
-from dsir.errors import DsirError, UsageError, plain_os_errors
+from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
 from dsir.features.subwords import BytePairs, Tokenizer
 from dsir.filters.rarity import PoolCounts
 from dsir.io.records import Fields, Reader
@@ -23,7 +24,9 @@ from dsir.proxies.runs import BYTES_PER_TOKEN, MIN_WINDOWS, NGRAM_STEPS, SHORT_R
 from dsir.proxies.training import ProxyFactory, ProxySpec, TrialRunner
 from dsir.proxies.windows import Windows
 from dsir.reporting.comparison import RANDOM, build_report
+from dsir.runtime.atomic import read_json
 from dsir.runtime.config import Options, input_files, section, setting
+from dsir.runtime.output_folder import MANIFEST
 from dsir.stores.url import AnyPath, to_path
 
 log = Log(__name__)
@@ -164,6 +167,8 @@ def _steps(new_proxy: ProxyFactory, config: CompareConfig, run: Run) -> StepsRes
     proxy = config.proxy
     longest = proxy.longest_spec(NGRAM_STEPS)
 
+    _warn_of_fitted_heldout(config)
+
     # 1. Read the held-out text. A sample of the pool tells its own words from stock phrases.
     pool_rows = sample_pool(config.pool, None, run.executor)[0].rows()
     heldout = HeldoutText.read(config.heldout, PoolCounts.of(pool_rows.texts, pool_rows["key"]), run.executor)
@@ -209,6 +214,21 @@ def _steps(new_proxy: ProxyFactory, config: CompareConfig, run: Run) -> StepsRes
     run.folder.begin([REPORT, PAGE])
     write_report(run.folder.path, report, run.record, "comparison.html")
     return StepsResult(summary | skipped.for_manifest() | config.pool.for_manifest(), report)
+
+
+def _warn_of_fitted_heldout(config: CompareConfig) -> None:
+    """Warn of each selection on this machine whose manifest has a held-out file as its target."""
+    heldout = {file.path: file.name for source in config.heldout for file in source.files}
+    for name, selection in config.selections.items():
+        path = Path(selection.files[0].path).parent.parent / MANIFEST
+        manifest = read_json(path) if path.is_file() else None
+        targets = manifest["inputs"].get("target", []) if manifest and "kernels_version" in manifest else []
+        fitted = {file["path"] for target in targets for file in target["files"]}
+        if both := [heldout[path] for path in heldout if path in fitted]:
+            log.warning(
+                f"{name} was selected with {some_of(both)} as its target, so the comparison favours it. "
+                "Hold out text that no selector was fitted on."
+            )
 
 
 def _described(name: str) -> str:

@@ -4,9 +4,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
+from dsir.batch import Batch
 from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, StepsResult, run_command
 from dsir.errors import DsirError, UsageError, plain_os_errors
 from dsir.features.subwords import Tokenizer
+from dsir.features.words import Words
 from dsir.io.records import Fields, Reader
 from dsir.io.shards import estimated_total_bytes
 from dsir.io.sources import (
@@ -33,9 +35,10 @@ from dsir.mixture.weights import CLUSTERS_FILE, WEIGHTS_FILE, WeightsFile
 from dsir.options import Amount, whole_number
 from dsir.pipeline.blend_examples import EXAMPLES_FILE, index_targets, write_examples
 from dsir.pipeline.config import shares_record
-from dsir.pipeline.heldout_leaks import HeldoutLeaks
+from dsir.pipeline.heldout_leaks import HeldoutLeaks, sampled_long_runs
 from dsir.pipeline.report import PAGE, REPORT, sample_pool, write_report
 from dsir.proxies.training import ProxyFactory, TrialRunner
+from dsir.reporting.differences import MIN_HELDOUT_BYTES
 from dsir.runtime.atomic import atomic_write, read_json, write_json
 from dsir.runtime.config import Options, input_files, section, setting, unrecorded
 from dsir.runtime.ledger import JsonObject
@@ -231,8 +234,9 @@ def _steps(new_proxy: ProxyFactory, config: MixConfig, run: Run) -> StepsResult:
     if targets:
         if target_bytes <= MAX_INDEXED_BYTES:
             examples = index_targets(config.targets, counts.pieces(WORD_SAMPLE_BYTES), run.executor)
-        scored = [text for target in targets for text in (target.text.heldout, target.validation)]
-        find_leaks = HeldoutLeaks.of([examples] if examples else [], scored).find
+        scored = [target.text.heldout + target.validation for target in targets]
+        long_runs = [sampled_long_runs(Words.of(Batch.of([text])))[0] for text in scored]
+        find_leaks = HeldoutLeaks.of([examples] if examples else [], long_runs, scored).find
     sample = sample_domains(domains, counts, constraints, config.tokenizer, find_leaks)
     del counts  # its sample is large
     compared = compared_mixtures(sample, config.compared)
@@ -247,6 +251,11 @@ def _steps(new_proxy: ProxyFactory, config: MixConfig, run: Run) -> StepsResult:
         runner = TrialRunner(data.spec, data.vocabulary_size, new_proxy, run.ledger, threads)
         search = WeightSearch(proxy, sample, targets, data, runner)
         report = check_weights(search, method, method.find(search), compared, constraints, config.keep_found)
+    if targets and sum(len(target.text.heldout.encode()) for target in targets) < MIN_HELDOUT_BYTES:
+        report["warnings"].append(
+            f"Under {MIN_HELDOUT_BYTES:,} bytes of the target are held out, so the check says little. "
+            "Give a larger target."
+        )
     if target_bytes > MAX_INDEXED_BYTES:
         report["warnings"].append(
             "The target is too large to index, so `dsir blend` will not keep its examples out. "

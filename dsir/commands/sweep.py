@@ -19,6 +19,7 @@ from dsir.commands.run import (
     run_command,
 )
 from dsir.errors import DsirError, UsageError, flag_of, plain_os_errors
+from dsir.features.ngrams import Features
 from dsir.features.subwords import BytePairs, Vocabulary
 from dsir.filters.rarity import PoolCounts
 from dsir.io.records import Fields
@@ -33,7 +34,7 @@ from dsir.pipeline.heldout_text import HeldoutText, distinct_names
 from dsir.pipeline.nested_budgets import CHECKED_RUNS, nested_selections, sample_selections
 from dsir.pipeline.outcome import refuse_empty, summarise
 from dsir.pipeline.provisional import plan_spooling
-from dsir.pipeline.report import PAGE, REPORT, write_report
+from dsir.pipeline.report import PAGE, REPORT, sample_pool, write_report
 from dsir.pipeline.score import log_reuse
 from dsir.pipeline.signals import signal_flag
 from dsir.pipeline.spool import Spool
@@ -223,7 +224,7 @@ def _steps(new_proxy: ProxyFactory, config: SweepConfig, run: Run) -> StepsResul
     finder = SelectionFinder(scored, checking, run.ledger, spool, run.executor)
     pool_tokens = scored.matching_totals["tokens"]
     shares = [target.share for target in model.targets]
-    selections = nested_selections(finder, pool_tokens, config.train_tokens, shares)
+    selections = nested_selections(finder, pool_tokens, _own_train_tokens(config, run), shares)
     refuse_empty(summarise(model, selections[Fraction(1)], fit, pool_tokens) | run.record)
 
     # 3. Sample and tokenize the text of each budget.
@@ -270,16 +271,28 @@ def _steps(new_proxy: ProxyFactory, config: SweepConfig, run: Run) -> StepsResul
     return StepsResult(scored.for_manifest() | fit.pool.for_manifest(), report)
 
 
+def _own_train_tokens(config: SweepConfig, run: Run) -> int:
+    """Return the length of the run in dsir's tokens, in which the pool is counted."""
+    tokenizer = config.fit.budget.tokenizer
+    if tokenizer is None:
+        return config.train_tokens
+    texts = sample_pool(config.fit.pool, None, run.executor)[0].rows().texts
+    return max(round(config.train_tokens / tokenizer.ratio(texts, Features())), 1)
+
+
 def _read_heldout(fit: FitConfig, model: SelectionModel, run: Run) -> HeldoutText:
     """Read --heldout, or else the tenth of each target that the model was not fitted on."""
     pool_words = model.pool_words or PoolCounts.unknown()
     if fit.heldout:
+        for name in {source.name for source in fit.heldout} & {target.name for target in model.targets}:
+            log.warning(f"The model was fitted on {name}, which favours small budgets. Hold out other text.")
         return HeldoutText.read(fit.heldout, pool_words, run.executor)
     for target in model.targets:
         if target.in_sample:
             raise DsirError(
-                f"No tenth of the target {target.name} is held out, and text that was fitted would favour "
-                "small budgets.\nGive other text of its kind as --heldout."
+                f"No tenth of the target {target.name} is held out, since it has few rows or the features "
+                "are `reference`. Text that was fitted would favour small budgets.\n"
+                "Give other text of its kind as --heldout."
             )
     return HeldoutText.read(fit.targets, pool_words, run.executor, only=is_in_tenth)
 
@@ -326,6 +339,9 @@ def _select_command(config: SweepConfig, fraction: float) -> str:
         is_on = getattr(fit.filters, name)
         if is_on != (fit.scorer.feature_kind != "reference"):
             flags[name if is_on else f"no_{name}"] = True
+    flags["exclude"] = [without_query(name) for source in fit.filters.exclude for name in source.names]
+    if fit.filters.exclude and not fit.filters.exclude[0].reader.all_strings:
+        flags["exclude_field"] = fit.filters.exclude[0].reader.setting
     flags["top_k"] = config.top_k and not fit.scorer.takes_top
     usual = {"seed": 0, "text_field": "text", "on_error": "fail"}
     given = {"seed": config.proxy.seed, "text_field": config.text_field, "on_error": config.on_error}

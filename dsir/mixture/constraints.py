@@ -99,7 +99,7 @@ class MixConstraints:
                 f"The caps cannot be met: the {'unpinned ' if self.pins else ''}domains have "
                 f"{free_tokens:,.0f} tokens, and {epochs:g} epochs of them do not make "
                 f"{left * run_tokens:,.0f}.\n"
-                f"Raise --max-epochs to {math.ceil(100 * left * run_tokens / free_tokens) / 100:g}, "
+                f"Raise --max-epochs to {math.ceil(100 * left * run_tokens / free_tokens) / 100:.15g}, "
                 f"or lower --train-tokens to {int(caps[free].sum() * run_tokens / left):,}."
             )
         held = free & [name in too_small for name in names]

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from dsir.errors import DsirError
 from dsir.pipeline.candidates import NOT_SELECTED, DocumentScores
 from dsir.pipeline.checks import CheckJob
 from dsir.pipeline.cutoffs import Cutoff
@@ -46,6 +47,11 @@ def nested_selections(
 
     One that takes nothing, or no less than the one before, is left out.
     """
+    if train_tokens > MAX_EPOCHS * pool_tokens > 0:
+        raise DsirError(
+            f"The run would read even the whole pool {train_tokens / pool_tokens:,.0f} times, "
+            f"and a sweep goes up to {MAX_EPOCHS}.\nKeep all of the pool, add text, or lower --train-tokens."
+        )
     checked = finder.filling(min(CHECKED_RUNS * train_tokens, pool_tokens), shares)
     whole, *fractions = fractions_to_try(pool_tokens, train_tokens)
     selections = {whole: finder.also_filling(checked, pool_tokens, shares)}

@@ -29,6 +29,7 @@ from dsir.sampling import Reservoir, RowSample
 OVERLAP_HASHES = 1 << 16
 _MIN_COMPARED = 100  # hashes, to estimate an overlap from
 _COUNTS = ("documents", "bytes", "leaked_documents", "leaked_bytes")
+_ROW_NUMBER_BITS = 36
 _POOL_MARGIN = 3  # so many times the sample is read of a large pool
 
 Hashes = NDArray[np.uint64]
@@ -68,8 +69,10 @@ class SelectionText:
     )
     skipped: SkippedRecords = field(default_factory=SkippedRecords)
 
-    def add_rows(self, rows: Batch, leaks: HeldoutLeaks, key_limit: float) -> None:
+    def add_rows(self, rows: Batch, leaks: HeldoutLeaks, key_limit: float, item_number: int) -> None:
+        """Add the next rows of an item. Each is sampled on its own, so that copies do not come together."""
         rows = rows.take(rows.sizes > 0)
+        row_numbers = (item_number << _ROW_NUMBER_BITS) + self.counts["documents"] + np.arange(len(rows))
         words = Words.of(rows)
         sketches = Sketches.of(rows, words)
         is_leak = leaks.find_sketched(rows, words, sketches)
@@ -80,7 +83,7 @@ class SelectionText:
         runs = sketches.hashes.view(np.uint64)
         self.hashes["text"].add(runs[runs >> np.uint64(65 - LEVELS) == 0])  # a sketch of any level has these
         limits = np.where(is_leak, 0, min(key_limit, self.pieces.limit))
-        self.pieces.add(pieces_within(rows, limits, LONG_PIECE_BYTES)[0])
+        self.pieces.add(pieces_within(rows, limits, LONG_PIECE_BYTES, row_numbers)[0])
 
     def to_entry(self) -> LedgerEntry:
         arrays = {name: lowest.hashes for name, lowest in self.hashes.items()}
@@ -106,6 +109,7 @@ class _ItemToRead:
     """A shard, or the sampled parts of one. The caller lowers the `limit` on keys as results come."""
 
     item: Shard | ShardSample
+    number: int
     limit: Sequence[float]
 
     @property
@@ -144,7 +148,7 @@ class SelectionReader:
         key = cache_key("selection text", source, self.leaks, self.max_bytes, OVERLAP_HASHES)
         task = partial(_read_item, source.reader, self.leaks, self.max_bytes, self.ledger, key)
         skipped_by_item = []
-        to_read = [_ItemToRead(item, limit) for item in items]
+        to_read = [_ItemToRead(item, number, limit) for number, item in enumerate(items)]
         for index, (metadata, arrays) in self.executor.map(task, to_read, f"Reading the {role}"):
             total.add_entry(metadata, arrays)
             limit[0] = float(total.pieces.limit)
@@ -177,7 +181,9 @@ def _read_item(
     for group in group_small(blocks, lambda pair: int(pair[1].sizes.sum())):
         for file, block in group:
             text.skipped.note(file, block)
-        text.add_rows(JoinedRows.of([block for _, block in group]).batch, leaks, to_read.limit[0])
+        text.add_rows(
+            JoinedRows.of([block for _, block in group]).batch, leaks, to_read.limit[0], to_read.number
+        )
     metadata, arrays = text.to_entry()
     ledger.put(key, metadata, **arrays)
     return metadata, arrays

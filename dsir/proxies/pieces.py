@@ -1,6 +1,7 @@
 """Cutting rows into the pieces that a proxy's text is sampled in, so that a few books cannot fill a sample.
 
-Each piece has a random key that depends on its row's text alone. A sample is the pieces with the lowest keys.
+Each piece has a random key, which by default depends on its row's text alone. A sample is the pieces with the
+lowest keys.
 """
 
 import numpy as np
@@ -24,10 +25,15 @@ def piece_keys(row_hashes: Integers, sizes: Integers, piece_bytes: int) -> tuple
     return uniform(row_hashes[rows] + offsets, _KEY_LABEL), rows, offsets
 
 
-def pieces_within(batch: Batch, key_limits: Floats | float, piece_bytes: int) -> tuple[RowSample, Integers]:
-    """Cut rows into pieces. Return the pieces whose keys are within their row's limit, and those rows."""
+def pieces_within(
+    batch: Batch, key_limits: Floats | float, piece_bytes: int, row_numbers: Integers | int = 0
+) -> tuple[RowSample, Integers]:
+    """Cut rows into pieces. Return the pieces whose keys are within their row's limit, and those rows.
+
+    The copies of a row are all taken or all left, unless they have different `row_numbers`.
+    """
     row_hashes = digests(batch)[:, 0]
-    keys, rows, offsets = piece_keys(row_hashes, batch.sizes, piece_bytes)
+    keys, rows, offsets = piece_keys(row_hashes + row_numbers, batch.sizes, piece_bytes)
     kept = keys <= np.broadcast_to(key_limits, len(batch))[rows]
     rows = rows[kept]
     row_ends = batch.offsets[rows + 1]
@@ -45,8 +51,9 @@ def shuffled_text(pieces: RowSample, seed: int) -> str:
     """
     if not len(pieces):
         return ""
-    pieces = pieces.take(np.argsort(pieces["key"], kind="stable"))
-    copy_numbers = np.arange(len(pieces)) - np.searchsorted(pieces["key"], pieces["key"])
+    pieces = pieces.take(np.argsort(pieces["row_hash"] + pieces["offset"]))
+    piece_hashes = pieces["row_hash"] + pieces["offset"]
+    copy_numbers = np.arange(len(pieces)) - np.searchsorted(piece_hashes, piece_hashes)
     part_offsets = pieces["offset"] - pieces["offset"] % LONG_PIECE_BYTES
     row_keys = uniform(pieces["row_hash"] + part_offsets + copy_numbers, "proxy text", seed)
     order = np.lexsort([pieces["offset"], row_keys])

@@ -5,13 +5,12 @@ from itertools import combinations
 
 from dsir.errors import some_of
 from dsir.logs import recorded_warnings
-from dsir.reporting.differences import Difference
+from dsir.reporting.differences import NO_DIFFERENCE, UNDECIDED, Difference
 from dsir.runtime.ledger import JsonObject
 from dsir.simd.jit import Floats
 
 FORMAT_VERSION = 1
 RANDOM = "random"  # the name of the sample of the pool
-NO_DIFFERENCE = "no difference"
 
 
 def build_report(
@@ -63,14 +62,8 @@ def _difference_rows(name: str, other: str, heldout: Sequence[str], gaps: Floats
     for text, of_text in by_text.items():
         difference = Difference.of(of_text, comparisons=len(by_text))
         row = {"selection": name, "other": other, "heldout": text, "difference": difference.mean}
-        rows.append(row | {"interval": difference.interval, "verdict": _verdict(difference)})
+        rows.append(row | {"interval": difference.interval, "verdict": difference.verdict})
     return rows
-
-
-def _verdict(difference: Difference) -> str:
-    if not difference.counts:
-        return NO_DIFFERENCE
-    return "better" if difference.mean < 0 else "worse"
 
 
 def _findings(losses: Mapping[str, Floats], heldout: Sequence[str]) -> list[str]:
@@ -83,15 +76,25 @@ def _findings(losses: Mapping[str, Floats], heldout: Sequence[str]) -> list[str]
     sentences = []
     for measure, runs in measures.items():
         best, *others = sorted(runs, key=lambda name: runs[name].mean())
-        beaten = [name for name in others if Difference.of(runs[best] - runs[name], len(measures)).counts]
-        level = [name for name in others if name not in beaten]
-        if not beaten:
-            sentences.append(f"{measure}, there is no difference.")
-        elif not level:
-            sentences.append(f"{measure}, {best} is best.")
-        else:
-            sentences.append(
-                f"{measure}, {best} is better than {some_of(beaten)}, "
-                f"with no difference from {some_of(level)}."
-            )
+        verdicts = {name: Difference.of(runs[best] - runs[name], len(measures)).verdict for name in others}
+        sentences.append(f"{measure}, {_standing(best, verdicts)}")
     return sentences
+
+
+def _standing(best: str, verdicts: Mapping[str, str]) -> str:
+    """Say how the selection with the lowest loss stands, given its verdict against each other one."""
+    outcomes = set(verdicts.values())
+    if outcomes == {NO_DIFFERENCE}:
+        return "there is no difference."
+    if outcomes == {"better"}:
+        return f"{best} is best."
+    wording = {
+        "better": "better than {}",
+        NO_DIFFERENCE: "no different from {}",
+        UNDECIDED: "ahead of {}, but the runs vary too much to tell (add text, or raise --repeats)",
+    }
+    clauses = []
+    for outcome, clause in wording.items():
+        if names := [name for name in verdicts if verdicts[name] == outcome]:
+            clauses.append(clause.format(some_of(names)))
+    return f"{best} is {'; '.join(clauses)}."

@@ -13,7 +13,12 @@ from dsir.simd.jit import Floats
 # In bits per byte. A smaller difference between proxies does not carry over to a larger model.
 MIN_DIFFERENCE = 0.01
 MIN_DIFFERENCE_OF_ONE_SEED = 0.02
+_LARGE_DIFFERENCE = 0.1  # one that is still within its interval is undecided
 _ERROR_RATE = 0.05
+MIN_HELDOUT_BYTES = 5_000  # less gets a warning
+
+NO_DIFFERENCE = "no difference"
+UNDECIDED = "undecided"
 
 
 class Difference(NamedTuple):
@@ -46,6 +51,13 @@ class Difference(NamedTuple):
     def counts(self) -> bool:
         """Whether it is beyond chance, and large enough to matter."""
         return abs(self.mean) > max(self.margin, MIN_DIFFERENCE)
+
+    @property
+    def verdict(self) -> str:
+        """What it says of the first of the two losses."""
+        if self.counts:
+            return "better" if self.mean < 0 else "worse"
+        return UNDECIDED if abs(self.mean) > _LARGE_DIFFERENCE else NO_DIFFERENCE
 
     @property
     def interval(self) -> list[float]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from dsir.logs import recorded_warnings
-from dsir.reporting.differences import Difference
+from dsir.reporting.differences import NO_DIFFERENCE, UNDECIDED, Difference
 from dsir.reporting.mixture import MANY_EPOCHS
 from dsir.reporting.text import share_of_pool
 from dsir.runtime.ledger import JsonObject
@@ -32,7 +32,8 @@ def build_report(
         excess = Difference.of(overall[k] - overall[best])
         by_text = dict(zip(heldout_shares, losses[k].mean(axis=(0, 2)).tolist(), strict=True))
         figures = {"bits_per_byte": float(overall[k].mean()), "by_heldout": by_text}
-        trials.append(budget | figures | {"interval": excess.interval, "is_worse": excess.counts})
+        verdict = "best" if k == best else excess.verdict
+        trials.append(budget | figures | {"interval": excess.interval, "verdict": verdict})
     recommended = budgets[best] | {"command": select_command(budgets[best]["fraction"])}
     return {
         "format_version": FORMAT_VERSION,
@@ -47,17 +48,20 @@ def build_report(
 def _findings(trials: Sequence[JsonObject], best: int) -> list[str]:
     sentences = []
     largest = trials[0]
-    if largest["is_worse"]:
+    if largest["verdict"] == "worse":
         gain = largest["bits_per_byte"] - trials[best]["bits_per_byte"]
         sentences.append(
             f"That gives {gain:.3f} bits per byte less than keeping {share_of_pool(largest['fraction'])}."
         )
     elif best:
         sentences.append(f"That is not shown to beat keeping {share_of_pool(largest['fraction'])}.")
-    level = [trial for k, trial in enumerate(trials) if k != best and not trial["is_worse"]]
-    if level:
-        fractions = ", ".join(share_of_pool(trial["fraction"]) for trial in level)
-        sentences.append(f"There is no difference between it and keeping {fractions}.")
+    wording = {
+        NO_DIFFERENCE: "There is no difference between it and keeping {}.",
+        UNDECIDED: "The runs vary too much to tell it from keeping {}. Raise --repeats.",
+    }
+    for verdict, sentence in wording.items():
+        if fractions := [share_of_pool(row["fraction"]) for row in trials if row["verdict"] == verdict]:
+            sentences.append(sentence.format(", ".join(fractions)))
     return sentences
 
 
@@ -67,5 +71,5 @@ def _warnings(trials: Sequence[JsonObject], best: int) -> list[str]:
         return []
     return [
         f"The run would read this selection {epochs:,.0f} times, and a large model may overfit sooner than "
-        "the proxy does. Find more text like it, or keep more."
+        f"the proxy does. Find more text like it{', or keep more' if best else ''}."
     ]
