@@ -90,9 +90,8 @@ class Pool:
         self.windows = {name: self.judge.windows(rows) for name, rows in texts.items()}
         self.tokens = np.array([len(windows) * judge.CONTEXT for windows in self.windows.values()])
         own_tokens = sum(int(token_counts(Batch.of(rows)).sum()) for rows in texts.values())
-        self.train_tokens = round(
-            TOKENS * own_tokens / self.tokens.sum()
-        )  # the judge's run, in dsir's tokens
+        # The judge's run, in dsir's tokens.
+        self.train_tokens = round(TOKENS * own_tokens / self.tokens.sum())
         self.checks = {}  # the last report's check, for each name of a mixture
 
     def weights(self, name, options):
