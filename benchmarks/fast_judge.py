@@ -18,6 +18,7 @@ IS_AVAILABLE = bool(torch.cpu.get_capabilities().get("avx512_vnni") and shutil.w
 def compiled(**sizes):
     """Return the function `summed_loss`, compiled for a model of these sizes."""
     flags = ["-O3", "-march=native", "-mprefer-vector-width=512", "-ffast-math", "-fPIC", "-c"]
+    flags.append("-fno-gnu-unique")  # or the libraries for two sizes would share their static buffers
     flags += [f"-D{name}={size}" for name, size in sizes.items()]
     with tempfile.TemporaryDirectory(prefix="dsir-judge-") as folder:
         # Linking with -ffast-math would change the arithmetic of the whole process.
