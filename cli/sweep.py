@@ -52,9 +52,10 @@ def sweep(as_json: bool, **given: Any) -> None:
     if not report:  # another process of torchrun prints it
         return
     best = report["recommended"]
+    lowest = min(trial["bits_per_byte"] for trial in report["trials"])
     rows = [["Keep", "Tokens", "Epochs", "Bits per byte", "Above the best", ""]]
     for trial in report["trials"]:
-        gap = trial["bits_per_byte"] - min(row["bits_per_byte"] for row in report["trials"])
+        gap = trial["bits_per_byte"] - lowest
         excess = f"{gap:+.3f} ± {trial['interval'][1] - gap:.3f}" if gap else ""
         figures = [f"{trial['tokens']:,}", f"{trial['epochs']:,.2f}", f"{trial['bits_per_byte']:.3f}"]
         rows.append([text.share_of_pool(trial["fraction"]), *figures, excess, trial["verdict"]])

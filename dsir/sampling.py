@@ -199,3 +199,10 @@ class Reservoir:
         self._cost = min(sample.cost, self._max_bytes)
         self._trimmed = sample
         return sample
+
+
+def is_among(values: NDArray[Any], in_order: NDArray[Any]) -> NDArray[np.bool_]:
+    """Return whether each of the `values` is in the sorted array `in_order`."""
+    if not len(in_order):
+        return np.zeros(len(values), bool)
+    return np.asarray(in_order.take(np.searchsorted(in_order, values), mode="clip") == values)

@@ -35,7 +35,7 @@ from dsir.runtime.atomic import atomic_write
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, LedgerEntry
-from dsir.sampling import RowSample, uniform
+from dsir.sampling import RowSample, is_among, uniform
 from dsir.simd.jit import Bytes, Floats, Integers
 from dsir.stores.url import AnyPath
 
@@ -375,5 +375,5 @@ def _write_part(taken_keys: Floats, output: OutputFormat, part: Part, batches: B
     with atomic_write(part.paths[0]) as file, output.writing(file) as write:
         for batch in batches:
             keys = batch["key"].to_numpy()
-            taken = taken_keys[np.searchsorted(taken_keys, keys) % len(taken_keys)] == keys
+            taken = is_among(keys, taken_keys)
             write([batch["record"].filter(taken)])

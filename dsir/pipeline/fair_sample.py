@@ -30,7 +30,7 @@ from dsir.runtime.atomic import atomic_write
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import LedgerEntry
-from dsir.sampling import RowSample, uniform
+from dsir.sampling import RowSample, is_among, uniform
 from dsir.simd.jit import Floats, Integers
 from dsir.stores.url import AnyPath
 
@@ -56,7 +56,7 @@ class _LowestKeys:
         """Return the indices of those `keys` that could be kept, given that they come after all others."""
         distinct, firsts = np.unique(keys, return_index=True)
         kept = self._kept["key"]
-        is_new = np.searchsorted(kept, distinct) == np.searchsorted(kept, distinct, "right")
+        is_new = ~is_among(distinct, kept)
         lowest = firsts[is_new & (distinct <= self.limit)][: self._count]
         return np.sort(lowest)
 

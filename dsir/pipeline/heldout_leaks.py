@@ -12,6 +12,7 @@ from dsir.filters.base import KEPT
 from dsir.filters.contamination import Contamination
 from dsir.filters.copies import COPY_SHARE, RUN_WORDS, Sketches
 from dsir.filters.examples import ExampleIndex
+from dsir.sampling import is_among
 from dsir.simd.jit import Integers
 
 _SAMPLING_BITS = 3  # one long run in eight is sampled, by its hash
@@ -56,16 +57,10 @@ class HeldoutLeaks:
     def find_sketched(self, texts: Batch, words: Words, sketches: Sketches) -> NDArray[np.bool_]:
         """Do as `find` does, given the texts' words and sketches."""
         runs, owners = sampled_long_runs(words)
-        quoted = np.bincount(owners, _is_among(runs, self.long_runs), len(texts))
+        quoted = np.bincount(owners, is_among(runs, self.long_runs), len(texts))
         sizes = sketches.counts[:, 0]
         owners = np.repeat(np.arange(len(texts)), sizes)
-        scored = np.bincount(owners, _is_among(sketches.hashes, self.scored_runs), len(texts))
+        scored = np.bincount(owners, is_among(sketches.hashes, self.scored_runs), len(texts))
         has_example = self.contamination.drop_reasons(texts, words) != KEPT
         is_leak = has_example | (quoted >= _QUOTED_RUNS) | (scored >= COPY_SHARE * sizes)
         return np.asarray(is_leak & (words.counts > 0))
-
-
-def _is_among(hashes: Integers, in_order: Integers) -> NDArray[np.bool_]:
-    if not len(in_order):
-        return np.zeros(len(hashes), bool)
-    return np.asarray(in_order.take(np.searchsorted(in_order, hashes), mode="clip") == hashes)

@@ -29,7 +29,7 @@ from dsir.sampling import Reservoir, RowSample
 OVERLAP_HASHES = 1 << 16
 _MIN_COMPARED = 100  # hashes, to estimate an overlap from
 _COUNTS = ("documents", "bytes", "leaked_documents", "leaked_bytes")
-_ROW_NUMBER_BITS = 36
+_ROW_NUMBER_BITS = 36  # for a row's place in its item; the higher bits number the item
 _POOL_MARGIN = 3  # so many times the sample is read of a large pool
 
 Hashes = NDArray[np.uint64]

@@ -30,6 +30,7 @@ from dsir.io.shards import Shard
 from dsir.io.tables import TableRecords, with_used_dictionaries
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.ledger import JsonObject, Ledger, digest
+from dsir.sampling import is_among
 from dsir.simd.jit import Integers
 from dsir.stores.url import AnyPath
 
@@ -147,7 +148,7 @@ def _read_block(file: Any, wanted: Integers, reader: Reader) -> SpooledBlock | N
     if crc32(index) != header["checksums"][0]:
         raise ValueError("a wrong checksum")
     rows, sizes = np.frombuffer(index, "<i8").reshape(2, -1)
-    at = np.flatnonzero(wanted[np.searchsorted(wanted, rows) % len(wanted)] == rows)
+    at = np.flatnonzero(is_among(rows, wanted))
     if not len(at):
         file.seek(header["bytes"], os.SEEK_CUR)
         return None
