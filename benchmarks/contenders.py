@@ -1,9 +1,9 @@
-"""The other tools of speed.py, each run in a process of its own. Prints the seconds that its work took.
+"""The other tools of speed.py and tokens.py, each run in a process of its own.
 
     python contenders.py NAME POOL TARGET SCRATCH
 
-POOL is a file, or a folder of files. Imports and any training are not timed, which favours them: dsir's
-figures include both.
+It prints the seconds that the work took. POOL is a file, or a folder of files. Imports and any training are
+not timed, which favours them: dsir's figures include both.
 """
 
 import json
@@ -14,7 +14,6 @@ from collections import deque
 from itertools import islice
 from pathlib import Path
 
-PIECE_BYTES = 8 << 20
 BUFFER_BYTES = 1 << 20
 THRESHOLD_ROWS = 2_000  # that are scored to find the classifier's threshold
 
@@ -124,20 +123,13 @@ def polars_text(pool, target, scratch):
     return work
 
 
-def gigatoken_bpe(pool, target, scratch, installed):
-    """In pieces, since it keeps every token in memory. The vocabulary comes from the Hugging Face Hub."""
-    sys.path.append(str(installed))
-    import gigatoken
-    from huggingface_hub import hf_hub_download
+def datatrove_tokens(pool, target, scratch, tokenizer):
+    """Read and tokenize, without the shuffle that datatrove does by default."""
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens.tokenizer import DocumentTokenizer
 
-    tokenizer = gigatoken.Tokenizer(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
-    pieces = []
-    for path in files_in(pool):
-        with open(path, "rb") as file:
-            while lines := file.readlines(PIECE_BYTES):
-                pieces.append(scratch / f"{len(pieces)}.jsonl")
-                pieces[-1].write_bytes(b"".join(lines))
-    return lambda: [len(tokenizer.encode_files(gigatoken.JsonlFileSource([piece]))) for piece in pieces]
+    step = DocumentTokenizer(str(scratch), str(tokenizer), eos_token="<|endoftext|>", shuffle_documents=False)
+    return lambda: step.run(JsonlReader(str(pool)).run())
 
 
 def decompression(pool, target, scratch):

@@ -8,9 +8,7 @@ times as much disk. Slow tools get the first --peer-size of them, and all are co
 Lines. Each round runs every tool once, so that they share the machine's good and bad moments. Ratios are
 taken within a round, and the tables show medians and ranges.
 
---secondary runs other rows in place of those, on a tenth of --size: scripts, methods, fitting and tokenizers.
-gigatoken is among them if --gigatoken names the folder of `pip install --target FOLDER gigatoken`. Beside
-dsir, a package that it needs would be imported by Numba at every start.
+--secondary runs other rows in place of those, on a tenth of --size: scripts, methods and fitting.
 """
 
 import os
@@ -110,8 +108,6 @@ def secondary_rows(options):
     }
     for name, script in SCRIPTS.items():
         rows[f"dsir score, {name}"] = Ours(Pool(tenth.size, script=script), "score", BOTH_OFF)
-    if options.gigatoken:
-        rows["gigatoken, GPT-2: tokens only"] = Theirs(tenth, "gigatoken_bpe", (options.gigatoken,))
     rows["fastText classifier: prediction only"] = Theirs(small, "fasttext_classifier")
     rows["scikit-learn HashingVectorizer: features only"] = Theirs(small, "hashing_vectorizer")
     return rows
@@ -189,7 +185,6 @@ def main():
     parser.add_argument("--peer-size", type=bytes_in, default="20MB")
     parser.add_argument("--repeats", type=int, default=3, help="0 only makes the pools and compiles")
     parser.add_argument("--secondary", action="store_true")
-    parser.add_argument("--gigatoken", metavar="FOLDER")
     options = parser.parse_args()
 
     rows = secondary_rows(options) if options.secondary else main_rows(options)

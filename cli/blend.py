@@ -3,11 +3,12 @@ from typing import Any
 import click
 
 import dsir
+from dsir.reporting.text import OWN_TOKENS
 
 from . import options, summary
 from .help import TopicCommand, topic
 from .options import once, option, switch
-from .terminal import run, show, table
+from .terminal import counted, run, show, table
 
 
 @click.command(
@@ -25,6 +26,15 @@ from .terminal import run, show, table
         required=True,
     ),
     option("--tokens", "N", "The number of tokens to write, such as 2.5B.", required=True),
+    once(
+        "--tokenizer",
+        "NAME",
+        "Count --tokens and the shares with this tokenizer.json or Hub model. dsir counts dsir tokens, which "
+        "are words and punctuation marks.  [default: that of WEIGHTS, or else dsir]",
+    ),
+    option(
+        "--validation", "N", "Set N rows of each domain aside, and keep their near-copies out of the rest."
+    ),
     option("--seed", "N", "The seed that picks the rows and their order.  [default: 0]", type=int),
 )
 @topic(
@@ -68,13 +78,28 @@ def blend(as_json: bool, **given: Any) -> None:
         )
         dropped = [f"{domain['filtered']:,}"] if is_checked else []
         rows.append([name, *figures, *dropped, ""])
+    token_unit = manifest.get("token_unit", OWN_TOKENS)
     counts = {unit: manifest[unit] for unit in ("documents", "tokens", "bytes")}
-    amounts = summary.amounts({unit: count["selected"] for unit, count in counts.items()})
+    amounts = summary.amounts({unit: count["selected"] for unit, count in counts.items()}, token_unit)
     lines = [
         *table(rows),
         "",
         f"Blended       {amounts}",
+        *_validation(result),
         *summary.left_out(manifest),
         f"Written to    {result.out / 'data'}",
     ]
-    show(as_json, {"out": result.out, **counts, "domains": manifest["domains"]}, lines)
+    show(
+        as_json,
+        {"out": result.out, **counts, "token_unit": token_unit, "domains": manifest["domains"]},
+        lines,
+    )
+
+
+def _validation(result: "dsir.BlendResult") -> list[str]:
+    documents = result.manifest["documents"].get("validation")
+    return (
+        [f"Validation    {counted(documents, 'document')}, in {result.out / 'validation'}"]
+        if documents
+        else []
+    )

@@ -67,7 +67,8 @@ def compare(as_json: bool, **given: Any) -> None:
     lines = [*_losses(report), "", *report["findings"], "", *_leaks(report), *_overlap(report)]
     proxy = report["proxy"]
     lines.append(
-        f"Trained       {proxy['name']}, on {proxy['tokens']:,} tokens, with {proxy['repeats']} seeds"
+        f"Trained       {proxy['name']}, on {proxy['tokens']:,} of its own tokens, "
+        f"with {proxy['repeats']} seeds"
     )
     lines += summary.left_out(result.manifest) + summary.page(result.out)
     show(as_json, {"out": result.out, **report}, lines)

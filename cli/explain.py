@@ -44,7 +44,9 @@ def explain(as_json: bool, **given: Any) -> None:
         if result.settings["method"] == "column":
             lines.append("The score is read from each row, so no n-gram changes it.")
         if "log_weight" in target:
-            lines.append(f"{score:<12}{target['log_weight']:.3f} for {counted(target['tokens'], 'token')}")
+            lines.append(
+                f"{score:<12}{target['log_weight']:.3f} for {counted(target['tokens'], 'dsir token')}"
+            )
             if target["merit"] < 1 and target["tokens"]:
                 kept = "what it scores above a poor text" if is_quality else "a positive score"
                 problem = "Penalised " if is_quality else "Repetitive"

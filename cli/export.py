@@ -6,21 +6,24 @@ import dsir
 
 from . import options
 from .help import TopicCommand, topic
-from .options import choice, option, switch
+from .options import choice, once, option, switch
 from .terminal import run, show
 
 
-@click.command(
-    cls=TopicCommand, example="dsir export mixture/weights.json --to megatron --path web=/data/web_text"
-)
+@click.command(cls=TopicCommand, example="dsir export tokens/ --to megatron")
 @click.argument("weights")
 @topic(
     "Trainer",
     choice(
         "--to",
-        ["megatron", "neox", "levanter", "mosaic", "nanotron", "hf", "doremi"],
+        ["megatron", "neox", "nanotron", "olmo", "levanter", "mosaic", "hf", "doremi"],
         "The trainer whose config to print.",
         required=True,
+    ),
+    once(
+        "--tokenized",
+        "DIR",
+        "The folder of `dsir tokenize` that has the domains' tokens, if WEIGHTS is not in it.",
     ),
     option(
         "--path",
@@ -52,7 +55,8 @@ from .terminal import run, show
 def export(as_json: bool, **given: Any) -> None:
     """Print weights as a piece of a trainer's config.
 
-    WEIGHTS is the weights.json of `dsir mix`, or a JSON object of shares by domain.
+    WEIGHTS is the folder or the weights.json of `dsir tokenize` or `dsir mix`, or a JSON object of shares by
+    domain.
     """
     config = run(dsir.export, given)
     show(as_json, {"to": given["to"], "config": config}, config.splitlines())

@@ -32,7 +32,7 @@ def fit(as_json: bool, **given: Any) -> None:
     result = run(dsir.fit, given)
     lines = []
     for target in result.targets:
-        amount = f" ({counted(target['documents'], 'document')}, {counted(target['tokens'], 'token')})"
+        amount = f" ({counted(target['documents'], 'document')}, {counted(target['tokens'], 'dsir token')})"
         lines.append(f"Fitted to   {target['name']}{amount if target['documents'] else ''}")
     if result.validation:
         lines.append(f"Held out    {summary.agreement(result.validation)}")

@@ -19,11 +19,26 @@ from .sample import sample
 from .score import score
 from .select import select
 from .sweep import sweep
+from .tokenize import tokenize
 from .trees import trees
 
 
 @click.group(
-    commands=[select, report, compare, sweep, explain, fit, score, sample, mix, export, blend, trees],
+    commands=[
+        select,
+        report,
+        compare,
+        sweep,
+        explain,
+        fit,
+        score,
+        sample,
+        mix,
+        export,
+        blend,
+        tokenize,
+        trees,
+    ],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(dsir.__version__, prog_name="dsir")

@@ -37,7 +37,7 @@ from .terminal import run, show, table
 )
 @topic(
     "Limits on the weights",
-    option("--train-tokens", "N", "The number of tokens in your own training run, such as 300B."),
+    option("--train-tokens", "N", "The tokens in your own training run, such as 300B. See --tokenizer."),
     option(
         "--max-epochs",
         "E",
@@ -111,7 +111,9 @@ from .terminal import run, show, table
     switch("--paper", "Use the DoReMi paper's settings."),
 )
 @options.proxy(
-    repeats="5; 1 for transformer", tokenizer_help="Train and count with this tokenizer.json or Hub model."
+    repeats="5; 1 for transformer",
+    tokenizer_help="Train and count with this tokenizer.json or Hub model.  "
+    "[default: count dsir tokens, which are words and punctuation marks]",
 )
 @topic("Reading the pool", *options.reading)
 @options.running

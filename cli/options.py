@@ -139,7 +139,10 @@ chunk = option(
     "--chunk", "WORDS", "Cut rows into chunks of this many words, and select among the chunks.", type=int
 )
 min_tokens = option(
-    "--min-tokens", "N", "Drop documents with fewer tokens.  [default: 0; 100 with --method dsir]", type=int
+    "--min-tokens",
+    "N",
+    "Drop documents with fewer dsir tokens.  [default: 0; 100 with --method dsir]",
+    type=int,
 )
 report_domains = once("--domain-field", "FIELD", "The field that names a row's domain, for the report.")
 fasttext_label = once("--label", "NAME", "The class of a fastText classifier whose probability is the score.")
@@ -149,7 +152,7 @@ per = once("--per", "FIELD", "Give each value of this field, such as a topic, it
 budget = topic(
     "Budget (give one of the first five)",
     option("--docs", "N", "The number of documents to select, such as 10M."),
-    option("--tokens", "N", "The number of tokens (words and punctuation marks) to select, such as 2.5B."),
+    option("--tokens", "N", "The number of tokens to select, such as 2.5B. See --tokenizer."),
     option("--bytes", "SIZE", "The amount of UTF-8 text to select, such as 40GB."),
     option("--fraction", "F", "The share of the pool's tokens to select, such as 0.1."),
     once(
@@ -159,7 +162,8 @@ budget = topic(
     once(
         "--tokenizer",
         "NAME",
-        "Count --tokens or --fraction in the tokens of this tokenizer.json or Hub model.",
+        "Count tokens with this tokenizer.json or Hub model, for --tokens and --fraction too.  "
+        "[default: dsir tokens, which are words and punctuation marks]",
     ),
 )
 scoring = topic(
@@ -221,7 +225,7 @@ domains = (
     option(
         "--domain",
         "NAME=PATH",
-        "A domain's files. Repeat it for each domain; POOL is then optional.",
+        "A domain's files. Repeat it for each domain; no other path is then needed.",
         multiple=True,
     ),
 )
@@ -235,6 +239,9 @@ output_format = (
         "--compress",
         ["none", "gzip", "zstd"],
         "How to compress the data.  [default: none; Snappy inside Parquet]",
+    ),
+    option(
+        "--shard-size", "SIZE", "The size of each file before compression, such as 500MB.  [default: 128MB]"
     ),
 )
 reading = (

@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 import dsir
+from dsir.reporting.text import OWN_TOKENS
 
 from . import options, summary
 from .help import TopicCommand, topic
@@ -57,4 +58,4 @@ def report(as_json: bool, **given: Any) -> None:
     amounts = summary.amounts({unit: count["selected"] for unit, count in counts.items()})
     lines = [*summary.inputs(manifest), f"Selected      {files}: {amounts}"]
     lines += summary.findings(manifest, result.report) + summary.page(result.out)
-    show(as_json, {"out": result.out, **counts, **result.report}, lines)
+    show(as_json, {"out": result.out, **counts, "token_unit": OWN_TOKENS, **result.report}, lines)

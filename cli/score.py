@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 import dsir
+from dsir.reporting.text import OWN_TOKENS
 
 from . import options, summary
 from .help import TopicCommand, topic
@@ -44,11 +45,11 @@ def score(as_json: bool, **given: Any) -> None:
     counts = {key: result.manifest[key] for key in ("documents", "tokens", "bytes")}
     documents, tokens, text = (count["read"] for count in counts.values())
     lines = [
-        f"Scored        {counted(documents, 'document')}, {tokens:,} tokens, {size(text)} of text",
+        f"Scored        {counted(documents, 'document')}, {tokens:,} dsir tokens, {size(text)} of text",
         *summary.left_out(result.manifest),
         *(
             f"Written to    {result.out / model['scores']}"
             for model in result.manifest.get("models", [{"scores": "scores"}])
         ),
     ]
-    show(as_json, {"out": result.out, **counts}, lines)
+    show(as_json, {"out": result.out, **counts, "token_unit": OWN_TOKENS}, lines)

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 import dsir
-from dsir.reporting.text import excerpt, figure, pool_size
+from dsir.reporting.text import OWN_TOKENS, excerpt, figure, pool_size
 
 from . import options, summary
 from .help import TopicCommand, topic
@@ -31,6 +31,11 @@ from .terminal import counted, run, show, size
     options.out_folder,
     *options.output_format,
     switch("--shuffle", "Write the rows in a random order, across all files."),
+    switch(
+        "--update",
+        "Read only the pool's new files, and add their rows to the selection in --out. It needs --min-score, "
+        "and --model or --score-field.",
+    ),
     switch("--dry-run", "Write nothing. Show rows near the cut-off, and estimate the time and the sizes."),
 )
 @topic("Reading the pool", *options.reading, options.report_domains)
@@ -64,17 +69,22 @@ def select(as_json: bool, **given: Any) -> None:
     lines = [
         *summary.inputs(manifest),
         f"Selected      {documents['selected']:,} of {counted(pool_documents, 'document')}",
-        f"              {tokens['selected']:,} of {tokens['read']:,} tokens "
+        f"              {tokens['selected']:,} of {tokens['read']:,} dsir tokens "
         f"({100 * tokens['selected'] / tokens['read']:.3g}%), {size(text['selected'])} of text",
     ]
     if tokenizer := manifest.get("tokenizer"):
-        lines.append(f"              about {tokenizer['selected']:,} tokens of {tokenizer['name']}")
+        lines.append(f"              {tokenizer['selected']:,} tokens of {tokenizer['name']}")
+        counts["tokenizer"] = tokenizer
+    if updates := manifest.get("updates"):
+        added = counted(updates[-1]["documents"]["selected"], "document")
+        files = counted(updates[-1]["files"], "new file")
+        lines.append(f"Last update   {added} from {files}, in {counted(updates[-1]['parts'], 'new part')}")
     lines += summary.cutoffs(manifest)
-    lines += summary.findings(manifest, report)
+    lines += summary.left_out(manifest) if updates or not report else summary.findings(manifest, report)
     lines.append(f"Written to    {result.out / 'data'}")
     show(
         as_json,
-        {"out": result.out, **counts, "budget": manifest["budget"], **report},
+        {"out": result.out, **counts, "token_unit": OWN_TOKENS, "budget": manifest["budget"], **report},
         lines + summary.page(result.out),
     )
 

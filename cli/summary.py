@@ -27,7 +27,7 @@ def inputs(manifest: dict[str, Any]) -> list[str]:
             share = text.target_shares(manifest)[k]
             lines.append(
                 f"{_INDENT}selected for it: {counted(share['documents'], 'document')}, "
-                f"{share['got']:.0%} of the {manifest['budget']['unit']}"
+                f"{share['got']:.0%} of the {text.budget_unit_name(manifest)}"
             )
     return lines
 
@@ -42,9 +42,9 @@ def cutoffs(manifest: dict[str, Any]) -> list[str]:
     return [] if None in scores else [f"Cut-off       {','.join(map(text.rounded_down, scores))}"]
 
 
-def amounts(counts: dict[str, int]) -> str:
+def amounts(counts: dict[str, int], token_unit: str = text.OWN_TOKENS) -> str:
     documents = counted(counts["documents"], "document")
-    tokens = counted(counts["tokens"], "token")
+    tokens = f"{counts['tokens']:,} {text.tokens_name(token_unit)}"
     return f"{documents}, {tokens}, {size(counts['bytes'])} of text"
 
 
@@ -113,7 +113,7 @@ def _shares(title: str, groups: list[dict[str, Any]], unnamed: str, is_exact: bo
     if not shares:
         return []
     listed = " ".join(", ".join(shares).split())
-    return [f"{title:<14}by tokens{'' if is_exact else ', in samples'}: {listed}"]
+    return [f"{title:<14}by dsir tokens{'' if is_exact else ', in samples'}: {listed}"]
 
 
 def _percent(share: float) -> str:

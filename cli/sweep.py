@@ -53,13 +53,23 @@ def sweep(as_json: bool, **given: Any) -> None:
         return
     best = report["recommended"]
     lowest = min(trial["bits_per_byte"] for trial in report["trials"])
-    rows = [["Keep", "Tokens", "Epochs", "Bits per byte", "Above the best", ""]]
+    unit = report["token_unit"]
+    rows = [
+        [
+            "Keep",
+            "dsir tokens" if unit == text.OWN_TOKENS else "Tokens",
+            "Epochs",
+            "Bits per byte",
+            "Above the best",
+            "",
+        ]
+    ]
     for trial in report["trials"]:
         gap = trial["bits_per_byte"] - lowest
         excess = f"{gap:+.3f} ± {trial['interval'][1] - gap:.3f}" if gap else ""
         figures = [f"{trial['tokens']:,}", f"{trial['epochs']:,.2f}", f"{trial['bits_per_byte']:.3f}"]
         rows.append([text.share_of_pool(trial["fraction"]), *figures, excess, trial["verdict"]])
-    lines = [*table(rows), "", text.recommendation(best), *report["findings"], ""]
+    lines = [*table(rows), "", text.recommendation(best, unit), *report["findings"], ""]
     if cutoff := text.cutoff_of(best["min_score"]):
         lines.append(f"Cut-off       {cutoff}")
     lines += [

@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from dsir.errors import DsirError, UsageError
+from dsir.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "BlendResult",
     "CompareResult",
@@ -20,6 +21,7 @@ __all__ = [
     "SelectResult",
     "SweepResult",
     "Texts",
+    "TokenizeResult",
     "UsageError",
     "blend",
     "compare",
@@ -32,6 +34,7 @@ __all__ = [
     "score",
     "select",
     "sweep",
+    "tokenize",
 ]
 
 if TYPE_CHECKING:
@@ -46,6 +49,7 @@ if TYPE_CHECKING:
     from dsir.commands.score import ScoreResult, score
     from dsir.commands.select import SelectResult, select
     from dsir.commands.sweep import SweepResult, sweep
+    from dsir.commands.tokenize import TokenizeResult, tokenize
     from dsir.io.in_memory import Texts
     from dsir.model import Model
 else:

@@ -9,6 +9,7 @@ from dsir.errors import UsageError
 
 Amount = int | float | str
 
+_MIN_SHARD_BYTES = 1000
 _AMOUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?) ?(\D*)")  # a number and a suffix
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 _SIZES = {"": 1, "b": 1} | {
@@ -40,6 +41,16 @@ def amount_of(unit: str, value: Amount, flag: str) -> Fraction:
     if amount <= 0 or not is_valid:
         raise UsageError(f"{flag} must be {_EXPECTED[unit]}, not {value}.")
     return amount
+
+
+def shard_size_of(given: Amount | None) -> int | None:
+    """Return --shard-size in bytes, if it is given."""
+    if given is None:
+        return None
+    size = int(amount_of("bytes", given, "--shard-size"))
+    if size < _MIN_SHARD_BYTES:
+        raise UsageError(f"--shard-size is in bytes, such as 500MB, and {given} would make too many files.")
+    return size
 
 
 def whole_number(flag: str, value: object, least: int = 0) -> int:

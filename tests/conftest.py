@@ -8,6 +8,7 @@ import joblib
 import pytest
 from helpers import ASTRONOMY, CONTRACTS, POOL, SMALL_JUDGE, lines_in, write
 from hypothesis import HealthCheck, settings
+from token_helpers import byte_pair_definition, write_tokenizer
 
 import dsir
 
@@ -94,6 +95,13 @@ def letters(tmp_path):
         "truncation": truncation,
     }
     return write(tmp_path / "letters/tokenizer.json", json.dumps(config).encode())
+
+
+@pytest.fixture(scope="session")
+def byte_pairs(tmp_path_factory):
+    """A small tokenizer of GPT-2's kind."""
+    pytest.importorskip("tokenizers")
+    return write_tokenizer(tmp_path_factory.mktemp("byte-pairs"), byte_pair_definition())
 
 
 @pytest.fixture

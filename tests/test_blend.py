@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import dsir
 from dsir.features import twin
 from dsir.io import spills
-from dsir.mixture import blending
+from dsir.mixture import blend_outputs
 from dsir.mixture.blending import fill_quota
 
 SHARES = {path.stem: 0.0 for path in POOL.iterdir()} | {"code": 0.5, "contracts": 0.3, "astronomy": 0.2}
@@ -131,18 +131,18 @@ def test_weights_found_with_a_tokenizer_are_blended_in_its_tokens(tmp_path, blen
 
 def test_after_a_crash_the_pool_is_not_read_again(tmp_path, blend, monkeypatch):
     whole = snapshot(blend("whole").out)
-    real = blending._write_part
+    real = blend_outputs._write_part
 
     def write_part(*arguments):
         if arguments[-2].paths[0].name == "part-00001.jsonl":
             raise KeyboardInterrupt
         real(*arguments)
 
-    monkeypatch.setattr(blending, "_write_part", write_part)
+    monkeypatch.setattr(blend_outputs, "_write_part", write_part)
     with pytest.raises(KeyboardInterrupt):
         blend("out", workers=1)
     assert not (tmp_path / "out/manifest.json").exists()
-    monkeypatch.setattr(blending, "_write_part", real)
+    monkeypatch.setattr(blend_outputs, "_write_part", real)
     monkeypatch.delattr("dsir.mixture.domains.read_blocks")
     assert snapshot(blend("out").out) == whole
 

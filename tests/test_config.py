@@ -21,6 +21,7 @@ UNRECORDED = {
     "quiet",
     "scores",
     "dry_run",
+    "update",
     "device",
 }
 BUDGETS = {"docs": 7, "tokens": 700, "bytes": 7000, "fraction": 0.07, "min_score": 2}
@@ -41,6 +42,11 @@ OTHER_VALUES = {
     "chunk": 50,
     "min_tokens": 3,
     "seed": 1,
+    "shard_size": "1MB",
+    "validation": 3,
+    "paths": POOL / "code.jsonl",
+    "to": "npy",
+    "eos_token": "a",
     "format": "parquet",
     "compress": "gzip",
     "on_error": "skip",
@@ -87,9 +93,12 @@ class Recorded(Exception):
 
 
 @pytest.mark.parametrize(
-    "command", [dsir.select, dsir.score, dsir.report, dsir.compare, dsir.sweep, dsir.mix, dsir.blend]
+    "command",
+    [dsir.select, dsir.score, dsir.report, dsir.compare, dsir.sweep, dsir.mix, dsir.blend, dsir.tokenize],
 )
-def test_every_option_that_can_change_a_result_is_recorded(command, tmp_path, model, letters, monkeypatch):
+def test_every_option_that_can_change_a_result_is_recorded(
+    command, tmp_path, model, letters, byte_pairs, monkeypatch
+):
     def stop(out, work, record, *_):
         raise Recorded(record)
 
@@ -114,9 +123,12 @@ def test_every_option_that_can_change_a_result_is_recorded(command, tmp_path, mo
         },
         dsir.mix: {"pool": POOL},
         dsir.blend: {"pool": POOL, "weights": weights[0], "tokens": 500},
+        dsir.tokenize: {"paths": POOL, "tokenizer": byte_pairs, "to": "megatron"},
     }[command]
     values = OTHER_VALUES | {"tokenizer": letters, "weights": weights[1], "compare": weights[1]}
     values["model"] = write(tmp_path / "other.npz", model.read_bytes())
+    if command is dsir.tokenize:
+        values["tokenizer"] = write(tmp_path / "tokenizer.json", byte_pairs.read_bytes())
     values["method"] = "cvar" if command is dsir.mix else "dsir"
     for name, parameter in inspect.signature(command).parameters.items():
         if name in UNRECORDED or parameter.kind is parameter.VAR_KEYWORD:

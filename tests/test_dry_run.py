@@ -1,4 +1,4 @@
-"""What --dry-run and --tokenizer estimate, against what then happens."""
+"""What --dry-run estimates, against what then happens."""
 
 import os
 
@@ -6,21 +6,17 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from helpers import (
-    ASTRONOMY,
     CONTRACTS,
     POOL,
     cli,
-    letters_in,
     lines_in,
     records_in,
     run,
     table_in,
-    texts_in,
     write,
 )
 from storing import store
 
-import dsir
 from dsir.scorers.match import MatchScorer
 
 
@@ -118,28 +114,3 @@ def test_a_dry_run_says_why_nothing_would_be_selected(tmp_path, flags, causes):
     result = cli("select", POOL, "--target", CONTRACTS, *flags, "--out", tmp_path / "out", "--dry-run")
     known = ("passes the filters", "less than one document")
     assert [cause for cause in known if cause in result.stderr] == causes
-
-
-@pytest.mark.parametrize("budget", [{"tokens": 60_000}, {"fraction": 0.07}, {"fraction": 1}], ids=str)
-def test_a_budget_counts_the_tokenizers_tokens(tmp_path, letters, budget):
-    result = run(tmp_path / "out", tokenizer=letters.parent, dedupe=False, **budget)
-    wanted = budget.get("tokens") or budget["fraction"] * letters_in(texts_in(POOL))
-    found = letters_in(texts_in(tmp_path / "out/data"))
-    assert found == pytest.approx(wanted, rel=0.03)
-    assert result.manifest["tokenizer"]["selected"] == pytest.approx(found, abs=1)
-
-
-def test_shares_are_of_the_tokenizers_tokens(tmp_path, letters):
-    code = write(tmp_path / "code.jsonl", (POOL / "code.jsonl").read_bytes())
-    run(tmp_path / "out", target={code: 1, ASTRONOMY: 1}, tokens=80_000, tokenizer=letters)
-    targets = np.array([entry["target"] for entry in table_in(tmp_path / "out/index")])
-    texts = np.array(texts_in(tmp_path / "out/data"))
-    assert [letters_in(texts[targets == k]) for k in range(2)] == pytest.approx([40_000] * 2, rel=0.05)
-
-
-def test_a_bad_tokenizer_or_too_many_of_its_tokens_is_refused(tmp_path, letters):
-    for name in (write(tmp_path / "broken.json", b"{"), tmp_path / "missing.json", POOL):
-        with pytest.raises(dsir.DsirError, match=r"--tokenizer .* could not be loaded"):
-            run(tmp_path / "out", tokens=100, tokenizer=name)
-    with pytest.raises(dsir.DsirError, match="larger than the pool"):
-        run(tmp_path / "out", tokens="1B", tokenizer=letters)

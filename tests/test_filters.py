@@ -160,7 +160,9 @@ def test_every_dropped_row_is_counted_once_by_reason(tmp_path, tiny_units):
     }
     assert manifest["documents"] == {"read": 65, "selected": 50, "filtered": 15, "skipped": 0}
     assert sorted(texts_in(tmp_path / "out/data")) == good
-    assert "1 matching --exclude, 2 under 50 tokens, 3 failing --quality-filter, 7 copies" in result.stdout
+    assert (
+        "1 matching --exclude, 2 under 50 dsir tokens, 3 failing --quality-filter, 7 copies" in result.stdout
+    )
 
 
 def test_filters_that_pass_nothing_end_in_an_error(tmp_path):

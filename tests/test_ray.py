@@ -24,7 +24,9 @@ from dsir.runtime.executor import in_order
 pytest.importorskip("ray")
 
 
-def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model, monkeypatch, subtests):
+def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(
+    tmp_path, model, byte_pairs, monkeypatch, subtests
+):
     """One test, since a cluster takes long to start."""
     import ray
 
@@ -45,6 +47,24 @@ def test_a_cluster_gives_the_bytes_of_threads_whatever_it_loses(tmp_path, model,
                     with executor_of("ray", None, workers, True) as executor:
                         descriptions = in_order(executor.map(describe_worker, plan[:1], "Asking"))
                     assert descriptions == [(reserved, os.environ.get("http_proxy"))]
+            with subtests.test("tokens, validation rows and an update"):
+                weights = write(tmp_path / "weights.json", [{"code": 1, "forum": 1}])
+                files = sorted(POOL.iterdir())
+                for name, where in (("on-ray", {"address": address}), ("here", {})):
+                    counted = {"tokenizer": byte_pairs, "quiet": True, **where}
+                    dsir.blend(
+                        POOL, weights=weights, tokens="30K", validation=2, out=f"{name}-blend", **counted
+                    )
+                    dsir.tokenize(f"{name}-blend", to="megatron", out=f"{name}-tokens", **counted)
+                    for pool in (files[:3], files):
+                        dsir.select(
+                            pool, model=model, min_score=0, update=True, out=f"{name}-updated", **counted
+                        )
+                assert snapshot(Path("on-ray-blend")) == snapshot(Path("here-blend"))
+                assert snapshot(Path("on-ray-updated")) == snapshot(Path("here-updated"))
+                assert snapshot(Path("on-ray-tokens/data/on-ray-blend")) == snapshot(
+                    Path("here-tokens/data/here-blend")
+                )
             with subtests.test("a node is lost"):
                 real = ray_executor._result_of
                 results = []

@@ -181,17 +181,17 @@ def test_a_selections_totals(selection):
     selected = selection.selected
     tiles = selection.page.all("dl")[0].text
     assert_says(tiles, "Documents" + f"{len(selected)}# of the pool", len(selected) / len(pool))
-    assert_says(tiles, f"Tokens{tokens(selected):,}# of the pool", tokens(selected) / tokens(pool))
+    assert_says(tiles, f"dsir tokens{tokens(selected):,}# of the pool", tokens(selected) / tokens(pool))
     assert_says(
         selection.printed,
-        "Selected # of # documents # of # tokens (#), #kB of text",
+        "Selected # of # documents # of # dsir tokens (#), #kB of text",
         *(len(selected), len(pool), tokens(selected), tokens(pool), tokens(selected) / tokens(pool)),
         sum(len(row["text"].encode()) for row in selected) / 1000,
     )
     assert "Pool          2 files" in selection.printed
     short = sum(tokens([row]) < MIN_TOKENS for row in pool)
-    assert_says(selection.page.text, "Left out: # under # tokens", short, MIN_TOKENS)
-    assert_says(selection.printed, "Left out # under # tokens", short, MIN_TOKENS)
+    assert_says(selection.page.text, "Left out: # under # dsir tokens", short, MIN_TOKENS)
+    assert_says(selection.printed, "Left out # under # dsir tokens", short, MIN_TOKENS)
     assert_says(
         selection.page.text, "all # selected documents and all # documents of", len(selected), len(pool)
     )
@@ -199,9 +199,11 @@ def test_a_selections_totals(selection):
 
 def test_the_totals_of_another_tools_selection(theirs):
     selected = theirs.selected
-    assert_says(theirs.page.all("dl")[0].text, "Documents# Tokens#", len(selected), tokens(selected))
+    assert_says(theirs.page.all("dl")[0].text, "Documents# dsir tokens#", len(selected), tokens(selected))
     size = sum(len(row["text"].encode()) for row in selected) / 1000
-    assert_says(theirs.printed, "1 file: # documents, # tokens, #kB", len(selected), tokens(selected), size)
+    assert_says(
+        theirs.printed, "1 file: # documents, # dsir tokens, #kB", len(selected), tokens(selected), size
+    )
 
 
 def test_each_targets_share_is_in_the_budgets_unit(selection):
@@ -213,7 +215,7 @@ def test_each_targets_share_is_in_the_budgets_unit(selection):
         assert abs(share - len(rows) / len(selection.selected)) > 0.01
         assert_says(" ".join(cells), f"{path} # # # #", len(rows), tokens(rows), share, asked)
         assert_says(
-            selection.printed, f"{path} selected for it: # documents, # of the tokens", len(rows), share
+            selection.printed, f"{path} selected for it: # documents, # of the dsir tokens", len(rows), share
         )
 
 
@@ -243,7 +245,7 @@ def test_the_shares_of_hosts_and_domains(either, title, unnamed):
     named = sorted(set(map(name_of, either.selected)) - {unnamed})
     largest = max(named, key=lambda name: shares({name})[1])
     (line,) = (line for line in either.printed.splitlines() if line.startswith(f"{title}s "))
-    assert "by tokens" in line
+    assert "by dsir tokens" in line
     assert_says(line, f": {largest} # (was #)", shares({largest})[1], shares({largest})[0])
 
 
@@ -313,9 +315,9 @@ def test_each_row_is_shown_with_its_source(either):
             row = rows_in(Path(path))[int(number)]
             assert url == (row["url"] or "")
             assert shown.all("div")[0].text.split()[:20] == row["text"].split()[:20]
-            assert_says(shown.text, f"· # tokens · {row['meta']['domain']}", tokens([row]))
+            assert_says(shown.text, f"· # dsir tokens · {row['meta']['domain']}", tokens([row]))
             assert (row["text"] in selected) != group.text.startswith("Rejected")
-            assert ("· left out: under 60 tokens" in shown.text) == (
+            assert ("· left out: under 60 dsir tokens" in shown.text) == (
                 either.out.name == "selection" and tokens([row]) < MIN_TOKENS
             )
 
@@ -406,7 +408,7 @@ def test_figures_from_samples_say_so(folder, tmp_path, model, monkeypatch):
     printed = cli("select", folder / "pool", "--model", model, "--docs", 10, "--out", tmp_path).stdout
     sampled = json.loads((tmp_path / "report.json").read_text())["sample_documents"]["pool"]
     assert_says(page_of(tmp_path).text, "all # selected documents and a random # documents of", 10, sampled)
-    assert "by tokens, in samples" in printed
+    assert "by dsir tokens, in samples" in printed
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])

@@ -270,7 +270,7 @@ def test_fit_replaces_only_a_model_and_only_when_told(tmp_path):
         fit(tmp_path / "m.npz", buckets=9)
     before = snapshot(tmp_path)
     fit(tmp_path / "m.npz", buckets=9, overwrite=True)
-    assert os.listdir(tmp_path) == ["m.npz"]
+    assert sorted(os.listdir(tmp_path)) == ["m.config.yaml", "m.npz"]
     assert snapshot(tmp_path) != before
     with pytest.raises(DsirError, match="not a dsir model"):
         fit(write(tmp_path / "notes.txt", b"mine"), overwrite=True)
@@ -363,7 +363,7 @@ def test_a_fit_that_is_cut_short_keeps_its_work_until_it_is_done(tmp_path, monke
     passes.clear()
     fit()
     assert passes == []
-    assert os.listdir(tmp_path) == ["m.npz"]
+    assert sorted(os.listdir(tmp_path)) == ["m.config.yaml", "m.npz"]
 
 
 def test_a_report_reads_a_shard_of_the_selection_once(tmp_path, monkeypatch):

@@ -66,6 +66,8 @@ def test_workers_and_the_order_of_files_change_no_byte(tmp_path, files, options)
     files.append(write(tmp_path / "pool" / "3.jsonl", [row | {"id": -1} for row in ROWS]))
     sample(files, tmp_path / "a", workers=1, **options)
     sample(files[::-1], tmp_path / "b", workers=4, **options)
+    for out in ("a", "b"):
+        (tmp_path / out / "config.yaml").unlink()  # which has the files as they were typed
     assert snapshot(tmp_path / "a") == snapshot(tmp_path / "b")
 
 

@@ -228,8 +228,8 @@ def test_filters_that_leave_too_few_rows_warn(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (["--tokens", 5], "larger than the budget of 5 tokens"),
-        (["--docs", 5, "--min-tokens", 10**6], "1,380 under 1,000,000 tokens.\nChange --min-tokens"),
+        (["--tokens", 5], "larger than the budget of 5 dsir tokens"),
+        (["--docs", 5, "--min-tokens", 10**6], "1,380 under 1,000,000 dsir tokens.\nChange --min-tokens"),
         (["--docs", 5, "--exclude", POOL], "1,380 matching --exclude.\nChange --exclude"),
     ],
 )
@@ -268,6 +268,8 @@ def test_the_stages_add_up_to_select(tmp_path, tiny_units):
         "run.json",
         "manifest.json",
         "report.html",
+        "README.md",
+        "config.yaml",
     }
     scores = table_in(tmp_path / "scored/scores")
     wanted = twin_counts(POOL, Features()) @ np.load(model)["tables"][0]

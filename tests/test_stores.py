@@ -200,7 +200,7 @@ def test_every_command_reads_and_writes_a_store(tmp_path, s3, bucket):
     s3.put(str(write_domains(tmp_path / "pool", web=300, code=900)), pool := f"{bucket}/pool", recursive=True)
     target = f"{pool}/code.jsonl"
     model = dsir.fit(pool, target={target: 1}, method="dsir", out=f"{bucket}/m.npz", quiet=True).out
-    assert s3.ls(bucket) == [f"{bucket[5:]}/m.npz", f"{bucket[5:]}/pool"]
+    assert s3.ls(bucket) == [f"{bucket[5:]}/{name}" for name in ("m.config.yaml", "m.npz", "pool")]
     assert dsir.explain(model).targets[0]["raising"][0]["ngram"].startswith("code")
     for part in ("1/2", "2/2"):
         dsir.score(pool, model=model, part=part, out=f"{bucket}/scores", quiet=True)
@@ -284,7 +284,8 @@ def test_a_live_run_keeps_others_out_but_not_its_copies(bucket, short_lease):
         with pytest.raises(DsirError, match="Another run is writing"), folder_at(bucket, 1, overwrite=True):
             pass
     with folder_at(bucket, 1, overwrite=True) as folder:
-        assert folder.finish()["settings"] == {"seed": 1}
+        folder.finish(folder.manifest({}))
+        assert folder.finished()["settings"] == {"seed": 1}
 
 
 def test_a_run_that_slept_through_a_takeover_can_change_nothing(s3, bucket, short_lease, monkeypatch):
@@ -296,7 +297,7 @@ def test_a_run_that_slept_through_a_takeover_can_change_nothing(s3, bucket, shor
     with folder_at(bucket, 1, overwrite=True) as folder:
         folder.begin(["data/part"])
         (folder.path / "data/part").write_bytes(b"new")
-        folder.finish()
+        folder.finish({})
     before = s3.cat(s3.find(bucket))
     for change in (
         lambda: (asleep.path / "data/part").write_bytes(b"old"),
@@ -317,7 +318,7 @@ def test_of_runs_that_start_together_one_gets_the_folder(s3, bucket, short_lease
 
     with ThreadPoolExecutor(4) as threads:
         (winner,) = filter(None, threads.map(claim, range(4)))
-    assert winner.finish()["settings"] == json.loads(s3.cat_file(f"{bucket}/run.json"))["settings"]
+    assert winner.manifest({})["settings"] == json.loads(s3.cat_file(f"{bucket}/run.json"))["settings"]
     winner.__exit__(None, None, None)
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, StepsResult, run_command
 from dsir.errors import DsirError, UsageError, plain_os_errors, some_of
-from dsir.features.subwords import BytePairs, Tokenizer
+from dsir.features.subwords import BytePairs
 from dsir.filters.rarity import PoolCounts
 from dsir.io.records import Fields, Reader
 from dsir.io.rows import SkippedRecords
@@ -28,6 +28,7 @@ from dsir.runtime.atomic import read_json
 from dsir.runtime.config import Options, input_files, section, setting
 from dsir.runtime.output_folder import MANIFEST
 from dsir.stores.url import AnyPath, to_path
+from dsir.tokens.tokenizer import Tokenizer
 
 log = Log(__name__)
 

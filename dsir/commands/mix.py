@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from dsir.batch import Batch
 from dsir.commands.run import CommandConfig, ResultWithReport, Run, RunOptions, StepsResult, run_command
 from dsir.errors import DsirError, UsageError, plain_os_errors
-from dsir.features.subwords import Tokenizer
 from dsir.features.words import Words
 from dsir.io.records import Fields, Reader
 from dsir.io.shards import estimated_total_bytes
@@ -39,10 +38,12 @@ from dsir.pipeline.heldout_leaks import HeldoutLeaks, sampled_long_runs
 from dsir.pipeline.report import PAGE, REPORT, sample_pool, write_report
 from dsir.proxies.training import ProxyFactory, TrialRunner
 from dsir.reporting.differences import MIN_HELDOUT_BYTES
+from dsir.reporting.text import OWN_TOKENS
 from dsir.runtime.atomic import atomic_write, read_json, write_json
 from dsir.runtime.config import Options, input_files, section, setting, unrecorded
 from dsir.runtime.ledger import JsonObject
 from dsir.stores.url import AnyPath, to_path
+from dsir.tokens.tokenizer import Tokenizer
 
 log = Log(__name__)
 
@@ -251,6 +252,7 @@ def _steps(new_proxy: ProxyFactory, config: MixConfig, run: Run) -> StepsResult:
         runner = TrialRunner(data.spec, data.vocabulary_size, new_proxy, run.ledger, threads)
         search = WeightSearch(proxy, sample, targets, data, runner)
         report = check_weights(search, method, method.find(search), compared, constraints, config.keep_found)
+    report["token_unit"] = config.tokenizer_name or OWN_TOKENS
     if targets and sum(len(target.text.heldout.encode()) for target in targets) < MIN_HELDOUT_BYTES:
         report["warnings"].append(
             f"Under {MIN_HELDOUT_BYTES:,} bytes of the target are held out, so the check says little. "
@@ -274,7 +276,8 @@ def _steps(new_proxy: ProxyFactory, config: MixConfig, run: Run) -> StepsResult:
     weights_file = _weights_file(config, sample, report, has_examples=examples is not None)
     write_json(run.folder.path / WEIGHTS_FILE, weights_file.to_json())
     write_report(run.folder.path, report, run.record, "mixture.html")
-    return StepsResult(sample.manifest_counts() | domains.pool.for_manifest(), report)
+    summary = sample.manifest_counts() | {"token_unit": report["token_unit"]}
+    return StepsResult(summary | domains.pool.for_manifest(), report)
 
 
 def _weights_file(

@@ -1,10 +1,10 @@
-"""What every command that writes a folder does around its own steps: lock, run.json, resume and manifest."""
+"""What every command that writes a folder does around its own steps: lock, resume, notes and manifest."""
 
 import html
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from fnmatch import fnmatch
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -14,10 +14,14 @@ from dsir.io.spills import SpillFolder
 from dsir.io.writer import SUFFIXES
 from dsir.options import one_of
 from dsir.pipeline.report import PAGE, REPORT
+from dsir.reporting.card import CARD, GIT_IGNORE, NOT_PUBLISHED, dataset_card
+from dsir.reporting.text import OWN_TOKENS
 from dsir.runtime.atomic import as_json, read_json
 from dsir.runtime.config import Options, record_of, unrecorded
+from dsir.runtime.config_file import config_note
 from dsir.runtime.executor import Executor, Threads
 from dsir.runtime.ledger import JsonObject, Ledger
+from dsir.runtime.notes import Note, remove_note, write_note
 from dsir.runtime.output_folder import RESERVED_NAMES, WORK, OutputFolder
 from dsir.stores.client import is_url
 from dsir.stores.url import AnyPath, to_path
@@ -34,11 +38,12 @@ class RunOptions:
     work_dir: PathLike | None
     overwrite: bool
     executor: Executor
+    given: Options = field(repr=False)  # all of the command's keyword arguments, for config.yaml
 
     @classmethod
     def from_options(cls, options: Options) -> "RunOptions":
         executor = executor_of(options["executor"], options["address"], options["workers"], options["quiet"])
-        return cls(options["out"], options["work_dir"], options["overwrite"], executor)
+        return cls(options["out"], options["work_dir"], options["overwrite"], executor, dict(options))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +52,7 @@ class CommandConfig:
 
     command: ClassVar[str]
     writes_report: ClassVar[bool] = False
+    writes_card: ClassVar[bool] = False
     same_command_only: ClassVar[bool] = False  # whether --overwrite refuses another command's results
     extra_outputs: ClassVar[tuple[str, ...]] = ()  # names that it may write, besides RESERVED_NAMES
     run: RunOptions = unrecorded()
@@ -55,6 +61,16 @@ class CommandConfig:
     def subfolder(self) -> str | None:
         """The folder inside --out to write to, if not --out itself."""
         return None
+
+    @property
+    def is_update(self) -> bool:
+        """Whether the run adds to a finished one in --out."""
+        return False
+
+    @property
+    def inputs_outside_out(self) -> object:
+        """A config with every input that --out may not hold."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -95,7 +111,13 @@ def run_command(
     out, work = output_paths(config)
     record = {"command": config.command, **record_of(config)}
     folder = OutputFolder(
-        out, work, record, config.run.overwrite, config.same_command_only, config.extra_outputs
+        out,
+        work,
+        record,
+        config.run.overwrite,
+        config.same_command_only,
+        config.extra_outputs,
+        config.is_update,
     )
     # The executor is left first, so that no thread writes to the folder once it is unlocked.
     with folder, config.run.executor.sharing(out, work) as executor:
@@ -104,9 +126,29 @@ def run_command(
         report = read_json(out / REPORT) if config.writes_report else {}
         if manifest is None or report is None:
             summary, report = steps(config, Run(folder, record, Ledger(work), spill_folder, executor))
-            manifest = folder.finish(**summary)
+            manifest = folder.manifest(
+                {"token_unit": OWN_TOKENS, **summary} if "tokens" in summary else summary
+            )
+            _write_notes(config, folder.path, manifest, only_missing=False)
+            folder.finish(manifest)
+        elif "dsir_version" in manifest:  # or else the run is older than the notes
+            _write_notes(config, folder.path, manifest, only_missing=True)
         spill_folder.clear()
     return FinishedRun(out, manifest, report or {})
+
+
+def _write_notes(config: CommandConfig, out: AnyPath, manifest: JsonObject, only_missing: bool) -> None:
+    """Write config.yaml, and the dataset card of a command that has one."""
+    # Without `out`, the folder can be moved, and its files are the same wherever it is.
+    notes = [config_note(config.command, {**config.run.given, "out": None})]
+    if config.writes_card:
+        notes += [Note(CARD, dataset_card(manifest)), Note(GIT_IGNORE, NOT_PUBLISHED)]
+    elif not only_missing:
+        remove_note(out / CARD)
+        remove_note(out / GIT_IGNORE)
+    for note in notes:
+        if not (only_missing and (out / note.name).is_file()):
+            write_note(out / note.name, note)
 
 
 def executor_of(executor: str | None, address: str | None, workers: int | None, quiet: bool) -> Executor:
@@ -125,7 +167,8 @@ def executor_of(executor: str | None, address: str | None, workers: int | None, 
 
 def output_paths(config: CommandConfig) -> tuple[AnyPath, AnyPath]:
     """Return the output folder and the work folder, once sure that neither overlaps an input."""
-    out = writable_path("--out", config.run.out, config, [f"data/part-00000{suffix}" for suffix in SUFFIXES])
+    parts = [f"data/part-00000{suffix}" for suffix in SUFFIXES]
+    out = writable_path("--out", config.run.out, config.inputs_outside_out, parts)
     if config.subfolder:
         out = out / config.subfolder
     if config.run.work_dir is None:
@@ -170,6 +213,8 @@ def _sources_in(value: object) -> Iterator[Source]:
     """Yield every input in a config, however deeply it is nested."""
     if isinstance(value, Source):
         yield value
+    elif isinstance(value, RunOptions):  # it has the inputs only as they were given
+        return
     elif isinstance(value, list | tuple):
         for item in value:
             yield from _sources_in(item)

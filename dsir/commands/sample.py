@@ -75,6 +75,7 @@ def sample(
     where: str | Sequence[str] | None = None,
     format: str | None = None,
     compress: str | None = None,
+    shard_size: Amount | None = None,
     text_field: Fields = "text",
     on_error: str = "fail",
     workers: int | None = None,
@@ -97,6 +98,7 @@ def sample(
         where: A condition that the rows must meet, such as "language = en", or a list of conditions.
         format: "jsonl" or "parquet". The default is "parquet" only for a pool that is all Parquet.
         compress: "none", "gzip" or "zstd". By default, JSON Lines is plain and Parquet uses Snappy.
+        shard_size: The size of each file before compression, such as "500MB". By default, 128 MB.
         text_field: The field that holds a row's text, or several to join.
         on_error: "fail" stops at a bad record or a damaged file; "skip" counts it and goes on.
         workers: How many cores to use. The default is all, within the CPU and memory limits.

@@ -1,7 +1,7 @@
 """`dsir select`: fit a model, score the pool, find the cut-off, write the selected rows, and report."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,40 +19,35 @@ from dsir.commands.run import (
     output_paths,
     run_command,
 )
-from dsir.errors import UsageError, plain_os_errors
-from dsir.filters.base import Filter
-from dsir.filters.contamination import Contamination
+from dsir.errors import DsirError, UsageError, plain_os_errors
 from dsir.io.records import Fields, domain_field_of
 from dsir.io.sources import Data, PathLike, Paths, TargetData, path_names
 from dsir.logs import Log, recorded_warnings, recording_warnings
 from dsir.options import Amount, whole_number
-from dsir.pipeline.budget import UNITS
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.checks import CheckJob
 from dsir.pipeline.config import FitConfig, refuse_unknown_keywords
-from dsir.pipeline.drop_logs import COPIES_LOG, LEAKS_LOG, Tally, log_names, write_logs
+from dsir.pipeline.drop_logs import COPIES_LOG, LEAKS_LOG, write_log_pieces
 from dsir.pipeline.dry_run import forecast, try_draw
 from dsir.pipeline.fair_fit import fit_fairly, score_fitted
-from dsir.pipeline.fetch import FetchJob
-from dsir.pipeline.layout import OutputConfig, plan_parts, with_schema
+from dsir.pipeline.layout import OutputConfig
 from dsir.pipeline.outcome import refuse_empty, summarise, warn_of_other_budget, warn_of_shortfall
 from dsir.pipeline.provisional import plan_spooling
-from dsir.pipeline.report import PAGE, REPORT, build_report, write_report
-from dsir.pipeline.report_samples import ReportSampling, SampleRates
+from dsir.pipeline.report import REPORT, build_report, write_report
 from dsir.pipeline.score import log_reuse
 from dsir.pipeline.score_cache import find_score_caches
 from dsir.pipeline.scored import ScoredPool
-from dsir.pipeline.sorted_files import Probes
+from dsir.pipeline.selection_files import SelectionWriter
 from dsir.pipeline.spool import Spool
+from dsir.pipeline.subword_sizes import subword_sizes
 from dsir.pipeline.targets import warn_of_weak_signal
 from dsir.pipeline.threshold import Selection, SelectionFinder
-from dsir.pipeline.write import PartWriter
-from dsir.reporting.samples import ReportSamples
-from dsir.runtime.atomic import atomic_write
-from dsir.runtime.config import Options, section, setting, unrecorded
-from dsir.runtime.ledger import Ledger
-from dsir.runtime.output_folder import MODEL_FILE
-from dsir.scorers.model import SelectionModel, budget_shares
+from dsir.pipeline.update import EarlierSelection, keep_sketches
+from dsir.runtime.atomic import read_json
+from dsir.runtime.config import Options, record_of, section, setting, unrecorded
+from dsir.runtime.ledger import JsonObject, Ledger
+from dsir.runtime.output_folder import MANIFEST, MODEL_FILE
+from dsir.scorers.model import SelectionModel
 from dsir.stores.url import AnyPath, to_path
 
 log = Log(__name__)
@@ -74,6 +69,7 @@ class SelectConfig(CommandConfig):
 
     command: ClassVar[str] = "select"
     writes_report: ClassVar[bool] = True
+    writes_card: ClassVar[bool] = True
     fit: FitConfig = section()
     seed: int = setting("seed")
     top_k: bool = setting("top_k")
@@ -84,6 +80,7 @@ class SelectConfig(CommandConfig):
     domain_field: str | None = setting("domain_field", omit=None)
     shuffle: bool = setting("shuffle", omit=False)
     score_folders: list[AnyPath] = unrecorded()  # they only save work
+    update: bool = unrecorded()
 
     @classmethod
     def from_options(cls, options: Options) -> "SelectConfig":
@@ -96,6 +93,8 @@ class SelectConfig(CommandConfig):
         score_folders = [to_path(name) for name in path_names(options["scores"] or ())]
         if any(folder.resolve() == to_path(run.out).resolve() for folder in score_folders):
             raise UsageError("--out is the folder of --scores, which would be lost. Choose another --out.")
+        if options["update"]:
+            _check_update(options)
         fit = FitConfig.from_options(options)
         return cls(
             run=run,
@@ -109,11 +108,46 @@ class SelectConfig(CommandConfig):
             domain_field=domain_field,
             shuffle=bool(options["shuffle"]),
             score_folders=score_folders,
+            update=bool(options["update"]),
         )
 
     @property
     def draw(self) -> Draw:
         return self.fit.draw(self.seed, self.top_k)
+
+    @property
+    def is_update(self) -> bool:
+        return self.update
+
+    @property
+    def inputs_outside_out(self) -> object:
+        """An update may be given the model that is in --out, which it leaves as it is."""
+        model_file = self.fit.model_file
+        if (
+            self.update
+            and model_file
+            and to_path(model_file.path) == to_path(self.run.out).resolve() / MODEL_FILE
+        ):
+            return replace(self, fit=replace(self.fit, model_file=None))
+        return self
+
+    @property
+    def keeps_sketches(self) -> bool:
+        """Whether this same command could be given again with --update, and would then look for copies."""
+        fit = self.fit
+        return bool(
+            fit.budget.min_score and (fit.model_file or fit.quality.score_field) and fit.filters.dedupe
+        )
+
+
+def _check_update(options: Options) -> None:
+    if options["min_score"] is None or (options["model"] is None and options["score_field"] is None):
+        raise UsageError(
+            "--update needs fixed scores and a fixed cut-off, to judge new rows as the earlier ones were."
+            "\nGive --model (a selection has its own, model.npz) or --score-field, and --min-score."
+        )
+    if options["overwrite"]:
+        raise UsageError("--update keeps the earlier parts, and --overwrite replaces them. Give one of them.")
 
 
 @plain_os_errors()
@@ -154,7 +188,9 @@ def select(
     top_k: bool = False,
     format: str | None = None,
     compress: str | None = None,
+    shard_size: Amount | None = None,
     shuffle: bool = False,
+    update: bool = False,
     dry_run: bool = False,
     text_field: Fields = "text",
     target_field: Fields | None = None,
@@ -193,7 +229,7 @@ def select(
         fraction: The budget as a share of the pool's tokens.
         min_score: A fixed cut-off as the budget. Targets with shares each need their own.
         per: A field, such as a topic. Each of its values gets its share of the budget.
-        tokenizer: A tokenizer.json or a Hub model, whose tokens the budget counts.
+        tokenizer: A tokenizer.json or a Hub model, whose tokens are counted, for the budget too.
         method: The scorer: "match" (the default), or "dsir" for the DSIR paper's.
         features: "fast" (the default), or "reference" for the paper's tokens and hash.
         ngrams: The longest n-grams to count. By default, 2.
@@ -212,7 +248,10 @@ def select(
             so anyway, unless a `temperature` is given.
         format: "jsonl" or "parquet". By default, Parquet only if all of the pool is.
         compress: "none", "gzip" or "zstd". By default none, or Snappy inside Parquet.
+        shard_size: The size of each file before compression, such as "500MB". By default, 128 MB.
         shuffle: Write the rows in a random order, across all files.
+        update: Add the rows of the pool's new files to the selection in `out`, whose parts stay as they are.
+            It needs `min_score`, and `model` or `score_field`.
         dry_run: Write nothing, and estimate the result from a sample.
         text_field: The field that holds the pool's text, such as "meta.body", or several to join.
         target_field: The same for `target`, `avoid`, `labels` and `heldout`. By default, `text_field`.
@@ -241,6 +280,22 @@ def select(
 
 
 def _steps(config: SelectConfig, run: Run) -> StepsResult:
+    """Select from the whole pool, or under --update from its new files."""
+    base = run.folder.base
+    if base is None:
+        return _select(config, run, None)
+    earlier = EarlierSelection.checked(run.folder.path, base, config.fit, run.record)
+    fit = earlier.for_new_files(config.fit)
+    earlier.refuse_changed_parts(run.folder.changed_outputs(base))
+    if fit.pool.files:
+        return _select(replace(config, fit=fit), run, earlier)
+    log.info("The pool has no new file, so nothing is added to %s.", run.folder.path)
+    earlier.begin(run.folder, [])
+    write_log_pieces(run.folder.path, list(earlier.log_sizes), [], earlier.log_sizes)
+    return StepsResult(earlier.summary, read_json(run.folder.path / REPORT))
+
+
+def _select(config: SelectConfig, run: Run, earlier: EarlierSelection | None) -> StepsResult:
     fit = config.fit
     caches = {}
     if config.score_folders and fit.model_file:
@@ -253,56 +308,91 @@ def _steps(config: SelectConfig, run: Run) -> StepsResult:
     fitted = fit_fairly(fit, filters, run.ledger, run.executor, None if caches else planner)
     model = fitted.model
     warn_of_weak_signal(model)
+    if earlier:
+        earlier.check_examples(model)
 
     # 2. Score and filter every document, and keep those rows in the spool.
-    scored = score_fitted(fit, filters, fitted, caches, run.ledger, run.executor)
-    log_reuse([scored], run.folder.was_used or bool(caches))
+    scored = score_fitted(fit, filters, fitted, caches, run.ledger, run.executor, may_be_empty=bool(earlier))
+    log_reuse([scored], (run.folder.was_used and not earlier) or bool(caches))
 
     # 3. Find the cut-off that fills the budget without the leaks and the copies.
-    contamination = model.contamination(fit.filters.decontaminate)
-    checking = CheckJob(fit.pool.reader, model.chunk, contamination, config.draw)
-    finder = SelectionFinder(scored, checking, run.ledger, spool, run.executor)
-    amount = None
-    if fit.budget.min_score:
-        selection = finder.above(fit.min_keys)
-    else:
-        amount, shares = _exact_budget(config, run, model, filters, scored)
-        if fit.model_file:
-            warn_of_other_budget(model, amount / scored.matching_totals[fit.budget.unit])
-        selection = finder.filling(amount, shares)
-    summary = summarise(model, selection, fit, amount) | fit.pool.for_manifest()
-    refuse_empty(summary | run.record)
+    job = CheckJob(
+        reader=fit.pool.reader,
+        chunk=model.chunk,
+        contamination=model.contamination(fit.filters.decontaminate),
+        draw=config.draw,
+        tokenizer=fit.budget.tokenizer,
+        keeps_sketches=config.keeps_sketches,
+        earlier=earlier.sketches(fit.pool, run.ledger, run.executor)
+        if earlier and config.draw.dedupe
+        else None,
+    )
+    selection, summary = _fill_budget(fit, model, scored, job, spool, run)
     scored.skipped.warn("the pool")
-    warn_of_shortfall(summary | run.record)
+    if not earlier:
+        refuse_empty(summary | run.record)
+        warn_of_shortfall(summary | run.record)
 
     # 4. Write the selected rows.
-    samples, tallies = _write(config, run, model, contamination, selection, spool)
-    if tokenizer := fit.budget.tokenizer:
-        ratio = tokenizer.ratio(samples.selected.rows().texts, model.features)
-        summary["tokenizer"] = {"name": tokenizer.name, "selected": round(ratio * selection.total("tokens"))}
+    written = SelectionWriter(
+        pool=fit.pool,
+        output=config.output,
+        shuffle=config.shuffle,
+        domain_field=config.domain_field,
+        folder=run.folder,
+        spill_folder=run.spill_folder,
+        executor=run.executor,
+    ).write(model, selection, job, earlier)
+    whole = earlier.with_added(summary, len(fit.pool.files), written.parts) if earlier else summary
+    if config.keeps_sketches:
+        keep_sketches(whole | run.record, job, selection, fit.pool, run.ledger, run.executor)
 
-    # 5. Report.
+    # 5. Report, on the rows that this run wrote.
+    if not written.parts:
+        return StepsResult(whole, read_json(run.folder.path / REPORT))
     pa.default_memory_pool().release_unused()  # or the report's memory would come on top of Arrow's
     cutoffs = [
         None if cutoff.exhausted.all() else target["min_score"]
         for cutoff, target in zip(selection.cutoffs, summary["targets"], strict=True)
     ]
-    report = build_report(
-        model,
-        samples,
-        (tallies[LEAKS_LOG], tallies[COPIES_LOG]),
-        cutoffs,
-        [file.path for file in fit.pool.files],
-        run.executor.local,
-    )
+    tallies = written.tallies[LEAKS_LOG], written.tallies[COPIES_LOG]
+    sources = [file.path for file in fit.pool.files]
+    report = build_report(model, written.samples, tallies, cutoffs, sources, run.executor.local)
+    if earlier:
+        report["update"] = len(whole["updates"])
     write_report(run.folder.path, report, summary | run.record)
-    return StepsResult(summary, report)
+    return StepsResult(whole, report)
+
+
+def _fill_budget(
+    fit: FitConfig, model: SelectionModel, scored: ScoredPool, job: CheckJob, spool: Spool, run: Run
+) -> tuple[Selection, JsonObject]:
+    """Return the selection, and what the manifest says of it."""
+    budget = fit.budget
+    finder = SelectionFinder(scored, job, run.ledger, spool, run.executor)
+    amount = subwords = None
+    if budget.min_score:
+        selection = finder.above(fit.min_keys)
+    else:
+        tokenizer = budget.counting_tokenizer
+        if tokenizer and budget.fraction != 1:  # all of the pool is the same in any unit
+            subwords = subword_sizes(fit, tokenizer, model, job.draw, scored, run.ledger, run.executor)
+        amount = subwords.amount(budget) if subwords else budget.exact_amount(scored.matching_totals)
+        total = subwords.of_groups.sum() if subwords else scored.matching_totals[budget.unit]
+        if fit.model_file:
+            warn_of_other_budget(model, amount / total)
+        selection = finder.filling(amount, [target.share for target in model.targets], subwords)
+    return selection, summarise(model, selection, fit, amount, subwords) | fit.pool.for_manifest()
 
 
 def _dry_run(config: SelectConfig) -> SelectResult:
     """Fit, and estimate the rest. Only samples are read, so all of it runs on this machine."""
     fit = config.fit
     out, work = output_paths(config)
+    if config.update and (base := read_json(out / MANIFEST)) and base["command"] == config.command:
+        fit = EarlierSelection.checked(out, base, fit, record_of(config)).for_new_files(fit)
+        if not fit.pool.files:
+            raise DsirError(f"The pool has no file that {out} lacks, so there is nothing to estimate.")
     with TemporaryDirectory(prefix="dsir-") as temporary, config.run.executor as executor:
         ledger = Ledger(Path(temporary) if config.run.work_dir is None else work)
         start = perf_counter()
@@ -318,52 +408,3 @@ def _dry_run(config: SelectConfig) -> SelectResult:
         )
     estimates["seconds"] += fit_seconds
     return SelectResult(out, {}, {}, estimates | {"warnings": recorded_warnings()})
-
-
-def _exact_budget(
-    config: SelectConfig, run: Run, model: SelectionModel, filters: tuple[Filter, ...], scored: ScoredPool
-) -> tuple[int, list[float]]:
-    """Return the budget in a unit that the scores count, and the targets' shares of it."""
-    budget = config.fit.budget
-    if budget.counting_tokenizer is None:
-        return budget.exact_amount(scored.matching_totals), [target.share for target in model.targets]
-    from_heads = Probes.of(config.fit.pool.files, 0).heads_are_typical(scored, run.executor)
-    trial = try_draw(config.fit, model, filters, config.draw, run.ledger, run.executor, from_heads)
-    return trial.converted_budget(budget, scored.totals["tokens"], budget_shares(model.targets))
-
-
-def _write(
-    config: SelectConfig,
-    run: Run,
-    model: SelectionModel,
-    contamination: Contamination,
-    selection: Selection,
-    spool: Spool,
-) -> tuple[ReportSamples, Mapping[str, Tally]]:
-    """Write the model, the logs, and the data with its index. Returns the report's samples and tallies."""
-    pool = config.fit.pool
-    scored = selection.pool
-    sources = [file.path for file in pool.files]
-    out = run.folder.path
-    used = sorted({k for shard in scored.shards if selection.amounts_in(shard).any() for k in shard.files})
-    output = config.output.for_reader(pool.reader)
-    output = with_schema(output, [pool.files[k] for k in used], pool.reader, bool(model.chunk), run.executor)
-    groups = plan_parts(scored, selection, output, config.shuffle, out.absolute(), run.executor.workers)
-    names = ["/".join(str(path).split("/")[-2:]) for group in groups for path in group.paths]
-    run.folder.begin([*names, MODEL_FILE, REPORT, PAGE, *log_names(contamination, selection.draw.dedupe)])
-    with atomic_write(out / MODEL_FILE) as file:
-        model.save(file)
-    tallies = write_logs(out, selection, contamination, sources, run.executor)
-    rates = SampleRates.of(scored.matching_totals, {unit: selection.total(unit) for unit in UNITS})
-    fetching = FetchJob(
-        reader=pool.reader,
-        chunk=model.chunk,
-        output=output,
-        draw=selection.draw,
-        cutoffs=selection.cutoffs,
-        spool=spool,
-        sampling=ReportSampling(rates, config.domain_field, model.target_digests),
-    )
-    shuffled_parts = len(groups[0].parts) if config.shuffle else 0
-    writer = PartWriter(fetching, run.spill_folder, sources, shuffled_parts)
-    return writer.write(groups, run.executor), tallies

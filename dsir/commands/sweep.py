@@ -47,6 +47,7 @@ from dsir.proxies.training import ProxyFactory, TrialRunner
 from dsir.proxies.windows import Windows
 from dsir.reporting.settings import typed_flags
 from dsir.reporting.sweep import build_report
+from dsir.reporting.text import OWN_TOKENS
 from dsir.runtime.atomic import atomic_write
 from dsir.runtime.config import Options, section, setting
 from dsir.runtime.ledger import JsonObject
@@ -258,6 +259,7 @@ def _steps(new_proxy: ProxyFactory, config: SweepConfig, run: Run) -> StepsResul
     # 5. Write the model and the report.
     summary = {
         "train_tokens": config.train_tokens,
+        "token_unit": fit.budget.tokenizer.name if fit.budget.tokenizer else OWN_TOKENS,
         "judged_on": "heldout" if fit.heldout else "tenth",
         "proxy": proxy.for_report(spec, vocabulary.size),
     }

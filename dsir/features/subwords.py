@@ -1,29 +1,15 @@
-"""Subword tokenizers: the one that the user's trainer has, and a small one that dsir learns from a sample.
+"""Subword vocabularies for the proxies, and the small one that dsir learns from a sample."""
 
-Both are far too slow for the pool, and encode samples only.
-"""
-
-import hashlib
-import os
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from pathlib import Path
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dsir.batch import Batch
-from dsir.errors import DsirError, needs_extra
-from dsir.features.hashing import digest_to_uniform, digests
-from dsir.features.ngrams import Features
-from dsir.sampling import lowest_keys
-from dsir.simd.jit import Floats, Integers, kernel
+from dsir.simd.jit import Integers, kernel
 
 Tokens = NDArray[np.int32]
 
-_RATIO_SAMPLE_BYTES = 4 << 20
-_MAX_TEXT_CHARS = 100_000  # that the trainer's tokenizer is given in one piece
 _TRAINING_CHARS = 4 << 20  # from which byte pairs are learned
 _MIN_PAIR_COUNT = 8  # occurrences that earn a pair a token
 # A learned token holds letters (1), digits (2), white space (3) or other bytes (0), after one space at most.
@@ -38,63 +24,6 @@ class Vocabulary(Protocol):
     def size(self) -> int: ...
 
     def encode(self, text: str) -> Tokens: ...
-
-
-class Tokenizer:
-    """A trainer's tokenizer, from a tokenizer.json, a folder with one, or a model on the Hugging Face Hub."""
-
-    def __init__(self, name: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(name)
-        try:
-            from tokenizers import Tokenizer as HubTokenizer
-        except ImportError:
-            raise DsirError(needs_extra("--tokenizer", "tokenizers")) from None
-        path = Path(name, "tokenizer.json") if os.path.isdir(name) else Path(name)
-        local = os.path.exists(name) or path.suffix == ".json"
-        try:
-            loaded = HubTokenizer.from_file(str(path)) if local else HubTokenizer.from_pretrained(self.name)
-            self._loaded, self._encode = _without_limits(loaded)
-        except Exception as error:  # the library and the hub's client have no narrower class in common
-            raise DsirError(
-                f"--tokenizer {self.name} could not be loaded: {str(error).strip().splitlines()[0]}\n"
-                "Name a tokenizer.json, a folder that has one, or a model on the Hugging Face Hub."
-            ) from error
-        self.identity = hashlib.sha256(path.read_bytes()).hexdigest() if local else self.name
-
-    @cached_property
-    def size(self) -> int:
-        return int(max(self._loaded.get_vocab().values())) + 1
-
-    def encode(self, text: str) -> Tokens:
-        pieces = self._encode(
-            [text[at : at + _MAX_TEXT_CHARS] for at in range(0, len(text), _MAX_TEXT_CHARS)]
-        )
-        return np.concatenate([np.array(piece.ids, np.int32) for piece in pieces])
-
-    def ratio(self, batch: Batch, features: Features, weights: Floats | None = None) -> float:
-        """Estimate the subwords for each token of `features` in weighted texts, from a priority sample."""
-        weights = np.ones(len(batch)) if weights is None else weights
-        keys = digest_to_uniform(digests(batch)[:, 0]) / np.maximum(weights, 1e-100)
-        rows = lowest_keys(keys, np.minimum(batch.sizes, _MAX_TEXT_CHARS), _RATIO_SAMPLE_BYTES)
-        if len(rows) < len(batch):
-            weights = np.maximum(weights, 1 / keys[rows[-1]])
-        texts = [batch[row][:_MAX_TEXT_CHARS] for row in rows]
-        tokens = features.extract(Batch.of(texts)).tokens
-        scale = weights[rows] * batch.sizes[rows] / np.maximum(Batch.of(texts).sizes, 1)
-        subwords = float((scale * list(map(len, self._encode(texts)))).sum())
-        return subwords / float((scale * tokens).sum()) if subwords and tokens.any() else 1.0
-
-
-def _without_limits(loaded: Any) -> tuple[Any, Callable[[list[str]], Any]]:
-    """Return the tokenizer, and a function that encodes texts without padding or truncation."""
-    limits = {}
-    if hasattr(loaded, "compile"):  # `tokenizers` 1.0 or later; transformers requires an earlier version
-        loaded = loaded.compile()
-        limits = dict.fromkeys(["padding", "truncation"])
-    else:
-        loaded.no_padding()
-        loaded.no_truncation()
-    return loaded, partial(loaded.encode_batch, add_special_tokens=False, **limits)
 
 
 class BytePairs:

@@ -14,8 +14,9 @@ keeps.
 memory, and searches again where a copy is what owns another document's text.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,6 +77,18 @@ class Sketches(NamedTuple):
     def join(cls, parts: list["Sketches"]) -> "Sketches":
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        """Return the arrays to store, by the names of the fields."""
+        return {
+            "hashes": self.hashes,
+            "levels": self.levels.astype(np.int8),
+            "counts": self.counts.astype(np.int32),
+        }
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]]) -> "Sketches":
+        return cls(*(arrays[name].astype(np.int64, copy=False) for name in cls._fields))
+
     def take(self, mask: NDArray[np.bool_]) -> "Sketches":
         return Sketches(self.hashes[np.repeat(mask, self.counts[:, 0])], self.levels[mask], self.counts[mask])
 
@@ -85,6 +98,8 @@ class Ranking:
     """Packs a document's order, number and level into its *rank*: one integer, lowest for the best."""
 
     documents: int  # more than any document's number
+    # Documents from this number on are in an earlier selection. They own text, and are never copies.
+    first_earlier: int | None = field(default=None, kw_only=True)
 
     def ranks(self, orders: NDArray[np.uint64], numbers: Integers, levels: Integers) -> Integers:
         """Only the high bits of `orders` count. Where those are equal, the earliest document is best."""
@@ -93,6 +108,13 @@ class Ranking:
 
     def numbers(self, ranks: Integers) -> Integers:
         return (ranks & (1 << self._order_shift) - 1) >> _LEVEL_BITS
+
+    def levels(self, ranks: Integers) -> Integers:
+        return ranks & _LEVEL_MASK
+
+    def of_possible_copies(self, links: Integers) -> Integers:
+        """Return the `links` whose documents are not in an earlier selection."""
+        return links if self.first_earlier is None else links[self.numbers(links[:, 0]) < self.first_earlier]
 
     def have_equal_orders(self, ranks: Integers, others: Integers) -> NDArray[np.bool_]:
         equal: NDArray[np.bool_] = (ranks ^ others) >> self._order_shift == 0
@@ -113,7 +135,9 @@ def find_copies(sketches: Sketches, positions: Integers) -> Integers:
     numbers = np.arange(len(positions))
     ranking = Ranking(len(numbers))
     orders = positions.astype(np.uint64) << np.uint64(64 - len(positions).bit_length())
-    records = records_of(sketches.hashes, sketches.counts, ranking.ranks(orders, numbers, sketches.levels))
+    records = records_of(
+        sketches.hashes, sketches.counts[:, 0], ranking.ranks(orders, numbers, sketches.levels)
+    )
     repeats = Repeats(len(records))
     repeats.add(records)
     records = repeats.among(records)
@@ -131,12 +155,12 @@ def find_copies(sketches: Sketches, positions: Integers) -> Integers:
     return originals
 
 
-def records_of(hashes: Integers, counts: Integers, ranks: Integers) -> Integers:
-    """Return a row for each hash of some sketches: the hash, and its document's rank.
+def records_of(hashes: Integers, sizes: Integers, ranks: Integers) -> Integers:
+    """Return a row for each hash of some sketches of these `sizes`: the hash, and its document's rank.
 
     A document that may own nothing is given as `~rank`, which is negative.
     """
-    return np.column_stack([hashes, np.repeat(ranks, counts[:, 0])])
+    return np.column_stack([hashes, np.repeat(ranks, sizes)])
 
 
 class Repeats:
@@ -183,7 +207,7 @@ def pairs_of(links: Integers, indices: Integers, counts: Integers) -> Integers:
     ranks[indices] = links[:, 0]
     documents, owner_indices = np.divmod(keys, max(len(owners), 1))
     pair_owners = owners[owner_indices]
-    shares = _shares(shared, counts[documents], pair_owners)
+    shares = shares_of(shared, counts[documents], pair_owners)
     is_covered = (np.bincount(documents, shares, len(counts)) >= COPY_SHARE)[documents]
     largest = np.zeros(len(counts))
     np.maximum.at(largest, documents, shares)
@@ -218,11 +242,14 @@ def are_same_text(pairs: Integers, owner_counts: Integers) -> NDArray[np.bool_]:
 
 
 def _have_most_of_owner(pairs: Integers, owner_counts: Integers) -> NDArray[np.bool_]:
-    return _shares(pairs[:, SHARED], owner_counts, pairs[:, RANK]) >= COPY_SHARE
+    return shares_of(pairs[:, SHARED], owner_counts, pairs[:, RANK]) >= COPY_SHARE
 
 
-def _shares(shared: Integers, counts: Integers, other_ranks: Integers) -> Floats:
-    """Return the share of each document that another has, from the hashes that the other's level keeps."""
+def shares_of(shared: Integers, counts: Integers, other_ranks: Integers) -> Floats:
+    """Return the share of each document that another has, from the hashes that the other's level keeps.
+
+    The others' levels will do for `other_ranks`.
+    """
     compared = counts[np.arange(len(counts)), other_ranks & _LEVEL_MASK]
     shares: Floats = shared / np.minimum(np.maximum(compared, _MIN_COMPARED), counts[:, 0])
     return shares

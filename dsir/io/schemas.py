@@ -171,6 +171,17 @@ def _arrow_type(shape: JsonShape) -> pa.DataType:
     return pa.null() if shape is None else _ARROW_TYPES.get(shape, pa.string())
 
 
+def shape_of_type(kind: pa.DataType) -> JsonShape:
+    """Return a shape for which `table_of` gives this type, or else strings."""
+    if pa.types.is_list(kind):
+        return [shape_of_type(kind.value_type)]
+    if pa.types.is_struct(kind):
+        return {member.name: shape_of_type(member.type) for member in kind}
+    if pa.types.is_null(kind):
+        return None
+    return next((shape for shape, arrow_type in _ARROW_TYPES.items() if arrow_type == kind), "string")
+
+
 def _coerce(value: Any, shape: JsonShape) -> Any:
     """Return a JSON value as Arrow accepts it for `_arrow_type(shape)`."""
     if value is None or isinstance(value, str):

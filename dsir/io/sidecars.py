@@ -41,7 +41,7 @@ _INDEX = re.compile(r".*(index|meta|stats|info).*\.json")
 _LISTING = re.compile(r"(index|meta(data)?|stat(istic)?s|info|config|state)\.json")
 _RUN_FILES = re.compile(
     r"(manifest|run|report|weights)\.json|report\.html|(model|clusters|examples)\.npz|(excluded|duplicates)\.log"
-    r"|index|\.work|\.dsir\.lock(\.lease)?"
+    r"|config\.yaml|readme\.md|\.gitignore|index|\.work|\.dsir\.lock(\.lease)?"
 )
 # Folders of unfinished work and of logs. Spark passes over every name that begins with _, but a domain's may.
 _NEVER_DATA = re.compile(

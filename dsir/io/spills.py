@@ -27,6 +27,7 @@ from dsir.stores.url import AnyPath
 PART_BYTES = 128 << 20  # before compression
 RUN_BYTES = 16 << 20
 MAX_GROUPS = 256
+_MIN_SHUFFLED_ROWS = 32  # for each part on average, so that chance leaves no part empty
 
 Batches = Iterable[pa.RecordBatch]
 
@@ -38,6 +39,7 @@ class Part:
     number: int
     paths: tuple[AnyPath, ...]  # the data file, and the index file if there is one
     size: int  # estimated bytes
+    rows: int = 0  # estimated too
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,11 @@ class _PartGroup:
     @property
     def name(self) -> str:
         return str(self.parts[0].paths[0])
+
+
+def shuffled_part_count(rows: float, size: float, part_bytes: int) -> int:
+    """Return into how many parts to shuffle some `rows` of this total `size`."""
+    return max(min(math.ceil(size / part_bytes), int(rows) // _MIN_SHUFFLED_ROWS), 1)
 
 
 def write_spill(path: AnyPath, batches: Batches) -> None:

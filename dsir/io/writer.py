@@ -29,6 +29,9 @@ OUTPUT_FORMATS = ("jsonl", "parquet")
 COMPRESSIONS = {"none": "", "gzip": ".gz", "zstd": ".zst"}
 SUFFIXES = (*(f".jsonl{suffix}" for suffix in COMPRESSIONS.values()), ".parquet")
 ROW_GROUP_BYTES = 16 << 20
+# nanochat gives each GPU whole row groups of a file, so a shuffled part has many small ones.
+_SHUFFLED_GROUP_ROWS = 1024
+_MIN_SHUFFLED_GROUPS = 16
 FORMAT_VERSION = 1  # of the tables that `row_table` writes
 
 
@@ -39,6 +42,7 @@ class OutputFormat:
     format: str
     compression: str
     text_field: str  # the column for a record that is a bare string
+    part_bytes: int  # the size to aim for in each file, before compression
     schema: pa.Schema | None = None  # set when tables become Parquet
     mixed: frozenset[str] = frozenset()  # the columns of `schema` that are strings for want of one type
     shape: dict[str, JsonShape] = field(default_factory=dict)  # set when JSON lines become Parquet
@@ -65,10 +69,19 @@ class OutputFormat:
         return reduce(schemas.merge_shapes, map(schemas.shape_of, records), {})
 
     @contextmanager
-    def writing(self, file: BinaryIO) -> Iterator[Callable[[Sequence[pa.Array]], object]]:
-        """Give a function that appends columns of records to `file`. How they are cut changes no byte."""
+    def writing(
+        self, file: BinaryIO, shuffled_rows: int | None = None
+    ) -> Iterator[Callable[[Sequence[pa.Array]], object]]:
+        """Give a function that appends columns of records to `file`. How they are cut changes no byte.
+
+        `shuffled_rows` is about how many rows there will be, if they are shuffled for training.
+        """
         if self.format == "parquet":
-            with parquet_writer(file, compression=self.compression, write_page_checksum=True) as add:
+            group_rows = None
+            if shuffled_rows is not None:
+                group_rows = min(max(shuffled_rows // _MIN_SHUFFLED_GROUPS, 1), _SHUFFLED_GROUP_ROWS)
+            options = {"compression": self.compression, "write_page_checksum": True}
+            with parquet_writer(file, None, group_rows, **options) as add:
                 yield lambda columns: add(self._as_table(pa.concat_arrays(columns)))
         elif self.compression == "none":
             yield lambda columns: file.writelines(map(_joined_lines, columns))
@@ -88,9 +101,12 @@ class OutputFormat:
 
 @contextmanager
 def parquet_writer(
-    file: BinaryIO, metadata: dict[str, str] | None = None, **options: Any
+    file: BinaryIO, metadata: dict[str, str] | None = None, group_rows: int | None = None, **options: Any
 ) -> Iterator[Callable[[pa.RecordBatch], None]]:
-    """Give a function that appends batches to `file`, in row groups. `options` go to `pq.ParquetWriter`."""
+    """Give a function that appends batches to `file`, in row groups of at most `group_rows`.
+
+    `options` go to `pq.ParquetWriter`.
+    """
     pending: list[pa.RecordBatch] = []
     pending_bytes = 0
     writer = None
@@ -102,7 +118,7 @@ def parquet_writer(
                 writer = stack.enter_context(pq.ParquetWriter(file, pending[0].schema, **options))
                 if metadata:
                     writer.add_key_value_metadata(metadata)
-            writer.write_table(pa.Table.from_batches(pending))
+            writer.write_table(pa.Table.from_batches(pending), group_rows)
             pending.clear()
             pending_bytes = 0
 
@@ -157,7 +173,7 @@ def row_table(
     """
     metadata = {"format_version": str(FORMAT_VERSION)}
     options = {"compression": "zstd", "use_dictionary": ["source"], "store_schema": False}
-    with atomic_write(path) as file, parquet_writer(file, metadata, **options) as write:
+    with atomic_write(path) as file, parquet_writer(file, metadata, None, **options) as write:
 
         def add(files: Integers, rows: Integers, columns: Mapping[str, Any]) -> None:
             used, inverse = np.unique(files, return_inverse=True)

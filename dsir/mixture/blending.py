@@ -1,10 +1,13 @@
-"""Drawing the rows of a mixture in one pass over the pool, and writing them shuffled.
+"""Drawing the rows of a mixture in one pass over the pool.
 
 Every usable row of a domain is taken a whole number of times, and once more if its random key is below a
 cut-off. The cut-off lies near the fraction of an epoch that is left. So copies well below that are certain,
 and only the marginal ones, whose keys are near it, wait for the end of the pass.
 
-Each copy also gets a shuffle key, whose whole part is the number of its output file.
+Each copy also gets a shuffle key, whose whole part is the number of its output file. Validation rows
+have files of their own, after the others.
+
+Tokens are those of the blend's tokenizer, if it has one.
 """
 
 import logging
@@ -20,30 +23,26 @@ from numpy.typing import NDArray
 
 from dsir.errors import DsirError, some_of
 from dsir.features.ngrams import token_counts
-from dsir.io import paths, schemas, shards, spills
+from dsir.io import schemas, shards, spills
 from dsir.io.reading import Position, SegmentReader, finished_segments, read_segments
 from dsir.io.shards import Shard
-from dsir.io.sources import path_names
-from dsir.io.spills import Batches, Part, SpillFolder
-from dsir.io.writer import OutputFormat, part_name
+from dsir.io.spills import SpillFolder
+from dsir.io.writer import OutputFormat
 from dsir.mixture.constraints import refuse_unknown_domains
 from dsir.mixture.counts import DomainCounts, DomainSize, count_domains
 from dsir.mixture.domains import DomainBlock, Domains
-from dsir.mixture.weights import DomainInfo, WeightsFile, folder_names, totals_of
-from dsir.reporting.mixture import MANY_EPOCHS
-from dsir.runtime.atomic import atomic_write
+from dsir.mixture.weights import DomainInfo, WeightsFile
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order
 from dsir.runtime.ledger import JsonObject, Ledger, LedgerEntry
 from dsir.sampling import RowSample, is_among, uniform
-from dsir.simd.jit import Bytes, Floats, Integers
+from dsir.simd.jit import Floats, Integers
 from dsir.stores.url import AnyPath
 
 log = logging.getLogger(__name__)
 
 _CERTAIN = -1.0  # the key of a copy that is not marginal
 _DOCUMENTS, _TOKENS, _BYTES = range(3)  # the columns of an array of sizes
-_TOLERANCE = 0.01  # of a domain's share, relative to its weight
 
 
 @dataclass(frozen=True)
@@ -70,25 +69,41 @@ class Quota:
 
 @dataclass(frozen=True)
 class UsableRows:
-    """Which rows of the pool a blend may draw from. The ledger has a bit for each, a segment to an entry."""
+    """The rows that a blend may draw from, and their tokens. The ledger has an entry for a segment."""
 
     ledger: Ledger
     firsts: Integers  # the number in the pool of each entry's first row
     keys: list[str]
 
     @staticmethod
-    def arrays(is_usable: NDArray[np.bool_]) -> dict[str, Bytes]:
-        """Return what an entry stores, given whether each of its rows is usable."""
-        return {"usable": np.packbits(is_usable)}
+    def arrays(rows: Integers, tokens: Integers) -> dict[str, NDArray[np.uint32]]:
+        """Return what an entry stores, given the rising indices of its usable rows, and their tokens."""
+        return {"usable": rows.astype(np.uint32), "usable_tokens": tokens.astype(np.uint32)}
 
-    def contains(self, numbers: Integers) -> NDArray[np.bool_]:
-        """Return whether each row is usable, given its number in the pool."""
+    def tokens(self, numbers: Integers) -> Integers:
+        """Return each row's tokens, or 0 if it is not usable, given its number in the pool."""
         entries = np.searchsorted(self.firsts, numbers, "right") - 1
-        is_usable = np.zeros(len(numbers), bool)
+        tokens = np.zeros(len(numbers), np.int64)
         for k in np.unique(entries).tolist():
-            (bits,) = self.ledger.arrays(self.keys[k], "usable")
-            is_usable[entries == k] = np.unpackbits(bits)[numbers[entries == k] - self.firsts[k]]
-        return is_usable
+            usable, usable_tokens = self.ledger.arrays(self.keys[k], "usable", "usable_tokens")
+            at = np.flatnonzero(entries == k)
+            rows = (numbers[at] - self.firsts[k]).astype(np.uint32)
+            is_usable = is_among(rows, usable)
+            tokens[at[is_usable]] = usable_tokens[np.searchsorted(usable, rows[is_usable])]
+        return tokens
+
+
+@dataclass(frozen=True)
+class ValidationRows:
+    """The rows that are set aside."""
+
+    sizes: dict[str, DomainSize]  # of the domains that have any
+    numbers: Integers  # in the pool, rising
+    domains: Integers  # each one's index in `sizes`
+
+    @classmethod
+    def none(cls) -> "ValidationRows":
+        return cls({}, np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 @dataclass(frozen=True)
@@ -98,13 +113,18 @@ class BlendPlan:
     quotas: dict[str, Quota]  # of the domains whose weight is above 0
     seed: int
     first_rows: dict[Shard, int]  # the number in the pool of each shard's first row
-    usable: UsableRows | None  # None if every row is
+    usable: UsableRows | None  # None if every row is, and the tokens are dsir's
+    validation: ValidationRows
     output: OutputFormat
     spills: SpillFolder
 
     @property
-    def parts(self) -> int:
+    def training_parts(self) -> int:
         return max(quota.first_part + quota.parts for quota in self.quotas.values())
+
+    @property
+    def parts(self) -> int:
+        return self.training_parts + len(self.validation.sizes)
 
     def segment_key(self, shard: Shard, start: Position) -> str:
         # The run's identity covers all its settings and inputs.
@@ -140,24 +160,25 @@ def count_weighted_domains(
 
 
 def wanted_tokens(weights: WeightsFile, tokens: int) -> dict[str, int]:
-    """Divide `tokens` among the domains whose weight is above 0. The result is in dsir's own tokens."""
-    return {
-        name: round(share * tokens / weights.domain(name).token_ratio)
-        for name, share in sorted(weights.weights.items())
-        if share
-    }
+    """Divide `tokens` among the domains whose weight is above 0."""
+    return {name: round(share * tokens) for name, share in sorted(weights.weights.items()) if share}
 
 
 def quotas_of(
-    wanted: Mapping[str, int], sizes: Mapping[str, DomainSize], by_domain: bool
+    wanted: Mapping[str, int], sizes: Mapping[str, DomainSize], by_domain: bool, part_bytes: int
 ) -> dict[str, Quota]:
     """Return the quotas, given the `sizes` of the usable rows. They share all files, unless `by_domain`."""
-    expected_bytes = {name: wanted[name] / sizes[name].tokens * sizes[name].record_bytes for name in wanted}
-    total_bytes = sum(expected_bytes.values())
+    # The rows and the bytes to expect of each domain.
+    expected = {
+        name: wanted[name] / sizes[name].tokens * np.array([sizes[name].documents, sizes[name].record_bytes])
+        for name in wanted
+    }
+    total = np.sum(list(expected.values()), axis=0)
     quotas = {}
     first_part = 0
     for name in wanted:
-        parts = math.ceil((expected_bytes[name] if by_domain else total_bytes) / spills.PART_BYTES) or 1
+        rows, size = expected[name] if by_domain else total
+        parts = spills.shuffled_part_count(rows, size, part_bytes)
         quotas[name] = Quota.of(wanted[name], sizes[name], first_part, parts)
         if by_domain:
             first_part += parts
@@ -187,7 +208,6 @@ def draw_rows(plan: BlendPlan, executor: Executor) -> DrawnRows:
             keys.append(taken["key"])
         documents, tokens, text_bytes = sizes[k].tolist()
         info = plan.weights.domain(name)
-        tokens = round(tokens * info.token_ratio)
         domains[name] = replace(info, documents=documents, tokens=tokens, bytes=text_bytes, paths=[])
     output = replace(
         plan.output, shape=reduce(schemas.merge_shapes, (entry[0]["shape"] for entry in entries), {})
@@ -212,88 +232,6 @@ def fill_quota(keys: Floats, sizes: Integers, quota: int) -> Integers:
     if len(left) and sizes[left].min() < 2 * quota:
         return np.append(rows, left[sizes[left].argmin()])
     return rows
-
-
-def part_paths(plan: BlendPlan, drawn: DrawnRows, by_domain: bool) -> dict[int, str]:
-    """Name each output file that gets rows, by its number. The paths are relative to the output folder."""
-    folders = folder_names(plan.weights.weights)
-    names = {}
-    for name, quota in plan.quotas.items():
-        folder = f"data/{folders[name]}" if by_domain else "data"
-        for k in range(quota.parts if drawn.domains[name].documents else 0):
-            names[quota.first_part + k] = f"{folder}/{part_name(k, quota.parts)}{plan.output.suffix}"
-    return names
-
-
-def write_parts(
-    plan: BlendPlan, drawn: DrawnRows, out: AnyPath, names: Mapping[int, str], executor: Executor
-) -> None:
-    """Write the copies that are taken to the files that `part_paths` named, in order of shuffle key."""
-    size = totals_of(drawn.domains)["bytes"] // len(names)
-    parts = [Part(number, (out.absolute() / name,), size) for number, name in names.items()]
-    write_part = partial(_write_part, drawn.keys, drawn.output)
-    spills.write_shuffled_parts(plan.spills, drawn.spill_files, parts, plan.parts, write_part, executor)
-
-
-def weights_of_folders(plan: BlendPlan, drawn: DrawnRows, out: AnyPath) -> WeightsFile:
-    """Return weights whose domains are the folders that --by-domain has written below `out`."""
-    folders = folder_names(plan.weights.weights)
-    domains = {}
-    for name, domain in drawn.domains.items():
-        if domain.tokens:
-            files = paths.find(path_names(out / "data" / folders[name])).files
-            domains[name] = replace(domain, paths=paths.patterns(files))
-    total_weight = sum(plan.weights.weights[name] for name in domains)
-    total_tokens = totals_of(domains)["tokens"]
-    return WeightsFile(
-        weights={name: plan.weights.weights[name] / total_weight for name in domains},
-        natural={name: domain.tokens / total_tokens for name, domain in domains.items()},
-        domains=domains,
-        tokenizer=plan.weights.tokenizer,
-        text_field=plan.domains.pool.reader.setting,
-        split_by="paths",
-    )
-
-
-def manifest_counts(
-    plan: BlendPlan, drawn: DrawnRows, counts: DomainCounts, epoch_tokens: Mapping[str, float]
-) -> JsonObject:
-    """Return what the manifest says of the rows that were read, skipped and written.
-
-    `epoch_tokens` has the tokens in one epoch of each domain.
-    """
-    totals = totals_of(drawn.domains)
-    manifest: JsonObject = {unit: {"selected": total} for unit, total in totals.items()}
-    manifest["documents"]["read"] = sum(size.documents for size in counts.sizes.values())
-    manifest["documents"]["skipped"] = counts.skipped.count
-    manifest["domains"] = {
-        name: {
-            "weight": plan.weights.weights[name],
-            "share": domain.tokens / totals["tokens"],
-            "documents": domain.documents,
-            "tokens": domain.tokens,
-            "epochs": domain.tokens / domain.token_ratio / epoch_tokens[name],
-        }
-        for name, domain in drawn.domains.items()
-    }
-    return manifest | counts.skipped.for_manifest()
-
-
-def warn_of_shares(manifest: JsonObject) -> None:
-    """Warn of the domains in a blend's manifest that missed their weight, or that repeat heavily."""
-    rows = manifest["domains"].items()
-    if missed := [name for name, row in rows if abs(row["share"] / row["weight"] - 1) > _TOLERANCE]:
-        log.warning(
-            "More than 1%% off the weight, since rows are not cut: %s. Raise --tokens.", some_of(missed)
-        )
-    if heavy := [f"{name} {row['epochs']:,.1f} times" for name, row in rows if row["epochs"] > MANY_EPOCHS]:
-        log.warning("Heavy repetition: %s. `dsir mix --train-tokens` caps that.", some_of(heavy))
-    if thinned := [name for name, row in rows if row["epochs"] > MANY_EPOCHS and row.get("filtered")]:
-        log.warning(
-            "Leaks and copies were dropped from %s, and what is left is repeated more often. "
-            "`dsir mix` counts those rows too, so lower the weight yourself if need be.",
-            some_of(thinned),
-        )
 
 
 def _spill_shard(plan: BlendPlan, shard: Shard, progress: Progress) -> list[LedgerEntry]:
@@ -343,20 +281,21 @@ def _copies(
     plan: BlendPlan, block: DomainBlock, first_row: int, progress: Progress
 ) -> Iterator[tuple[RowSample, pa.Array]]:
     """Yield the first copy of a block's rows, then the second, and so on, each time with the records."""
-    indices = {name: k for k, name in enumerate(plan.quotas)}
-    domains = np.array([indices.get(name, -1) for name in block.names], np.int64)[block.domains]
+    domains = block.indices_among(list(plan.quotas))
     table = [(q.whole_epochs, q.low, q.high, q.first_part, q.parts) for q in plan.quotas.values()]
     table.append((0, 0, 0, 0, 0))  # for the index -1, of a domain that has no quota
     whole_epochs, low, high, first_part, parts = np.array(table)[domains].T
     row_numbers = first_row + np.arange(len(domains))
     keys = uniform(row_numbers, "blend", plan.seed)
     copy_counts = np.where(keys < high, whole_epochs + 1, whole_epochs)
-    if plan.usable:
-        copy_counts[~plan.usable.contains(row_numbers)] = 0
+    yield from _validation_copies(plan, block, row_numbers)
     rows = np.flatnonzero(copy_counts)
     sizes = np.zeros((len(keys), 3), np.int64)
     sizes[:, _DOCUMENTS] = 1
-    sizes[rows, _TOKENS] = token_counts(block.rows.batch.take(rows))
+    if plan.usable:
+        sizes[rows, _TOKENS] = plan.usable.tokens(row_numbers[rows])
+    else:
+        sizes[rows, _TOKENS] = token_counts(block.rows.batch.take(rows))
     sizes[:, _BYTES] = block.rows.batch.sizes
     rows = rows[sizes[rows, _TOKENS] > 0]
     for copy in range(int(copy_counts[rows].max(initial=0))):
@@ -371,9 +310,22 @@ def _copies(
         progress(0)
 
 
-def _write_part(taken_keys: Floats, output: OutputFormat, part: Part, batches: Batches) -> None:
-    with atomic_write(part.paths[0]) as file, output.writing(file) as write:
-        for batch in batches:
-            keys = batch["key"].to_numpy()
-            taken = is_among(keys, taken_keys)
-            write([batch["record"].filter(taken)])
+def _validation_copies(
+    plan: BlendPlan, block: DomainBlock, row_numbers: Integers
+) -> Iterator[tuple[RowSample, pa.Array]]:
+    """Yield a block's validation rows as certain copies, which count for no quota."""
+    rows = np.flatnonzero(is_among(row_numbers, plan.validation.numbers))
+    if len(rows):
+        numbers = row_numbers[rows]
+        parts = (
+            plan.training_parts + plan.validation.domains[np.searchsorted(plan.validation.numbers, numbers)]
+        )
+        copies = RowSample(
+            shuffle_key=np.minimum(
+                parts + uniform(numbers, "blend", plan.seed, 0), np.nextafter(parts + 1, 0)
+            ),
+            key=np.full(len(rows), _CERTAIN),
+            domain=np.zeros(len(rows), np.int64),
+            sizes=np.zeros((len(rows), 3), np.int64),
+        )
+        yield copies, plan.output.column(block.rows.records(rows))

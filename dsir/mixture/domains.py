@@ -31,6 +31,7 @@ from dsir.stores.url import AnyPath
 log = logging.getLogger(__name__)
 
 MAX_DOMAINS = 1_000
+SHARD_NUMBER = re.compile(r"\d{2,}")
 NAMING_ADVICE = "Name the domains with --domain-field or --domain NAME=PATH, or find some with --clusters K."
 NO_DOMAIN = ""  # the domain of a row that lacks the domain field, and is skipped
 
@@ -40,6 +41,11 @@ class DomainBlock(NamedTuple):
     rows: RowBlock
     names: list[str]  # of domains
     domains: Integers  # each row's index in `names`
+
+    def indices_among(self, names: Sequence[str]) -> Integers:
+        """Return the index of each row's domain among other `names`, or -1 if it is not one of them."""
+        indices = {name: k for k, name in enumerate(names)}
+        return np.array([indices.get(name, -1) for name in self.names], np.int64)[self.domains]
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,13 @@ class Domains:
                 "A Dataset or a table has no name to call a domain by. Give domain={NAME: dataset, ...}, "
                 "domain_field or clusters."
             )
-        return cls(source, _top_level_domains(source))
+        by_file = top_level_domains(source)
+        names = sorted(set(by_file.values()))
+        if len(names) > 1 and len({SHARD_NUMBER.sub("", name) for name in names}) == 1:
+            log.warning(
+                "The domains are named like shards of one corpus: %s. %s", some_of(names), NAMING_ADVICE
+            )
+        return cls(source, by_file)
 
     @classmethod
     def of_sources(cls, sources: Mapping[str, Source]) -> "Domains":
@@ -202,7 +214,7 @@ class DomainsConfig:
         return cls(domains, file_domains, pool.reader.setting, pool.reader.on_error, domains.domain_field)
 
 
-def _top_level_domains(pool: Source) -> dict[str, str]:
+def top_level_domains(pool: Source) -> dict[str, str]:
     """Name each file's domain after its path.
 
     Each of several arguments is a domain. So is each entry of a single folder, or of a pattern's fixed part.
@@ -229,9 +241,6 @@ def _top_level_domains(pool: Source) -> dict[str, str]:
         else:
             name = parts[levels[root]] if levels[root] < len(parts) - 1 else stem(parts[-1])
         by_file[file.real] = in_utf8(name)
-    names = sorted(set(by_file.values()))
-    if len(names) > 1 and len({re.sub(r"\d{2,}", "", name) for name in names}) == 1:
-        log.warning("The domains are named like shards of one corpus: %s. %s", some_of(names), NAMING_ADVICE)
     return by_file
 
 

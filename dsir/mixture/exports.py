@@ -1,28 +1,22 @@
-"""A mixture as each trainer's config spells it: first the datasets' paths, then the text of the config."""
+"""A mixture as each trainer's config spells it: the text of the config, given its entries."""
 
-import glob
 import json
 import logging
 import math
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import yaml
 
 from dsir.errors import DsirError, some_of
-from dsir.io import hub, paths
-from dsir.io.files import File
-from dsir.io.records import Reader
-from dsir.io.sidecars import FileInspector
-from dsir.mixture.weights import WeightsFile, folder_names
+from dsir.mixture.trainer_entries import ConfigEntry, TrainerFormat, TrainerInput
+from dsir.mixture.weights import folder_names
 from dsir.simd.jit import Floats
-from dsir.stores.client import is_url
+from dsir.tokens.files import pretrained_name
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +26,8 @@ _BLOCK_SIZES = (2048, 4096, 8192, 16384, 32768, _MAX_BLOCK_SIZE)  # the first is
 _TOLERANCE = 0.01
 _NOTABLE_ERROR = 0.05
 _REMOTE = re.compile(r"[a-z][a-z0-9+]+://|dbfs:/")  # what Mosaic downloads from
-_TRAINING_SPLIT = re.compile(r"train(ing)?([_-].*)?")
+_MEGATRON_SPLIT = "98,1,1"
+_MIN_SPLIT_DOCUMENTS = 100  # in a part, or Megatron's 1% of it may be empty
 
 _HF_UNCAPPED = """\
 mixture = interleave_datasets(domains, probabilities=probabilities, seed=1, stopping_strategy="all_exhausted")
@@ -58,150 +53,6 @@ mixture = interleave_datasets(
     stopping_strategy="all_exhausted_without_replacement",
 )
 """
-
-
-@dataclass(frozen=True)
-class ConfigEntry:
-    """An entry in a trainer's list of datasets: a domain, or one of the paths of a domain."""
-
-    name: str
-    share: float
-    paths: list[str]
-    format: str = "jsonl"
-    split: str | None = None  # the subfolder that has the shards
-    epochs: float | None = None  # how often the run may see the domain, if repetition is capped
-
-
-@dataclass(frozen=True)
-class TrainerInput:
-    """How the trainer is to read every dataset."""
-
-    text_fields: Sequence[str]
-    sequence_length: int | None = None  # at which the trainer cuts each document, if it does
-
-
-@dataclass(frozen=True)
-class TrainerFormat:
-    write: Callable[[Sequence[ConfigEntry], TrainerInput], str]
-    placeholder: str = "{}/*.jsonl*"  # a domain's path, if none is known
-    # The files that hold a path's tokens. Their sizes divide a domain's weight among its paths.
-    token_files: str = ""
-    text_formats: tuple[str, ...] = ()  # for a trainer that reads text, and so has no token files
-    max_datasets: float = math.inf
-    units: tuple[str, ...] = ("tokens",)  # the first is the default
-    keeps_zeros: bool = False
-    names_by_folder: bool = False  # whether it knows a domain by its folder's name, and takes no path
-    has_splits: bool = False  # whether a path's shards may be in a subfolder
-    cuts_documents: bool = False  # whether it drops what a document has beyond the sequence length
-
-
-def config_entries(
-    trainer: TrainerFormat,
-    weights: WeightsFile,
-    shares: Mapping[str, float],
-    given_paths: Mapping[str, list[str]],
-    split: str | None,
-) -> list[ConfigEntry]:
-    """List the entries that give the domains their `shares`. A path that is not known gets a placeholder."""
-    folders = folder_names(weights.weights)
-    entries = []
-    placeholders = []
-    for name, share in shares.items():
-        stored_paths = weights.domain(name).paths
-        domain_paths = given_paths.get(name) or (stored_paths if trainer.text_formats else [])
-        if not domain_paths:
-            # `dsir blend` may have put the domain in a folder with a plainer name.
-            is_blended = any(folders[name] in Path(path).parts for path in stored_paths)
-            keeps_name = trainer.names_by_folder and not is_blended and "/" not in name
-            domain_paths = [trainer.placeholder.format(name if keeps_name else folders[name])]
-            placeholders += domain_paths
-        domain = ConfigEntry(name, share, domain_paths, epochs=weights.epochs(name))
-        if trainer.text_formats:
-            entries.append(_text_entry(trainer, domain, Reader(tuple(weights.text_fields))))
-        else:
-            entries += _token_entries(trainer, domain, split)
-    if placeholders and not trainer.names_by_folder:
-        log.info("Paths such as %s are placeholders; give yours with --path NAME=PATH.", placeholders[0])
-        if weights.split_by in ("field", "clusters"):
-            log.info("`dsir blend --by-domain` writes a folder for each domain.")
-    return entries
-
-
-def _text_entry(trainer: TrainerFormat, domain: ConfigEntry, reader: Reader) -> ConfigEntry:
-    """Turn a domain's folders into patterns of their shards, and find the shards' format."""
-    probe = FileInspector(reader)
-    patterns = []
-    formats = set()
-    for path in domain.paths:
-        # What is not on this machine is known by its name alone.
-        is_here = not is_url(path) and paths.matches_anything(path)
-        files = paths.find([path], probe).files if is_here else [File(path, path, path, 0, 0)]
-        if is_here and path.startswith(hub.PREFIX):
-            patterns += [file.path for file in files]
-        else:
-            patterns += paths.patterns(files) if os.path.isdir(path) else [path]
-        for file in files:
-            # The large corpora's .json.gz is JSON Lines. Only a plain .json file has been looked into.
-            is_unread = file.compression or file.remote or not file.size
-            formats.add("jsonl" if file.format == "json" and is_unread else file.format)
-    if len(formats) == 1 and formats <= set(trainer.text_formats):
-        return replace(domain, paths=patterns, format=formats.pop())
-    log.warning(
-        f"{domain.name} is stored as {' and '.join(sorted(formats))}, which this config would misread. "
-        "Write the domains with `dsir blend --by-domain`, and export the weights.json beside them."
-    )
-    return replace(domain, paths=patterns)
-
-
-def _token_entries(trainer: TrainerFormat, domain: ConfigEntry, split: str | None) -> list[ConfigEntry]:
-    """Make an entry for each of a domain's paths. They divide its share by the size of their token files."""
-    given = domain.paths
-    if trainer.token_files.endswith(".bin"):
-        given = [re.sub(r"\.(bin|idx)$", "", path) for path in given]
-    splits = {path: _mds_split(path, split) if trainer.has_splits else None for path in given}
-    if len(splits) == 1:
-        return [replace(domain, paths=given[:1], split=splits[given[0]])]
-    sizes = {}
-    for path, subfolder in splits.items():
-        folder = os.path.join(path, subfolder) if subfolder else path
-        files = glob.glob(trainer.token_files.format(glob.escape(folder)), recursive=True)
-        sizes[path] = sum(map(os.path.getsize, filter(os.path.isfile, files)))
-        if not sizes[path]:
-            raise DsirError(
-                f"{domain.name} has several paths, which share its weight by their size, but there is "
-                f"nothing at {trainer.token_files.format(folder)}.\n"
-                "Run this where the data is, or give one path."
-            )
-    total = sum(sizes.values())
-    return [
-        ConfigEntry(f"{domain.name}/{k}", domain.share * size / total, [path], split=splits[path])
-        for k, (path, size) in enumerate(sizes.items())
-    ]
-
-
-def _mds_split(path: str, given: str | None) -> str | None:
-    """Name the subfolder of an MDS folder that has the training shards, or None if the folder has them.
-
-    That is the `given` one, where "." is the folder itself. Otherwise a folder on this machine is looked
-    into, and any other is taken to have train/, unless it is itself named like a training split.
-    """
-    if given is not None:
-        return None if given in ("", ".") else given
-    folder = Path(path)
-    if (folder / "train").is_dir():
-        return "train"
-    if (folder / "index.json").is_file():
-        return None
-    splits = sorted(index.parent.name for index in folder.glob("*/index.json"))
-    if not splits:
-        return None if _TRAINING_SPLIT.fullmatch(folder.name) else "train"
-    training = list(filter(_TRAINING_SPLIT.fullmatch, splits))
-    if len(training) != 1:
-        raise DsirError(
-            f"{path} has no train/, but has {some_of(splits)}. "
-            "Name the one to train on with --split, or add it to the path."
-        )
-    return training[0]
 
 
 class _Quoted(str):
@@ -232,7 +83,23 @@ def _quoted(texts: Sequence[str]) -> list[_Quoted]:
     return list(map(_Quoted, texts))
 
 
-def _megatron(entries: Sequence[ConfigEntry], _: TrainerInput) -> str:
+def _megatron(entries: Sequence[ConfigEntry], inputs: TrainerInput) -> str:
+    training = _megatron_blend(entries)
+    if inputs.validation:
+        return f"--train-data-path {training} --valid-data-path {_megatron_blend(inputs.validation)}\n"
+    is_small = any(entry.documents and entry.documents < _MIN_SPLIT_DOCUMENTS for entry in entries)
+    if not (inputs.has_repeats or is_small):
+        return f"--data-path {training} --split {_MEGATRON_SPLIT}\n"
+    log.warning(
+        "This config has no validation data, since %s. `dsir blend --validation N` sets rows aside.",
+        "--split would put repeated rows on both sides"
+        if inputs.has_repeats
+        else "a part is too small to split",
+    )
+    return f"--data-path {training} --split 100,0,0\n"
+
+
+def _megatron_blend(entries: Sequence[ConfigEntry]) -> str:
     words = []
     for entry in entries:
         prefix = entry.paths[0]
@@ -242,18 +109,24 @@ def _megatron(entries: Sequence[ConfigEntry], _: TrainerInput) -> str:
                 "Give one without spaces, quotes or a leading dash."
             )
         words += [_decimal(entry.share), prefix]
-    return f"--data-path {shlex.join(words)} --split 98,1,1\n"
+    return shlex.join(words)
 
 
-def _neox(entries: Sequence[ConfigEntry], _: TrainerInput) -> str:
-    log.info("NeoX also needs validation and test data; replace valid_text_document and test_text_document.")
-    config = {
-        "train_data_paths": _quoted([entry.paths[0] for entry in entries]),
-        "train_data_weights": [entry.share for entry in entries],
-    }
-    return _yaml(
-        config | {f"{split}_data_paths": _quoted([f"{split}_text_document"]) for split in ("valid", "test")}
-    )
+def _neox(entries: Sequence[ConfigEntry], inputs: TrainerInput) -> str:
+    """NeoX demands test data too, and gets the validation data for it."""
+    config: dict[str, object] = {}
+    for split, of_split in (("train", entries), ("valid", inputs.validation), ("test", inputs.validation)):
+        if of_split:
+            config[f"{split}_data_paths"] = _quoted([entry.paths[0] for entry in of_split])
+            config[f"{split}_data_weights"] = [entry.share for entry in of_split]
+        else:
+            config[f"{split}_data_paths"] = _quoted([f"{split}_text_document"])
+    if not inputs.validation:
+        log.info(
+            "NeoX also needs validation and test data. Replace valid_text_document and test_text_document, "
+            "or tokenize a `dsir blend --validation N`."
+        )
+    return _yaml(config)
 
 
 def _levanter(entries: Sequence[ConfigEntry], inputs: TrainerInput) -> str:
@@ -345,13 +218,46 @@ def _mosaic(entries: Sequence[ConfigEntry], inputs: TrainerInput) -> str:
     return _yaml({"train_loader": {"dataset": dataset}})
 
 
-def _nanotron(entries: Sequence[ConfigEntry], _: TrainerInput) -> str:
-    dataset = {
+def _nanotron(entries: Sequence[ConfigEntry], inputs: TrainerInput) -> str:
+    dataset: dict[str, object] = {
         "dataset_folder": _quoted([entry.paths[0] for entry in entries]),
         "dataset_weights": [entry.share for entry in entries],
     }
+    if inputs.tokens:  # nanotron finds these itself only in a local folder
+        manifest = inputs.tokens.manifest
+        dataset["tokenizer_name"] = _Quoted(pretrained_name(manifest["tokenizer"]["name"]))
+        dataset["vocab_size"] = manifest["tokenizer"]["vocabulary_size"]
+        dataset["token_size_in_bytes"] = np.dtype(manifest["dtype"]).itemsize
     return _yaml(
         {"data_stages": [{"name": "main", "start_training_step": 1, "data": {"seed": 1, "dataset": dataset}}]}
+    )
+
+
+def _olmo(entries: Sequence[ConfigEntry], inputs: TrainerInput) -> str:
+    """OLMo stops at a source with too few tokens, unless that may be repeated.
+
+    If the length of the run is not known, it is taken to have as many tokens as all sources together.
+    """
+    run_tokens = inputs.train_tokens or sum(entry.tokens for entry in entries)
+    sources = []
+    for entry in entries:
+        source = {
+            "source_name": _Quoted(entry.name),
+            "target_ratio": entry.share,
+            "paths": _quoted(entry.paths),
+        }
+        epochs = round(entry.share * run_tokens / entry.tokens, 9) if entry.tokens else 1
+        if epochs > 1:
+            source["max_repetition_ratio"] = (math.floor(100 * epochs) + 1) / 100
+        sources.append(source)
+    text = _yaml({"sources": sources})
+    if inputs.tokens is None:
+        return text
+    manifest = inputs.tokens.manifest
+    return (
+        f"# For SourceMixtureList.from_yaml, with requested_tokens of at most {run_tokens}.\n"
+        f"# dtype {manifest['dtype']}, vocab_size {manifest['tokenizer']['vocabulary_size']}, "
+        f"eos_token_id {manifest['tokenizer']['eos_id']}\n{text}"
     )
 
 
@@ -410,13 +316,16 @@ def _doremi(entries: Sequence[ConfigEntry], _: TrainerInput) -> str:
 
 
 TRAINERS = {
-    "megatron": TrainerFormat(_megatron, "{}_text_document", "{}.bin", max_datasets=32766),
-    "neox": TrainerFormat(_neox, "{}_text_document", "{}.bin", max_datasets=254),
+    "megatron": TrainerFormat(
+        _megatron, "{}_text_document", "{}.bin", token_format="megatron", max_datasets=32766
+    ),
+    "neox": TrainerFormat(_neox, "{}_text_document", "{}.bin", token_format="megatron", max_datasets=254),
     "levanter": TrainerFormat(_levanter, text_formats=("jsonl", "parquet")),
     "mosaic": TrainerFormat(
         _mosaic, "mds/{}", "{}/*.mds*", units=("tokens", "documents"), has_splits=True, cuts_documents=True
     ),
-    "nanotron": TrainerFormat(_nanotron, "tokenized/{}", "{}/*.ds"),
+    "nanotron": TrainerFormat(_nanotron, "tokenized/{}", "{}/*.ds", token_format="nanotron"),
+    "olmo": TrainerFormat(_olmo, "tokenized/{}/*.npy", token_format="npy", lists_files=True),
     "hf": TrainerFormat(_hf, text_formats=("jsonl", "parquet", "arrow"), units=("documents", "tokens")),
     "doremi": TrainerFormat(_doremi, "{}", "{}/**", keeps_zeros=True, names_by_folder=True),
 }

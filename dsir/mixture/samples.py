@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from dsir.batch import Batch
 from dsir.errors import DsirError, some_of
 from dsir.features.ngrams import Features
-from dsir.features.subwords import Tokenizer
 from dsir.io.rows import SkippedRecords
 from dsir.io.sources import Source
 from dsir.mixture.alike import alike_groups
@@ -24,6 +23,7 @@ from dsir.proxies.windows import SplitText
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.simd.jit import Floats, Integers
+from dsir.tokens.tokenizer import Tokenizer
 
 _MIN_BYTES = 2_000  # of distinct text, to learn a weight from
 _MANY_DOMAINS = 20  # with more than this, and most of a single row, the domain field is an id
@@ -168,7 +168,7 @@ def _describe(
     infos = {}
     for k, (name, sample) in enumerate(samples.items()):
         size = counts.sizes[name]
-        ratio = tokenizer.ratio(sample, Features()) if tokenizer and len(sample) else 1.0
+        ratio = tokenizer.ratio(sample, Features()) if tokenizer else 1.0
         tokens = round(size.tokens * ratio)
         lengths = [pair for pair in counts.lengths[name].tolist() if any(pair)]
         paths = patterns.get(name, [])

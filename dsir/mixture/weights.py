@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -83,7 +83,7 @@ class WeightsFile:
 
     def __post_init__(self) -> None:
         names = (*self.text_fields, self.domain_field or "")
-        if not (self.text_fields and all(isinstance(name, str) for name in names)):
+        if not (self.text_fields and all(isinstance(name, str) for name in (*names, self.tokenizer or ""))):
             raise TypeError("a field's name is no string")
         cap = (self.train_tokens, self.max_epochs)
         if cap != (None, None) and not all(_is_amount(number) and number for number in cap):
@@ -152,6 +152,11 @@ class WeightsFile:
 
     def domain(self, name: str) -> DomainInfo:
         return self.domains.get(name) or DomainInfo.from_json({})
+
+    def counted_by(self, tokenizer: str | None, ratios: Mapping[str, float]) -> "WeightsFile":
+        """Return the same shares, taken to be of another `tokenizer`, with its tokens for each of dsir's."""
+        domains = {name: replace(self.domain(name), token_ratio=ratio) for name, ratio in ratios.items()}
+        return replace(self, tokenizer=tokenizer, domains=domains)
 
     def epochs(self, name: str) -> float | None:
         """Return how often the run that the weights are for sees a domain, or None if they have no cap."""

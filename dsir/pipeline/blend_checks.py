@@ -4,7 +4,8 @@ Each row has a random key, and the *candidates* are the rows whose keys are unde
 pass searches the candidates for the examples and stores their sketches, and `dedupe.py` finds the copies. If
 too few candidates are left of some domain, its rate is raised and the checks start again.
 
-The blend then draws from the candidates that are left, with other keys.
+The same pass counts the candidates' tokens, and drops the near-copies of validation rows. The blend then
+draws from the candidates that are left, with other keys.
 """
 
 from collections import Counter
@@ -22,7 +23,8 @@ from dsir.features.hashing import digests
 from dsir.features.ngrams import token_counts
 from dsir.features.words import Words
 from dsir.filters.contamination import CONTAMINATED, EXCLUDED, Contamination, matching_words
-from dsir.filters.copies import Ranking, Sketches
+from dsir.filters.copies import NO_OWNER, Ranking, Sketches
+from dsir.filters.set_aside import SetAside
 from dsir.io.reading import Position, SegmentBlock, SegmentReader, finished_segments, read_segments
 from dsir.io.shards import Shard
 from dsir.mixture.blending import UsableRows, first_rows_of
@@ -35,13 +37,17 @@ from dsir.pipeline.sketch_blocks import BlockCopies, SketchBlock, SketchWriter, 
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers
 from dsir.runtime.ledger import JsonObject, Ledger
-from dsir.sampling import RowSample, uniform
+from dsir.sampling import RowSample, is_among, uniform
 from dsir.simd.jit import Floats, Integers
+from dsir.tokens.tokenizer import Tokenizer
 
 _CAUSES_AND_FIXES = {
     EXCLUDED: ("matches --exclude", "change --exclude"),
     CONTAMINATED: ("contains an example of the weights' target", "add --no-decontaminate"),
-    "duplicate": ("is a copy of another domain's text", "add --no-dedupe"),
+    "duplicate": (
+        "is a copy of another domain's text or of a validation row",
+        "add --no-dedupe, or lower any --validation",
+    ),
 }
 _CANDIDATE_COLUMNS = ("pool_row", "domain", "tokens", "bytes", "record_bytes", "passes_second_draw")
 
@@ -53,6 +59,13 @@ class BlendCheckJob:
     contamination: Contamination
     dedupe: bool
     seed: int
+    tokenizer: Tokenizer | None
+    set_aside: SetAside | None
+
+    def count_tokens(self, texts: Batch) -> Integers:
+        """Return each text's tokens. One that has only white space has none, under any tokenizer."""
+        tokens = token_counts(texts)
+        return np.where(tokens > 0, self.tokenizer.count(texts), 0) if self.tokenizer else tokens
 
 
 @dataclass(frozen=True)
@@ -78,9 +91,11 @@ class CheckedDomain:
     usable: DomainSize  # of the candidates that the blend may draw from
     dropped: DomainSize  # of those that are leaks or copies
 
-    def tokens_left(self, whole: DomainSize) -> float:
-        """Return the domain's tokens without leaks and copies. Below a rate of 1, that is an estimate."""
-        return min(self.usable.tokens / self.rate, whole.tokens - self.dropped.tokens)
+    def tokens_left(self, whole: float) -> float:
+        """Return how many of the domain's `whole` tokens are usable: an estimate, below a rate of 1."""
+        if self.rate == 1:
+            return self.usable.tokens
+        return max(min(self.usable.tokens / self.rate, whole - self.dropped.tokens), self.usable.tokens)
 
 
 @dataclass(frozen=True)
@@ -124,17 +139,21 @@ def check_rows(
     domains: Domains,
     counts: DomainCounts,
     wanted: Mapping[str, int],
+    available: Mapping[str, float],
     ledger: Ledger,
     executor: Executor,
 ) -> CheckedRows:
-    """Check each domain's rows until more than its `wanted` tokens are left, or all have been checked."""
+    """Check each domain's rows until more than its `wanted` tokens are left, or all have been checked.
+
+    `available` has about how many tokens each domain has.
+    """
     first_rows = first_rows_of(domains, counts)
     pool_key = cache_key([domains.shard_key(shard) for shard in first_rows], job)
     # The domain with the most epochs comes first, and keeps a text that others have too.
-    names = sorted(wanted, key=lambda name: (-wanted[name] / counts.sizes[name].tokens, name))
+    names = sorted(wanted, key=lambda name: (-wanted[name] / available[name], name))
     sizes = [counts.sizes[name] for name in names]
     quotas = np.array([wanted[name] for name in names])
-    shares = quotas / [size.tokens for size in sizes]
+    shares = quotas / [available[name] for name in names]
     rates = np.minimum(
         [first_reach(share, size.documents, job.dedupe) for share, size in zip(shares, sizes, strict=True)], 1
     )
@@ -199,6 +218,7 @@ def _segment_of(metadata: JsonObject, copies_keys: Mapping[str, str]) -> Checked
     """Return a segment, given what `check_shard` and `find_duplicates` returned."""
     block_keys = [SketchBlock(*block).key for block in metadata["blocks"]]
     keys = [copies_keys[key] for key in block_keys if key in copies_keys]
+    keys += [metadata["validation_copies"]] if metadata["validation_copies"] else []
     return CheckedSegment(metadata["first"], metadata["rows"], metadata["key"], metadata["leaks"], keys)
 
 
@@ -228,6 +248,7 @@ class _DomainRanking(Ranking):
 class _BlockResult(NamedTuple):
     candidates: RowSample
     leaks: RowSample
+    validation_copies: RowSample  # each with its `number`, and that of its `original`
     sketches: Sketches | None
     sketched: RowSample  # the columns that `SketchWriter.add` takes
 
@@ -250,9 +271,10 @@ class _CheckRound:
 
         def entry_at(start: Position) -> tuple[JsonObject, None] | None:
             entry = self.ledger.load(_candidates_key(cache_key(self.key, shard, start)))
-            if entry and all(self.ledger.load(SketchBlock(*block).key) for block in entry[0]["blocks"]):
-                return entry[0], None
-            return None
+            if entry is None:
+                return None
+            keys = [entry[0]["validation_copies"], *(SketchBlock(*block).key for block in entry[0]["blocks"])]
+            return (entry[0], None) if all(map(self.ledger.load, filter(None, keys))) else None
 
         def read_from(start: Position) -> Iterator[SegmentBlock[DomainBlock]]:
             for item in self.domains.read(shard, progress, start):
@@ -280,10 +302,10 @@ class _CheckRound:
             has_versions[found.with_versions - segment.first] = True
         rows = candidates["pool_row"] - segment.first
         # A text with several versions has had several keys, so it draws once more to stay a candidate.
-        is_usable = np.zeros(segment.size, bool)
-        is_usable[rows] = ~is_dropped[rows] & (candidates["passes_second_draw"] | ~has_versions[rows])
-        self.ledger.put(segment.key, {}, **UsableRows.arrays(is_usable), **leaks.arrays(""))
-        usable = self._sizes(candidates.take(is_usable[rows]))
+        is_usable = ~is_dropped[rows] & (candidates["passes_second_draw"] | ~has_versions[rows])
+        usable_arrays = UsableRows.arrays(rows[is_usable], candidates["tokens"][is_usable])
+        self.ledger.put(segment.key, {}, **usable_arrays, **leaks.arrays(""))
+        usable = self._sizes(candidates.take(is_usable))
         dropped = self._sizes(candidates.take(is_dropped[rows]))
         return list(zip(usable, dropped, strict=True))
 
@@ -309,18 +331,34 @@ class _CheckRound:
         writer = SketchWriter(self.ledger, key, self.ranking)
         candidates = []
         leaks = []
+        validation_copies = []
         for result in run_on_idle_workers(calls()):
             candidates.append(result.candidates)
             leaks.append(result.leaks)
+            validation_copies.append(result.validation_copies)
             if result.sketches is not None:
                 writer.add(result.sketches, result.sketched)
         all_leaks = RowSample.join(leaks)
         indexes = all_leaks["index"].tolist() if len(all_leaks) else []
         by_reason = Counter(map(self.job.contamination.reason, indexes))
         metadata |= {"next": segment.next, "blocks": writer.finish(), "leaks": dict(by_reason)}
+        metadata["validation_copies"] = self._store_copies(key, RowSample.join(validation_copies))
         arrays = RowSample.join(candidates).arrays("") | all_leaks.arrays("")
         self.ledger.put(_candidates_key(key), metadata, **arrays)
         return metadata
+
+    def _store_copies(self, segment_key: str, copies: RowSample) -> str | None:
+        """Store a segment's copies of validation rows as the search would. Returns their key, if any."""
+        if not len(copies):
+            return None
+        key = cache_key("validation copies", segment_key)
+        found = BlockCopies.load(self.ledger, None)._replace(
+            numbers=copies["number"],
+            original_files=np.zeros(len(copies), np.int64),
+            original_rows=copies["original"],
+        )
+        self.ledger.put(key, {}, **found._asdict())
+        return key
 
     def _check_block(self, block: DomainBlock, first: int) -> _BlockResult:
         candidates, texts, orders = self._candidates(block, first)
@@ -334,24 +372,32 @@ class _CheckRound:
             leaks = RowSample(**{name: leaks[name] for name in LEAK_COLUMNS})
         else:
             leaks = RowSample()
+        sketches = Sketches.of(texts, words) if self.job.dedupe or self.job.set_aside else None
+        validation_copies = RowSample()
+        if self.job.set_aside and sketches:
+            originals = self.job.set_aside.originals(sketches)
+            is_copy = is_clean & (originals != NO_OWNER)
+            validation_copies = RowSample(number=candidates["pool_row"][is_copy], original=originals[is_copy])
+            is_clean &= ~is_copy
         numbers = candidates["pool_row"][is_clean]
         # An origin is given as a number in the pool, since a task does not know where its file begins.
         sketched = RowSample(number=numbers, order=orders[is_clean], file=np.zeros_like(numbers), row=numbers)
-        sketches = Sketches.of(texts, words).take(is_clean) if self.job.dedupe else None
-        return _BlockResult(candidates, leaks, sketches, sketched)
+        sketches = sketches.take(is_clean) if sketches and self.job.dedupe else None
+        return _BlockResult(candidates, leaks, validation_copies, sketches, sketched)
 
     def _candidates(self, block: DomainBlock, first: int) -> tuple[RowSample, Batch, NDArray[np.uint64]]:
         """Return the columns, the texts and the orders of a block's candidates. Its first row is `first`."""
         batch = block.rows.batch
-        indices = {name: k for k, name in enumerate(self.names)}
-        domains = np.array([indices.get(name, -1) for name in block.names], np.int64)[block.domains]
+        domains = block.indices_among(self.names)
         rates = np.append(self.rates, 0)[domains]  # the index -1 is of a domain that has no quota
         numbers = first + np.arange(len(batch))
         key_ids = digests(batch)[:, 0] if self.job.dedupe else numbers
         keys = uniform(key_ids, "blend candidate", self.job.seed)
         rows = np.flatnonzero(keys < rates)
+        if self.job.set_aside:
+            rows = rows[~is_among(numbers[rows], self.job.set_aside.numbers)]
         texts = batch.take(rows)
-        tokens = token_counts(texts)
+        tokens = self.job.count_tokens(texts)
         if not tokens.all():
             texts = texts.take(tokens > 0)
             rows = rows[tokens > 0]

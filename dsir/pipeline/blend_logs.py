@@ -37,7 +37,7 @@ def write_blend_logs(
     firsts = np.array([checked.file_firsts[path] for path in paths])
     task = _BlendLogTask(contamination, ledger, list(map(without_surrogates, paths)), firsts)
     pieces = ordered(executor.map(task.run, entries, "Listing drops", brief=True, unit="file"))
-    drop_logs.write_log_pieces(out, names, pieces)
+    drop_logs.write_log_pieces(out, names, pieces, {})
 
 
 class _DropsEntry(NamedTuple):

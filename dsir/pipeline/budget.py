@@ -6,14 +6,15 @@ from fractions import Fraction
 from typing import Any
 
 from dsir.errors import DsirError, UsageError, flag_of
-from dsir.features.subwords import Tokenizer
 from dsir.io.records import checked_field
 from dsir.io.sources import PathLike
 from dsir.options import amount_of, finite_numbers
 from dsir.runtime.config import Options, input_files, setting
 from dsir.scorers.base import PoolSample
+from dsir.tokens.tokenizer import Tokenizer
 
 UNITS = ("documents", "tokens", "bytes")
+SUBWORDS = "tokenizer"  # the unit of --tokenizer's tokens, which are counted only for the candidates
 # The options that give a budget, and the unit that each counts in.
 BUDGET_UNITS = {
     "docs": "documents",

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dsir.filters.base import KEPT, with_length_reasons
+from dsir.pipeline.budget import SUBWORDS
 from dsir.pipeline.cutoffs import Cutoff, Prefix, Ranks, key_ranks
 from dsir.sampling import gumbel, gumbel_of_copies, uniform
 from dsir.simd.jit import Bytes, Floats, Integers
@@ -38,9 +39,12 @@ class DocumentScores:
     # Under --no-dedupe, two rows: each document's index among the exact copies of its text, and their count.
     copies: Integers | None = None
     groups: Integers | None = None  # under --per, the id of each document's group
+    subwords: Integers | None = None  # each candidate's tokens of --tokenizer, and 0 for the other documents
 
     def sizes(self, unit: str) -> Integers:
-        """Return each document's size in documents, tokens or bytes."""
+        """Return each document's size in documents, tokens, bytes or SUBWORDS."""
+        if unit == SUBWORDS:
+            return np.zeros_like(self.tokens) if self.subwords is None else self.subwords
         return np.ones_like(self.tokens) if unit == "documents" else getattr(self, unit)
 
     def slices(self) -> Iterator[tuple[slice, "DocumentScores"]]:

@@ -1,9 +1,10 @@
 """Checking the candidates for leaks and copies. The candidates are the documents above some cut-offs.
 
-One pass reads their text, searches it for the examples, and stores its sketches. `dedupe.py` does the rest.
+One pass reads their text, searches it for the examples, counts any tokens of --tokenizer, and stores its
+sketches. `dedupe.py` does the rest.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,12 +25,14 @@ from dsir.pipeline.findings import LEAK_COLUMNS, Findings
 from dsir.pipeline.ordering import Ordering
 from dsir.pipeline.report_samples import FetchedDocuments, sample_rate
 from dsir.pipeline.scored import ScoredPool, ScoredShard, Segment
+from dsir.pipeline.selected_sketches import EarlierSketches
 from dsir.pipeline.sketch_blocks import SketchBlock, SketchWriter, remove_entries
 from dsir.pipeline.spool import Spool, is_spooled
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor, Progress, in_order, run_on_idle_workers
 from dsir.runtime.ledger import Ledger, digest
 from dsir.sampling import RowSample
+from dsir.tokens.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ class CheckJob:
     chunk: int | None
     contamination: Contamination
     draw: Draw
+    tokenizer: Tokenizer | None = None
+    keeps_sketches: bool = False  # for `selected_sketches.py`, which then removes them
+    earlier: EarlierSketches | None = None  # of the selection that an update adds to
 
     @property
     def drops_rows(self) -> bool:
@@ -50,6 +56,15 @@ class CheckJob:
 class CheckedPool(NamedTuple):
     pool: ScoredPool  # whose segments have their findings
     key: str  # stands for the findings
+    blocks: Mapping[str, Sequence[SketchBlock]] = {}  # with `keeps_sketches`, by each segment's ledger key
+
+
+def ranking_of(pool: ScoredPool, job: CheckJob) -> Ranking:
+    """Return how the candidates rank. An earlier selection's documents are numbered after the pool's."""
+    documents = pool.totals["documents"]
+    if job.earlier is None:
+        return Ranking(documents)
+    return Ranking(documents + job.earlier.documents, first_earlier=documents)
 
 
 def check_candidates(
@@ -67,18 +82,19 @@ def check_candidates(
         checked = _with_findings(pool, entry[0]["findings"], ledger, job)
         shards = [shard for shard in checked.shards if any(segment.findings for segment in shard.segments)]
         if all(in_order(executor.map(_has_findings, shards, "Checking", brief=True))):
-            return CheckedPool(checked, key)
+            kept = {at: [SketchBlock(*block) for block in blocks] for at, blocks in entry[0]["kept"].items()}
+            return CheckedPool(checked, key, kept)
 
-    share = sum(cutoff.size for cutoff in cutoffs) / pool.totals[job.draw.unit]
+    share = sum(cutoff.size for cutoff in cutoffs) / max(pool.totals[job.draw.unit], 1)
     to_read = [shard for shard in pool.shards if is_spooled(shard.shard)]
     rows = sum(count for segment in pool.segments for _, _, count in segment.row_ranges)
-    row_share = min(share * pool.totals["documents"] / rows, 1)  # one chunk is enough to keep its row
+    row_share = min(share * pool.totals["documents"] / max(rows, 1), 1)  # one chunk is enough to keep its row
     to_spool = row_share * sum(estimated_bytes(span) for shard in to_read for span in shard.shard.spans)
     task = _CheckTask(
         job=job,
         cutoffs=cutoffs,
         ordering=ordering,
-        ranking=Ranking(pool.totals["documents"]),
+        ranking=ranking_of(pool, job),
         ledger=ledger,
         key=key,
         spool=spool,
@@ -89,41 +105,54 @@ def check_candidates(
         result for shard in in_order(executor.map(task.run, pool.shards, "Checking")) for result in shard
     ]
     blocks = [block for result in results for block in result.blocks]
-    copies_keys = find_duplicates(blocks, task.ranking, ledger, key, executor)
+    earlier = job.earlier.blocks_like(blocks, task.ranking, key, executor) if job.earlier else []
+    copies_keys = find_duplicates([*blocks, *earlier], task.ranking, ledger, key, executor)
     findings = {}
+    kept = {}
     for segment_key, result in zip(pool.segment_keys, results, strict=True):
         keys = [copies_keys[block.key] for block in result.blocks if block.key in copies_keys]
-        if keys or result.leaks_key:
-            findings[segment_key] = [result.leaks_key, *keys]
-    ledger.put(key, {"findings": findings})
-    remove_entries([block.key for block in blocks], ledger, executor)
-    return CheckedPool(_with_findings(pool, findings, ledger, job), key)
+        if keys or result.leaks_key or result.subwords_key:
+            findings[segment_key] = [result.leaks_key, result.subwords_key, *keys]
+        if job.keeps_sketches:
+            kept[segment_key] = result.blocks
+    ledger.put(key, {"findings": findings, "kept": kept})
+    unused = [block.key for block in (earlier if job.keeps_sketches else [*blocks, *earlier])]
+    unused += [copies_keys[block.key] for block in earlier if block.key in copies_keys]
+    remove_entries(unused, ledger, executor)
+    return CheckedPool(_with_findings(pool, findings, ledger, job), key, kept)
 
 
 def _with_findings(pool: ScoredPool, keys: dict[str, list[Any]], ledger: Ledger, job: CheckJob) -> ScoredPool:
-    """`keys` has, by a segment's ledger key, the key of its leaks or None, and then those of its copies."""
+    """`keys` has, by a segment's ledger key, those of its leaks, its subwords, and then its copies."""
 
     def checked(segment: Segment) -> Segment:
         if segment.ledger_key not in keys:
             return segment
-        leaks_key, *copies_keys = keys[segment.ledger_key]
-        return replace(segment, findings=Findings(ledger, leaks_key, tuple(copies_keys), job.draw.dedupe))
+        leaks_key, subwords_key, *copies_keys = keys[segment.ledger_key]
+        findings = Findings(ledger, leaks_key, tuple(copies_keys), job.draw.dedupe, subwords_key)
+        return replace(segment, findings=findings)
 
     return pool.with_segments(checked)
 
 
 def _has_findings(shard: ScoredShard, _: Progress) -> bool:
     all_findings = [segment.findings for segment in shard.segments if segment.findings]
-    return all(findings.ledger.load(key) for findings in all_findings for key in findings.keys)
+    return all(
+        findings.ledger.load(key)
+        for findings in all_findings
+        for key in filter(None, [*findings.keys, findings.subwords_key])
+    )
 
 
 class _SegmentResult(NamedTuple):
     leaks_key: str | None  # None if it has no leak
+    subwords_key: str | None  # None if nothing was counted
     blocks: list[SketchBlock]
 
 
 class _BatchResult(NamedTuple):
     leaks: RowSample
+    counted: RowSample  # the candidates' `numbers` and `subwords`
     sketches: Sketches
     sketched: RowSample  # the columns that `SketchWriter.add` takes
 
@@ -154,23 +183,30 @@ class _CheckTask:
         if not (entry := self.ledger.load(key)):
             return None
         blocks = [SketchBlock(*block) for block in entry[0]["blocks"]]
-        if not all(self.ledger.load(block.key) for block in blocks):
+        subwords_key = entry[0]["subwords_key"]
+        if not all(map(self.ledger.load, filter(None, [subwords_key, *(block.key for block in blocks)]))):
             return None
-        return _SegmentResult(key if entry[1] else None, blocks)
+        return _SegmentResult(key if entry[1] else None, subwords_key, blocks)
 
     def _check_segment(
         self, shard: ScoredShard, segment: Segment, fetcher: RowFetcher, key: str
     ) -> _SegmentResult:
         writer = SketchWriter(self.ledger, key, self.ranking)
         leaks = []
+        counted = []
         batches = self._candidates(shard, segment, fetcher)
         for result in run_on_idle_workers(partial(self._check_batch, batch) for batch in batches):
             writer.add(result.sketches, result.sketched)
             leaks.append(result.leaks)
+            counted.append(result.counted)
         blocks = writer.finish()
         all_leaks = RowSample.join(leaks)
-        self.ledger.put(key, {"blocks": blocks}, **all_leaks.arrays(""))
-        return _SegmentResult(key if len(all_leaks) else None, blocks)
+        subwords_key = None
+        if len(all_counted := RowSample.join(counted)):
+            subwords_key = digest(key, "subwords")
+            self.ledger.put(subwords_key, {}, **all_counted.arrays(""))
+        self.ledger.put(key, {"blocks": blocks, "subwords_key": subwords_key}, **all_leaks.arrays(""))
+        return _SegmentResult(key if len(all_leaks) else None, subwords_key, blocks)
 
     def _candidates(
         self, shard: ScoredShard, segment: Segment, fetcher: RowFetcher
@@ -184,6 +220,8 @@ class _CheckTask:
             is_wanted |= segment.in_pool_sample(self.pool_rate, draw.seed)
         at = np.flatnonzero(is_wanted)
         orders = self.ordering.orders(draw, scores, at, targets[at], self.ranking.order_bits)
+        if self.job.earlier:  # whose documents have the order 0
+            orders = orders >> np.uint64(1) | np.uint64(1 << 63)
         columns = RowSample(target=targets[at], order=orders)
         return fetcher.documents(shard, segment, scores, at, columns, whole_records=False, to_spool=to_spool)
 
@@ -212,4 +250,7 @@ class _CheckTask:
             leaks = RowSample(**{name: leaks[name] for name in LEAK_COLUMNS})
             is_kept[at] = leaks["reason"] == KEPT
         sketched = RowSample(**{name: columns[name][is_kept] for name in ("number", "order", "file", "row")})
-        return _BatchResult(leaks, Sketches.of(texts, words).take(is_kept), sketched)
+        counted = RowSample()
+        if self.job.tokenizer:
+            counted = RowSample(numbers=columns["number"], subwords=self.job.tokenizer.count(texts))
+        return _BatchResult(leaks, counted, Sketches.of(texts, words).take(is_kept), sketched)

@@ -143,15 +143,15 @@ class _Passes:
     def send_hashes(self, task: _Task, progress: Progress) -> Sent:
         with self.hashes.outbox() as outbox:
             for block, first_found, last_found in task.searched:
-                hashes, counts, ranks = self.ledger.arrays(block.key, "hashes", "counts", "ranks")
+                hashes, sizes, ranks = self.ledger.arrays(block.key, "hashes", "sizes", "ranks")
                 numbers = self.ranking.numbers(ranks)
                 was_copy = np.isin(numbers, BlockCopies.load(self.ledger, last_found).numbers)
                 if first_found:
                     found = BlockCopies.load(self.ledger, first_found)
                     takes_part = np.isin(numbers, found.numbers) | np.isin(numbers, found.owners)
-                    hashes = hashes[np.repeat(takes_part, counts[:, 0])]
-                    counts = counts * takes_part[:, None]
-                records = copies.records_of(hashes, counts, np.where(was_copy, ~ranks, ranks))
+                    hashes = hashes[np.repeat(takes_part, sizes)]
+                    sizes = sizes * takes_part
+                records = copies.records_of(hashes, sizes, np.where(was_copy, ~ranks, ranks))
                 outbox.add(records, spread(records[:, 0], 0, len(self.task_firsts)))
                 progress(block.hashes)
             return self.hashes.send(task.number, outbox)
@@ -170,7 +170,7 @@ class _Passes:
                 for records in by_hash.chunks(k):
                     owners.add(records)
                 for records in by_hash.chunks(k):
-                    links = owners.links(records)
+                    links = self.ranking.of_possible_copies(owners.links(records))
                     outbox.add(links, self._tasks_of(links[:, 0]))
                 progress(0)
             return self.links.send(task.number, outbox)

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from dsir.filters.base import reason_names
-from dsir.pipeline.budget import UNITS
+from dsir.pipeline.budget import SUBWORDS, UNITS
 from dsir.pipeline.candidates import NOT_SELECTED, Draw
 from dsir.pipeline.cutoffs import Cutoff, Prefix, find_cutoff
 from dsir.pipeline.scored import ScoredPool, Segment
@@ -16,6 +16,7 @@ from dsir.runtime.executor import Executor, Progress
 from dsir.runtime.ledger import Ledger, sparse
 from dsir.simd.jit import Floats, Integers
 
+COUNTED_UNITS = (*UNITS, SUBWORDS)
 TASK_DOCUMENTS = 1 << 19
 _MAX_TASKS = 4096  # each sends the main process a histogram
 _STORED_BYTES_PER_DOCUMENT = 16
@@ -25,7 +26,7 @@ _STORED_BYTES_PER_DOCUMENT = 16
 class Counts:
     """What some cut-offs select, and what is dropped."""
 
-    selected: Integers  # targets × the groups of --per × UNITS
+    selected: Integers  # targets × the groups of --per × COUNTED_UNITS
     lowest_keys: Floats  # targets × those groups; infinite where nothing is selected
     highest_key: float
     dropped: dict[str, int]  # documents, by drop reason
@@ -35,7 +36,7 @@ class Counts:
     @classmethod
     def of_nothing(cls, cutoffs: Sequence[Cutoff]) -> "Counts":
         shape = len(cutoffs), len(cutoffs[0].groups)
-        selected = np.zeros((*shape, len(UNITS)), np.int64)
+        selected = np.zeros((*shape, len(COUNTED_UNITS)), np.int64)
         return cls(selected, np.full(shape, np.inf), -np.inf, dict.fromkeys(reason_names(), 0), {})
 
     def add(self, other: "Counts") -> None:
@@ -48,7 +49,7 @@ class Counts:
 
     def sizes(self, unit: str) -> Integers:
         """Return what is selected in one unit, as targets × groups."""
-        return self.selected[..., UNITS.index(unit)]
+        return self.selected[..., COUNTED_UNITS.index(unit)]
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class CutoffSearch:
 
     def count(self, cutoffs: list[Cutoff]) -> Counts:
         """Count what the cut-offs select, and what is dropped."""
-        key = self._key("counts", cutoffs)
+        key = self._key("counts", COUNTED_UNITS, cutoffs)
         if entry := self._ledger.get(key, "selected", "lowest_keys"):
             selected, lowest_keys = entry[1]
             return Counts(selected, lowest_keys, **entry[0])
@@ -144,7 +145,7 @@ def _count_batch(draw: Draw, cutoffs: Sequence[Cutoff], batch: _SegmentBatch, _:
             groups = np.zeros(len(at), np.int64)
             if scores.groups is not None:
                 groups = np.searchsorted(cutoff.groups, scores.groups[at])
-            for k, unit in enumerate(UNITS):
+            for k, unit in enumerate(COUNTED_UNITS):
                 np.add.at(counts.selected[target, :, k], groups, scores.sizes(unit)[at])
             keys = draw.keys(scores, at, target)
             np.minimum.at(counts.lowest_keys[target], groups, keys)

@@ -30,6 +30,7 @@ FORMAT_VERSION = 1
 LEAKS_LOG = "excluded.log"
 COPIES_LOG = "duplicates.log"
 ROWS_SHOWN = 10  # of each kind, in the report
+_COPY_BYTES = 1 << 24
 
 
 class Tally:
@@ -65,8 +66,12 @@ def write_logs(
     contamination: Contamination,
     sources: Sequence[str],
     executor: Executor,
+    earlier_sizes: Mapping[str, int],
 ) -> Mapping[str, Tally]:
-    """Write the logs to `out`, and return a tally by each log's name. `sources` are the pool's paths."""
+    """Write the logs to `out`, and return a tally by each log's name.
+
+    `sources` are the pool's paths. `earlier_sizes` is as for `write_log_pieces`.
+    """
     entries = [
         _Entry(shard, segment, segment.findings, key)
         for shard in selection.pool.shards
@@ -76,19 +81,28 @@ def write_logs(
     ]
     task = _LogTask(selection.draw, selection.cutoffs, contamination, list(map(without_surrogates, sources)))
     pieces = ordered(executor.map(task.run, entries, "Listing drops", brief=True, unit="row"))
-    return write_log_pieces(out, log_names(contamination, selection.draw.dedupe), pieces)
+    return write_log_pieces(out, log_names(contamination, selection.draw.dedupe), pieces, earlier_sizes)
 
 
 def write_log_pieces(
-    out: AnyPath, names: Sequence[str], pieces: Iterable[tuple[str, bytes, Tally]]
+    out: AnyPath,
+    names: Sequence[str],
+    pieces: Iterable[tuple[str, bytes, Tally]],
+    earlier_sizes: Mapping[str, int],
 ) -> Mapping[str, Tally]:
     """Write the logs `names` to `out`, from pieces that each have a log's name, some lines, and their tally.
 
-    Returns the total tally by each log's name.
+    The lines follow the first `earlier_sizes[name]` bytes of the log that is there. Returns the total tally
+    by each log's name.
     """
     tallies = {LEAKS_LOG: Tally(), COPIES_LOG: Tally()}
     with ExitStack() as stack:
         files = {name: stack.enter_context(atomic_write(out / name)) for name in names}
+        for name in files.keys() & earlier_sizes.keys():
+            if (out / name).is_file():
+                with (out / name).open("rb") as earlier:
+                    for at in range(0, earlier_sizes[name], _COPY_BYTES):
+                        files[name].write(earlier.read(min(earlier_sizes[name] - at, _COPY_BYTES)))
         for name, lines, tally in pieces:
             tallies[name].add(tally)
             if lines:

@@ -1,4 +1,4 @@
-"""The draw, tried on a sample: for --dry-run's estimates, and to convert a budget of --tokenizer's tokens."""
+"""--dry-run: the draw, tried on a sample, and the estimates that follow from it."""
 
 import io
 from dataclasses import dataclass, replace
@@ -7,7 +7,6 @@ from time import perf_counter
 import numpy as np
 import pyarrow as pa
 
-from dsir.errors import DsirError
 from dsir.features.hashing import digest_to_uniform
 from dsir.filters.base import Filter, apply_filters
 from dsir.io.columns import as_strings
@@ -30,7 +29,7 @@ from dsir.pipeline.row_fields import WantedFields
 from dsir.pipeline.sample import PoolSampler, SamplingJob
 from dsir.pipeline.spool import needs_spool
 from dsir.reporting import samples
-from dsir.reporting.text import excerpt
+from dsir.reporting.text import OWN_TOKENS, excerpt
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import JsonObject, Ledger
 from dsir.sampling import lowest_keys
@@ -66,24 +65,6 @@ class TrialDraw:
     log_weights: Floats  # targets × the sample's documents
     chances: Floats  # how many copies of each document each target takes, on average
     cutoffs: list[float]  # for each target; under --per, that of the largest group
-    pool_ratio: float  # the budget's tokens for each of dsir's, in the pool
-    ratios: list[float]  # the same, in what each target takes
-
-    def converted_budget(
-        self, budget: Budget, pool_tokens: int, shares: list[float]
-    ) -> tuple[int, list[float]]:
-        """Return a budget of --tokenizer's tokens in dsir's tokens, and each target's part of that."""
-        available = pool_tokens * self.pool_ratio
-        amount = float(budget.fraction) * available if budget.fraction else float(budget.amount)
-        if amount > available:
-            raise DsirError(
-                f"The budget of {amount:,.0f} tokens is larger than the pool, which has about "
-                f"{available:,.0f} of --tokenizer's.\nLower --tokens; the scores are kept for the next run."
-            )
-        quotas = [amount * share / ratio for share, ratio in zip(shares, self.ratios, strict=True)]
-        if amount == available:
-            return pool_tokens, quotas
-        return min(int(sum(quotas)), pool_tokens), quotas
 
 
 def try_draw(
@@ -119,7 +100,8 @@ def try_draw(
     expected = ExpectedDraw.of(draw, sample)
     copies = sample.copies
     tokenizer = config.budget.counting_tokenizer
-    chances, cutoffs, ratios = [], [], []
+    chances = []
+    cutoffs = []
     for k, part in enumerate(target_shares):
         quotas = budget * part * expected.group_shares
         ratio = pool_ratio
@@ -135,10 +117,7 @@ def try_draw(
         copies = copies - taken
         chances.append(taken)
         cutoffs.append(float(of_groups[expected.group_shares.argmax()]))
-        ratios.append(ratio)
-    return TrialDraw(
-        random_sample, sample, share, log_weights, np.array(chances), cutoffs, pool_ratio, ratios
-    )
+    return TrialDraw(random_sample, sample, share, log_weights, np.array(chances), cutoffs)
 
 
 def _share_of_pool(budget: Budget, model: SelectionModel, draw: Draw, sample: PoolSample) -> float:
@@ -194,11 +173,12 @@ def forecast(
     spool_bytes = provisional_cutoffs(config, model, filters, draw, trial.random_sample).spool_bytes
     work_bytes += spool_bytes
     converts = output.format == "parquet" and not all(file.is_table for file in files)
-    if shuffle or converts or may_spill(record_bytes, pool_bytes, workers):
+    if shuffle or converts or may_spill(record_bytes / output.part_bytes, pool_bytes, workers):
         work_bytes += record_bytes + _SPILL_BYTES * selected["documents"]
     return {
         "format_version": FORMAT_VERSION,
         "dry_run": True,
+        "token_unit": OWN_TOKENS,
         "pool": {name: round(pool[name]) for name in UNITS} | {"exact": trial.random_sample.is_whole_pool},
         "filtered_share": 1 - read["passed_memory"] / read["memory"],
         "selected": selected,

@@ -70,13 +70,14 @@ def score_fitted(
     caches: Mapping[File, Ledger],
     ledger: Ledger,
     executor: Executor,
+    may_be_empty: bool = False,
 ) -> ScoredPool:
     """Score the rest of the pool by a run's model. Fail if the pool has no text, or no groups for --per."""
     per = config.budget.per
     job = ScoringJob.of(fitted.model, filters, per)
     (scored,) = score_pool(config.pool, [job], ledger, executor, caches, fitted.spooling)
     scored.reused -= fitted.probed_documents
-    if not scored.totals["tokens"]:
+    if not (scored.totals["tokens"] or may_be_empty):
         raise config.pool.empty_error("pool", scored.skipped)
     if per and scored.group_sizes().names == [""]:
         raise DsirError(f'No row has a value in the field "{per}" of --per. Name another field.')

@@ -121,7 +121,7 @@ class FairSampleJob:
 
     def part_paths(self, rows: RowSample) -> list[str]:
         """Return the relative paths of the files for these rows, of which each gets equally many."""
-        count = min(math.ceil(rows["size"].sum() / spills.PART_BYTES), len(rows))
+        count = min(math.ceil(rows["size"].sum() / self.output.part_bytes), len(rows))
         return [f"data/{part_name(number, count)}{self.output.suffix}" for number in range(count)]
 
     def write(

@@ -1,4 +1,4 @@
-"""Where the ledger has what the checks found among one segment's candidates: leaks, and copies."""
+"""Where the ledger has what the checks found among a segment's candidates: leaks, copies and subwords."""
 
 from dataclasses import dataclass, replace
 
@@ -27,9 +27,11 @@ class Findings:
     leaks_key: str | None
     copies_keys: tuple[str, ...]  # each of a `BlockCopies`
     dedupe: bool
+    subwords_key: str | None  # of the candidates' `numbers`, and their `subwords` under --tokenizer
 
     @property
     def keys(self) -> list[str]:
+        """The keys of the leaks and of the copies."""
         return [key for key in (self.leaks_key, *self.copies_keys) if key]
 
     def applied_to(self, scores: DocumentScores) -> DocumentScores:
@@ -49,4 +51,9 @@ class Findings:
             numbers, leak_reasons = self.ledger.arrays(self.leaks_key, "number", "reason")
             is_dropped = leak_reasons != KEPT
             reasons[numbers[is_dropped] - first] = leak_reasons[is_dropped]
-        return replace(scores, digests=digests, check_reasons=reasons)
+        subwords = None
+        if self.subwords_key:
+            numbers, counts = self.ledger.arrays(self.subwords_key, "numbers", "subwords")
+            subwords = np.zeros_like(scores.tokens)
+            subwords[numbers - first] = counts
+        return replace(scores, digests=digests, check_reasons=reasons, subwords=subwords)

@@ -1,5 +1,6 @@
 """Planning the output: its format, and which selected rows share a part. A part is one file of data."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,8 +19,8 @@ from dsir.io.sources import Source
 from dsir.io.spills import Part
 from dsir.io.tables import TableRecords
 from dsir.io.writer import COMPRESSIONS, OUTPUT_FORMATS, OutputFormat, part_name
-from dsir.options import one_of
-from dsir.pipeline.scored import ScoredPool, ScoredShard
+from dsir.options import one_of, shard_size_of
+from dsir.pipeline.scored import ScoredShard
 from dsir.pipeline.threshold import Selection
 from dsir.runtime.config import Options, setting
 from dsir.runtime.executor import Executor, Progress, in_order
@@ -28,15 +29,15 @@ from dsir.stores.url import AnyPath
 # How much one worker may read alone, or read again after a crash: as a share of the pool, and in bytes.
 _MAX_TASK_SHARE = 1 / 64
 _MAX_TASK_BYTES = 8 << 30
-_MIN_SHUFFLED_ROWS = 32  # for each part on average, so that chance leaves no part empty
 
 
 @dataclass(frozen=True)
 class OutputConfig:
-    """--compress and --format, with their defaults filled in."""
+    """--compress and --format, with their defaults filled in, and --shard-size."""
 
     compression: str = setting("compress")
     format: str = setting("format", omit="jsonl")
+    shard_size: int | None = setting("shard_size", omit=None)
 
     @staticmethod
     def check(options: Options) -> None:
@@ -44,17 +45,21 @@ class OutputConfig:
         for name, choices in (("format", OUTPUT_FORMATS), ("compress", COMPRESSIONS)):
             if options[name] is not None:
                 one_of(f"--{name}", options[name], choices)
+        shard_size_of(options["shard_size"])
 
     @classmethod
     def from_options(cls, options: Options, pool: Source) -> "OutputConfig":
         """The defaults are Parquet with Snappy if all of the pool is Parquet, and else plain JSON Lines."""
         all_parquet = all(file.format == "parquet" for file in pool.files)
         format = options["format"] or ("parquet" if all_parquet else "jsonl")
-        return cls(options["compress"] or ("snappy" if format == "parquet" else "none"), format)
+        compression = options["compress"] or ("snappy" if format == "parquet" else "none")
+        return cls(compression, format, shard_size_of(options["shard_size"]))
 
     def for_reader(self, reader: Reader) -> OutputFormat:
         """Return the format to write in, before any schema is known."""
-        return OutputFormat(self.format, self.compression, reader.fields[0])
+        return OutputFormat(
+            self.format, self.compression, reader.fields[0], self.shard_size or spills.PART_BYTES
+        )
 
 
 def with_schema(
@@ -116,30 +121,32 @@ class PartGroup:
 
 
 def plan_parts(
-    pool: ScoredPool, selection: Selection, output: OutputFormat, shuffle: bool, out: AnyPath, workers: int
+    selection: Selection, output: OutputFormat, shuffle: bool, out: AnyPath, workers: int, first: int
 ) -> list[PartGroup]:
-    """Divide a selection into parts in the folder `out`. Under `shuffle`, all parts are in one group.
+    """Divide a selection into parts in the folder `out`, whose files are numbered from `first`.
 
-    The parts depend on the rows alone. `workers` decides only whether a group is written directly.
+    Under `shuffle`, all parts are in one group. The parts depend on the rows alone. `workers` decides only
+    whether a group is written directly.
     """
+    pool = selection.pool
     pool_bytes = sum(shard.size for shard in pool.shards)
     shards = [piece for shard in pool.shards for piece in _split_if_huge(shard, pool_bytes)]
     amounts = np.array([selection.amounts_in(shard) for shard in shards])
-    starts = [0] if shuffle else _group_starts(amounts[:, 1].tolist())
+    starts = [0] if shuffle else _group_starts(amounts[:, 1].tolist(), output.part_bytes)
     totals = np.add.reduceat(amounts, starts).tolist()
-    counts = [_part_count(documents, size, shuffle) for documents, size in totals]
-    part_total = sum(counts)
+    counts = [_part_count(documents, size, shuffle, output.part_bytes) for documents, size in totals]
+    part_total = first + sum(counts)
     groups = []
-    first = 0
+    planned = 0
     for start, stop, (documents, size), count in zip(
         starts, [*starts[1:], None], totals, counts, strict=True
     ):
         parts = []
-        for number in range(first, first + count):
-            name = part_name(number, part_total)
+        for number in range(planned, planned + count):
+            name = part_name(first + number, part_total)
             paths = out / "data" / f"{name}{output.suffix}", out / "index" / f"{name}.parquet"
-            parts.append(Part(number, paths, size // count))
-        first += count
+            parts.append(Part(number, paths, size // count, documents // count))
+        planned += count
         group = PartGroup(tuple(shards[start:stop]), tuple(parts), documents, size)
         in_one_shard = group.shards[0].shard is group.shards[-1].shard
         whole_shards = all(shard.share == 1 for shard in group.shards)
@@ -148,9 +155,9 @@ def plan_parts(
     return groups
 
 
-def may_spill(selected_bytes: float, pool_bytes: int, workers: int) -> bool:
-    """Return whether a selection that is spread evenly over its pool may go through spill files."""
-    return selected_bytes / spills.PART_BYTES < pool_bytes / _max_direct_bytes(pool_bytes, workers)
+def may_spill(parts: float, pool_bytes: int, workers: int) -> bool:
+    """Return whether so many `parts`, from rows spread evenly over a pool, may go through spill files."""
+    return parts < pool_bytes / _max_direct_bytes(pool_bytes, workers)
 
 
 def _split_if_huge(shard: ScoredShard, pool_bytes: int) -> list[ScoredShard]:
@@ -161,7 +168,7 @@ def _split_if_huge(shard: ScoredShard, pool_bytes: int) -> list[ScoredShard]:
     return [replace(shard, segments=[segment], share=1 / len(shard.segments)) for segment in shard.segments]
 
 
-def _group_starts(selected_bytes: list[int]) -> list[int]:
+def _group_starts(selected_bytes: list[int], part_bytes: int) -> list[int]:
     """Return the index of each group's first shard. A group holds most of a part or more."""
     starts = [0]
     in_group = 0
@@ -169,17 +176,16 @@ def _group_starts(selected_bytes: list[int]) -> list[int]:
     for k, size in enumerate(selected_bytes):
         in_group += size
         left -= size
-        if in_group >= 0.75 * spills.PART_BYTES and left >= 0.5 * spills.PART_BYTES:
+        if in_group >= 0.75 * part_bytes and left >= 0.5 * part_bytes:
             starts.append(k + 1)
             in_group = 0
     return starts
 
 
-def _part_count(documents: int, size: int, shuffle: bool) -> int:
-    if not documents:
-        return 0
-    most = documents // _MIN_SHUFFLED_ROWS if shuffle else documents
-    return max(min(round(size / spills.PART_BYTES), most), 1)
+def _part_count(documents: int, size: int, shuffle: bool, part_bytes: int) -> int:
+    if shuffle and documents:
+        return spills.shuffled_part_count(documents, size, part_bytes)
+    return min(max(math.ceil(size / part_bytes), 1), documents)
 
 
 def _max_task_bytes(pool_bytes: int) -> float:

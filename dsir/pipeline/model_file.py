@@ -1,6 +1,7 @@
 """Reading the file of --model: a model that dsir wrote, or a fastText classifier, which is converted."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -84,7 +85,9 @@ def check_label(label: str | None, files: Sequence[ModelFile]) -> None:
     if label is None or any(file.is_converted for file in files):
         return
     scorer = files[0].model.scorer
-    if isinstance(scorer, FastTextScorer) and label in (scorer.label, scorer.label.rpartition("__")[2]):
+    if isinstance(scorer, FastTextScorer) and re.fullmatch(
+        rf"(.*[\W_])?{re.escape(str(label))}", scorer.label
+    ):
         return
     raise UsageError(
         f"--label chooses a class of --labels or of a fastText file, and {files[0].path} is a dsir model, "

@@ -1,14 +1,17 @@
 """What a manifest says of a selection, and the errors and warnings for one that falls short of its budget."""
 
 import math
+from collections.abc import Sequence
 
 from dsir.errors import DsirError, flag_of, some_of
 from dsir.filters import FILTERS
 from dsir.logs import Log
-from dsir.pipeline.budget import UNITS
+from dsir.pipeline.budget import SUBWORDS, UNITS
 from dsir.pipeline.config import FitConfig
+from dsir.pipeline.cutoff_search import COUNTED_UNITS
+from dsir.pipeline.subword_sizes import SubwordSizes
 from dsir.pipeline.threshold import Selection
-from dsir.reporting.text import left_out
+from dsir.reporting.text import budget_unit_name, left_out
 from dsir.runtime.ledger import JsonObject
 from dsir.scorers.model import SelectionModel
 from dsir.simd.jit import Integers
@@ -20,13 +23,25 @@ _MAX_BUDGET_RATIO = 4  # between a run's budget and the one that its model was f
 
 
 def summarise(
-    model: SelectionModel, selection: Selection, config: FitConfig, amount: int | None
+    model: SelectionModel,
+    selection: Selection,
+    config: FitConfig,
+    amount: int | None,
+    subwords: SubwordSizes | None = None,
 ) -> JsonObject:
-    """Return what the manifest says of the pool and the selection. Under --min-score there is no `amount`."""
+    """Return what the manifest says of the pool and the selection.
+
+    Under --min-score there is no `amount`. With `subwords`, it is in the tokens of --tokenizer.
+    """
     budget = config.budget
+    units = COUNTED_UNITS if budget.tokenizer else UNITS
     summary = selection.pool.for_manifest()
     for unit in UNITS:
         summary[unit]["selected"] = selection.total(unit)
+    if budget.tokenizer:
+        summary[SUBWORDS] = {"name": budget.tokenizer.name, "selected": selection.total(SUBWORDS)}
+    if subwords:
+        summary[SUBWORDS] |= {"read": int(subwords.of_groups.sum()), "read_is_exact": subwords.is_exact}
     summary["documents"]["filtered"] = sum(selection.counts.dropped.values())
     can_apply = {"where": config.pool.reader.where, "no_score": model.scorer.fields}
     summary["filtered"] = {
@@ -40,14 +55,14 @@ def summarise(
         min_scores = [[score] for score in budget.min_score]
     is_single = len(model.targets) == 1
     summary["budget"] = {
-        "unit": selection.draw.unit,
+        "unit": SUBWORDS if subwords else selection.draw.unit,
         "amount": amount,
         "exhausted": bool(selection.cutoffs[-1].exhausted.all()),
         "min_score": min_scores[0][0] if is_single and not budget.per else None,
     }
     summary["targets"] = [
         target.for_manifest()
-        | {"selected": _by_unit(selection.counts.selected[k].sum(axis=0))}
+        | {"selected": _by_unit(units, selection.counts.selected[k].sum(axis=0))}
         | {"min_score": None if budget.per else min_scores[k][0]}
         for k, target in enumerate(model.targets)
     ]
@@ -56,8 +71,9 @@ def summarise(
         entries: list[JsonObject] = [
             {
                 "name": name or None,
-                "read": _by_unit(groups.sizes[k]),
-                "selected": _by_unit(selection.counts.selected[:, k].sum(axis=0)),
+                "read": _by_unit(UNITS, groups.sizes[k])
+                | ({SUBWORDS: int(subwords.of_groups[k])} if subwords else {}),
+                "selected": _by_unit(units, selection.counts.selected[:, k].sum(axis=0)),
                 "min_score": min_scores[0][k] if is_single else None,
             }
             for k, name in enumerate(groups.names)
@@ -66,8 +82,8 @@ def summarise(
     return summary
 
 
-def _by_unit(sizes: Integers) -> dict[str, int]:
-    return dict(zip(UNITS, sizes.tolist(), strict=True))
+def _by_unit(units: Sequence[str], sizes: Integers) -> dict[str, int]:
+    return dict(zip(units, sizes[: len(units)].tolist(), strict=True))
 
 
 def warn_of_other_budget(model: SelectionModel, share: float) -> None:
@@ -78,13 +94,6 @@ def warn_of_other_budget(model: SelectionModel, share: float) -> None:
         f"The model was fitted to select {100 * model.budget_share:.3g}% of a pool, and this run selects "
         f"{100 * share:.3g}%. One fitted for this budget would select better."
     )
-
-
-def _unit_name(manifest: JsonObject) -> str:
-    unit: str = manifest["budget"]["unit"]
-    if unit == "tokens" and "tokenizer" in manifest["inputs"]:
-        return "words and marks (--tokenizer's tokens, converted)"
-    return unit
 
 
 def refuse_empty(manifest: JsonObject) -> None:
@@ -119,7 +128,7 @@ def refuse_empty(manifest: JsonObject) -> None:
         )
     raise DsirError(
         f"Nothing was selected: the best document is larger than the budget of "
-        f"{manifest['budget']['amount']:,} {_unit_name(manifest)}.\n"
+        f"{manifest['budget']['amount']:,} {budget_unit_name(manifest)}.\n"
         "Raise the budget, or cut long rows into pieces with --chunk."
     )
 
@@ -132,7 +141,7 @@ def warn_of_shortfall(manifest: JsonObject) -> None:
     selected = manifest[budget["unit"]]["selected"]
     if budget["exhausted"] and selected < budget["amount"]:
         log.warning(
-            f"Only {selected:,} of the {budget['amount']:,} {_unit_name(manifest)} asked for pass the "
+            f"Only {selected:,} of the {budget['amount']:,} {budget_unit_name(manifest)} asked for pass the "
             f"filters, and all were taken. Left out: {left_out(manifest)}."
         )
         return

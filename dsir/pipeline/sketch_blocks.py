@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dsir.filters.copies import Ranking, Sketches
 from dsir.runtime.executor import Executor, Progress, in_order
@@ -73,18 +74,39 @@ class SketchWriter:
     def _store(self) -> None:
         sketches = Sketches.join([waiting for waiting, _ in self._waiting])
         documents = RowSample.join(waiting for _, waiting in self._waiting)
-        numbers = documents["number"]
-        block = SketchBlock(digest(self._key, len(self._blocks)), int(numbers[0]), len(sketches.hashes))
-        self._ledger.put(
-            block.key,
-            {},
-            hashes=sketches.hashes,
-            counts=sketches.counts.astype(np.int32),
-            ranks=self._ranking.ranks(documents["order"], numbers, sketches.levels),
-            origins=np.column_stack([documents["file"], documents["row"]]).astype(np.int64),
-        )
-        self._blocks.append(block)
+        key = digest(self._key, len(self._blocks))
+        self._blocks.append(store_block(self._ledger, key, self._ranking, sketches, documents))
         self._waiting = []
+
+
+def store_block(
+    ledger: Ledger,
+    key: str,
+    ranking: Ranking,
+    sketches: Sketches,
+    documents: RowSample,
+    is_searched: NDArray[np.bool_] | None = None,
+) -> SketchBlock:
+    """Store a block, given the columns that `SketchWriter.add` takes.
+
+    `is_searched` may leave out hashes that no other block has, which changes no result.
+    """
+    hashes = sketches.hashes
+    sizes = sketches.counts[:, 0]
+    if is_searched is not None:
+        hashes = hashes[is_searched]
+        sizes = np.add.reduceat(is_searched, np.cumsum(sizes) - sizes, dtype=np.int64)
+    numbers = documents["number"]
+    ledger.put(
+        key,
+        {},
+        hashes=hashes,
+        sizes=sizes.astype(np.int32),
+        counts=sketches.counts.astype(np.int32),
+        ranks=ranking.ranks(documents["order"], numbers, sketches.levels),
+        origins=np.column_stack([documents["file"], documents["row"]]).astype(np.int64),
+    )
+    return SketchBlock(key, int(numbers[0]), len(hashes))
 
 
 def remove_entries(keys: Sequence[str], ledger: Ledger, executor: Executor) -> None:

@@ -8,6 +8,9 @@ cut-off while the other would have made its own, and the text would be lost. So 
 *tiers*. The first tier is what the budget would take if nothing were dropped, all of which is selected unless
 it is a leak or a copy. If many copies are found beyond it, the check is repeated with the resulting selection
 as a second tier.
+
+A tokenizer's tokens are counted in the checks too. So a budget of those is filled exactly, although the
+candidates are chosen by an estimate.
 """
 
 from collections.abc import Sequence
@@ -15,6 +18,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dsir.pipeline.budget import SUBWORDS
 from dsir.pipeline.candidates import Draw
 from dsir.pipeline.checks import CheckedPool, CheckJob, check_candidates
 from dsir.pipeline.cutoff_search import Counts, CutoffSearch
@@ -24,12 +28,14 @@ from dsir.pipeline.ordering import Ordering
 from dsir.pipeline.reach import first_reach, growth
 from dsir.pipeline.scored import ScoredPool, ScoredShard
 from dsir.pipeline.spool import Spool
+from dsir.pipeline.subword_sizes import SubwordSizes
 from dsir.runtime.config import cache_key
 from dsir.runtime.executor import Executor
 from dsir.runtime.ledger import Ledger
 from dsir.simd.jit import Floats, Integers
 
 _FEW_COPIES = 0.002  # of the selected documents; so few beyond the first tier are not worth another check
+_SURELY_TAKEN = 0.9  # of a budget of a tokenizer's tokens, by the estimate
 
 
 @dataclass(frozen=True)
@@ -91,31 +97,40 @@ class SelectionFinder:
         checked = self._check(lower, [cutoffs] if len(cutoffs) > 1 else [])
         return Selection(checked, draw, cutoffs, self._search(checked).count(cutoffs))
 
-    def filling(self, budget: int, shares: Sequence[float]) -> Selection:
-        """Return the selection that fills `budget`, in the draw's unit, with the targets' `shares` of it."""
+    def filling(
+        self, budget: int, shares: Sequence[float], subwords: SubwordSizes | None = None
+    ) -> Selection:
+        """Return the selection that fills `budget`, with the targets' `shares` of it.
+
+        The budget is in the draw's unit, or with `subwords` in the tokens of the job's tokenizer.
+        """
         draw = self._job.draw
         groups = self._pool.group_sizes()
-        sizes = groups.in_unit(draw.unit)
-        if not self._job.drops_rows:  # the checks only count, for the report
+        sizes = subwords.of_groups if subwords else groups.in_unit(draw.unit)
+        if not (self._job.drops_rows or subwords):  # the checks only count, for the report
             return self._checked(find_cutoffs(self._unchecked.cutoff, budget, shares, sizes))
 
+        unit = SUBWORDS if subwords else draw.unit
         share = budget / sizes.sum()
         draws_copies = draw.dedupe and not draw.top_k
         of_groups = [first_reach(share, documents, draws_copies) for documents in groups.in_unit("documents")]
         whole = np.outer(np.array(shares) / sum(shares), sizes)  # targets × groups, as the next arrays are
-        reaches = whole * of_groups
+        in_draws_unit = whole / subwords.ratios if subwords else whole
+        reaches = in_draws_unit * of_groups
         tiers = []
-        if draw.dedupe and whole.size > 1:
+        if draw.dedupe and whole.size > 1 and subwords:
+            tiers.append(self._lower_cutoffs(_SURELY_TAKEN * share * in_draws_unit))
+        elif draw.dedupe and whole.size > 1:
             tiers.append(find_cutoffs(self._unchecked.cutoff, budget, shares, sizes))
         while True:
             lower = self._lower_cutoffs(reaches)
             checked = self._check(lower, tiers)
-            search = self._search(checked)
+            search = self._search(checked, unit)
             cutoffs = find_cutoffs(search.cutoff, budget, shares, sizes)
             is_checked = np.array([cutoff.is_within(low) for cutoff, low in zip(cutoffs, lower, strict=True)])
             is_checked |= np.any([low.exhausted for low in lower], axis=0)
             if not is_checked.all():
-                left = search.count(lower).sizes(draw.unit)
+                left = search.count(lower).sizes(unit)
                 reaches = reaches * np.where(is_checked, 1, growth(share * whole, left))
                 continue
             selection = Selection(checked, draw, cutoffs, search.count(cutoffs))
@@ -160,6 +175,6 @@ class SelectionFinder:
             self._job, self._pool, cutoffs, ordering, self._ledger, self._spool, self._executor
         )
 
-    def _search(self, checked: CheckedPool) -> CutoffSearch:
-        draw = self._job.draw
+    def _search(self, checked: CheckedPool, unit: str | None = None) -> CutoffSearch:
+        draw = replace(self._job.draw, unit=unit or self._job.draw.unit)
         return CutoffSearch(checked.pool, draw, cache_key(checked.key, draw), self._ledger, self._executor)

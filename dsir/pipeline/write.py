@@ -57,7 +57,9 @@ class PartWriter:
         for index, (task_samples, shape) in executor.map(self._fetch_groups, _plan_tasks(groups), "Writing"):
             samples.add(task_samples)
             shapes.append((index, shape))
-        output = replace(self.job.output, shape=reduce(schemas.merge_shapes, in_order(shapes), {}))
+        output = replace(
+            self.job.output, shape=reduce(schemas.merge_shapes, in_order(shapes), self.job.output.shape)
+        )
         log.repeat(sorted(samples.warnings))
         schemas.warn_of_mixed(output.shape)
         spilled = [group for group in groups if not group.direct]
@@ -139,7 +141,7 @@ class PartWriter:
         with (
             row_table(index_path, self.sources) as add_to_index,
             atomic_write(data_path) as file,
-            output.writing(file) as write,
+            output.writing(file, part.rows if self.shuffled_parts else None) as write,
         ):
             for pieces in _regrouped(batches):
                 write([piece["record"] for piece in pieces])

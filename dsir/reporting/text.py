@@ -9,6 +9,7 @@ _CUTOFF_DIGITS = 7
 # Controls but for tab and newline, line separators, what overrides the direction of text, and surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+OWN_TOKENS = "dsir"  # the `token_unit` of counts that are of words and punctuation marks
 VERDICTS = {
     "closer": "This selection is closer to the target than a random one.",
     "no better": "This selection is no better than random: chance alone could explain the difference.",
@@ -44,6 +45,19 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def tokens_name(token_unit: str) -> str:
+    """Return what to call the tokens of a count: dsir's own, or those of the tokenizer `token_unit`."""
+    return "dsir tokens" if token_unit == OWN_TOKENS else f"tokens of {token_unit}"
+
+
+def budget_unit_name(manifest: dict[str, Any]) -> str:
+    """Return what to call the unit of a selection's budget."""
+    unit: str = manifest["budget"]["unit"]
+    if unit == "tokenizer":
+        return tokens_name(manifest["tokenizer"]["name"])
+    return tokens_name(OWN_TOKENS) if unit == "tokens" else unit
+
+
 def percent(share: float) -> str:
     """Return a share as a percentage with one decimal, or with more where that would show none or all."""
     if 0 < share < 0.001:
@@ -77,9 +91,11 @@ def cutoff_of(min_score: float | list[float] | None) -> str:
     return ",".join(map(rounded_down, min_score if isinstance(min_score, list) else [min_score]))
 
 
-def recommendation(budget: dict[str, Any]) -> str:
+def recommendation(budget: dict[str, Any], token_unit: str) -> str:
     """Say which budget a sweep recommends."""
-    amount = f"{budget['tokens']:,} tokens, which the run reads {budget['epochs']:,.2f} times"
+    amount = (
+        f"{budget['tokens']:,} {tokens_name(token_unit)}, which the run reads {budget['epochs']:,.2f} times"
+    )
     return f"Keep {share_of_pool(budget['fraction'])} of the pool: {amount}."
 
 
@@ -120,7 +136,7 @@ def reason(name: str, manifest: dict[str, Any]) -> str:
     return {
         "where": "failing --where",
         "no_score": "without a score",
-        "min_tokens": f"under {manifest['settings'].get('min_tokens', 0):,} tokens",
+        "min_tokens": f"under {manifest['settings'].get('min_tokens', 0):,} dsir tokens",
         "excluded": "matching --exclude",
         "contaminated": "containing a target's or held-out example",
         "quality_filter": "failing --quality-filter",

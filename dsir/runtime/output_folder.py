@@ -2,6 +2,8 @@
 
 run.json says which run that is, and lists each output before it is written. Nothing that is not on
 that list is ever replaced or removed. manifest.json comes last, and shows that the run has finished.
+
+An update adds to a finished run's outputs. Until it has finished too, run.json keeps that run's manifest.
 """
 
 import json
@@ -17,6 +19,7 @@ from dsir.runtime.atomic import UNFINISHED, as_json, read_json, write_json
 from dsir.runtime.ledger import RESULTS_VERSION, JsonObject, digest
 from dsir.runtime.locks import LEASE_SUFFIX, LOCK, StoreLease, check_leases, lock_folder
 from dsir.stores.url import AnyPath, Url, size_of
+from dsir.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +27,20 @@ FORMAT_VERSION = 1
 MODEL_FILE = "model.npz"
 WORK = ".work"
 MANIFEST = "manifest.json"
-_RUN = "run.json"
-_PART_FOLDERS = ("data", "index", "scores")
+RUN_FILE = "run.json"
+VALIDATION = "validation"
+_PART_FOLDERS = ("data", "index", "scores", VALIDATION)
 RESERVED_NAMES = (
-    _RUN,
+    RUN_FILE,
     MANIFEST,
     MODEL_FILE,
     "report.json",
     "report.html",
     "excluded.log",
     "duplicates.log",
-    *_PART_FOLDERS,
+    "data",
+    "index",
+    "scores",
 )
 
 
@@ -43,7 +49,8 @@ class OutputFolder:
 
     `run` holds the command, its settings and its inputs, and `work` is its work folder. `overwrite` allows
     replacing another run, but with `same_command_only` only one of the same command. `names` are the files
-    that this command may write besides RESERVED_NAMES.
+    that this command may write besides RESERVED_NAMES. With `update`, the manifest of a finished run of the
+    same command becomes `base`, and the caller must check that this run may add to it.
     """
 
     def __init__(
@@ -54,7 +61,10 @@ class OutputFolder:
         overwrite: bool,
         same_command_only: bool = False,
         names: Sequence[str] = (),
+        update: bool = False,
     ) -> None:
+        self.base: JsonObject | None = None
+        self._update = update
         self._reserved_names = (*RESERVED_NAMES, *names)
         self._work = work
         self._overwrite = overwrite
@@ -85,28 +95,44 @@ class OutputFolder:
             if isinstance(error, DsirError) and self._is_same_run and not self._owned_files:
                 with suppress(DsirError):  # the error may be that the store cannot be reached
                     check_leases(self.path)
-                    if not (read_json(self.path / _RUN) or {}).get("outputs"):  # a copy may have got further
-                        (self.path / _RUN).unlink(missing_ok=True)
+                    if not (read_json(self.path / RUN_FILE) or {}).get(
+                        "outputs"
+                    ):  # a copy may have got further
+                        (self.path / RUN_FILE).unlink(missing_ok=True)
 
     def finished(self) -> JsonObject | None:
         """Return the manifest, if this very run has finished and its outputs are still there."""
         manifest = read_json(self.path / MANIFEST) if self._is_same_run else None
         if manifest is None:
             return None
-        sizes = self._file_sizes()
-        changed = [file for file in manifest.get("outputs", ()) if sizes.get(file["path"]) != file["size"]]
-        if changed:
-            path = self.path / changed[0]["path"]
-            log.warning("%s was removed or changed after the run, and is written again.", path)
+        if changed := self.changed_outputs(manifest):
+            if self.base:  # an update writes no earlier output again
+                return None
+            log.warning(
+                "%s was removed or changed after the run, and is written again.", self.path / changed[0]
+            )
         elif "outputs" in manifest:
             log.info("%s already holds this run, finished.", self.path)
             return manifest
         (self.path / MANIFEST).unlink(missing_ok=True)
         return None
 
+    def changed_outputs(self, manifest: JsonObject) -> list[str]:
+        """Return the outputs of a manifest that are gone, or have another size."""
+        sizes = self._file_sizes()
+        return [
+            file["path"] for file in manifest.get("outputs", ()) if sizes.get(file["path"]) != file["size"]
+        ]
+
     def begin(self, outputs: Sequence[str]) -> None:
-        """Clear away another run's results, and record the files that this run is about to write."""
+        """Clear away another run's results, and record the files that this run is about to write or keep."""
         check_leases(self.path)
+        if self.base:
+            for name in self._owned_files - set(outputs):  # of an update that was given up
+                (self.path / name).unlink(missing_ok=True)
+            self._claim(outputs, updating=self.base)
+            (self.path / MANIFEST).unlink(missing_ok=True)
+            return
         if not (self._is_same_run and isinstance(self.path, Url)):  # or a copy may just have finished
             (self.path / MANIFEST).unlink(missing_ok=True)
         for name in self._owned_files - set(outputs if self._is_same_run else ()):
@@ -118,46 +144,56 @@ class OutputFolder:
                         folder.rmdir()
         self._claim(outputs)
 
-    def finish(self, **summary: Any) -> JsonObject:
-        """Write and return the manifest, which holds `summary`, the run and the sizes of its outputs."""
+    def manifest(self, summary: JsonObject) -> JsonObject:
+        """Return the manifest, which holds `summary`, the run and the sizes of its outputs."""
         sizes = self._file_sizes()
         if missing := self._owned_files - sizes.keys():
             raise DsirError(f"{self.path / min(missing)} was removed during the run. Run again to write it.")
         outputs = [{"path": name, "size": sizes[name]} for name in sorted(self._owned_files)]
-        manifest = {"format_version": FORMAT_VERSION, **summary, **self._run, "outputs": outputs}
+        versions = {"format_version": FORMAT_VERSION, "dsir_version": VERSION}
+        return {**versions, **summary, **self._run, "outputs": outputs}
+
+    def finish(self, manifest: JsonObject) -> None:
+        """Write the manifest, and so mark the run as finished."""
         write_json(self.path / MANIFEST, manifest)
-        return manifest
+        if self.base:
+            self._claim(list(self._owned_files))
 
     def _take_over(self) -> None:
         """With the lock held, remove what a killed run left, and claim the folder if it has no results."""
         earlier = self._inspect()
         self.was_used = bool(earlier)
-        if earlier and not self._is_same_run:
-            log.info("Replacing the run in %s: %s.", self.path, _difference(earlier, self._run))
+        if earlier and not (self._is_same_run or self.base):
+            log.info("Replacing the run in %s: %s.", self.path, difference(earlier, self._run))
         if isinstance(self.path, Path):
             for prefix in ("", *(f"{name}/**/" for name in (*_PART_FOLDERS, WORK))):
                 for leftover in self.path.glob(f"{prefix}.*{UNFINISHED}"):
                     leftover.unlink()
         elif not earlier:
             with suppress(FileExistsError):
-                (self.path / _RUN).write_bytes(as_json(self._run_record([])), exclusive=True)
+                (self.path / RUN_FILE).write_bytes(as_json(self._run_record([])), exclusive=True)
             self._inspect()
         # Another run's results stay, whole, until `begin`: this one may yet fail on its input.
-        if not self._owned_files and not self._is_same_run:
+        if not (self._owned_files or self._is_same_run or self.base):
             (self.path / MANIFEST).unlink(missing_ok=True)
             self._claim([])
 
     def _run_record(self, outputs: Sequence[str]) -> JsonObject:
-        return {"format_version": FORMAT_VERSION, **self._run, "outputs": list(outputs)}
+        return {
+            "format_version": FORMAT_VERSION,
+            "dsir_version": VERSION,
+            **self._run,
+            "outputs": sorted(outputs),
+        }
 
-    def _claim(self, outputs: Sequence[str]) -> None:
-        write_json(self.path / _RUN, self._run_record(outputs))
+    def _claim(self, outputs: Sequence[str], **others: JsonObject) -> None:
+        write_json(self.path / RUN_FILE, self._run_record(outputs) | others)
         self._is_same_run = True
         self._owned_files = set(outputs)
 
     def _inspect(self) -> JsonObject:
         """Return the folder's run.json, or {}, and note the files it owns. Raise if the folder is refused."""
-        earlier = read_json(self.path / _RUN) or {}
+        earlier = read_json(self.path / RUN_FILE) or {}
         if "kernels_version" not in earlier:
             earlier = {}
         elif earlier["format_version"] != FORMAT_VERSION:
@@ -170,7 +206,7 @@ class OutputFolder:
             self._refuse_edited(sizes)
         present = set(sizes)
         self._owned_files = present.intersection(earlier.get("outputs", ()))
-        foreign = sorted(present - self._owned_files - ({_RUN, MANIFEST} if earlier else set()))
+        foreign = sorted(present - self._owned_files - ({RUN_FILE, MANIFEST} if earlier else set()))
         if in_the_way := [name for name in foreign if name.split("/")[0] in self._reserved_names]:
             raise DsirError(
                 f"{self.path} holds {in_the_way[0]}, which dsir did not write and will not touch.\n"
@@ -181,12 +217,15 @@ class OutputFolder:
                 f"{self.path} holds the results of `dsir {earlier['command']}`, which would be lost.\n"
                 "Choose another --out."
             )
-        if self._is_same_run or self._overwrite:
+        self._find_base(earlier)
+        if self._is_same_run or self._overwrite or self.base:
             return earlier
         if earlier:
+            can_update = earlier["settings"] == self._run["settings"] and "min_score" in earlier["settings"]
             raise DsirError(
-                f"{self.path} holds another run ({_difference(earlier, self._run)}).\n"
-                "Add --overwrite to replace it (work that still holds is reused), or choose another --out."
+                f"{self.path} holds another run ({difference(earlier, self._run)}).\n"
+                + ("To add the rows of new shards, add --update. " if can_update and not self._update else "")
+                + "Add --overwrite to replace it (work that still holds is reused), or choose another --out."
             )
         if foreign:
             raise DsirError(
@@ -194,6 +233,22 @@ class OutputFolder:
                 "Choose another --out, or add --overwrite to write beside what is there."
             )
         return earlier
+
+    def _find_base(self, earlier: JsonObject) -> None:
+        """Set `base` for an update, given run.json. Raise if another kind of run would undo an update."""
+        updating = earlier.get("updating")
+        if not (updating or self._update):
+            return
+        manifest = read_json(self.path / MANIFEST)
+        is_unfinished_update = updating is not None and manifest in (None, updating)
+        self._is_same_run &= not is_unfinished_update
+        if self._update and earlier.get("command") == self._run["command"]:
+            self.base = manifest or updating
+        elif is_unfinished_update and not self._overwrite:
+            raise DsirError(
+                f"{self.path} holds a selection whose --update has not finished.\n"
+                "Add --update to finish it, or --overwrite to replace all of it."
+            )
 
     def _refuse_edited(self, sizes: Mapping[str, int]) -> None:
         """Raise if a finished sample's file has changed, since labels may have been added to it."""
@@ -231,7 +286,7 @@ def entries_of(folder: AnyPath) -> dict[str, int | None]:
     }
 
 
-def _difference(earlier: JsonObject, run: JsonObject) -> str:
+def difference(earlier: JsonObject, run: JsonObject) -> str:
     """Say how an earlier run differs from this one."""
     if earlier.get("command") != run["command"]:
         return f"of `dsir {earlier.get('command')}`"

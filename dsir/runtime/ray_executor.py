@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from importlib import import_module
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -23,6 +22,7 @@ from dsir.runtime import local_ray, resources
 from dsir.runtime.executor import Executor, Progress, R, T, Threads, in_order
 from dsir.runtime.ledger import RESULTS_VERSION
 from dsir.stores.url import AnyPath
+from dsir.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -218,7 +218,7 @@ def _result_of(reference: Any, failure: str) -> Any:
 
 
 def _version() -> str:
-    return f"{import_module('dsir').__version__} (kernels {RESULTS_VERSION})"
+    return f"{VERSION} (kernels {RESULTS_VERSION})"
 
 
 def _run_on_worker(settings: _PassSettings, boxed_task: list[Any], item: Any) -> Any:

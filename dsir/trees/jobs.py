@@ -82,8 +82,10 @@ def train(
     Returns:
         The parser's file, and the figures of the training.
     """
-    arguments = locals()
+    arguments = dict(locals())
     # Imported here, so that parsing does not wait for the optimisers.
+    from dsir.runtime.config_file import beside_file, config_note
+    from dsir.runtime.notes import write_note
     from dsir.trees.settings import ParserSettings
     from dsir.trees.training import fit
 
@@ -96,6 +98,15 @@ def train(
     dev_sentences = [] if dev is None else list(Treebank(dev, on_error, "needed").sentences())
     model = fit(sentences, dev_sentences, settings, verbose=not quiet)
     model.save(out)
+    # The command line has switches for the opposites of these two.
+    switches = {
+        "single_root": None,
+        "multi_root": not single_root,
+        "templates": None,
+        "no_templates": not templates,
+    }
+    config_path = beside_file(Path(out))
+    write_note(config_path, config_note("trees train", arguments | switches, config_path.name))
     return TrainResult(Path(out), solver, skipped=treebank.skipped, **model.results)
 
 

@@ -1,0 +1,45 @@
+"""A folder that `dsir tokenize` wrote, as `dsir export` reads it from the manifest."""
+
+from dataclasses import dataclass, replace
+
+from dsir.errors import DsirError, check_format_version
+from dsir.mixture.weights import WeightsFile
+from dsir.runtime.atomic import read_json
+from dsir.runtime.ledger import JsonObject
+from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, RUN_FILE
+from dsir.stores.url import AnyPath
+
+
+@dataclass(frozen=True)
+class TokenFolder:
+    path: AnyPath  # absolute, since a trainer runs in another folder
+    manifest: JsonObject
+
+    @classmethod
+    def at(cls, path: AnyPath) -> "TokenFolder | None":
+        """Return the folder at `path`, or None if `dsir tokenize` did not write it."""
+        manifest = read_json(path / MANIFEST)
+        if manifest is None and (read_json(path / RUN_FILE) or {}).get("command") == "tokenize":
+            raise DsirError(f"The `dsir tokenize` in {path} has not finished. Give its command again.")
+        if manifest is None or manifest.get("command") != "tokenize":
+            return None
+        check_format_version(path, manifest["format_version"], FORMAT_VERSION)
+        return cls(path.resolve(), manifest)
+
+    @property
+    def format(self) -> str:
+        """The value of its --to."""
+        return str(self.manifest["settings"]["to"])
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether its rows are those of a blend that repeats some."""
+        return bool(self.manifest["inputs"].get("repeats"))
+
+    def with_true_counts(self, weights: WeightsFile) -> WeightsFile:
+        """Return `weights` with this folder's documents and tokens for each domain that it has."""
+        counted = {
+            name: replace(weights.domain(name), documents=row["documents"], tokens=row["tokens"])
+            for name, row in self.manifest["domains"].items()
+        }
+        return replace(weights, domains=weights.domains | counted)

@@ -1,0 +1,165 @@
+"""What `dsir tokenize` reads: the domains of a pool, or of the folders of select, blend and sample."""
+
+import os
+import posixpath
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from dsir.errors import DsirError, UsageError, check_format_version
+from dsir.io import paths
+from dsir.io.files import IN_MEMORY, stem
+from dsir.io.records import Fields, Reader, domain_field_of
+from dsir.io.sources import Data, NamedData, Source, is_given, path_names
+from dsir.mixture.domains import SHARD_NUMBER, Domains, top_level_domains
+from dsir.mixture.weights import folder_names
+from dsir.runtime.atomic import read_json
+from dsir.runtime.ledger import JsonObject
+from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, RUN_FILE, VALIDATION
+from dsir.stores.client import is_http, is_url
+from dsir.stores.url import AnyPath, to_path
+
+_WRITES_ROWS = ("select", "blend", "sample")
+_ONE_DOMAIN = "text"  # for data in memory, and for shards with no folder in common
+
+
+@dataclass(frozen=True)
+class TokenInputs:
+    training: Domains
+    validation: Domains | None = None
+    # What the runs that wrote the rows say of them.
+    weights: dict[str, float] = field(default_factory=dict)
+    tokenizer: str | None = None
+    has_repeats: bool = False
+
+
+class _RunFolder(NamedTuple):
+    path: AnyPath
+    manifest: JsonObject
+
+    def files(self, top: str, name: str) -> dict[str, list[str]]:
+        """Return the parts in the folder `top`, by domain. Those outside a domain's folder get `name`."""
+        domains = {
+            folder: domain for domain, folder in folder_names(self.manifest.get("domains", ())).items()
+        }
+        by_domain: dict[str, list[str]] = {}
+        for output in self.manifest["outputs"]:
+            first, _, folder = posixpath.dirname(output["path"]).partition("/")
+            if first == top:
+                domain = domains.get(folder, folder) or name
+                by_domain.setdefault(domain, []).append(str(self.path / output["path"]))
+        return by_domain
+
+
+def has_repeats(manifest: JsonObject) -> bool:
+    """Return whether a manifest is that of a blend that has some rows more than once."""
+    return manifest.get("command") == "blend" and any(
+        row["epochs"] > 1 for row in manifest["domains"].values()
+    )
+
+
+def find_token_inputs(
+    data: Data | None,
+    domain: NamedData | None,
+    domain_field: str | None,
+    text_field: Fields | None,
+    on_error: str,
+) -> TokenInputs:
+    """Find the files and their domains, given the options of `dsir tokenize`."""
+    items = data if isinstance(data, list | tuple) else [data] if is_given(data) else []
+    runs = [_run_folder(item) for item in items]
+    if domain or not runs or None in runs:
+        reader = Reader.of("text" if text_field is None else text_field, on_error)
+        if domain or domain_field is not None:
+            training = Domains.find(data, reader, domain, domain_field)
+        else:
+            training = _by_path(Source.find_pool(() if data is None else data, reader))
+        return TokenInputs(training, has_repeats=any(has_repeats(run.manifest) for run in runs if run))
+    return _of_runs([run for run in runs if run], domain_field, text_field, on_error)
+
+
+def _of_runs(
+    runs: Sequence[_RunFolder], domain_field: str | None, text_field: Fields | None, on_error: str
+) -> TokenInputs:
+    settings = [run.manifest["settings"] for run in runs]
+    if text_field is None:
+        text_field = settings[0]["text_field"]
+        if any(each["text_field"] != text_field for each in settings):
+            raise UsageError(
+                "These folders were made with different text fields. Name one with --text-field."
+            )
+    reader = Reader.of(text_field, on_error)
+    names = [run.path.resolve().name for run in runs]
+    if len(set(names)) < len(names):
+        names = [str(run.path) for run in runs]
+
+    def domains_in(top: str) -> Domains | None:
+        files: dict[str, list[str]] = {}
+        for run, run_name in zip(runs, names, strict=True):
+            for name, parts in run.files(top, run_name).items():
+                files.setdefault(name, []).extend(parts)
+        if not files:
+            return None
+        domains = Domains.of_sources({name: Source.find(parts, reader) for name, parts in files.items()})
+        return (
+            domains
+            if domain_field is None
+            else Domains(domains.pool, domain_field=domain_field_of(domain_field))
+        )
+
+    training = domains_in("data")
+    if training is None:
+        raise DsirError(f"{runs[0].path} holds no rows. Check the path.")
+    tokenizers = {each.get("tokenizer") for each in settings}
+    rows = runs[0].manifest.get("domains", {}) if len(runs) == 1 else {}
+    return TokenInputs(
+        training=training,
+        validation=domains_in(VALIDATION),
+        weights={name: row["weight"] for name, row in rows.items()},
+        tokenizer=tokenizers.pop() if len(tokenizers) == 1 else None,
+        has_repeats=any(has_repeats(run.manifest) for run in runs),
+    )
+
+
+def _run_folder(given: object) -> _RunFolder | None:
+    """Return the finished run whose rows `given` names, by its folder or by its `data` folder."""
+    if not isinstance(given, str | os.PathLike):
+        return None
+    name = path_names(given)[0].rstrip("/") or "/"
+    if is_http(name) or not (is_url(name) or os.path.isdir(name)):
+        return None
+    folder = to_path(posixpath.dirname(name) or "." if posixpath.basename(name) == "data" else name)
+    run = read_json(folder / RUN_FILE) or {}
+    manifest = read_json(folder / MANIFEST)
+    if manifest is None and run.get("command") in _WRITES_ROWS:
+        raise DsirError(f"The `dsir {run['command']}` in {folder} has not finished. Give its command again.")
+    if manifest is None or manifest.get("command") not in _WRITES_ROWS:
+        return None
+    check_format_version(folder, manifest["format_version"], FORMAT_VERSION)
+    return _RunFolder(folder, manifest)
+
+
+def _by_path(pool: Source) -> Domains:
+    """Name the domains as `dsir mix` does, but take numbered files for the shards of one domain."""
+    if any(file.kind == IN_MEMORY for file in pool.files):
+        return Domains(pool, {file.real: _ONE_DOMAIN for file in pool.files})
+    by_file = top_level_domains(pool)
+    shards = [
+        file
+        for file in pool.files
+        if by_file[file.real] == stem(posixpath.basename(file.path))
+        and SHARD_NUMBER.search(by_file[file.real])
+    ]
+    kinds = {
+        file.real: SHARD_NUMBER.sub("", by_file[file.real]).replace("-of-", "").strip("-_.")
+        for file in shards
+    }
+    if len(shards) == len(pool.files) and len(set(kinds.values())) == 1:
+        folder = posixpath.basename(paths.common_folder([file.path for file in shards]))
+        return Domains(pool, dict.fromkeys(by_file, folder or _ONE_DOMAIN))
+    # As web-00.jsonl and web-01.jsonl beside code-00.jsonl.
+    counts = Counter(kinds.values())
+    return Domains(
+        pool, by_file | {real: kind or _ONE_DOMAIN for real, kind in kinds.items() if counts[kind] > 1}
+    )
