@@ -57,8 +57,9 @@ def main():
         manifest = json.loads((out / "manifest.json").read_text())
     added = manifest["updates"][0]["documents"]
     title = (
-        f"{len(earlier)} files and {len(files) - len(earlier)} more. The update selected {added['selected']:,} rows "
-        f"and dropped {added['filtered']:,}, for {manifest['documents']['selected']:,} in all."
+        f"{len(earlier)} files and {len(files) - len(earlier)} more. The update selected "
+        f"{added['selected']:,} rows and dropped {added['filtered']:,}, "
+        f"for {manifest['documents']['selected']:,} in all."
     )
     print_table(title, ["Workers", "First run, s", "Update, s", "Ratio"], table)
 

@@ -73,7 +73,7 @@ def select(as_json: bool, **given: Any) -> None:
         f"({100 * tokens['selected'] / tokens['read']:.3g}%), {size(text['selected'])} of text",
     ]
     if tokenizer := manifest.get("tokenizer"):
-        lines.append(f"              {tokenizer['selected']:,} tokens of {tokenizer['name']}")
+        lines.append(f"              {tokenizer['selected']:,} {summary.tokens_name(tokenizer['name'])}")
         counts["tokenizer"] = tokenizer
     if updates := manifest.get("updates"):
         added = counted(updates[-1]["documents"]["selected"], "document")
@@ -85,7 +85,7 @@ def select(as_json: bool, **given: Any) -> None:
     show(
         as_json,
         {"out": result.out, **counts, "token_unit": OWN_TOKENS, "budget": manifest["budget"], **report},
-        lines + summary.page(result.out),
+        lines + [f"{line}, of the first run" if updates else line for line in summary.page(result.out)],
     )
 
 

@@ -1,5 +1,6 @@
 """The lines that `select` and `report` both print."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from dsir.reporting import text
@@ -42,9 +43,14 @@ def cutoffs(manifest: dict[str, Any]) -> list[str]:
     return [] if None in scores else [f"Cut-off       {','.join(map(text.rounded_down, scores))}"]
 
 
+def tokens_name(token_unit: str) -> str:
+    """Return what to call the tokens of a count. A tokenizer below the current folder gets its short path."""
+    return text.tokens_name(token_unit.removeprefix(os.path.join(os.getcwd(), "")))
+
+
 def amounts(counts: dict[str, int], token_unit: str = text.OWN_TOKENS) -> str:
     documents = counted(counts["documents"], "document")
-    tokens = f"{counts['tokens']:,} {text.tokens_name(token_unit)}"
+    tokens = f"{counts['tokens']:,} {tokens_name(token_unit)}"
     return f"{documents}, {tokens}, {size(counts['bytes'])} of text"
 
 

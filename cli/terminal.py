@@ -36,6 +36,7 @@ def run(command: Callable[..., R], options: dict[str, Any]) -> R:
     log.setLevel(logging.WARNING if options.get("quiet") else logging.INFO)
     log.addHandler(notes)
     _limit_library_threads()
+    _skip_numba_extensions()
     try:
         return command(**{name: value for name, value in options.items() if value not in (None, ())})
     except UsageError as error:
@@ -69,6 +70,16 @@ def _limit_library_threads() -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)  # for the libraries that are not loaded yet
     for library in ThreadpoolController().lib_controllers:
         library.set_num_threads(min(library.num_threads, threads))
+
+
+def _skip_numba_extensions() -> None:
+    """Keep Numba from importing the extensions of other packages, which no kernel uses.
+
+    gigatoken installs one that adds a quarter of a second to every start. Numba has no public setting.
+    """
+    from numba.core import entrypoints
+
+    entrypoints._already_initialized = True
 
 
 def _ended_early(error: EOFError) -> str:

@@ -12,6 +12,7 @@ Results go to standard output; progress and warnings go to standard error. The e
 success, 1 for bad data or a failed run, and 2 for wrong usage.
 
 Counts take `K`, `M`, `B` and `T`. Sizes take `kB`, `MB`, `GB` and `TB`, or `KiB`, `MiB` and so on.
+Every command also takes its options [from a file](repeating.md#--config).
 """
 
 

@@ -20,6 +20,7 @@ EXAMPLE_PAGES = [page for page in PAGES if page.name != "quality-corpus.md"]
 STAND_INS = {
     r"/data/pool|s3://corpus/raw|hf:HuggingFaceFW\S+": "raw",
     r"hf:openai\S+": "law.jsonl",
+    r"openai-community/gpt2": "sample_data/tokenizer",
     r"s3://corpus/| --address auto| > \S+": "",
     r"\$SLURM_ARRAY_TASK_ID/64": "1/1",
     r"[\d.]+[MB]\b": "9K",
@@ -85,6 +86,7 @@ def test_links_between_the_pages_lead_somewhere():
 @pytest.mark.full_report
 @pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md"])
 def test_the_console_examples_show_what_their_commands_print(checkout, page):
+    pytest.importorskip("tokenizers")
     transcript = "".join(blocks(ROOT / page, "console")).replace("\\\n", " ")
     examples = re.split(r"^\$ ", transcript, flags=re.MULTILINE)[1:]
     assert examples
@@ -93,7 +95,8 @@ def test_the_console_examples_show_what_their_commands_print(checkout, page):
         if command.startswith("dsir "):
             result = cli(*shlex.split(command)[1:])
             assert result.exit_code == 0, (command, result.stderr)
-            assert MACHINE_DEPENDENT.sub("", result.stdout) == MACHINE_DEPENDENT.sub("", shown), command
+            printed = result.stdout.replace(str(checkout), "…")
+            assert MACHINE_DEPENDENT.sub("", printed) == MACHINE_DEPENDENT.sub("", shown), command
         else:  # other tools pad their columns differently on each system
             printed = subprocess.check_output(command, shell=True, encoding="utf-8")
             assert printed.split() == shown.split(), command
@@ -105,8 +108,8 @@ def test_the_console_examples_show_what_their_commands_print(checkout, page):
 def test_the_python_examples_run(checkout, page):
     names = {}
     for block in blocks(page, "python"):
-        for extra in re.findall("datatrove|torch|conllu", block):
-            pytest.importorskip(extra)
+        for extra in re.findall("datatrove|torch|conllu|tokenize", block):
+            pytest.importorskip("tokenizers" if extra == "tokenize" else extra)
         exec(block, names)
         for out in re.findall(
             r'(?:out=|out_dir=|Writer\(|save\()"(.*?)"', block.replace("dry_run=True, out=", "")
@@ -115,6 +118,7 @@ def test_the_python_examples_run(checkout, page):
 
 
 def test_the_shell_examples_run(checkout, model):
+    pytest.importorskip("tokenizers")
     files = {
         "raw/web.jsonl": POOL / "contracts.jsonl",
         "raw/code.jsonl": POOL / "code.jsonl",
@@ -131,6 +135,7 @@ def test_the_shell_examples_run(checkout, model):
     write(checkout / "rated.jsonl", [{"text": text, "score": len(text)} for text in texts_in(CONTRACTS)])
     one_dimension({"the": 1.0}, labels=("__label__hq", "__label__cc")).save(checkout / "quality.bin")
     write(checkout / "out/model.npz", model.read_bytes())
+    write(checkout / "law.yaml", blocks(ROOT / "docs/repeating.md", "yaml")[0].replace("2.5B", "9K").encode())
     ran = set()
     for arguments in (command for page in EXAMPLE_PAGES for command in commands(page)):
         if "base" in arguments:  # a model for eight GPUs
@@ -139,7 +144,7 @@ def test_the_shell_examples_run(checkout, model):
         if arguments[0] == "trees" and not find_spec("conllu"):
             ran.add("trees")
             continue
-        if "--out" in arguments:
+        if "--out" in arguments and "--update" not in arguments:
             shutil.rmtree(arguments[arguments.index("--out") + 1], ignore_errors=True)
         result = cli(
             *arguments, *["--steps", 30, "--repeats", 2] * (arguments[0] in ("mix", "compare", "sweep"))

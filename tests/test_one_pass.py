@@ -152,6 +152,16 @@ def test_a_column_is_spooled_by_each_groups_cutoff(tmp_path, read_again, spooled
     assert sum(spooled_bytes) < sum(map(len, TEXTS)) / 2  # so small a sample needs wide margins
 
 
+def test_a_fixed_cutoff_spools_the_rows_below_it_that_are_checked_for_copies(tmp_path, read_again):
+    files = sorted(store(tmp_path / "pool", "jsonl.zst").iterdir())
+    first = run(tmp_path / "first", files, target=TARGET, fraction=0.05, buckets=500)
+    options = {"model": first.out / "model.npz", "min_score": first.manifest["budget"]["min_score"]}
+    read_again.clear()
+    for pool in (files[: len(files) // 2], files):
+        run(tmp_path / "out", pool, update=True, **options)
+    assert not read_again
+
+
 @pytest.mark.parametrize(
     ("suffix", "options"),
     [

@@ -67,7 +67,7 @@ def test_updates_add_parts_and_give_the_rows_and_counts_of_one_run(tmp_path, sel
     for key in ("documents", "tokens", "bytes", "tokenizer", "filtered", "targets", "inputs", "settings"):
         assert result.manifest[key] == whole[key], key
     assert [entry["documents"]["selected"] for entry in result.manifest["updates"]] == [20, 20]
-    assert "update 2 added" in (out / "report.html").read_text()
+    assert result.report["sample_documents"]["selected"] == 40  # the first run's
     assert "80 documents" in (out / "README.md").read_text()
     finished = snapshot(out)
     select(update=True, **options)

@@ -251,7 +251,7 @@ def select(
         shard_size: The size of each file before compression, such as "500MB". By default, 128 MB.
         shuffle: Write the rows in a random order, across all files.
         update: Add the rows of the pool's new files to the selection in `out`, whose parts stay as they are.
-            It needs `min_score`, and `model` or `score_field`.
+            So does its report. It needs `min_score`, and `model` or `score_field`.
         dry_run: Write nothing, and estimate the result from a sample.
         text_field: The field that holds the pool's text, such as "meta.body", or several to join.
         target_field: The same for `target`, `avoid`, `labels` and `heldout`. By default, `text_field`.
@@ -275,7 +275,8 @@ def select(
         return _dry_run(config)
     finished = run_command(config, _steps)
     refuse_empty(finished.manifest)
-    log.repeat(finished.report.get("warnings", ()))  # of a run that had finished before
+    if "updates" not in finished.manifest:
+        log.repeat(finished.report.get("warnings", ()))  # of a run that had finished before
     return SelectResult(*finished)
 
 
@@ -347,8 +348,8 @@ def _select(config: SelectConfig, run: Run, earlier: EarlierSelection | None) ->
     if config.keeps_sketches:
         keep_sketches(whole | run.record, job, selection, fit.pool, run.ledger, run.executor)
 
-    # 5. Report, on the rows that this run wrote.
-    if not written.parts:
+    # 5. Report. An update has no sample of the earlier files, and leaves the first run's report.
+    if earlier:
         return StepsResult(whole, read_json(run.folder.path / REPORT))
     pa.default_memory_pool().release_unused()  # or the report's memory would come on top of Arrow's
     cutoffs = [
@@ -358,8 +359,6 @@ def _select(config: SelectConfig, run: Run, earlier: EarlierSelection | None) ->
     tallies = written.tallies[LEAKS_LOG], written.tallies[COPIES_LOG]
     sources = [file.path for file in fit.pool.files]
     report = build_report(model, written.samples, tallies, cutoffs, sources, run.executor.local)
-    if earlier:
-        report["update"] = len(whole["updates"])
     write_report(run.folder.path, report, summary | run.record)
     return StepsResult(whole, report)
 

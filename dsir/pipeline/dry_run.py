@@ -125,11 +125,9 @@ def _share_of_pool(budget: Budget, model: SelectionModel, draw: Draw, sample: Po
     if budget.min_score is None:
         return budget.share_of(sample)
     expected = ExpectedDraw.of(draw, sample)
-    left = sample.copies
-    for scores, cutoff in zip(model.scorer.score(sample.documents())[0], budget.min_score, strict=True):
-        left = left - expected.above(scores / draw.temperature, left, np.array([cutoff]))
-    total = float((sample.copies * expected.sizes).sum())
-    return float(((sample.copies - left) * expected.sizes).sum()) / max(total, 1)
+    log_weights = model.scorer.score(sample.documents())[0] / draw.temperature
+    taken = expected.sizes_above(log_weights, sample.copies, budget.min_score).sum()
+    return float(taken / max(sample.copies @ expected.sizes, 1))
 
 
 def forecast(

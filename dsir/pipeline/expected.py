@@ -1,5 +1,6 @@
 """What a draw is expected to take from a sample of the pool, for estimates that are made before scoring."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +53,15 @@ class ExpectedDraw:
         if self.top_k:
             return copies * (margins >= 0)
         return np.asarray(copies * -np.expm1(-np.exp(np.minimum(margins, 5))))
+
+    def sizes_above(self, log_weights: Floats, copies: Floats, min_keys: Sequence[float]) -> Floats:
+        """Return how much each target takes in turn under --min-score, given all targets' `log_weights`."""
+        sizes = []
+        for of_target, min_key in zip(log_weights, min_keys, strict=True):
+            taken = self.above(of_target, copies, np.array([min_key]))
+            sizes.append(np.nansum(taken * self.sizes))
+            copies = copies - taken
+        return np.array(sizes)
 
     def totals(self, values: Floats) -> Floats:
         """Return each group's sum of the documents' `values`."""

@@ -51,6 +51,10 @@ class Provisional(NamedTuple):
         """Return the plan that keeps every row."""
         return cls([[-np.inf]] * len(model.targets), ONE_GROUP.tolist(), pool_rate, spool_bytes)
 
+    def scaled(self, factor: float) -> "Provisional":
+        """Return the plan for another pool of the same kind, which is `factor` times as large."""
+        return self._replace(pool_rate=self.pool_rate / factor, spool_bytes=self.spool_bytes * factor)
+
 
 def plan_spooling(
     config: FitConfig,
@@ -65,16 +69,23 @@ def plan_spooling(
     model = fitted.model
     if not any(map(needs_spool, config.pool.files)):
         return None
-    key = cache_key("provisional", config.pool, record_of(config.budget), model.scorer, filters, draw)
+    rules_key = cache_key(
+        "provisional", config.pool.reader, record_of(config.budget), model.scorer, filters, draw
+    )
+    key = cache_key(rules_key, config.pool)
     size = estimated_total_bytes(config.pool.files)
     plan = Provisional.of_all(model, 1.0, size)
     if entry := spool.ledger.get(key):
         plan = Provisional(**entry[0])
+    elif size > WHOLE_BYTES and (entry := ledger.get(rules_key)):
+        plan = Provisional(**entry[0]["plan"]).scaled(size / entry[0]["size"])
     elif size > WHOLE_BYTES:
         job = SamplingJob.of(model, config.budget.per)
         sampler = PoolSampler(config.pool, job, ledger, executor, "Sampling", fitted.from_heads)
         sample = fitted.sample or sampler.sample_part(SAMPLE_BYTES, SAMPLE_BYTES)
         plan = provisional_cutoffs(config, model, filters, draw, sample)
+        if config.budget.min_score:  # the shards of an update then need no sample of their own
+            ledger.put(rules_key, {"plan": plan._asdict(), "size": size})
     if not spool.has_room(plan.spool_bytes):
         log.info(
             f"The work folder's disk has too little room to keep {plan.spool_bytes / 1e9:.3g} GB of "
@@ -100,18 +111,21 @@ def provisional_cutoffs(
     expected = ExpectedDraw.of(draw, sample)
     copies = sample.copies * passed
     spooled = min(pool_rate, 1) * sample.copies
-    quotas = _reach(config, draw, sample, expected) * sample.read_totals[draw.unit] * sample.kept_share
+    sampled = sample.read_totals[draw.unit] * sample.kept_share
+    share = config.budget.share_of(sample)
+    parts = budget_shares(model.targets)
+    if config.budget.min_score:
+        sizes = expected.sizes_above(scores / draw.temperature, copies, config.min_keys)
+        share = sizes.sum() / max(sampled, 1)
+        parts = (sizes / max(sizes.sum(), 1e-300)).tolist()
+    quotas = _reach(config, share, draw, sample, expected) * sampled
     all_cutoffs = []
-    for k, part in enumerate(budget_shares(model.targets)):
+    for k, part in enumerate(parts):
         log_weights = scores[k] / draw.temperature
+        taken, cutoffs = _for_quotas(quotas * part, log_weights, copies, expected)
         if config.budget.min_score:
-            cutoffs = np.array([config.min_keys[k]])
-            taken = expected.above(log_weights, copies, cutoffs)
-        else:
-            taken = expected.filling(log_weights, copies, quotas * part)[0]
-            generous = _with_error(quotas * part, taken, expected)
-            cutoffs = expected.filling(log_weights, copies, generous)[1]
-            cutoffs[generous >= expected.totals(copies * expected.sizes)] = -np.inf
+            looks_below = draw.dedupe and not draw.top_k  # for near-copies, as under any other budget
+            cutoffs = np.minimum(cutoffs if looks_below else np.inf, [config.min_keys[k]])
         all_cutoffs.append(cutoffs.tolist())
         spooled += expected.above(log_weights, copies, cutoffs) * (1 - spooled / sample.copies)
         copies = copies - taken
@@ -127,13 +141,23 @@ def provisional_cutoffs(
     return Provisional(all_cutoffs, expected.groups.tolist(), pool_rate, spool_bytes)
 
 
-def _reach(config: FitConfig, draw: Draw, sample: PoolSample, expected: ExpectedDraw) -> Floats:
-    """Return the share of the pool that each group's candidates may take up."""
-    share = config.budget.share_of(sample)
+def _for_quotas(
+    quotas: Floats, log_weights: Floats, copies: Floats, expected: ExpectedDraw
+) -> tuple[Floats, Floats]:
+    """Return what a target's candidates take of the sample, and its provisional cut-off in each group."""
+    taken = expected.filling(log_weights, copies, quotas)[0]
+    generous = _with_error(quotas, taken, expected)
+    cutoffs = expected.filling(log_weights, copies, generous)[1]
+    cutoffs[generous >= expected.totals(copies * expected.sizes)] = -np.inf
+    return taken, cutoffs
+
+
+def _reach(config: FitConfig, share: float, draw: Draw, sample: PoolSample, expected: ExpectedDraw) -> Floats:
+    """Return the share of the pool that each group's candidates may take up, for a budget of this `share`."""
     documents = sample.pool_totals["documents"] * expected.totals(sample.copies) / sample.copies.sum()
     reach = np.array([first_reach(share, count, draw.dedupe and not draw.top_k) for count in documents])
     margin = MARGIN
-    if not config.budget.fraction:
+    if not (config.budget.fraction or config.budget.min_score):
         margin *= _SIZE_MARGIN
     if any(file.remote for file in config.pool.files):
         margin *= _REMOTE_MARGIN

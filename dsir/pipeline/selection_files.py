@@ -57,11 +57,11 @@ class SelectionWriter:
             groups = plan_parts(selection, output, self.shuffle, out.absolute(), self.executor.workers, first)
         paths = [path for group in groups for path in group.paths]
         names = ["/".join(str(path).split("/")[-2:]) for path in paths]
-        names += [*log_names(job.contamination, selection.draw.dedupe), *([REPORT, PAGE] if groups else [])]
+        names += log_names(job.contamination, selection.draw.dedupe)
         if earlier:
             earlier.begin(self.folder, names)
         else:
-            self.folder.begin([*names, MODEL_FILE])
+            self.folder.begin([*names, MODEL_FILE, REPORT, PAGE])
             with atomic_write(out / MODEL_FILE) as file:
                 model.save(file)
 
@@ -71,7 +71,9 @@ class SelectionWriter:
         tallies = write_logs(out, selection, job.contamination, sources, self.executor, log_sizes)
         if not groups:
             return WrittenSelection(0, ReportSamples(), tallies)
-        samples = self._write_parts(model, selection, output, groups)
+        totals = {unit: selection.total(unit) for unit in UNITS}
+        rates = SampleRates(0, 0) if earlier else SampleRates.of(selection.pool.matching_totals, totals)
+        samples = self._write_parts(model, selection, output, groups, rates)
         if earlier and output.format == "parquet":
             earlier.warn_of_other_columns(paths[0])
         return WrittenSelection(sum(len(group.parts) for group in groups), samples, tallies)
@@ -84,11 +86,13 @@ class SelectionWriter:
         return with_schema(self.output.for_reader(reader), files, reader, bool(model.chunk), self.executor)
 
     def _write_parts(
-        self, model: SelectionModel, selection: Selection, output: OutputFormat, groups: list[PartGroup]
+        self,
+        model: SelectionModel,
+        selection: Selection,
+        output: OutputFormat,
+        groups: list[PartGroup],
+        rates: SampleRates,
     ) -> ReportSamples:
-        rates = SampleRates.of(
-            selection.pool.matching_totals, {unit: selection.total(unit) for unit in UNITS}
-        )
         fetching = FetchJob(
             reader=self.pool.reader,
             chunk=model.chunk,
