@@ -26,9 +26,10 @@ lint: .venv/.dev
 # Every extra that pyproject.toml names, so that no test is skipped and the benchmarks run.
 extras: .venv/.extras
 
-# The exports and the token files, read by trainers that cannot be installed beside the extras. Takes about 9 GB.
-trainers: .venv-trainers/.installed .venv-levanter/.installed
-	.venv-trainers/bin/python -m pytest tests/trainers.py tests/trainers_tokens.py
+# The exports and the token files, read by trainers that cannot be installed beside the extras. Takes about 11 GB.
+trainers: .venv-tokens/.installed .venv-trainers/.installed .venv-levanter/.installed
+	.venv-tokens/bin/python -m pytest tests/trainers_tokens.py
+	.venv-trainers/bin/python -m pytest tests/trainers.py
 	.venv-levanter/bin/python -m pytest tests/real_levanter.py
 
 # Object stores and Ray against a real S3 server, which the tests start, kill and start again on loopback.
@@ -41,8 +42,14 @@ arm:
 
 .venv-trainers/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-trainers
-	.venv-trainers/bin/python -m pip install --quiet --editable '.[tokenizers]' hypothesis pytest \
-		ai2-olmo-core datatrove megatron-core mosaicml-streaming
+	.venv-trainers/bin/python -m pip install --quiet --editable . hypothesis pytest megatron-core mosaicml-streaming
+	touch $@
+
+# datatrove needs a later huggingface-hub than Mosaic allows.
+.venv-tokens/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-tokens
+	.venv-tokens/bin/python -m pip install --quiet --editable '.[tokenizers]' hypothesis pytest \
+		ai2-olmo-core datatrove megatron-core
 	touch $@
 
 # Levanter needs Python 3.12, and a later transformers than Mosaic allows. All its releases are pre-releases.

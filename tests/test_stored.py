@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from dsir_cli.main import main
-from helpers import ROOT, cli, table_in, texts_in, write
+from helpers import ROOT, cli, snapshot, table_in, texts_in, write
 
 import dsir
 from dsir.batch import Batch
@@ -83,6 +83,16 @@ def test_stored_scores_are_made_again_with_the_stored_log_weights(store, tmp_pat
     assert len(index) == 6
     for entry in index:
         assert entry["log_weight"] == stored[entry["source"], entry["row"]][f"log_weight_{entry['target']}"]
+
+
+def test_stored_tokens_are_exported_and_their_config_writes_them_again(store, tmp_path):
+    pytest.importorskip("tokenizers")
+    flags = dsir.export(f"{URL}/tokenize", to="megatron").split()
+    assert flags[:3] == ["--train-data-path", "1.0", f"{URL}/tokenize/data/counted/part-00000"]
+    result = cli("tokenize", "--config", f"{URL}/tokenize/config.yaml", "--out", tmp_path, "--workers", 1)
+    assert result.exit_code == 0
+    for top in ("data", "validation"):
+        assert snapshot(tmp_path / top) == snapshot(RUNS / "tokenize" / top) != {}
 
 
 def test_a_model_is_known_again_by_its_inputs_and_settings(store):

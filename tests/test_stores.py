@@ -230,6 +230,36 @@ def test_every_command_reads_and_writes_a_store(tmp_path, s3, bucket):
     )
 
 
+def test_a_blend_is_repeated_and_tokenized_in_a_store_as_on_a_disk(tmp_path, s3, bucket, byte_pairs):
+    weights = write(tmp_path / "weights.json", [{"code": 0.4, "forum": 0.6}])
+    s3.put(str(byte_pairs), f"{bucket}/model/tokenizer.json")
+    options = {"weights": weights, "tokens": "20K", "validation": 2, "quiet": True}
+    dsir.blend(POOL, tokenizer=f"{bucket}/model", out=f"{bucket}/first", **options)
+    assert cli("blend", "--config", f"{bucket}/first/config.yaml", "--out", f"{bucket}/blend").exit_code == 0
+    dsir.blend(POOL, tokenizer=byte_pairs, out=tmp_path / "blend", **options)
+    for place in (bucket, tmp_path):
+        dsir.tokenize(f"{place}/blend", to="megatron", out=f"{place}/tokens", quiet=True)
+    copy = fetched(s3, f"{bucket}/tokens", tmp_path / "copy")
+    for top in ("data", "validation"):
+        assert snapshot(copy / top) == snapshot(tmp_path / "tokens" / top) != {}
+    on_disk = dsir.export(tmp_path / "tokens", to="megatron")
+    assert dsir.export(f"{bucket}/tokens", to="megatron") == on_disk.replace(str(tmp_path), bucket)
+
+
+def test_a_selection_in_a_store_is_updated(tmp_path, s3, bucket):
+    lines = [json.dumps({"text": f"row {k}", "score": k % 2}).encode() + b"\n" for k in range(12)]
+    options = {"score_field": "score", "min_score": 1, "out": f"{bucket}/out", "quiet": True}
+    s3.pipe_file(f"{bucket}/pool/a.jsonl", b"".join(lines[:8]))
+    dsir.select(f"{bucket}/pool", **options)
+    s3.pipe_file(f"{bucket}/pool/b.jsonl", b"".join(lines[4:]))
+    dsir.select(f"{bucket}/pool", update=True, **options)
+    parts = [s3.cat_file(name) for name in s3.find(f"{bucket}/out/data")]
+    assert parts == [b"".join(lines[1:8:2]), b"".join(lines[9::2])]
+    s3.pipe_file(f"{bucket}/pool/a.jsonl", b"".join(lines[7::-1]))
+    with pytest.raises(DsirError, match=r"pool/a\.jsonl"):
+        dsir.select(f"{bucket}/pool", update=True, **options)
+
+
 @pytest.mark.parametrize(
     ("pool_name", "out", "message"),
     [

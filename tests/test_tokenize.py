@@ -45,7 +45,7 @@ def test_each_domain_has_its_rows_ids_in_order(tokenize, byte_pairs, tiny_units,
         assert len(sizes) == -(-sum(sizes) // 40_000)
 
 
-@pytest.mark.parametrize(("to", "wide"), zip(FORMATS, ["int32", "uint32", "uint32"], strict=True))
+@pytest.mark.parametrize(("to", "wide"), [("megatron", "int32"), ("nanotron", "uint32"), ("npy", "uint32")])
 def test_ids_take_four_bytes_only_above_65536_tokens(tmp_path, tokenize, to, wide):
     file = write_texts(tmp_path / "a.jsonl", ["the end", "é"])
     for size, dtype in ((65_536, "uint16"), (65_537, wide))[to != "megatron" :]:

@@ -16,6 +16,8 @@ from dsir.features.ngrams import Features
 from dsir.features.subwords import Tokens
 from dsir.sampling import lowest_keys
 from dsir.simd.jit import Floats, Integers
+from dsir.stores.client import is_url
+from dsir.stores.url import AnyPath, strip_file_scheme, to_path
 from dsir.tokens.definition import for_plain_text, special_tokens_of, vocabulary_of
 from dsir.tokens.encoders import TOKENIZERS, Encoded, encoder, fastest_library
 
@@ -38,11 +40,11 @@ class Tokenizer:
     def __init__(self, name: str | os.PathLike[str], eos_token: str | None = None) -> None:
         if find_spec(TOKENIZERS) is None:
             raise DsirError(needs_extra("--tokenizer", "tokenizers"))
-        given = os.fspath(name)
-        is_local = os.path.exists(given) or given.endswith(".json")
-        self.name = os.path.abspath(given) if is_local else given
+        given = strip_file_scheme(os.fspath(name))
+        is_path = is_url(given) or os.path.exists(given) or given.endswith(".json")
+        self.name = os.path.abspath(given) if is_path and not is_url(given) else given
         try:
-            stored, config = _read_local(Path(given)) if is_local else _read_from_hub(given)
+            stored, config = _read_files(to_path(given)) if is_path else _read_from_hub(given)
             definition = json.loads(stored)
             ids = vocabulary_of(definition)
             self._special_tokens = special_tokens_of(definition)
@@ -106,9 +108,9 @@ class Tokenizer:
 _kept_encoder = lru_cache(maxsize=1)(encoder)
 
 
-def _read_local(path: Path) -> tuple[bytes, bytes]:
+def _read_files(path: AnyPath) -> tuple[bytes, bytes]:
     """Return the contents of a tokenizer.json, and of the config that belongs to it."""
-    if path.is_dir():
+    if not (path.is_file() or path.name.endswith(".json")):
         path /= DEFINITION_FILE
     config = path.with_name(_CONFIG_FILE)
     has_config = path.name == DEFINITION_FILE and config.is_file()
