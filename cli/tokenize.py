@@ -44,7 +44,16 @@ _TRAINERS = {"megatron": "megatron", "nanotron": "nanotron", "npy": "olmo"}  # t
     options.out_folder,
     option("--shard-size", "SIZE", "The size of each file of tokens, such as 500MB.  [default: 2GB]"),
 )
-@topic("Reading the rows", *options.domains, *options.reading)
+@topic(
+    "Reading the rows",
+    once(
+        "--weights",
+        "WEIGHTS",
+        "The weights.json of `dsir mix`, which gives the domains, their weights and the tokenizer.",
+    ),
+    *options.domains,
+    *options.reading,
+)
 @options.running
 def tokenize(as_json: bool, **given: Any) -> None:
     """Write rows as the token files that a trainer reads, with a folder for each domain.

@@ -55,6 +55,8 @@ def test_the_card_says_what_was_done_and_an_upload_has_nothing_private(tmp_path,
         assert line in card
     assert str(tmp_path) not in card
     subprocess.run(["git", "init", "--quiet"], cwd=result.out, check=True)
+    (result.out / "tokens").mkdir()
+    (result.out / "tokens/run.json").write_text("{}")
     listed = subprocess.check_output(
         ["git", "ls-files", "--others", "--exclude-standard"], cwd=result.out, text=True
     )

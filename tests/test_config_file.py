@@ -199,3 +199,33 @@ def test_a_config_that_dsir_did_not_write_is_left_alone(project):
     result = cli("sample", "--config", mine, "--out", "out", "--overwrite")
     assert (result.exit_code, mine.read_bytes()) == (0, b"pool: pool  # mine\ndocs: 3\n")
     assert "is kept" in result.stderr
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    file = write(tmp_path / "a.yaml", b"directory: ~/a\nout: ~/b\npool: c\ndomain: [d=~/e]\nwhere: ~ = f")
+    assert {key: entry.value for key, entry in read_config(str(file), "mix").items()} == {
+        "out": "/home/me/b",
+        "pool": "/home/me/a/c",
+        "domain": ["d=/home/me/e"],
+        "where": "~ = f",
+    }
+
+
+@pytest.mark.parametrize(
+    ("given", "written"),
+    [
+        ("https://me:word@example.org/a", "https://REDACTED@example.org/a"),
+        ("sftp://me:word@example.org/a", "sftp://me:REDACTED@example.org/a"),
+        ("https://example.org/a?token=x=0.5", "https://example.org/a?token=REDACTED=0.5"),
+        (
+            "https://example.org/a?id=1&X-Amz-Signature=x",
+            "https://example.org/a?id=1&X-Amz-Signature=REDACTED",
+        ),
+        ("abfs://container@account/a", "abfs://container@account/a"),
+    ],
+)
+def test_a_config_has_no_secret_of_a_url(given, written):
+    options = {"pool": [given, "b"], "target": {given: 1}, "where": f"url = {given}"}
+    found = yaml.safe_load(config_note("select", options).text)
+    assert [found[key] for key in options] == [[written, "b"], {written: 1}, f"url = {given}"]

@@ -262,3 +262,71 @@ def test_megatron_does_not_split_a_blend_that_repeats_rows(tmp_path, tokenize, p
     ).out
     for folder in (blended, tokenize(blended).out):
         assert megatron_flags(dsir.export(folder, to="megatron"))["--split"] == [split]
+
+
+def blend_of(pool, out, **options):
+    weights = write(out.with_name("shares.json"), [{"web": 0.75, "code": 0.25}])
+    return dsir.blend(pool, weights=weights, out=out, quiet=True, **{"tokens": "20K"} | options).out
+
+
+def test_a_blends_repeats_are_known_however_its_parts_are_named(tmp_path, tokenize, pool):
+    whole = blend_of(pool, tmp_path / "whole")
+    apart = blend_of(pool, tmp_path / "apart", by_domain=True)
+    for paths, domain in [
+        (None, {"a": whole, "b": pool / "web.jsonl"}),
+        (f"{whole}/data/*.jsonl", None),
+        ([apart / "data/web", apart / "data/code"], None),
+    ]:
+        out = tokenize(paths, domain=domain, overwrite=True).out
+        assert megatron_flags(dsir.export(out, to="megatron"))["--split"] == ["100,0,0"]
+
+
+def test_two_runs_on_one_pool_give_no_validation_data(tmp_path, tokenize, pool, caplog):
+    options = {"tokens": "3K", "validation": 5}
+    runs = [blend_of(pool, tmp_path / f"blend-{seed}", seed=seed, **options) for seed in range(2)]
+    assert "--valid-data-path" in dsir.export(tokenize(runs[0], "one").out, to="megatron")
+    both = tokenize(runs, "both").out
+    assert "The validation rows are left out" in caplog.text
+    assert megatron_flags(dsir.export(both, to="megatron"))["--split"] == ["100,0,0"]
+    assert "repeated rows on both sides" in caplog.text
+
+
+def test_a_blend_that_is_named_like_a_domain_validates_on_all(tmp_path, tokenize, pool, caplog):
+    out = tokenize(blend_of(pool, tmp_path / "code", validation=5)).out
+    flags = megatron_flags(dsir.export(out, to="megatron"))
+    assert shares_by_folder(flags["--valid-data-path"]) == {"web": 0.75, "code": 0.25}
+    assert "counted in tokens of dsir" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"clusters": 2}])
+def test_weights_give_the_domains_of_their_mix(tmp_path, tokenize, pool, byte_pairs, options):
+    (pool / "web.jsonl").rename(pool / "part-0.jsonl")
+    (pool / "code.jsonl").rename(pool / "part-1.jsonl")
+    quick = {"steps": 3, "repeats": 2, "train_tokens": "20K", "tokenizer": byte_pairs, "quiet": True}
+    weights = dsir.mix(pool, out=tmp_path / "mix", **quick | options).out / "weights.json"
+    mixture = json.loads(weights.read_text())
+    result = tokenize(pool, weights=weights, tokenizer=None)
+    flags = megatron_flags(dsir.export(result.out, to="megatron"))
+    assert shares_by_folder(flags["--data-path"]) == pytest.approx(mixture["weights"], abs=1e-5)
+    for name, domain in mixture["domains"].items():
+        assert len(documents_in(result.out / "data" / name)) == domain["documents"]
+    assert json.loads((result.out / "weights.json").read_text())["train_tokens"] == 20_000
+
+
+@pytest.mark.parametrize("domain_field", [None, "meta.domain"])
+def test_weights_must_be_of_the_inputs_domains(tmp_path, tokenize, pool, domain_field):
+    weights = write(tmp_path / "weights.json", [{"web": 1, "law": 1}])
+    with pytest.raises(DsirError, match="--weights has law, but the input has only"):
+        tokenize(pool, weights=weights, domain_field=domain_field)
+    rows = tokenize(pool, weights=write(weights, [{"web": 1}]), domain_field=domain_field).manifest["domains"]
+    assert {name: row["weight"] for name, row in rows.items()} == {"code": 0, "web": 1}
+
+
+def test_an_export_names_a_lost_file_and_the_command_that_writes_it(tokenize, pool):
+    out = tokenize(pool).out
+    before = dsir.export(out, to="megatron")
+    (out / "data/web/part-00000.bin").unlink()
+    with pytest.raises(DsirError, match=r"web/part-00000\.bin is gone") as error:
+        dsir.export(out, to="megatron")
+    assert cli(*str(error.value).split()[-3:]).exit_code == 0
+    assert dsir.export(out, to="megatron") == before

@@ -231,3 +231,20 @@ def test_new_parquet_parts_have_the_earlier_columns(tmp_path, select, caplog, su
     shard(tmp_path, f"3.{suffix}", TEXTS[8:12], extra="x")
     select(format="parquet", update=True)
     assert "differ in schema" in caplog.text
+
+
+def test_the_card_keeps_the_first_runs_target_and_the_config_makes_the_next_update(tmp_path):
+    pool = tmp_path / "pool"
+    pool.mkdir()
+    shutil.copy(POOL / "contracts.jsonl", pool)
+    out = tmp_path / "out"
+    first = dsir.select(pool, target=CONTRACTS, method="dsir", docs=20, out=out, quiet=True)
+    shutil.copy(POOL / "code.jsonl", pool)
+    cutoff = first.manifest["budget"]["min_score"]
+    dsir.select(pool, model=out / "model.npz", min_score=cutoff, update=True, out=out, quiet=True)
+    shutil.copy(POOL / "weather.jsonl", pool)
+    assert cli("select", "--config", out / "config.yaml", "--update").exit_code == 0
+    card = (out / "README.md").read_text()
+    for text in ("| Pool | `pool/` | 3 |", "`target/contracts.jsonl`", "| `--docs` | `20` |", "2 updates"):
+        assert text in card
+    assert "model.npz" not in card

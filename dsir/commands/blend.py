@@ -8,7 +8,7 @@ from dsir.commands.run import CommandConfig, Run, RunOptions, StepsResult, run_c
 from dsir.errors import DsirError, plain_os_errors
 from dsir.features.ngrams import Features
 from dsir.filters.examples import ExampleIndex
-from dsir.io.records import Fields, Reader
+from dsir.io.records import Fields
 from dsir.io.sources import Data, NamedData, PathLike, Source
 from dsir.mixture import blend_outputs, blending
 from dsir.mixture.clusters import Clusters
@@ -74,12 +74,8 @@ class BlendConfig(CommandConfig):
         run = RunOptions.from_options(options)
         weights_path = to_path(options["weights"])
         weights = WeightsFile.load(weights_path)
-        text_field = weights.text_field if options["text_field"] is None else options["text_field"]
-        reader = Reader.of(text_field, options["on_error"])
-        if options["domain"] or options["domain_field"] is not None:
-            domains = Domains.find(options["pool"], reader, options["domain"], options["domain_field"])
-        else:
-            domains = Domains.of_weights(options["pool"], reader, weights, weights_path)
+        domains = Domains.of_weights(options["pool"], weights, weights_path, options)
+        reader = domains.pool.reader
         if reader.skips and any(file.format == "parquet" for file in domains.pool.files):
             # Counting must meet the same damage as drawing, which reads every column.
             domains = replace(domains, all_columns=True)

@@ -68,6 +68,7 @@ def export(
     if zeros := [name for name in mixture.weights if name not in shares]:
         log.info("Left out, with a weight of 0: %s.", some_of(zeros))
     if tokens:
+        tokens.check_files()
         mixture = tokens.with_true_counts(mixture)
         _check_tokens(tokens, mixture, [name for name in shares if name not in given_paths])
     if by_document:
@@ -129,7 +130,7 @@ def _check_tokens(tokens: TokenFolder, mixture: WeightsFile, names: list[str]) -
     if missing := [name for name in names if name not in rows]:
         raise DsirError(
             f"{tokens.path} has no tokens of {some_of(missing)}. It has: {some_of(list(rows))}.\n"
-            "Tokenize with the same domains as the weights, by --domain or --domain-field."
+            "Tokenize with these weights as --weights, which gives the same domains."
         )
     total = sum(rows[name]["tokens"] for name in names)
     log.info("The files hold %s tokens of %s.", f"{total:,}", tokens.manifest["token_unit"])

@@ -140,7 +140,7 @@ def run_command(
 def _write_notes(config: CommandConfig, out: AnyPath, manifest: JsonObject, only_missing: bool) -> None:
     """Write config.yaml, and the dataset card of a command that has one."""
     # Without `out`, the folder can be moved, and its files are the same wherever it is.
-    notes = [config_note(config.command, {**config.run.given, "out": None})]
+    notes = [config_note(config.command, {**config.run.given, "out": None, "update": "updates" in manifest})]
     if config.writes_card:
         notes += [Note(CARD, dataset_card(manifest)), Note(GIT_IGNORE, NOT_PUBLISHED)]
     elif not only_missing:

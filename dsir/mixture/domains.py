@@ -22,7 +22,7 @@ from dsir.io.shards import Shard
 from dsir.io.sources import Data, NamedData, Source, is_given, named_paths
 from dsir.mixture.clusters import Clusters
 from dsir.mixture.weights import CLUSTERS_FILE, WeightsFile
-from dsir.runtime.config import cache_key, input_files, setting
+from dsir.runtime.config import Options, cache_key, input_files, setting
 from dsir.runtime.executor import Progress
 from dsir.simd.jit import Integers
 from dsir.stores.client import without_query
@@ -114,8 +114,14 @@ class Domains:
         return cls(pool, by_file)
 
     @classmethod
-    def of_weights(cls, pool: Data | None, reader: Reader, weights: WeightsFile, path: AnyPath) -> "Domains":
-        """Tell the domains apart in the way that `dsir mix` did for the `weights`, which are at `path`."""
+    def of_weights(
+        cls, pool: Data | None, weights: WeightsFile, path: AnyPath, options: Options
+    ) -> "Domains":
+        """Read the pool as `dsir mix` did for the `weights` at `path`, unless the `options` say otherwise."""
+        text_field = weights.text_field if options["text_field"] is None else options["text_field"]
+        reader = Reader.of(text_field, options["on_error"])
+        if options["domain"] or options["domain_field"] is not None:
+            return cls.find(pool, reader, options["domain"], options["domain_field"])
         if weights.split_by == "clusters":
             domains = cls.find(pool, reader, clustered=True)
             return replace(domains, clusters=Clusters.load(path.with_name(CLUSTERS_FILE)))

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 
 from dsir.errors import DsirError, check_format_version
-from dsir.mixture.weights import WeightsFile
+from dsir.mixture.weights import WEIGHTS_FILE, WeightsFile
 from dsir.runtime.atomic import read_json
+from dsir.runtime.config_file import CONFIG_FILE
 from dsir.runtime.ledger import JsonObject
 from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, RUN_FILE
-from dsir.stores.url import AnyPath
+from dsir.stores.url import AnyPath, size_of
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,18 @@ class TokenFolder:
 
     @property
     def has_repeats(self) -> bool:
-        """Whether its rows are those of a blend that repeats some."""
+        """Whether its rows are those of a blend that repeats some, or of runs that may share some."""
         return bool(self.manifest["inputs"].get("repeats"))
+
+    def check_files(self) -> None:
+        """Raise if a file of tokens is gone, or has another size than it was written with."""
+        for output in self.manifest["outputs"]:
+            path = self.path / output["path"]
+            if output["path"] != WEIGHTS_FILE and size_of(path) != output["size"]:
+                raise DsirError(
+                    f"{path} is gone, or has another size than it was written with.\n"
+                    f"Restore it, or write it again: dsir tokenize --config {self.path / CONFIG_FILE}"
+                )
 
     def with_true_counts(self, weights: WeightsFile) -> WeightsFile:
         """Return `weights` with this folder's documents and tokens for each domain that it has."""

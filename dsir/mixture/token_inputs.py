@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,15 +12,20 @@ from dsir.errors import DsirError, UsageError, check_format_version
 from dsir.io import paths
 from dsir.io.files import IN_MEMORY, stem
 from dsir.io.records import Fields, Reader, domain_field_of
-from dsir.io.sources import Data, NamedData, Source, is_given, path_names
+from dsir.io.sources import Source, is_given, path_names
+from dsir.logs import Log
 from dsir.mixture.domains import SHARD_NUMBER, Domains, top_level_domains
-from dsir.mixture.weights import folder_names
+from dsir.mixture.weights import WeightsFile, folder_names
 from dsir.runtime.atomic import read_json
+from dsir.runtime.config import Options
 from dsir.runtime.ledger import JsonObject
 from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, RUN_FILE, VALIDATION
 from dsir.stores.client import is_http, is_url
 from dsir.stores.url import AnyPath, to_path
 
+log = Log(__name__)
+
+_PART = re.compile(r"(?P<run>.+)/data/([^/]+/)?part-\d+\.[^/]+")
 _WRITES_ROWS = ("select", "blend", "sample")
 _ONE_DOMAIN = "text"  # for data in memory, and for shards with no folder in common
 
@@ -28,10 +34,10 @@ _ONE_DOMAIN = "text"  # for data in memory, and for shards with no folder in com
 class TokenInputs:
     training: Domains
     validation: Domains | None = None
-    # What the runs that wrote the rows say of them.
+    # What --weights, or else the runs that wrote the rows, say of them.
     weights: dict[str, float] = field(default_factory=dict)
     tokenizer: str | None = None
-    has_repeats: bool = False
+    mixture: WeightsFile | None = None  # of --weights
 
 
 class _RunFolder(NamedTuple):
@@ -59,24 +65,38 @@ def has_repeats(manifest: JsonObject) -> bool:
     )
 
 
-def find_token_inputs(
-    data: Data | None,
-    domain: NamedData | None,
-    domain_field: str | None,
-    text_field: Fields | None,
-    on_error: str,
-) -> TokenInputs:
+def writers_of(pool: Source) -> list[JsonObject]:
+    """Return the manifests of the runs whose parts a pool has, however those were named."""
+    matches = (_PART.fullmatch(file.path) for file in pool.files if not is_http(file.path))
+    folders = dict.fromkeys(match["run"] for match in matches if match)
+    manifests = (read_json(to_path(folder) / MANIFEST) or {} for folder in folders)
+    return [manifest for manifest in manifests if manifest.get("command") in _WRITES_ROWS]
+
+
+def may_repeat_rows(writers: Sequence[JsonObject]) -> bool:
+    """Return whether the runs with these manifests repeat rows, or took theirs from the same files."""
+    files = [file["path"] for manifest in writers for file in manifest["inputs"]["pool"]]
+    return any(map(has_repeats, writers)) or len(set(files)) < len(files)
+
+
+def find_token_inputs(options: Options) -> TokenInputs:
     """Find the files and their domains, given the options of `dsir tokenize`."""
+    data, domain, domain_field, text_field = (
+        options[name] for name in ("paths", "domain", "domain_field", "text_field")
+    )
+    if options["weights"] is not None:
+        path = to_path(options["weights"])
+        mixture = WeightsFile.load(path)
+        training = Domains.of_weights(data, mixture, path, options)
+        return TokenInputs(training, weights=mixture.weights, tokenizer=mixture.tokenizer, mixture=mixture)
     items = data if isinstance(data, list | tuple) else [data] if is_given(data) else []
     runs = [_run_folder(item) for item in items]
-    if domain or not runs or None in runs:
-        reader = Reader.of("text" if text_field is None else text_field, on_error)
-        if domain or domain_field is not None:
-            training = Domains.find(data, reader, domain, domain_field)
-        else:
-            training = _by_path(Source.find_pool(() if data is None else data, reader))
-        return TokenInputs(training, has_repeats=any(has_repeats(run.manifest) for run in runs if run))
-    return _of_runs([run for run in runs if run], domain_field, text_field, on_error)
+    if runs and None not in runs and not domain:
+        return _of_runs([run for run in runs if run], domain_field, text_field, options["on_error"])
+    reader = Reader.of("text" if text_field is None else text_field, options["on_error"])
+    if domain or domain_field is not None:
+        return TokenInputs(Domains.find(data, reader, domain, domain_field))
+    return TokenInputs(_by_path(Source.find_pool(() if data is None else data, reader)))
 
 
 def _of_runs(
@@ -111,14 +131,20 @@ def _of_runs(
     training = domains_in("data")
     if training is None:
         raise DsirError(f"{runs[0].path} holds no rows. Check the path.")
+    validation = domains_in(VALIDATION)
+    if validation and len(runs) > 1:
+        log.warning(
+            "The validation rows are left out, since another of these folders may have them as training "
+            "rows. To keep them, blend all the data in one run."
+        )
+        validation = None
     tokenizers = {each.get("tokenizer") for each in settings}
     rows = runs[0].manifest.get("domains", {}) if len(runs) == 1 else {}
     return TokenInputs(
         training=training,
-        validation=domains_in(VALIDATION),
+        validation=validation,
         weights={name: row["weight"] for name, row in rows.items()},
         tokenizer=tokenizers.pop() if len(tokenizers) == 1 else None,
-        has_repeats=any(has_repeats(run.manifest) for run in runs),
     )
 
 

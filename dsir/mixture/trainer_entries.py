@@ -115,7 +115,7 @@ def validation_entries(
     """List the validation data of a folder of `tokens`. Its domains count as they do in training."""
     rows = tokens.manifest[VALIDATION]
     weights = {name: shares[name] for name in rows if name in shares}
-    if not weights:  # the training data is one blend of them all
+    if not weights or len(tokens.manifest["domains"]) == 1:  # the training data is one blend of them all
         weights = {name: row["weight"] for name, row in rows.items()}
     total = sum(weights.values())
     return [

@@ -51,7 +51,7 @@ _NOT_SUMMARY = (
     "outputs",
 )
 _MAX_SKIPPED_LINES = 1000
-_START_AGAIN = "select anew with --overwrite instead of --update"
+_START_AGAIN = "select into another --out, without --update"
 
 
 def _sketches_key(manifest: JsonObject) -> str:
@@ -219,7 +219,9 @@ class EarlierSelection:
                 summary[key] = [*before.get(key, ()), *added.get(key, ())][:most]
         update = {"files": files, "first_part": len(self.parts), "parts": parts}
         update |= {unit: added[unit] for unit in UNITS}
-        return summary | {"updates": [*before.get("updates", ()), update]}
+        inputs = {name: files for name, files in before["inputs"].items() if name != "pool"}
+        first_run = before.get("first_run") or {"settings": before["settings"], "inputs": inputs}
+        return summary | {"first_run": first_run, "updates": [*before.get("updates", ()), update]}
 
     def _check_settings(self, settings: JsonObject) -> None:
         before, now = (
@@ -243,9 +245,7 @@ class EarlierSelection:
         """A cut-off may be as the earlier run printed it, which is rounded down."""
         cutoffs = [target.get("min_score") for target in self.manifest["targets"]]
         if None in cutoffs:
-            raise DsirError(
-                f"{self.out} has no cut-off to go on with. Choose another --out, or {_START_AGAIN}."
-            )
+            raise DsirError(f"{self.out} has no cut-off to go on with. Instead, {_START_AGAIN}.")
         pairs = zip(min_scores, cutoffs, strict=True)
         if not all(float(rounded_down(cutoff)) <= score <= cutoff for score, cutoff in pairs):
             raise DsirError(

@@ -18,19 +18,14 @@ CARD = "README.md"
 GIT_IGNORE = ".gitignore"
 # The Hub leaves out of an upload what .gitignore lists.
 NOT_PUBLISHED = """\
-# These quote the examples and rows that were left out, or name your own paths and URLs.
-/.work/
-/.dsir.lock*
-/config.yaml
-/duplicates.log
-/excluded.log
-/index/
-/manifest.json
-/model.npz
-/report.html
-/report.json
-/run.json
-/weights.json
+# Only the rows and the card are published. Other files quote what was left out, or name your paths and URLs.
+/*
+!/.gitattributes
+!/.gitignore
+!/LICENSE*
+!/README.md
+!/data/
+!/validation/
 """
 
 _FOLDERS_SHOWN = 20
@@ -42,6 +37,9 @@ Manifest = dict[str, Any]
 
 def dataset_card(manifest: Manifest) -> str:
     """Return the card of the `select` or `blend` run that has this manifest."""
+    if first := manifest.get("first_run"):  # an update is given a model, and not what that was fitted to
+        inputs = {"pool": manifest["inputs"]["pool"], **first["inputs"]}
+        manifest = manifest | {"settings": first["settings"], "inputs": inputs}
     is_blend = manifest["command"] == "blend"
     title = "A mixture of domains" if is_blend else "A selection of documents"
     documents = counted(manifest["documents"]["selected"], "document")
@@ -132,7 +130,9 @@ def _remarks(manifest: Manifest) -> list[str]:
     if manifest.get("budget", {}).get("min_score") is not None:
         remarks.append(f"The cut-off was {text.rounded_down(manifest['budget']['min_score'])}.")
     if updates := manifest.get("updates"):
-        remarks.append(f"Rows were added in {counted(len(updates), 'update')} after the first run.")
+        remarks.append(
+            f"Rows were added in {counted(len(updates), 'update')}. The settings are the first run's."
+        )
     return [" ".join(remarks)] if remarks else []
 
 

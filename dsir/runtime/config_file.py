@@ -5,6 +5,7 @@ Values are read as the text that a flag would be given. So YAML cannot turn `no`
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Number
@@ -32,6 +33,12 @@ _PATHS = {"pool", "paths", "selected", "selections", "out", "work_dir", "scores"
 _PATHS |= {"target", "avoid", "labels", "model", "heldout", "exclude", "compare", "domain"}
 _PATHS |= {"train", "dev", "input", "gold"}
 _PATHS_OR_HUB_NAMES = ("tokenizer", "encoder")
+_REDACTED = "REDACTED"
+# The first group of each is what stands before the secret.
+_SECRETS = (
+    re.compile(r"(https?://|://[^/?#:]*:)[^/?#]+(?=@)"),
+    re.compile(r"([?&][\w-]*(?:auth|credential|key|password|secret|sig|token)[\w-]*=)[^&#=]+", re.IGNORECASE),
+)
 _NULL = "tag:yaml.org,2002:null"
 
 Value = str | list[str] | dict[str, str | list[str]]
@@ -54,8 +61,11 @@ def config_note(command: str, options: Mapping[str, Any], name: str = CONFIG_FIL
         and value is not None
         and (value is not False or key in _ON_BY_DEFAULT)
     }
+    written |= {key: _without_secrets(written[key]) for key in written.keys() & {*_PATHS, "tokenizer"}}
     header = {"format_version": FORMAT_VERSION, "dsir_version": VERSION, "command": command}
     comment = f"# To repeat this run: dsir {command} --config {name}\n"
+    if options.get("update"):
+        comment = f"# To add new shards: dsir {command} --config {name} --update\n"
     if any(_below(os.getcwd(), key, value) != _below("", key, value) for key, value in written.items()):
         header["directory"] = os.getcwd()
         comment += "# Relative paths begin at `directory`.\n"
@@ -81,12 +91,13 @@ def read_config(name: str, command: str) -> dict[str, Entry]:
             f"{name}, line {about['command'].line}: this file is for `dsir {texts['command']}`, not for "
             f"`dsir {command}`. Run that command, or remove the line."
         )
+    directory = ""
     if "directory" in texts:
-        directory = os.path.join("" if is_url(name) else os.path.dirname(name), texts["directory"])
-        if os.path.realpath(directory) != os.getcwd():
-            entries = {
-                key: Entry(_below(directory, key, value), line) for key, (value, line) in entries.items()
-            }
+        folder = "" if is_url(name) else os.path.dirname(name)
+        directory = os.path.join(folder, os.path.expanduser(texts["directory"]))
+        if os.path.realpath(directory) == os.getcwd():
+            directory = ""
+    entries = {key: Entry(_below(directory, key, value), line) for key, (value, line) in entries.items()}
     return entries | {key: about[key] for key in about.keys() & {"dsir_version"}}
 
 
@@ -161,13 +172,13 @@ def _line(node: yaml.Node) -> int:
 
 
 def _below(directory: str, key: str, value: Any) -> Any:
-    """Return an option's value with its relative paths joined to `directory`."""
+    """Return an option's value with its relative paths joined to `directory`, and ~ as a shell reads it."""
 
     def joined(paths: Any) -> Any:
         if isinstance(paths, list):
             return list(map(joined, paths))
         is_path = not (is_url(paths) or paths.startswith(("hf:", "file:")) or paths in ("-", IN_MEMORY))
-        return os.path.join(directory, paths) if is_path else paths
+        return os.path.join(directory, os.path.expanduser(paths)) if is_path else paths
 
     if key in _PATHS_OR_HUB_NAMES and isinstance(value, str):
         return joined(value) if os.path.exists(joined(value)) else value
@@ -195,6 +206,17 @@ def _plain(value: Any) -> Any:
         items = list(map(_plain, value))
         return items[0] if len(items) == 1 else items
     return str(value) if isinstance(value, Number) else IN_MEMORY
+
+
+def _without_secrets(paths: Any) -> Any:
+    """Return an option's paths without any URL's login, or a token or a signature in its query."""
+    if isinstance(paths, list):
+        return list(map(_without_secrets, paths))
+    if isinstance(paths, dict):
+        return {_without_secrets(key): _without_secrets(item) for key, item in paths.items()}
+    for secret in _SECRETS if isinstance(paths, str) and "://" in paths else ():
+        paths = secret.sub(rf"\g<1>{_REDACTED}", paths)
+    return paths
 
 
 def _with_numbers(value: Any) -> Any:
