@@ -1,5 +1,6 @@
 """Files on a web server, which listens on loopback."""
 
+import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -8,7 +9,7 @@ import pytest
 from helpers import ASTRONOMY, CONTRACTS, POOL, lines_in, mix, records_in, run, table_in
 from storing import read, store
 
-from dsir import DsirError
+from dsir import DsirError, sweep
 from dsir.io import paths
 from dsir.runtime.executor import Threads
 
@@ -86,6 +87,24 @@ def test_urls_with_queries_serve_as_pools_domains_and_targets_with_shares(tmp_pa
     assert len(table_in(result.out / "data")) == 10
     assert (result.manifest["targets"][0]["name"], result.manifest["targets"][0]["share"]) == (law, 0.7)
     assert set(mix(tmp_path / "mix", [pool, law], steps=1, repeats=1).weights) == {"p", "law"}
+
+
+def test_files_for_sharing_have_no_secret_of_a_url(tmp_path, server):
+    link = "https://example.org/?key=public"
+    records = [{"text": f"{link} {record['text']}"} for record in records_in(POOL)[::2]]
+    server.files["p.jsonl"] = store(tmp_path / "p.jsonl", records).read_bytes()
+    server.files["law.jsonl"] = CONTRACTS.read_bytes()
+    pool, law = (f"{server.url}/{name}.jsonl?token=hunter2" for name in ("p", "law"))
+    run(tmp_path / "select", pool, target=law, docs=20)
+    swept = sweep(
+        pool, target=law, train_tokens=50_000, steps=1, repeats=2, out=tmp_path / "sweep", quiet=True
+    )
+    shared = ("report.html", "config.yaml", "README.md")
+    files = [file for name in shared for file in tmp_path.glob(f"*/{name}")]
+    assert len(files) == 5
+    assert [file for file in files if "hunter2" in file.read_text()] == []
+    assert link in (tmp_path / "select/report.html").read_text()
+    assert pool in shlex.split(swept.command)
 
 
 @pytest.mark.parametrize("status", [429, 500, 503])

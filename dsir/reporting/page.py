@@ -8,16 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 from dsir.reporting import settings, text
 from dsir.reporting.text import printable
+from dsir.stores.redaction import without_secrets
 
 if TYPE_CHECKING:
     from jinja2 import Environment
 
 _WIDTH = 800  # of a histogram's plotting area
 _HEIGHT = 170
+_OF_A_ROW = ("text", "url")  # the keys whose values are quoted from the user's rows
 
 
 def render(report: dict[str, Any], manifest: dict[str, Any], template: str) -> str:
     """Fill the named template with a report and its run's manifest."""
+    report = without_secrets(report, keep=_OF_A_ROW)
+    manifest = without_secrets(manifest)
     tools = {"words": text, "histogram": _histogram, "axis": _axis, "shared_folder": shared_folder}
     tools |= {"settings": settings, "lines": _lines}
     return _environment().get_template(template).render(report=report, manifest=manifest, **tools)

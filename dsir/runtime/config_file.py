@@ -5,7 +5,6 @@ Values are read as the text that a flag would be given. So YAML cannot turn `no`
 
 import math
 import os
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from numbers import Number
@@ -17,6 +16,7 @@ import yaml
 from dsir.errors import DsirError, UsageError, check_format_version
 from dsir.runtime.notes import Note
 from dsir.stores.client import is_url
+from dsir.stores.redaction import without_secrets
 from dsir.stores.url import AnyPath, to_path
 from dsir.version import VERSION
 
@@ -33,12 +33,6 @@ _PATHS = {"pool", "paths", "selected", "selections", "out", "work_dir", "scores"
 _PATHS |= {"target", "avoid", "labels", "model", "heldout", "exclude", "compare", "domain"}
 _PATHS |= {"train", "dev", "input", "gold"}
 _PATHS_OR_HUB_NAMES = ("tokenizer", "encoder")
-_REDACTED = "REDACTED"
-# The first group of each is what stands before the secret.
-_SECRETS = (
-    re.compile(r"(https?://|://[^/?#:]*:)[^/?#]+(?=@)"),
-    re.compile(r"([?&][\w-]*(?:auth|credential|key|password|secret|sig|token)[\w-]*=)[^&#=]+", re.IGNORECASE),
-)
 _NULL = "tag:yaml.org,2002:null"
 
 Value = str | list[str] | dict[str, str | list[str]]
@@ -61,7 +55,7 @@ def config_note(command: str, options: Mapping[str, Any], name: str = CONFIG_FIL
         and value is not None
         and (value is not False or key in _ON_BY_DEFAULT)
     }
-    written |= {key: _without_secrets(written[key]) for key in written.keys() & {*_PATHS, "tokenizer"}}
+    written |= {key: without_secrets(written[key]) for key in written.keys() & {*_PATHS, "tokenizer"}}
     header = {"format_version": FORMAT_VERSION, "dsir_version": VERSION, "command": command}
     comment = f"# To repeat this run: dsir {command} --config {name}\n"
     if options.get("update"):
@@ -206,17 +200,6 @@ def _plain(value: Any) -> Any:
         items = list(map(_plain, value))
         return items[0] if len(items) == 1 else items
     return str(value) if isinstance(value, Number) else IN_MEMORY
-
-
-def _without_secrets(paths: Any) -> Any:
-    """Return an option's paths without any URL's login, or a token or a signature in its query."""
-    if isinstance(paths, list):
-        return list(map(_without_secrets, paths))
-    if isinstance(paths, dict):
-        return {_without_secrets(key): _without_secrets(item) for key, item in paths.items()}
-    for secret in _SECRETS if isinstance(paths, str) and "://" in paths else ():
-        paths = secret.sub(rf"\g<1>{_REDACTED}", paths)
-    return paths
 
 
 def _with_numbers(value: Any) -> Any:
