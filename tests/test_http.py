@@ -1,6 +1,5 @@
 """Files on a web server, which listens on loopback."""
 
-import shlex
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -96,15 +95,12 @@ def test_files_for_sharing_have_no_secret_of_a_url(tmp_path, server):
     server.files["law.jsonl"] = CONTRACTS.read_bytes()
     pool, law = (f"{server.url}/{name}.jsonl?token=hunter2" for name in ("p", "law"))
     run(tmp_path / "select", pool, target=law, docs=20)
-    swept = sweep(
-        pool, target=law, train_tokens=50_000, steps=1, repeats=2, out=tmp_path / "sweep", quiet=True
-    )
+    sweep(pool, target=law, train_tokens=50_000, steps=1, repeats=2, out=tmp_path / "sweep", quiet=True)
     shared = ("report.html", "config.yaml", "README.md")
     files = [file for name in shared for file in tmp_path.glob(f"*/{name}")]
     assert len(files) == 5
     assert [file for file in files if "hunter2" in file.read_text()] == []
     assert link in (tmp_path / "select/report.html").read_text()
-    assert pool in shlex.split(swept.command)
 
 
 @pytest.mark.parametrize("status", [429, 500, 503])

@@ -332,7 +332,7 @@ def test_a_run_that_slept_through_a_takeover_can_change_nothing(s3, bucket, shor
     for change in (
         lambda: (asleep.path / "data/part").write_bytes(b"old"),
         lambda: asleep.begin([]),
-        asleep.finish,
+        lambda: asleep.finish({}),
     ):
         with pytest.raises(DsirError, match="taken over"):
             change()

@@ -5,10 +5,10 @@ from collections.abc import Container
 from typing import Any
 
 _REDACTED = "REDACTED"
-# The first group of each is what stands before the secret. A URL may stand in quotes, in a command.
+# The first group of each is what stands before the secret.
 _SECRETS = (
     re.compile(r"(https?://|://[^/?#:\s]*:)[^/?#\s]+(?=@)"),
-    re.compile(r"(?i)([?&][\w-]*(?:auth|credential|key|password|secret|sig|token)[\w-]*=)[^&#='\s]+"),
+    re.compile(r"(?i)([?&][\w-]*(?:auth|credential|key|password|secret|sig|token)[\w-]*=)[^&#=\s]+"),
 )
 
 
