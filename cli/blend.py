@@ -8,7 +8,7 @@ from dsir.reporting.text import OWN_TOKENS
 from . import options, summary
 from .help import TopicCommand, topic
 from .options import once, option, switch
-from .terminal import counted, run, show, table
+from .terminal import run, show, table
 
 
 @click.command(
@@ -85,7 +85,7 @@ def blend(as_json: bool, **given: Any) -> None:
         *table(rows),
         "",
         f"Blended       {amounts}",
-        *_validation(result),
+        *summary.validation(manifest["documents"].get("validation", 0), result.out),
         *summary.left_out(manifest),
         f"Written to    {result.out / 'data'}",
     ]
@@ -93,13 +93,4 @@ def blend(as_json: bool, **given: Any) -> None:
         as_json,
         {"out": result.out, **counts, "token_unit": token_unit, "domains": manifest["domains"]},
         lines,
-    )
-
-
-def _validation(result: "dsir.BlendResult") -> list[str]:
-    documents = result.manifest["documents"].get("validation")
-    return (
-        [f"Validation    {counted(documents, 'document')}, in {result.out / 'validation'}"]
-        if documents
-        else []
     )

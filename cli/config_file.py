@@ -132,10 +132,11 @@ def _checked(context: click.Context, parameter: click.Parameter, entry: "Entry",
 def _own_out(file: str, is_part: bool) -> dict[str, str]:
     """Return --out for a config that lies in its run's folder, or nothing for any other."""
     from dsir.runtime.config_file import CONFIG_FILE
+    from dsir.runtime.output_folder import RUN_FILE
     from dsir.stores.url import to_path
 
     folder, name = os.path.split(file)
-    if name != CONFIG_FILE or not to_path(file).with_name("run.json").is_file():
+    if name != CONFIG_FILE or not to_path(file).with_name(RUN_FILE).is_file():
         return {}
     if is_part:  # `dsir score --part` writes to a folder inside --out
         folder = os.path.dirname(folder) or os.path.dirname(os.path.abspath(folder))

@@ -43,6 +43,11 @@ def cutoffs(manifest: dict[str, Any]) -> list[str]:
     return [] if None in scores else [f"Cut-off       {','.join(map(text.rounded_down, scores))}"]
 
 
+def validation(documents: int, out: "AnyPath") -> list[str]:
+    """Say where the validation rows of the folder `out` are, if it has any."""
+    return [f"Validation    {counted(documents, 'document')}, in {out / 'validation'}"] if documents else []
+
+
 def tokens_name(token_unit: str) -> str:
     """Return what to call the tokens of a count. A tokenizer below the current folder gets its short path."""
     return text.tokens_name(token_unit.removeprefix(os.path.join(os.getcwd(), "")))

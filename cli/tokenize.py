@@ -8,7 +8,7 @@ import dsir
 from . import options, summary
 from .help import TopicCommand, topic
 from .options import choice, once, option
-from .terminal import counted, run, show, table
+from .terminal import run, show, table
 
 _TRAINERS = {"megatron": "megatron", "nanotron": "nanotron", "npy": "olmo"}  # the usual one for each format
 
@@ -76,10 +76,7 @@ def tokenize(as_json: bool, **given: Any) -> None:
         f"Tokenized     {summary.amounts(written, manifest['token_unit'])}",
         f"Ids           {manifest['dtype']}; each row ends with {manifest['tokenizer']['eos_id']}, "
         f"which is {settings['eos_token']}",
-    ]
-    if documents := sum(domain["documents"] for domain in manifest["validation"].values()):
-        lines.append(f"Validation    {counted(documents, 'document')}, in {result.out / 'validation'}")
-    lines += [
+        *summary.validation(sum(row["documents"] for row in manifest["validation"].values()), result.out),
         *summary.left_out(manifest),
         f"Written to    {result.out / 'data'}",
         f"Its config    dsir export {shlex.quote(str(result.out))} --to {_TRAINERS[settings['to']]}",

@@ -9,10 +9,10 @@ from dsir.logs import Log
 from dsir.mixture.constraints import refuse_unknown_domains
 from dsir.mixture.exports import TRAINERS
 from dsir.mixture.token_folder import TokenFolder
-from dsir.mixture.token_inputs import has_repeats
 from dsir.mixture.trainer_entries import TrainerFormat, TrainerInput, config_entries, validation_entries
 from dsir.mixture.weights import WEIGHTS_FILE, WeightsFile
 from dsir.options import one_of, whole_number
+from dsir.reporting.text import has_repeats
 from dsir.runtime.atomic import read_json
 from dsir.runtime.output_folder import MANIFEST, RUN_FILE
 from dsir.stores.url import AnyPath, to_path

@@ -18,9 +18,8 @@ from dsir.pipeline.report import validation_figures
 from dsir.pipeline.targets import warn_of_weak_signal
 from dsir.runtime.atomic import atomic_write, remove_folder
 from dsir.runtime.config import record_of
-from dsir.runtime.config_file import beside_file, config_note
+from dsir.runtime.config_file import write_config_beside
 from dsir.runtime.ledger import Ledger
-from dsir.runtime.notes import write_note
 from dsir.runtime.output_folder import WORK
 from dsir.scorers.model import SelectionModel
 from dsir.stores.url import AnyPath
@@ -125,8 +124,7 @@ def fit(
             with atomic_write(path) as file:
                 fitted.save(file)
     remove_folder(default_work)
-    config_path = beside_file(path)
-    write_note(config_path, config_note("fit", options, config_path.name))
+    write_config_beside(path, "fit", options)
     warn_of_weak_signal(fitted)
     if fitted.pool_skipped:
         log.warning("Bad records skipped in the pool's sample: %d.", fitted.pool_skipped)

@@ -17,7 +17,7 @@ from dsir.simd.jit import Floats, Integers
 
 log = Log(__name__)
 
-_MAX_LISTED = 1_000  # bad records that a manifest lists; all of them are counted
+MAX_LISTED = 1_000  # bad records that a manifest lists; all of them are counted
 
 _SkipEntry = dict[str, Any]  # as a manifest has it: path, line, problem, and records if more than one
 
@@ -168,7 +168,7 @@ class SkippedRecords:
             return [entry | {"line": entry["line"] + self.lines.get(entry["path"], 0)} for entry in entries]
 
         self.count += later.count
-        self.listed += renumbered(later.listed[: _MAX_LISTED - len(self.listed)])
+        self.listed += renumbered(later.listed[: MAX_LISTED - len(self.listed)])
         self.damaged += renumbered(later.damaged)
         for path, lines in later.lines.items():
             self.lines[path] = self.lines.get(path, 0) + lines

@@ -300,14 +300,21 @@ def _copies(
     rows = rows[sizes[rows, _TOKENS] > 0]
     for copy in range(int(copy_counts[rows].max(initial=0))):
         rows = rows[copy_counts[rows] > copy]
-        shuffle_keys = first_part[rows] + parts[rows] * uniform(row_numbers[rows], "blend", plan.seed, copy)
-        # Rounding must not carry a copy over into the next domain's files.
-        shuffle_keys = np.minimum(shuffle_keys, np.nextafter(first_part[rows] + parts[rows], 0))
+        shuffle_keys = _shuffle_keys(row_numbers[rows], plan.seed, copy, first_part[rows], parts[rows])
         is_marginal = (copy == whole_epochs[rows]) & (keys[rows] >= low[rows])
         copy_keys = np.where(is_marginal, keys[rows], _CERTAIN)
         copies = RowSample(shuffle_key=shuffle_keys, key=copy_keys, domain=domains[rows], sizes=sizes[rows])
         yield copies, plan.output.column(block.rows.records(rows))
         progress(0)
+
+
+def _shuffle_keys(
+    row_numbers: Integers, seed: int, copy: int, first_part: Integers, parts: Integers | int
+) -> Floats:
+    """Return a random key for one `copy` of each row, within its `parts` files from `first_part` on."""
+    keys = first_part + parts * uniform(row_numbers, "blend", seed, copy)
+    # Rounding must not carry a copy over into the next domain's files.
+    return np.asarray(np.minimum(keys, np.nextafter(first_part + parts, 0)))
 
 
 def _validation_copies(
@@ -317,13 +324,9 @@ def _validation_copies(
     rows = np.flatnonzero(is_among(row_numbers, plan.validation.numbers))
     if len(rows):
         numbers = row_numbers[rows]
-        parts = (
-            plan.training_parts + plan.validation.domains[np.searchsorted(plan.validation.numbers, numbers)]
-        )
+        domains = plan.validation.domains[np.searchsorted(plan.validation.numbers, numbers)]
         copies = RowSample(
-            shuffle_key=np.minimum(
-                parts + uniform(numbers, "blend", plan.seed, 0), np.nextafter(parts + 1, 0)
-            ),
+            shuffle_key=_shuffle_keys(numbers, plan.seed, 0, plan.training_parts + domains, 1),
             key=np.full(len(rows), _CERTAIN),
             domain=np.zeros(len(rows), np.int64),
             sizes=np.zeros((len(rows), 3), np.int64),

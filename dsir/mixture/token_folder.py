@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from dsir.errors import DsirError, check_format_version
+from dsir.errors import DsirError
 from dsir.mixture.weights import WEIGHTS_FILE, WeightsFile
-from dsir.runtime.atomic import read_json
 from dsir.runtime.config_file import CONFIG_FILE
 from dsir.runtime.ledger import JsonObject
-from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, RUN_FILE
+from dsir.runtime.output_folder import finished_manifest
 from dsir.stores.url import AnyPath, size_of
 
 
@@ -19,13 +18,8 @@ class TokenFolder:
     @classmethod
     def at(cls, path: AnyPath) -> "TokenFolder | None":
         """Return the folder at `path`, or None if `dsir tokenize` did not write it."""
-        manifest = read_json(path / MANIFEST)
-        if manifest is None and (read_json(path / RUN_FILE) or {}).get("command") == "tokenize":
-            raise DsirError(f"The `dsir tokenize` in {path} has not finished. Give its command again.")
-        if manifest is None or manifest.get("command") != "tokenize":
-            return None
-        check_format_version(path, manifest["format_version"], FORMAT_VERSION)
-        return cls(path.resolve(), manifest)
+        manifest = finished_manifest(path, ["tokenize"])
+        return cls(path.resolve(), manifest) if manifest else None
 
     @property
     def format(self) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dsir.errors import DsirError, UsageError, check_format_version
+from dsir.errors import DsirError, UsageError
 from dsir.io import paths
 from dsir.io.files import IN_MEMORY, stem
 from dsir.io.records import Fields, Reader, domain_field_of
@@ -16,10 +16,11 @@ from dsir.io.sources import Source, is_given, path_names
 from dsir.logs import Log
 from dsir.mixture.domains import SHARD_NUMBER, Domains, top_level_domains
 from dsir.mixture.weights import WeightsFile, folder_names
+from dsir.reporting.text import has_repeats
 from dsir.runtime.atomic import read_json
 from dsir.runtime.config import Options
 from dsir.runtime.ledger import JsonObject
-from dsir.runtime.output_folder import FORMAT_VERSION, MANIFEST, RUN_FILE, VALIDATION
+from dsir.runtime.output_folder import MANIFEST, VALIDATION, finished_manifest
 from dsir.stores.client import is_http, is_url
 from dsir.stores.url import AnyPath, to_path
 
@@ -56,13 +57,6 @@ class _RunFolder(NamedTuple):
                 domain = domains.get(folder, folder) or name
                 by_domain.setdefault(domain, []).append(str(self.path / output["path"]))
         return by_domain
-
-
-def has_repeats(manifest: JsonObject) -> bool:
-    """Return whether a manifest is that of a blend that has some rows more than once."""
-    return manifest.get("command") == "blend" and any(
-        row["epochs"] > 1 for row in manifest["domains"].values()
-    )
 
 
 def writers_of(pool: Source) -> list[JsonObject]:
@@ -156,14 +150,8 @@ def _run_folder(given: object) -> _RunFolder | None:
     if is_http(name) or not (is_url(name) or os.path.isdir(name)):
         return None
     folder = to_path(posixpath.dirname(name) or "." if posixpath.basename(name) == "data" else name)
-    run = read_json(folder / RUN_FILE) or {}
-    manifest = read_json(folder / MANIFEST)
-    if manifest is None and run.get("command") in _WRITES_ROWS:
-        raise DsirError(f"The `dsir {run['command']}` in {folder} has not finished. Give its command again.")
-    if manifest is None or manifest.get("command") not in _WRITES_ROWS:
-        return None
-    check_format_version(folder, manifest["format_version"], FORMAT_VERSION)
-    return _RunFolder(folder, manifest)
+    manifest = finished_manifest(folder, _WRITES_ROWS)
+    return _RunFolder(folder, manifest) if manifest else None
 
 
 def _by_path(pool: Source) -> Domains:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from dsir.errors import DsirError, some_of
 from dsir.io.records import Reader
+from dsir.io.rows import MAX_LISTED
 from dsir.io.schemas import common_schema, shape_of_type
 from dsir.io.sources import Source
 from dsir.io.writer import OutputFormat
@@ -50,7 +51,6 @@ _NOT_SUMMARY = (
     "kernels_version",
     "outputs",
 )
-_MAX_SKIPPED_LINES = 1000
 _START_AGAIN = "select into another --out, without --update"
 
 
@@ -214,7 +214,7 @@ class EarlierSelection:
             target | {"selected": _sums(earlier["selected"], target["selected"])}
             for earlier, target in zip(before["targets"], added["targets"], strict=True)
         ]
-        for key, most in (("skipped_lines", _MAX_SKIPPED_LINES), ("damaged", None)):
+        for key, most in (("skipped_lines", MAX_LISTED), ("damaged", None)):
             if key in before or key in added:
                 summary[key] = [*before.get(key, ()), *added.get(key, ())][:most]
         update = {"files": files, "first_part": len(self.parts), "parts": parts}

@@ -125,7 +125,7 @@ def _remarks(manifest: Manifest) -> list[str]:
     remarks = []
     if manifest["token_unit"] == text.OWN_TOKENS:
         remarks.append("dsir tokens are words and punctuation marks. A model's tokenizer usually gives more.")
-    if any(domain["epochs"] > 1 for domain in manifest.get("domains", {}).values()):
+    if text.has_repeats(manifest):
         remarks.append("Domains with over one epoch have repeated rows. Do not split `train` for validation.")
     if manifest.get("budget", {}).get("min_score") is not None:
         remarks.append(f"The cut-off was {text.rounded_down(manifest['budget']['min_score'])}.")

@@ -125,6 +125,12 @@ def pool_size(unit: str, manifest: dict[str, Any]) -> int | None:
     return size
 
 
+def has_repeats(manifest: dict[str, Any]) -> bool:
+    """Return whether a manifest is that of a blend that has some rows more than once."""
+    is_blend = manifest.get("command") == "blend"
+    return is_blend and any(domain["epochs"] > 1 for domain in manifest["domains"].values())
+
+
 def is_whole(side: str, report: dict[str, Any], manifest: dict[str, Any]) -> bool:
     """Return whether the report's sample of the `pool` or of the `selected` is known to be all of it."""
     documents = pool_size("documents", manifest) if side == "pool" else manifest["documents"].get("selected")

@@ -14,7 +14,7 @@ import numpy as np
 import yaml
 
 from dsir.errors import DsirError, UsageError, check_format_version
-from dsir.runtime.notes import Note
+from dsir.runtime.notes import Note, write_note
 from dsir.stores.client import is_url
 from dsir.stores.redaction import without_secrets
 from dsir.stores.url import AnyPath, to_path
@@ -95,9 +95,10 @@ def read_config(name: str, command: str) -> dict[str, Entry]:
     return entries | {key: about[key] for key in about.keys() & {"dsir_version"}}
 
 
-def beside_file(out: AnyPath) -> AnyPath:
-    """Return the config of a run whose result is the one file `out`: model.config.yaml for model.npz."""
-    return out.with_name(f"{out.name.removesuffix('.npz')}.{CONFIG_FILE}")
+def write_config_beside(out: AnyPath, command: str, options: Mapping[str, Any]) -> None:
+    """Write the config of a run whose result is the one file `out`: model.config.yaml for model.npz."""
+    name = f"{out.name.removesuffix('.npz')}.{CONFIG_FILE}"
+    write_note(out.with_name(name), config_note(command, options, name))
 
 
 def _entries(name: str) -> dict[str, Entry]:

@@ -9,12 +9,12 @@ An update adds to a finished run's outputs. Until it has finished too, run.json 
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
-from dsir.errors import DsirError, flag_of, some_of
+from dsir.errors import DsirError, check_format_version, flag_of, some_of
 from dsir.runtime.atomic import UNFINISHED, as_json, read_json, write_json
 from dsir.runtime.ledger import RESULTS_VERSION, JsonObject, digest
 from dsir.runtime.locks import LEASE_SUFFIX, LOCK, StoreLease, check_leases, lock_folder
@@ -95,9 +95,8 @@ class OutputFolder:
             if isinstance(error, DsirError) and self._is_same_run and not self._owned_files:
                 with suppress(DsirError):  # the error may be that the store cannot be reached
                     check_leases(self.path)
-                    if not (read_json(self.path / RUN_FILE) or {}).get(
-                        "outputs"
-                    ):  # a copy may have got further
+                    stored = read_json(self.path / RUN_FILE) or {}
+                    if not stored.get("outputs"):  # a copy may have got further
                         (self.path / RUN_FILE).unlink(missing_ok=True)
 
     def finished(self) -> JsonObject | None:
@@ -274,6 +273,20 @@ class OutputFolder:
                 if not holds_work:
                     sizes[name] = size or 0
         return {name: size for name, size in sizes.items() if not name.endswith((UNFINISHED, ".DS_Store"))}
+
+
+def finished_manifest(folder: AnyPath, commands: Container[str]) -> JsonObject | None:
+    """Return a folder's manifest, or None if none of the `commands` wrote it. Raise if that is unfinished."""
+    manifest = read_json(folder / MANIFEST)
+    if manifest is None:
+        command = (read_json(folder / RUN_FILE) or {}).get("command")
+        if command in commands:
+            raise DsirError(f"The `dsir {command}` in {folder} has not finished. Give its command again.")
+        return None
+    if manifest.get("command") not in commands:
+        return None
+    check_format_version(folder, manifest["format_version"], FORMAT_VERSION)
+    return manifest
 
 
 def entries_of(folder: AnyPath) -> dict[str, int | None]:

@@ -8,6 +8,7 @@ have one on which they differ.
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from importlib.util import find_spec
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -148,6 +149,7 @@ def _gigatoken(definition: str) -> Encode:
     return encode
 
 
+@lru_cache(maxsize=1)  # `fastest_library` has just loaded the one that `encoder` needs
 def _tokenizers(definition: str) -> Encode:
     from tokenizers import Tokenizer
 

@@ -84,8 +84,7 @@ def train(
     """
     arguments = dict(locals())
     # Imported here, so that parsing does not wait for the optimisers.
-    from dsir.runtime.config_file import beside_file, config_note
-    from dsir.runtime.notes import write_note
+    from dsir.runtime.config_file import write_config_beside
     from dsir.trees.settings import ParserSettings
     from dsir.trees.training import fit
 
@@ -105,8 +104,7 @@ def train(
         "templates": None,
         "no_templates": not templates,
     }
-    config_path = beside_file(Path(out))
-    write_note(config_path, config_note("trees train", arguments | switches, config_path.name))
+    write_config_beside(Path(out), "trees train", arguments | switches)
     return TrainResult(Path(out), solver, skipped=treebank.skipped, **model.results)
 
 
