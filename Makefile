@@ -11,8 +11,10 @@ demo: .venv/.base
 	$(BIN)/dsir select sample_data/pool --target sample_data/target/contracts.jsonl --fraction 0.05 --out demo_output --overwrite
 
 # One thread each for BLAS and PyTorch: the test processes fill the cores, and idle threads spin.
+# A test that hangs prints every thread's stack and fails.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal \
+		-o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true
 
 slow: .venv/.extras
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m slow

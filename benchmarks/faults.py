@@ -10,6 +10,7 @@ Then the real command, on --size bytes of distinct rows, is killed at nine tenth
 it finishes. Last, its disk is filled under its spool (full_disk.py), which needs `unshare`.
 """
 
+import faulthandler
 import gzip
 import json
 import logging
@@ -36,6 +37,7 @@ import zstandard
 import dsir
 from dsir.runtime.executor import Executor
 
+MAX_SECONDS = 200  # of one run in a child, which is then taken to hang
 UNITS = {  # as shares of the pool
     "dsir.io.stream.BLOCK_BYTES": 1 / 400,
     "dsir.io.shards.SHARD_BYTES": 1 / 16,
@@ -81,6 +83,9 @@ def outputs(folder):
 def _announced(job, out, pipe):
     # A shell's background job starts with SIGINT ignored.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)
+    signal.alarm(MAX_SECONDS)
     real = Executor.map
 
     def announce(self, task, items, label, **options):
@@ -109,6 +114,8 @@ def watched(job, out, kill=None):
         time.sleep(kill[2])
         os.kill(child.pid, kill[0])
     child.join()
+    if child.exitcode == -signal.SIGALRM:
+        raise RuntimeError(f"the job hung in {out}")
     if kill is None and child.exitcode:
         raise RuntimeError(f"the job failed in {out}")
     seconds = [stop - start for start, stop in zip(times, [*times[1:], time.perf_counter()], strict=True)]

@@ -22,10 +22,10 @@ class _TerminalHandler(logging.Handler):
     """Writes log records to standard error, above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm
+        from dsir.progress import ProgressBar
 
         label = "Warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(label + printable(record.getMessage()), sys.stderr)
+        ProgressBar.write(label + printable(record.getMessage()), sys.stderr)
 
 
 def run(command: Callable[..., R], options: dict[str, Any]) -> R:

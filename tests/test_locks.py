@@ -141,7 +141,7 @@ def test_a_run_that_lost_its_lease_leaves_the_next_runs_files_alone(tmp_path):
 def test_of_runs_that_find_a_dead_claim_together_one_gets_the_folder(tmp_path, monkeypatch, claim):
     write(tmp_path / (LOCK + LEASE_SUFFIX) / "7", claim)
     monkeypatch.setattr(locks, "LEASE_SECONDS", 0.1)
-    all_have_waited = threading.Barrier(6)
+    all_have_waited = threading.Barrier(6, timeout=60)
     is_free = locks.DiskLease._is_free
 
     def wait_for_the_others(lease, number):

@@ -13,7 +13,6 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
 from dsir.batch import Batch
 from dsir.errors import DsirError, UsageError
@@ -25,6 +24,7 @@ from dsir.io.reading import read_blocks
 from dsir.io.records import BadRecord, Reader, record_of, text_in
 from dsir.io.shards import Shard, Span
 from dsir.io.stream import Gap, Stream
+from dsir.progress import ProgressBar
 from dsir.runtime.executor import Progress
 from dsir.stores.url import strip_file_scheme
 
@@ -123,7 +123,8 @@ class VirtualShard:
         numbered = numbered_lines(file) if file else enumerate(self.dataset.load(self.dataset.source), 1)
         location = f"{self.name}, {'line' if file else 'example'}"
         items = islice(numbered, self.first, None, self.step)
-        for number, item in tqdm(items, self.name, leave=False, delay=10, mininterval=10, unit=" examples"):
+        bar = ProgressBar(items, desc=self.name, leave=False, delay=10, mininterval=10, unit=" examples")
+        for number, item in bar:
             with _errors_at(f"{location} {number}"):
                 example = record_of(item) if file else item
                 result = function(example, self._text(example))

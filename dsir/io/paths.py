@@ -5,7 +5,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
@@ -19,6 +18,7 @@ from dsir.io.formats.detection import needs_detection, with_detected_format
 from dsir.io.sidecars import FileInspector
 from dsir.logs import Log
 from dsir.stores.client import PARALLEL_REQUESTS, is_http, is_url
+from dsir.thread_pool import ThreadPool
 
 log = Log(__name__)
 
@@ -255,8 +255,8 @@ def _examine_contents(files: list[File]) -> list[File]:
 
     if not any(lacks_version(file) or (file.remote and needs_detection(file)) for file in files):
         return list(map(examine, files))
-    with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
-        return list(threads.map(examine, files))
+    with ThreadPool(PARALLEL_REQUESTS) as threads:
+        return threads.call_each(examine, files)
 
 
 def matches_anything(name: str) -> bool:

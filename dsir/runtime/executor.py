@@ -8,22 +8,22 @@ A task can hand calls to idle workers, so that one huge file is not one thread's
 same, and in the same order, as without help. While every worker has a task, nothing is handed over.
 """
 
-import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, wait
 from contextvars import ContextVar, copy_context
 from functools import partial
 from itertools import islice
+from queue import SimpleQueue
 from threading import Event, Lock
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from tqdm import tqdm
-
 from dsir.errors import UsageError
+from dsir.progress import ProgressBar
 from dsir.runtime.resources import default_workers
 from dsir.stores.client import STOPPED
 from dsir.stores.url import AnyPath
+from dsir.thread_pool import ThreadPool
 
 _MAX_PENDING_CALLS = 16  # of one task; this many helping threads outrun any decompressor
 _CURRENT_POOL: ContextVar["WorkerPool | None"] = ContextVar("worker_pool", default=None)
@@ -81,15 +81,13 @@ class Executor(Protocol):
 
         The progress bar is named `label` and counts in `unit`. A `brief` pass shows it only if it drags on.
         """
-        with tqdm(
+        with ProgressBar(
             desc=label,
             total=sum(item.size for item in items),
             unit=unit,
             unit_scale=True,
             disable=self.quiet,
             delay=2 if brief else 0,
-            mininterval=0.1 if sys.stderr.isatty() else 60,  # a log file gets a line a minute
-            maxinterval=60,
         ) as bar:
             if items:
                 yield from self.run_tasks(task, items, label, bar.update)
@@ -145,7 +143,7 @@ class Threads(Executor):
 
     def call_each(self, function: Callable[[A], R], arguments: Iterable[A]) -> list[R]:
         """Call `function` on every argument in parallel. This is for a few brief steps on data in memory."""
-        return list(self._pool.threads.map(function, arguments))
+        return self._pool.threads.call_each(function, arguments)
 
     def run_tasks(
         self, task: Callable[[T, Progress], R], items: Sequence[T], label: str, advance: Callable[[int], Any]
@@ -169,15 +167,16 @@ class Threads(Executor):
             return index, result
 
         waiting = enumerate(items)
-        running: set[Future[tuple[int, R]]] = set()
+        finished: SimpleQueue[Future[tuple[int, R]]] = SimpleQueue()
+        running = 0
         while True:
-            for index, item in islice(waiting, 2 * self.workers - len(running)):
-                running.add(self._pool.start_task(partial(run, index, item)))
+            for index, item in islice(waiting, 2 * self.workers - running):
+                self._pool.start_task(partial(run, index, item), finished)
+                running += 1
             if not running:
                 return
-            done, running = wait(running, return_when=FIRST_COMPLETED)
-            while done:
-                yield done.pop().result()
+            yield finished.get().result()
+            running -= 1
 
 
 class WorkerPool:
@@ -187,13 +186,17 @@ class WorkerPool:
         self.stopped = Event()
         self.idle = workers  # negative while tasks are queued
         self._idle_lock = Lock()
-        self.threads = ThreadPoolExecutor(workers, "dsir", self._set_up_thread)
+        self.threads = ThreadPool(workers, "dsir", self._set_up_thread)
 
-    def start_task(self, task: Callable[[], R]) -> Future[R]:
+    def start_task(self, task: Callable[[], R], finished: SimpleQueue[Future[R]]) -> None:
+        """Queue a task, whose future is put in `finished` when it is done."""
+
+        def finish(future: Future[R]) -> None:
+            self._add_idle(1)
+            finished.put(future)
+
         self._add_idle(-1)
-        future = self.threads.submit(task)
-        future.add_done_callback(lambda _: self._add_idle(1))
-        return future
+        self.threads.start(task, finish)
 
     def _set_up_thread(self) -> None:
         _CURRENT_POOL.set(self)

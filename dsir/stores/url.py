@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from io import BufferedReader
@@ -12,6 +11,7 @@ from typing import Any, BinaryIO, Literal, Self, TypeVar
 
 from dsir.errors import DsirError
 from dsir.stores.client import PARALLEL_REQUESTS, ObjectInfo, RemoteFile, is_url, resolve_url, with_retries
+from dsir.thread_pool import ThreadPool
 
 R = TypeVar("R")
 
@@ -100,8 +100,8 @@ class Url:
         names = list(self.objects_below())
 
         def remove_all(system: Any, path: str) -> None:
-            with ThreadPoolExecutor(PARALLEL_REQUESTS) as threads:
-                list(threads.map(lambda name: _remove_object(system, f"{path}/{name}"), names))
+            with ThreadPool(PARALLEL_REQUESTS) as threads:
+                threads.call_each(lambda name: _remove_object(system, f"{path}/{name}"), names)
 
         if names:
             self._modify(remove_all)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
-from tqdm import tqdm
 
+from dsir.progress import ProgressBar
 from dsir.simd.jit import Floats, Integers
 from dsir.trees.attributes import WordAttributes
 from dsir.trees.design import ArcFeatures, BilinearFeatures, ConcatenatedFeatures, TemplateFeatures
@@ -120,7 +120,7 @@ class _TrainingFeatures(ConcatenatedFeatures):
 class _IterateTracker:
     """A solver's callback. The best iterate has the highest development UAS, or without one is the last."""
 
-    def __init__(self, uas_of: Callable[[Floats], float] | None, bar: "tqdm[Any]") -> None:
+    def __init__(self, uas_of: Callable[[Floats], float] | None, bar: ProgressBar) -> None:
         self._uas_of = uas_of
         self._bar = bar
         self.best = self.last = Iterate(0, np.empty(0))
