@@ -10,6 +10,8 @@ from click.core import ParameterSource
 import dsir
 from dsir.reporting.text import printable
 
+from .terminal import click_errors
+
 if TYPE_CHECKING:
     from dsir.runtime.config_file import Entry
 
@@ -55,12 +57,8 @@ def _load(context: click.Context, _: click.Parameter, names: tuple[str, ...]) ->
         return
     if len(names) > 1:
         raise click.UsageError("--config can be given only once.")
-    try:
+    with click_errors():
         context.default_map = _defaults(context, names[0])
-    except dsir.UsageError as error:
-        raise click.UsageError(printable(str(error))) from None
-    except dsir.DsirError as error:
-        raise click.ClickException(printable(str(error))) from None
 
 
 def _defaults(context: click.Context, file: str) -> dict[str, Any]:

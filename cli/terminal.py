@@ -6,7 +6,8 @@ import math
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import click
@@ -38,11 +39,8 @@ def run(command: Callable[..., R], options: dict[str, Any]) -> R:
     _limit_library_threads()
     _skip_numba_extensions()
     try:
-        return command(**{name: value for name, value in options.items() if value not in (None, ())})
-    except UsageError as error:
-        raise click.UsageError(printable(str(error))) from None
-    except DsirError as error:
-        raise click.ClickException(printable(str(error))) from None
+        with click_errors():
+            return command(**{name: value for name, value in options.items() if value not in (None, ())})
     except EOFError as error:  # click takes this for the end of the user's typing, and prints "Aborted!"
         raise click.ClickException(printable(_ended_early(error))) from None
     except KeyboardInterrupt:
@@ -52,6 +50,17 @@ def run(command: Callable[..., R], options: dict[str, Any]) -> R:
     finally:
         log.removeHandler(notes)
         log.setLevel(level)
+
+
+@contextmanager
+def click_errors() -> Iterator[None]:
+    """Turn dsir's errors into click's, which are printed without a traceback."""
+    try:
+        yield
+    except UsageError as error:
+        raise click.UsageError(printable(str(error))) from None
+    except DsirError as error:
+        raise click.ClickException(printable(str(error))) from None
 
 
 def _limit_library_threads() -> None:

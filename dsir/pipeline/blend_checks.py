@@ -274,7 +274,7 @@ class _CheckRound:
             if entry is None:
                 return None
             keys = [entry[0]["validation_copies"], *(SketchBlock(*block).key for block in entry[0]["blocks"])]
-            return (entry[0], None) if all(map(self.ledger.load, filter(None, keys))) else None
+            return (entry[0], None) if self.ledger.has_all(*keys) else None
 
         def read_from(start: Position) -> Iterator[SegmentBlock[DomainBlock]]:
             for item in self.domains.read(shard, progress, start):
@@ -311,7 +311,7 @@ class _CheckRound:
 
     def is_stored(self, segment: CheckedSegment, _: Progress) -> bool:
         """Return whether the ledger still has all of a segment's results."""
-        return all(self.ledger.load(key) for key in (segment.key, *segment.copies_keys))
+        return self.ledger.has_all(segment.key, *segment.copies_keys)
 
     def _sizes(self, rows: RowSample) -> list[DomainSize]:
         return sizes_by_domain(

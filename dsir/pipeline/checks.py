@@ -137,11 +137,7 @@ def _with_findings(pool: ScoredPool, keys: dict[str, list[Any]], ledger: Ledger,
 
 def _has_findings(shard: ScoredShard, _: Progress) -> bool:
     all_findings = [segment.findings for segment in shard.segments if segment.findings]
-    return all(
-        findings.ledger.load(key)
-        for findings in all_findings
-        for key in filter(None, [*findings.keys, findings.subwords_key])
-    )
+    return all(findings.ledger.has_all(*findings.keys, findings.subwords_key) for findings in all_findings)
 
 
 class _SegmentResult(NamedTuple):
@@ -184,7 +180,7 @@ class _CheckTask:
             return None
         blocks = [SketchBlock(*block) for block in entry[0]["blocks"]]
         subwords_key = entry[0]["subwords_key"]
-        if not all(map(self.ledger.load, filter(None, [subwords_key, *(block.key for block in blocks)]))):
+        if not self.ledger.has_all(subwords_key, *(block.key for block in blocks)):
             return None
         return _SegmentResult(key if entry[1] else None, subwords_key, blocks)
 

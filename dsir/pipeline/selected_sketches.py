@@ -143,7 +143,7 @@ def keep_selected(
 
 
 def _is_stored(ledger: Ledger, block: StoredBlock, _: Progress) -> bool:
-    return ledger.load(block.key) is not None
+    return ledger.has_all(block.key)
 
 
 def _store(

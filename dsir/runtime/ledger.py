@@ -67,6 +67,10 @@ class Ledger:
         """Return an entry with the named arrays, or with all, or None if the work is still to do."""
         return self._load(key, names, Url.read_bytes)
 
+    def has_all(self, *keys: str | None) -> bool:
+        """Return whether the entries of these keys are all there, and undamaged. None stands for no entry."""
+        return all(self.load(key) for key in keys if key)
+
     def get(self, key: str, *names: str) -> tuple[JsonObject, list[NDArray[Any]]] | None:
         """Return an entry's metadata and a list of the named arrays, or None if the work is still to do."""
         entry = self.load(key, names)
